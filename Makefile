@@ -1,0 +1,81 @@
+# `make demo` and `make test` need only Python 3.11 or later, make and git.
+PYTHON ?= python3
+VENV := .venv
+PY := $(VENV)/bin/python
+PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check
+
+.PHONY: demo test test-units test-integration test-long setup programs images check lab-up lab-down bench generate dist
+
+demo: $(VENV)/lab.done
+	@$(PY) -m lab.demo
+
+# Tests of public data sets skip unless PACELINE_DATA names the folder that holds them.
+test: $(VENV)/lab.done
+	@$(MAKE) --no-print-directory --jobs=2 test-integration test-units
+	$(PY) -m pytest tests/e2e
+
+test-units: check setup
+	$(PY) -m pytest --ignore=tests/e2e --ignore=tests/integration
+
+# After the images only so that two processors are kept busy, and no more.
+test-integration: images setup
+	$(PY) -m pytest tests/integration
+
+# Every fault, and every unmodified script under every launcher.
+test-long: setup
+	$(PY) -m pytest -m long
+
+setup: $(VENV)/dev.done programs
+	@$(PY) -m lab.mpi
+
+programs: $(VENV)/lab.done
+	@$(PY) -m lab setup
+
+images: programs
+	@$(PY) -m lab images
+
+check: $(VENV)/dev.done
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+lab-up: $(VENV)/lab.done
+	@$(PY) -m lab up
+
+lab-down: $(VENV)/lab.done
+	@$(PY) -m lab down
+
+bench: setup
+	@test -f 'bench/$(NAME).py' -o -f 'bench/$(NAME)/__main__.py' || \
+		{ echo 'usage: make bench NAME=x, where bench/x.py is a benchmark' >&2; exit 2; }
+	@$(PY) -m 'bench.$(NAME)'
+
+generate: $(VENV)/dev.done
+	$(PY) -m paceline_core.api.crd > crds/trainingjobs.yaml
+	cp crds/trainingjobs.yaml charts/paceline/templates/crd.yaml
+	$(PY) -m paceline_core.api.reference > docs/reference.md
+	$(PY) -m dashboards
+
+dist: $(VENV)/dev.done programs
+	$(PY) -m build --outdir dist
+	build/lab/bin/helm package charts/paceline --destination dist
+
+$(PY):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name one with make PYTHON=...")'
+	@$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(VENV)/lab.done: pyproject.toml requirements/lab.txt | $(PY)
+	@echo 'Installing Paceline and its Python packages into $(VENV).'
+	@$(PIP) --editable . --requirement requirements/lab.txt
+	@touch $@
+
+$(VENV)/train.done: $(VENV)/lab.done requirements/train.txt
+	@echo 'Installing PyTorch and scikit-learn into $(VENV).'
+	@$(PIP) --requirement requirements/train.txt
+	@touch $@
+
+$(VENV)/dev.done: $(VENV)/train.done requirements/dev.txt
+	@echo 'Installing the checkers and test packages into $(VENV).'
+	@$(PIP) --requirement requirements/dev.txt
+	@touch $@
