@@ -1,0 +1,7 @@
+"""The TrainingJob resource. The CRD is generated from these models."""
+
+GROUP = "paceline.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "TrainingJob"
+PLURAL = "trainingjobs"

@@ -1,0 +1,164 @@
+"""What a user asks for."""
+
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from paceline_core import pods
+from paceline_core.api.base import Model, rules
+from paceline_core.api.template import PodTemplate, Quantity, of_trainer
+from paceline_core.contract import env, gang
+
+_TEN_YEARS = 10 * 366 * 86400
+_TOO_FEW = "minWorkers must not exceed workers"
+_NO_COMMAND = "launcher: mpi needs a `command` in the trainer container, to run under mpiexec"
+_LAUNCHERS = ("accelerate", "mpiexec", "mpirun", "torchrun")
+# accelerate ignores the variables that torchrun reads, and each pod would train alone. A shell
+# multiplies, since the size is not known when the pod is made. The user's flags come last and win.
+_ACCELERATE = (
+    'exec "$0" launch --num_machines="$WORLD_SIZE" --machine_rank="$RANK"'
+    " --num_processes=$((WORLD_SIZE * PET_NPROC_PER_NODE))"
+    ' --main_process_ip="$MASTER_ADDR" --main_process_port="$MASTER_PORT" "$@"'
+)
+_OUTSIDE = "path must stay inside the claim: no leading / and no .."
+
+
+class Workload(Model):
+    name: str | None = Field(None, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$")
+    """Names the kind of work. Default: derived from the image, command and resources."""
+    gradient_size: Quantity | None = None
+    """The size of the gradients that one step exchanges, such as 10Mi."""
+    step_seconds: float | None = Field(None, gt=0, le=86400)
+    """Compute time for one global batch on one typical device."""
+
+
+class Devices(Model):
+    min_memory: Quantity | None = None
+    """The least memory that each GPU must have."""
+    min_compute_capability: str | None = Field(None, pattern=r"^[0-9]{1,2}(\.[0-9])?$")
+    """The least CUDA compute capability, in quotes, such as "8.0"."""
+    mix: Literal["auto", "always", "never"] = "auto"
+    """Whether one gang may mix GPU models. auto: only if the job balances its batch."""
+
+
+class Checkpoint(Model):
+    claim_name: str = Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    """A PersistentVolumeClaim that all workers can mount at once."""
+    path: str | None = Field(
+        None,
+        min_length=1,
+        max_length=255,
+        json_schema_extra=rules(("!self.startsWith('/') && !('..' in self.split('/'))", _OUTSIDE)),
+    )
+    """A folder in the claim, given to the script as PACELINE_CHECKPOINT_DIR. Default: the job's
+    name."""
+
+    @field_validator("path")
+    @classmethod
+    def _stays_inside(cls, path: str | None) -> str | None:
+        if path and (path.startswith("/") or ".." in path.split("/")):
+            raise ValueError(_OUTSIDE)
+        return path
+
+
+class RunPolicy(Model):
+    backoff_limit: int = Field(3, ge=0, le=10_000)
+    """How often the gang is started again after a failure. Disruptions do not count."""
+    active_deadline_seconds: int | None = Field(None, ge=1, le=_TEN_YEARS)
+    """The job fails this long after it was created or last resumed."""
+    ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_TEN_YEARS)
+    """The job is deleted this long after it ends."""
+    progress_deadline_seconds: int | None = Field(None, ge=60, le=_TEN_YEARS)
+    """An attempt fails if the script has reported steps, and then reports none for this long.
+    Leave room for evaluation and saving."""
+    clean_pod_policy: Literal["Running", "All", "None"] = "Running"
+    """Which pods are deleted when the job ends. Running keeps those that have exited, and so
+    their logs."""
+    suspend: bool = False
+    """While true, the job has no pods."""
+
+
+_FIXED = ["template", "processesPerWorker", "launcher", "workload", "devices", "checkpoint"]
+
+
+def _fixed(field: str) -> tuple[str, str]:
+    same = f"has(self.{field}) == has(oldSelf.{field})"
+    same += f" && (!has(self.{field}) || self.{field} == oldSelf.{field})"
+    return (
+        f"oldSelf.runPolicy.suspend || ({same})",
+        f"{field} can change only while the job is suspended (runPolicy.suspend)",
+    )
+
+
+class TrainingJobSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("!has(self.minWorkers) || self.minWorkers <= self.workers", _TOO_FEW),
+            (
+                "!has(self.launcher) || self.launcher != 'mpi' || "
+                + of_trainer("self.template.spec", "has({0}.command) && size({0}.command) > 0"),
+                _NO_COMMAND,
+            ),
+            *map(_fixed, _FIXED),
+        )
+    )
+
+    workers: int = Field(ge=1, le=gang.MAX_SIZE)
+    """How many pods train. They start together or not at all. A change restarts the gang."""
+    template: PodTemplate
+    """The pod that each worker runs."""
+    min_workers: int | None = Field(None, ge=1, le=gang.MAX_SIZE)
+    """The job may start with as few workers as this. Default: all."""
+    processes_per_worker: int | None = Field(None, ge=1, le=1024)
+    """How many processes torchrun, accelerate or mpiexec starts in a pod. Default: one for each
+    GPU, else 1."""
+    launcher: Literal["env", "mpi"] | None = None
+    """env, the default: run the command in each pod, with RANK, WORLD_SIZE, MASTER_* and PET_*
+    set. mpi: run it under the image's mpiexec, once for each process."""
+    workload: Workload | None = None
+    """Hints for choosing nodes."""
+    devices: Devices | None = None
+    """Hard limits on which GPUs the job may use."""
+    checkpoint: Checkpoint | None = None
+    """Where the script keeps its checkpoints."""
+    run_policy: RunPolicy = RunPolicy()
+    """Retries, deadlines and cleaning up."""
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if (self.min_workers or 0) > self.workers:
+            raise ValueError(_TOO_FEW)
+        return self
+
+    @model_validator(mode="after")
+    def _mpi_has_a_command(self) -> Self:
+        trainer = self.template.spec.trainer
+        if self.launcher == "mpi" and not trainer.command:
+            raise ValueError(_NO_COMMAND)
+        if self.launcher == "mpi" and trainer.program in _LAUNCHERS:
+            raise ValueError(
+                f"launcher: mpi starts the processes itself; replace `{trainer.program}` and its "
+                "flags in the command with `python`"
+            )
+        return self
+
+    def accelerate_command(self) -> list[str] | None:
+        """If the trainer runs `accelerate launch`: all its words, with the gang's shape added."""
+        trainer = self.template.spec.trainer
+        if trainer.program != "accelerate" or trainer.words[1:2] != ["launch"]:
+            return None
+        return ["sh", "-c", _ACCELERATE, trainer.words[0], *trainer.words[2:]]
+
+    @property
+    def processes(self) -> int:
+        return self.processes_per_worker or pods.gpus_of(self.template.spec.trainer.to_json()) or 1
+
+    def environment(self, *, index: int, address: str, port: int | None = None) -> dict[str, str]:
+        """What a worker gets wherever it runs, but for the world size."""
+        port = port or self.template.spec.master_port
+        values = env.rendezvous(index=index, processes=self.processes, address=address, port=port)
+        trainer = self.template.spec.trainer.to_json()
+        # A GPU job that asks for no CPU is left to its libraries.
+        if pods.amount(trainer, "cpu") or not pods.gpus_of(trainer):
+            values["OMP_NUM_THREADS"] = str(max(1, pods.threads_of(trainer) // self.processes))
+        return values

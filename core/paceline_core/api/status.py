@@ -1,0 +1,117 @@
+"""What the operator reports. It is also the operator's only memory of a job."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field, WithJsonSchema
+
+from paceline_core.api.base import Model
+
+Time = Annotated[str, WithJsonSchema({"type": "string", "format": "date-time"})]
+
+
+class ConditionType(StrEnum):
+    CREATED = "Created"
+    SCHEDULED = "Scheduled"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Condition(Model):
+    type: str
+    """Created, Scheduled, Running, Restarting, Suspended, Succeeded or Failed."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, as one word for programs."""
+    message: str
+    """The cause, for people."""
+    last_transition_time: Time
+    """When `status` last changed."""
+
+
+class Worker(Model):
+    pod: str
+    """The pod's name."""
+    uid: str
+    """The pod's UID."""
+    node: str | None = None
+    """Where it runs."""
+    finished: bool | None = None
+    """Its trainer exited with 0, undisturbed."""
+    share: float | None = None
+    """Its part of the global batch, from 0 to 1, if the script uses `paceline.prepare`."""
+
+
+class Verdict(Model):
+    outcome: Literal["Succeeded", "Failed", "Disrupted"]
+    """Only Failed counts against `backoffLimit`."""
+    reason: str
+    """The cause, as one word for programs."""
+    message: str
+    """The cause, for people."""
+    time: Time
+    """When the attempt ended."""
+
+
+class Attempt(Model):
+    number: int
+    """Counts from 0."""
+    spec_digest: str
+    """Identifies the size and template from which the pods are made."""
+    workers: list[Worker] | None = None
+    """The gang in order of index, once all of its pods exist."""
+    release_time: Time | None = None
+    """When the scheduler let the gang start."""
+    step_time: Time | None = None
+    """When a new step was last recorded."""
+    trouble_time: Time | None = None
+    """Since when a worker has been failing or unable to start."""
+    verdict: Verdict | None = None
+    """How the attempt ended. It is stored before any pod is deleted."""
+
+
+class Progress(Model):
+    step: int | None = None
+    """Steps done."""
+    total_steps: int | None = None
+    """The step at which training ends."""
+    saved_step: int | None = None
+    """The step of the newest checkpoint."""
+    done: str | None = None
+    """The step as a percentage of the total."""
+    seconds_left: int | None = None
+    """The time to the end at the present speed."""
+
+    @property
+    def steps_after_resume(self) -> int | None:
+        return self.total_steps and max(0, self.total_steps - (self.saved_step or 0))
+
+
+class TrainingJobStatus(Model):
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    state: str | None = None
+    """Pending, Queued, Starting, Running, Restarting, Suspended, Succeeded or Failed."""
+    conditions: list[Condition] | None = Field(
+        None,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """What holds of the job, and why."""
+    start_time: Time | None = None
+    """When the job was first seen or last resumed."""
+    completion_time: Time | None = None
+    """When it succeeded or failed."""
+    active: int | None = None
+    """How many workers are running."""
+    failures: int | None = None
+    """How many attempts have failed."""
+    service_seconds: int | None = None
+    """How long the attempts that have ended ran."""
+    progress: Progress | None = None
+    """What the script last reported, if it uses the runtime."""
+    attempt: Attempt | None = None
+    """The current gang, or the last."""

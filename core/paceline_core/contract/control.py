@@ -1,0 +1,19 @@
+"""The metrics that the operator and the scheduler export."""
+
+# The operator's, for each job that has not ended, labelled `namespace` and `training_job`.
+
+STATE = "paceline_trainingjob_state"
+ATTEMPT = "paceline_trainingjob_attempt"
+FAILURES = "paceline_trainingjob_failures"
+PREDICTED_STEP = "paceline_trainingjob_predicted_step_seconds"
+
+# The scheduler's.
+
+WAITING = "paceline_scheduler_waiting_gangs"
+WAIT_SECONDS = "paceline_scheduler_wait_seconds"
+STARTS = "paceline_scheduler_starts_total"
+EVICTIONS = "paceline_scheduler_evictions_total"
+SWAPS = "paceline_scheduler_swaps_total"
+MEASURED = "paceline_scheduler_measured_nodes"
+PROMETHEUS_UP = "paceline_scheduler_prometheus_up"
+CYCLE_SECONDS = "paceline_scheduler_cycle_duration_seconds"

@@ -1,0 +1,52 @@
+"""Environment variables that a launcher sets for a worker, beside torch.distributed's own."""
+
+BACKEND = "PACELINE_BACKEND"
+"""`auto`, `nccl`, `gloo` or `mpi`."""
+
+JOB_UID = "PACELINE_JOB_UID"
+"""Identifies the job. A job that is deleted and applied again gets a new one."""
+
+ATTEMPT = "PACELINE_ATTEMPT"
+"""Counts the starts of the job's gang, from 0."""
+
+CHECKPOINT_DIR = "PACELINE_CHECKPOINT_DIR"
+"""A folder that all workers of all attempts share. Unset when the job has no `checkpoint`."""
+
+METRICS_PORT = "PACELINE_METRICS_PORT"
+"""Where a worker serves `/metrics`, once for all its processes. Unset means no server."""
+
+TERMINATION_LOG = "PACELINE_TERMINATION_LOG"
+"""The file that becomes the container's termination message. Unset means none is written."""
+
+DEFAULT_MASTER_PORT = 29500
+DEFAULT_METRICS_PORT = 9464
+METRICS_PORT_NAME = "paceline"
+
+WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "PET_NNODES")
+"""Both hold the number of workers, which on a cluster is known only once the gang is planned."""
+
+
+def rendezvous(*, index: int, processes: int, address: str, port: int) -> dict[str, str]:
+    """What a worker needs, beside the world size, under `python` and under `torchrun` alike.
+
+    A plain process reads `RANK`. torchrun reads the `PET_` ones, and sets the others afresh for
+    each process that it starts.
+    """
+    return {
+        "RANK": str(index),
+        "NODE_RANK": str(index),
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        "PET_NODE_RANK": str(index),
+        "PET_NPROC_PER_NODE": str(processes),
+        "PET_MASTER_ADDR": address,
+        "PET_MASTER_PORT": str(port),
+    }
+
+
+RESERVED = frozenset(
+    {*rendezvous(index=0, processes=1, address="", port=0), *WORLD_SIZE_VARIABLES, JOB_UID, ATTEMPT}
+) - {"MASTER_PORT"}
+"""Variables that a template may not set, since the workers could then not find each other."""

@@ -1,0 +1,72 @@
+"""The labels and annotations through which a controller and the scheduler speak of a gang."""
+
+SCHEDULER_NAME = "paceline"
+
+GATE = "paceline.dev/gang"
+"""The scheduling gate behind which every pod of a gang is created."""
+
+TRAINER = "trainer"
+"""The container that does the training. A pod without one of this name uses its first."""
+
+GPU_RESOURCE = "nvidia.com/gpu"
+
+# Labels that the controller sets.
+
+GANG = "paceline.dev/gang"
+"""Pods of one namespace with the same value start together or not at all."""
+
+INDEX = "paceline.dev/index"
+"""The pod's place in its gang, from 0."""
+
+JOB = "paceline.dev/job"
+"""The name of the TrainingJob."""
+
+ATTEMPT = "paceline.dev/attempt"
+"""Which of the TrainingJob's gangs the pod belongs to, from 0."""
+
+# Annotations that the controller sets. Only the size is required.
+
+SIZE = "paceline.dev/gang-size"
+MIN_SIZE = "paceline.dev/gang-min-size"
+WORKLOAD = "paceline.dev/workload"
+GRADIENT_SIZE = "paceline.dev/gradient-size"
+STEP_SECONDS = "paceline.dev/step-seconds"
+MIN_DEVICE_MEMORY = "paceline.dev/min-device-memory"
+MIN_COMPUTE_CAPABILITY = "paceline.dev/min-compute-capability"
+MIX_DEVICES = "paceline.dev/mix-devices"
+
+QUEUED_AT = "paceline.dev/queued-at"
+"""When the work first waited, so that a restarted gang keeps its place. RFC 3339."""
+
+SERVICE_SECONDS = "paceline.dev/service-seconds"
+"""How long earlier gangs of the same work have run."""
+
+STEPS_LEFT = "paceline.dev/steps-left"
+"""Steps from the last checkpoint to the end, as an earlier gang of the same work reported."""
+
+# Annotations that the scheduler sets.
+
+WAITING = "paceline.dev/waiting"
+"""On the first pod of a gang that is not planned yet: what it waits for."""
+
+PLACEMENT = "paceline.dev/placement"
+"""On the first pod of a planned gang: why it went where it did."""
+
+PLANNED_NODE = "paceline.dev/planned-node"
+"""Where the pod should go. Once it is bound, `spec.nodeName` is the truth."""
+
+PLANNED_AT = "paceline.dev/planned-at"
+
+PREDICTED_STEP = "paceline.dev/predicted-step-seconds"
+
+NARROWED = "paceline.dev/narrowed"
+"""The pod's required node affinity is the scheduler's, set to spare kube-scheduler a search."""
+
+EVICTED = "paceline.dev/evicted"
+"""Why the scheduler evicts the pod."""
+
+WORLD_SIZE = "paceline.dev/world-size"
+"""How many of the gang's pods were released. The rest stay gated, as spares."""
+
+MAX_SIZE = 4096
+"""The largest gang. A TrainingJob's status lists every worker, and must fit in etcd."""

@@ -1,0 +1,195 @@
+"""The Kubernetes API as plain JSON.
+
+The official client supplies credentials and connections. Its models are left out: they cost
+forty times what parsing does.
+"""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import orjson
+import yaml
+from kubernetes.aio import client, config
+
+from paceline_core.pods import Json
+
+MERGE = "application/merge-patch+json"
+STRATEGIC = "application/strategic-merge-patch+json"
+_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+
+class ApiError(Exception):
+    """The API server refused. `status` is 0 if it could not be reached."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NoClusterError(Exception):
+    """There are no credentials for any cluster."""
+
+
+def path(resource: str, namespace: str | None = None, *rest: str, group: str = "") -> str:
+    """`group` has the form `coordination.k8s.io/v1`; the default is the core group."""
+    scope = ["namespaces", namespace] if namespace else []
+    return "/".join([f"/apis/{group}" if group else "/api/v1", *scope, resource, *rest])
+
+
+class Kube:
+    def __init__(self, api: Any) -> None:
+        self._api = api
+
+    async def get(self, path: str, **query: str) -> Json:
+        return await self._call("GET", path, query)
+
+    async def find(self, path: str) -> Json | None:
+        """None if there is no such object."""
+        try:
+            return await self.get(path)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def create(self, path: str, body: Json, **query: str) -> Json:
+        return await self._call("POST", path, query, body)
+
+    async def replace(self, path: str, body: Json) -> Json:
+        return await self._call("PUT", path, {}, body)
+
+    async def patch(self, path: str, body: Json, kind: str = MERGE) -> Json:
+        return await self._call("PATCH", path, {}, body, kind)
+
+    async def delete(self, path: str, uid: str, grace_seconds: int | None = None) -> None:
+        """Delete this very object. One that is gone, or was replaced, is no error."""
+        options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
+        try:
+            await self._call("DELETE", path, {}, options)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def pages(self, path: str, **query: str) -> AsyncIterator[Json]:
+        """A list in pieces, so that a large one is never in memory whole."""
+        more: dict[str, str] = {}
+        while True:
+            page = await self.get(path, limit="500", **query, **more)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            more = {"continue": token}
+
+    async def watch(self, path: str, seconds: int, **query: str) -> AsyncIterator[Json]:
+        """Events until the server ends the watch. A connection that dies silently is an error."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
+        timeout = aiohttp.ClientTimeout(total=seconds + 15, sock_connect=10)
+        async for line in self._lines(path, query, timeout):
+            event = orjson.loads(line)
+            if event["type"] == "ERROR":
+                raise ApiError(event["object"]["code"], event["object"]["message"])
+            yield event
+
+    def lines(self, path: str, **query: str) -> AsyncIterator[bytes]:
+        """A stream of text, such as a log, for as long as it lasts."""
+        return self._lines(path, query, aiohttp.ClientTimeout(sock_connect=10), unfinished=True)
+
+    async def _lines(
+        self,
+        path: str,
+        query: Mapping[str, str],
+        limits: aiohttp.ClientTimeout,
+        unfinished: bool = False,
+    ) -> AsyncIterator[bytes]:
+        async with self._open("GET", path, query, limits=limits) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    yield line
+            if rest and unfinished:
+                yield rest
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: Json | None = None,
+        kind: str = "application/json",
+    ) -> Json:
+        async with self._open(method, path, query, body, kind) as response:
+            answer: Json = orjson.loads(await response.read())
+            return answer
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: Json | None = None,
+        kind: str = "application/json",
+        limits: aiohttp.ClientTimeout = _TIMEOUT,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        _, url, headers, _, _ = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": kind},
+            auth_settings=["BearerToken"],
+        )
+        try:
+            reply = await self._api.call_api(method, url, headers, body, _request_timeout=limits)
+            async with reply.response as response:
+                if response.status >= 400:
+                    raise ApiError(response.status, _message(await response.read()))
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            why = str(error) or "timed out"
+            raise ApiError(0, f"cannot reach the API server: {why}") from error
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(orjson.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body[:500].decode(errors="replace")
+
+
+def _inside(context: str | None) -> bool:
+    return (
+        not context and "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+    )
+
+
+def default_namespace(context: str | None) -> str:
+    """As kubectl would choose it. Call it once `connect` has found the context."""
+    if _inside(context):
+        return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text()
+    contexts, current = config.list_kube_config_contexts(os.environ.get("KUBECONFIG"))
+    chosen = next((each for each in contexts if each["name"] == context), current)
+    return str(chosen["context"].get("namespace") or "default")
+
+
+@asynccontextmanager
+async def connect(user_agent: str, context: str | None = None) -> AsyncIterator[Kube]:
+    """With the pod's ServiceAccount inside a cluster, else with the kubeconfig."""
+    settings = client.Configuration()
+    try:
+        if _inside(context):
+            config.load_incluster_config(settings)
+        else:
+            file = os.environ.get("KUBECONFIG")
+            await config.load_kube_config(file, context, client_configuration=settings)
+    except (config.ConfigException, yaml.YAMLError, OSError, TypeError) as error:
+        raise NoClusterError(f"no such cluster is configured; set KUBECONFIG ({error})") from None
+    async with client.ApiClient(settings) as api:
+        api.user_agent = user_agent
+        yield Kube(api)

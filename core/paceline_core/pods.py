@@ -1,0 +1,39 @@
+"""Readings of a pod's spec on which the operator, the scheduler and `paceline run` must agree."""
+
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any
+
+from paceline_core.contract import gang
+from paceline_core.quantity import parse_quantity
+
+Json = dict[str, Any]
+_RDMA_WORDS = ("rdma", "mlnx", "roce", "infiniband", "/efa", "hostdev")
+
+
+def trainer_of(pod_spec: Mapping[str, Any]) -> Json:
+    containers: list[Json] = pod_spec["containers"]
+    return next((c for c in containers if c["name"] == gang.TRAINER), containers[0])
+
+
+def amount(container: Mapping[str, Any], resource: str) -> Fraction:
+    """What a container may use: its limit, else its request, else 0."""
+    resources = container.get("resources") or {}
+    for kind in ("limits", "requests"):
+        if resource in (resources.get(kind) or {}):
+            return parse_quantity(resources[kind][resource])
+    return Fraction(0)
+
+
+def gpus_of(container: Mapping[str, Any]) -> int:
+    return int(amount(container, gang.GPU_RESOURCE))
+
+
+def threads_of(container: Mapping[str, Any]) -> int:
+    """How many threads to compute with. Left alone, libraries would count the host's cores."""
+    return max(1, int(amount(container, "cpu")))
+
+
+def wants_rdma(resources: Iterable[str]) -> bool:
+    """Each device plugin has a name of its own for it."""
+    return any(word in name.lower() for name in resources for word in _RDMA_WORDS)

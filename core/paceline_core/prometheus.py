@@ -1,0 +1,85 @@
+"""Queries against Prometheus."""
+
+import base64
+import math
+import ssl
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import orjson
+
+
+class PrometheusError(Exception):
+    """It could not be reached, or refused the query."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    labels: dict[str, str]
+    value: float
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    poll_seconds: float = 15
+    secret: Path | None = None
+    """A folder with any of: `token`; `username` and `password`; `tenant`; `ca.crt`; `tls.crt` and
+    `tls.key`. It is read for each query, so a renewed Secret needs no restart."""
+
+
+class Prometheus:
+    def __init__(self, session: aiohttp.ClientSession, source: Source) -> None:
+        self._session, self._secret = session, source.secret
+        self._url = source.url.rstrip("/") + "/api/v1/"
+
+    async def query(self, expression: str) -> list[Sample]:
+        """The samples whose values are finite."""
+        rows = await self.ask("query", query=expression)
+        samples = (Sample(row["metric"], float(row["value"][1])) for row in rows)
+        return [sample for sample in samples if math.isfinite(sample.value)]
+
+    async def ask(self, endpoint: str, **parameters: str) -> list[dict[str, Any]]:
+        try:
+            timeout = aiohttp.ClientTimeout(total=15)
+            async with self._session.post(
+                self._url + endpoint,
+                data=parameters,
+                timeout=timeout,
+                headers=self._headers(),
+                ssl=_tls(self._secret, self._read("ca.crt"), self._read("tls.crt")),
+            ) as response:
+                body = await response.read()
+                if response.status != 200:
+                    raise PrometheusError(
+                        f"{response.status}: {body[:200].decode(errors='replace')}"
+                    )
+            return list(orjson.loads(body)["data"]["result"])
+        except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
+            raise PrometheusError(f"{self._url}: {str(error) or 'timed out'}") from error
+
+    def _headers(self) -> dict[str, str]:
+        headers = {}
+        if token := self._read("token"):
+            headers["Authorization"] = f"Bearer {token}"
+        elif user := self._read("username"):
+            pair = f"{user}:{self._read('password')}".encode()
+            headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+        if tenant := self._read("tenant"):
+            headers["X-Scope-OrgID"] = tenant
+        return headers
+
+    def _read(self, name: str) -> str:
+        file = self._secret and self._secret / name
+        return file.read_text().rstrip("\r\n") if file and file.exists() else ""
+
+
+@lru_cache(maxsize=1)
+def _tls(folder: Path | None, authority: str, certificate: str) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=authority or None)
+    if folder and certificate:
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    return context

@@ -1,0 +1,48 @@
+import asyncio
+import ssl
+
+import aiohttp
+import pytest
+import trustme
+from aiohttp import web
+
+from paceline_core.prometheus import Prometheus, PrometheusError, Source
+
+
+async def headers_seen(folder, authority):
+    """Ask a server that demands a client certificate, and answers with the request's headers."""
+
+    async def echo(request):
+        return web.json_response(
+            {"data": {"result": [{"metric": dict(request.headers), "value": [0, "1"]}]}}
+        )
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.verify_mode = ssl.CERT_REQUIRED
+    authority.configure_trust(context)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    runner = web.ServerRunner(web.Server(echo))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context).start()
+    try:
+        async with aiohttp.ClientSession() as session:
+            source = Source(f"https://127.0.0.1:{runner.addresses[0][1]}/", secret=folder)
+            return (await Prometheus(session, source).query("up"))[0].labels
+    finally:
+        await runner.cleanup()
+
+
+def test_credentials_come_from_the_secrets_files_as_they_are_now(tmp_path):
+    authority = trustme.CA()
+    with pytest.raises(PrometheusError, match="certificate"):
+        asyncio.run(headers_seen(tmp_path, authority))
+    client = authority.issue_cert("paceline")
+    authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    client.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
+    client.private_key_pem.write_to_path(tmp_path / "tls.key")
+    for name, text in {"username": "a", "password": "b\n", "tenant": "team"}.items():
+        (tmp_path / name).write_text(text)
+    seen = asyncio.run(headers_seen(tmp_path, authority))
+    assert (seen["Authorization"], seen["X-Scope-OrgID"]) == ("Basic YTpi", "team")
+    (tmp_path / "token").write_text("renewed\n")
+    assert asyncio.run(headers_seen(tmp_path, authority))["Authorization"] == "Bearer renewed"
