@@ -1,0 +1,1 @@
+"""Active measurements. They cost the node something, so they are short and take turns."""
