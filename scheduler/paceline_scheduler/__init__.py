@@ -1,0 +1,1 @@
+"""Places whole gangs of pods where they are predicted to finish soonest."""

@@ -1,0 +1,89 @@
+"""The scheduler's process. Every replica answers its own kube-scheduler; only the leader plans."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+import aiohttp
+
+from paceline_core import service
+from paceline_core.kube import ApiError, Kube, connect, path
+from paceline_core.lease import Lease
+from paceline_core.prometheus import Prometheus, Source
+from paceline_scheduler import memory, metrics
+from paceline_scheduler.extender import Extender
+from paceline_scheduler.measurements import Measurements
+from paceline_scheduler.planner import Options, Planner
+from paceline_scheduler.state import State
+from paceline_scheduler.writer import Writer
+
+CONFIG_MAP = "paceline-workloads"
+_log = logging.getLogger(__name__)
+_SAVE_SECONDS = 5
+_FIRST_MEASUREMENTS_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    namespace: str
+    port: int
+    extender_port: int
+    source: Source | None
+    options: Options
+
+
+async def serve(settings: Settings) -> None:
+    async with connect("paceline-scheduler") as kube, aiohttp.ClientSession() as session:
+        measurements = Measurements()
+        metrics.PROMETHEUS_UP.set_function(lambda: measurements.up)
+        source = settings.source
+        state = State(kube, measurements, source.poll_seconds if source else 0)
+        status = service.status_app(
+            alive=lambda: all(mirror.fresh for mirror in state.mirrors), ready=lambda: state.loaded
+        )
+        async with (
+            service.serving(status, None, settings.port),
+            service.serving(Extender(state).app(), "127.0.0.1", settings.extender_port),
+            asyncio.TaskGroup() as tasks,
+        ):
+            for mirror in state.mirrors:
+                tasks.create_task(mirror.run())
+            for mirror in state.mirrors:
+                await mirror.loaded.wait()
+            if source:
+                prometheus = Prometheus(session, source)
+                changed = state.measurements_changed
+                tasks.create_task(measurements.follow(prometheus, source.poll_seconds, changed))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(measurements.asked.wait(), _FIRST_MEASUREMENTS_SECONDS)
+            lease = Lease(kube, settings.namespace, "paceline-planner")
+            await lease.lead(lambda: _lead(kube, state, settings))
+
+
+async def _lead(kube: Kube, state: State, settings: Settings) -> None:
+    learned = memory.Memory()
+    stored = await kube.find(path("configmaps", settings.namespace, CONFIG_MAP)) or {}
+    learned.load(stored.get("data", {}).get(memory.KEY, "{}"))
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(
+            Planner(state, learned, Writer(kube, state, tasks), settings.options).run()
+        )
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            if learned.dirty:
+                try:
+                    await _store(kube, settings.namespace, learned.dump())
+                except ApiError as error:
+                    _log.warning("cannot store what was learned: %s", error)
+                    learned.dirty = True
+
+
+async def _store(kube: Kube, namespace: str, text: str) -> None:
+    body = {"metadata": {"name": CONFIG_MAP}, "data": {memory.KEY: text}}
+    try:
+        await kube.patch(path("configmaps", namespace, CONFIG_MAP), body)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        await kube.create(path("configmaps", namespace), body)

@@ -1,0 +1,172 @@
+"""Which nodes a pod may use: selectors, node affinity, taints, and anti-affinity by host.
+
+Volumes, pod affinity and spreading are left to kube-scheduler. Where they rule out a planned node,
+the extender swaps in another.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from paceline_core.pods import Json
+
+HOSTNAME = "kubernetes.io/hostname"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class Requirement(NamedTuple):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        match self.operator:
+            case "In":
+                return value in self.values
+            case "NotIn":
+                return value not in self.values
+            case "Exists":
+                return value is not None
+            case "DoesNotExist":
+                return value is None
+        try:
+            difference = int(value or "") - int(self.values[0])
+        except ValueError:
+            return False
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+
+Selector = tuple[Requirement, ...]
+
+
+def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all(requirement.holds(labels) for requirement in selector)
+
+
+def read_selector(selector: Json, expressions: str = "matchExpressions") -> Selector:
+    exact = (Requirement(k, "In", (v,)) for k, v in selector.get("matchLabels", {}).items())
+    listed = selector.get(expressions, ())
+    return (
+        *exact,
+        *(Requirement(e["key"], e["operator"], tuple(e.get("values", ()))) for e in listed),
+    )
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+
+
+class Toleration(NamedTuple):
+    key: str
+    value: str | None
+    """None for any."""
+    effect: str
+
+    def covers(self, taint: Taint) -> bool:
+        return (
+            self.key in ("", taint.key)
+            and self.value in (None, taint.value)
+            and self.effect in ("", taint.effect)
+        )
+
+
+class Term(NamedTuple):
+    labels: Selector
+    fields: Selector = ()
+
+
+class Repulsion(NamedTuple):
+    """No pod that matches may share the node."""
+
+    selector: Selector
+    namespaces: frozenset[str] | None
+    """None for all."""
+
+    def hits(self, namespace: str, labels: Mapping[str, str]) -> bool:
+        in_scope = self.namespaces is None or namespace in self.namespaces
+        return in_scope and matches(self.selector, labels)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeRules:
+    choices: tuple[tuple[Term, ...], ...] = ()
+    """The node must satisfy one term of each."""
+    tolerations: tuple[Toleration, ...] = ()
+
+    def objection(self, name: str, labels: Mapping[str, str], taints: tuple[Taint, ...]) -> str:
+        """Why the node cannot be used, to follow a count of nodes. Empty if it can."""
+        for taint in taints:
+            if not any(toleration.covers(taint) for toleration in self.tolerations):
+                return f"with the taint {taint.key}"
+        fields = {"metadata.name": name}
+        for terms in self.choices:
+            if not any(matches(t.labels, labels) and matches(t.fields, fields) for t in terms):
+                return "outside the pods' selector or affinity"
+        return ""
+
+
+def read_node_rules(spec: Json, *, narrowed: bool = False) -> NodeRules:
+    """`narrowed` says that the required affinity is our own, and no rule of the pod's owner."""
+    choices: list[tuple[Term, ...]] = []
+    if spec.get("nodeSelector"):
+        choices.append((Term(read_selector({"matchLabels": spec["nodeSelector"]})),))
+    if not narrowed and (terms := required_terms(spec)) is not None:
+        read = (Term(read_selector(term), read_selector(term, "matchFields")) for term in terms)
+        choices.append(tuple(term for term in read if any(term)))  # an empty term matches nothing
+    tolerations = (
+        Toleration(
+            each.get("key", ""),
+            None if each.get("operator") == "Exists" else each.get("value", ""),
+            each.get("effect", ""),
+        )
+        for each in spec.get("tolerations", ())
+    )
+    return NodeRules(tuple(choices), tuple(tolerations))
+
+
+def required_terms(spec: Json) -> list[Json] | None:
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED)
+    return required["nodeSelectorTerms"] if required else None
+
+
+def narrowed_to(nodes: list[str]) -> Json:
+    """Node affinity for just these. `matchFields` takes one value, so each is a term."""
+    field = {"key": "metadata.name", "operator": "In"}
+    terms = [{"matchFields": [{**field, "values": [name]}]} for name in dict.fromkeys(nodes)]
+    return {REQUIRED: {"nodeSelectorTerms": terms}}
+
+
+def read_repulsions(spec: Json, namespace: str) -> tuple[Repulsion, ...]:
+    return tuple(
+        Repulsion(
+            read_selector(term["labelSelector"]),
+            None if "namespaceSelector" in term else frozenset(term.get("namespaces", [namespace])),
+        )
+        for term in _anti_affinity(spec)
+        if _modelled(term)
+    )
+
+
+def fully_modelled(spec: Json) -> bool:
+    """Whether these rules and the pod's requests are all that kube-scheduler will check."""
+    volumes = spec.get("volumes", ())
+    return not (
+        any("persistentVolumeClaim" in volume or "ephemeral" in volume for volume in volumes)
+        or spec.get("resourceClaims")
+        or spec.get("topologySpreadConstraints")
+        or spec.get("affinity", {}).get("podAffinity", {}).get(REQUIRED)
+        or not all(map(_modelled, _anti_affinity(spec)))
+    )
+
+
+def _anti_affinity(spec: Json) -> list[Json]:
+    terms: list[Json] = spec.get("affinity", {}).get("podAntiAffinity", {}).get(REQUIRED, [])
+    return terms
+
+
+def _modelled(term: Json) -> bool:
+    by_host = term["topologyKey"] == HOSTNAME
+    return by_host and "labelSelector" in term and not term.get("namespaceSelector")

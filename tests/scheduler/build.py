@@ -1,0 +1,44 @@
+"""Short ways to write down a cluster and its gangs."""
+
+from paceline_scheduler.ledger import Ledger
+from paceline_scheduler.profile import Profile, Survey
+from paceline_scheduler.records import Claim, Demand, Devices, Footprint, Gang, Node
+from paceline_scheduler.rules import Repulsion, Requirement
+from paceline_scheduler.workload import Workload
+
+GPU = "nvidia.com/gpu"
+GIGABIT = 1.25e8
+LAB = {
+    "fast": {"cores": 0.8, "link": GIGABIT},
+    "medium": {"cores": 0.4, "link": GIGABIT},
+    "slow": {"cores": 0.2, "link": GIGABIT},
+    "far": {"cores": 0.8, "link": GIGABIT / 10},
+}
+
+
+def ledger_of(nodes, running=(), **survey):
+    """`nodes` maps a name to its profile's fields, and `gpus`."""
+    records, profiles = [], {}
+    for name, fields in nodes.items():
+        fields = {"cores": 8, "model": "V100", "measured": True} | fields
+        gpus = {GPU: fields.pop("gpus")} if "gpus" in fields else {}
+        records.append(Node(name, {"cpu": 8000, "pods": 110, **gpus}))
+        profiles[name] = Profile(**fields)
+    ledger = Ledger(records, Survey(profiles, **survey))
+    ledger.book(claim for gang in running for claim in gang.claims)
+    return ledger
+
+
+def gang_of(name="g", size=2, *, gpus=1, on=None, apart=False, rdma=False, devices=None, **fields):
+    """`on` lists the nodes of a gang that runs. `left` is its seconds to run on V100s."""
+    repulsions = (Repulsion((Requirement("job", "In", (name,)),), None),) if apart else ()
+    requests = {"pods": 1, **({GPU: gpus} if gpus else {"cpu": 1000})}
+    footprint = Footprint(requests, "", {"job": name}, repulsions, threads=1)
+    size = len(on) if on and "min_size" not in fields else size
+    if (left := fields.pop("left", None)) is not None:
+        workload = Workload({"V100": float(size)}, gradient_bytes=0, balanced=True)
+        fields = {"workload": workload, "steps_left": left} | fields
+    if on:
+        fields = {"claims": tuple(Claim(node, footprint) for node in on), "released_at": 0} | fields
+    demand = Demand(footprint, gpus, (), Devices(**devices or {}), rdma)
+    return Gang(name=name, demand=demand, size=size, **{"min_size": size} | fields)

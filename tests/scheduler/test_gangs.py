@@ -1,0 +1,67 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline_core.contract import gang
+from paceline_scheduler.gangs import Worker, form
+from paceline_scheduler.hold_back import HoldBack
+from paceline_scheduler.objects import read_pod
+
+TIME = "2026-01-01T00:00:00Z"
+RELEASED = ["planned", "running", "succeeded", "failed", "terminating"]
+
+
+def worker(index, state, size, world_size=0, cpu="1"):
+    notes = {gang.SIZE: str(size), gang.MIN_SIZE: "1"}
+    metadata = {
+        "name": f"p{index}",
+        "namespace": "n",
+        "uid": f"u{index}",
+        "creationTimestamp": TIME,
+    }
+    metadata |= {"labels": {gang.GANG: "g", gang.INDEX: str(index)}, "annotations": notes}
+    container = {"name": "trainer", "resources": {"requests": {"cpu": cpu}}}
+    spec = {"schedulerName": "paceline", "containers": [container]}
+    if state == "gated":
+        spec["schedulingGates"] = [{"name": gang.GATE}]
+    else:
+        notes |= {gang.PLANNED_NODE: "a", gang.PLANNED_AT: TIME, gang.WORLD_SIZE: str(world_size)}
+        spec |= {} if state == "planned" else {"nodeName": "a"}
+    metadata |= {"deletionTimestamp": TIME} if state == "terminating" else {}
+    pod = read_pod({"metadata": metadata, "spec": spec, "status": {"phase": state.title()}})
+    return Worker(pod, pod.member)
+
+
+@given(
+    st.lists(st.sampled_from([*RELEASED, "gated", None]), min_size=1, max_size=4), st.integers(0, 4)
+)
+def test_once_a_gang_has_started_its_spares_never_do(states, spares):
+    world, size = len(states), len(states) + spares
+    states = [*states, *["gated"] * spares]
+    group = form([worker(i, state, size, world) for i, state in enumerate(states) if state], [])
+    if any(state in RELEASED for state in states):
+        assert all(each.member.index < world for each in group.unplanned)
+        assert not group.unplanned or group.world_size == world
+
+
+def test_a_gang_is_planned_only_when_all_its_pods_exist():
+    pods = [worker(index, "gated", 3) for index in (2, 0, 1)]
+    assert form(pods[:2], []).obstacle == "only 2 of its 3 pods exist"
+    assert [each.member.index for each in form(pods, []).unplanned] == [0, 1, 2]
+
+
+def test_a_gang_that_could_not_bind_is_held_back_for_longer_each_time():
+    def held(now):
+        group = form([worker(0, "gated", 1)], [])
+        hold_back.apply([group], now)
+        return group.gang is None
+
+    hold_back, evicted = HoldBack(60), form([worker(0, "planned", 1, 1)], [])
+    hold_back.add(evicted, 0)
+    assert (held(119), held(120)) == (True, False)
+    hold_back.add(evicted, 180)
+    assert (held(419), held(420)) == (True, False)
+
+
+def test_unlike_pods_are_planned_as_the_largest():
+    group = form([worker(0, "gated", 2), worker(1, "gated", 2, cpu="4")], [])
+    assert group.gang.demand.footprint.requests["cpu"] == 4000
