@@ -1,0 +1,204 @@
+"""Gathers what bears on each job, and carries out the plans."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from paceline_core.api import API_VERSION, KIND, PLURAL
+from paceline_core.contract import gang
+from paceline_core.kube import ApiError, Kube, path
+from paceline_core.mirror import Mirror
+from paceline_core.pods import Json
+from paceline_operator import admission, creator, events, quota
+from paceline_operator.job import Job
+from paceline_operator.jobs import Jobs, Tracked
+from paceline_operator.live import Readings
+from paceline_operator.plan import Observed, Plan, plan
+from paceline_operator.pod import Pod, read_pod
+from paceline_operator.queue import WorkQueue
+
+_log = logging.getLogger(__name__)
+_WORKERS = 16
+# Pods change in bursts. Waiting this long turns a burst into one status write.
+_GATHER_SECONDS = 0.2
+
+
+class Controller:
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._queue = WorkQueue()
+        self.jobs = Jobs(kube, self._job_changed)
+        self._pods_of: dict[str, dict[str, Pod]] = {}
+        self._lost: set[str] = set()
+        self._live: Readings = {}
+        self._claimants: dict[str, dict[str, quota.Claimant]] = {}
+        """The jobs that wait for quota, by namespace and UID."""
+        self._pods = Mirror(kube, path("pods"), read_pod, self._pod_changed, labelSelector=gang.JOB)
+        self._nodes = Mirror(kube, path("nodes"), _name_if_lost, self._lost_changed)
+        self._classes = Mirror(
+            kube, path("priorityclasses", group="scheduling.k8s.io/v1"), quota.read_class
+        )
+
+    @property
+    def fresh(self) -> bool:
+        return all(each.fresh for each in (self._pods, self._nodes, self._classes, self.jobs))
+
+    def jobs_and_pods(self) -> list[tuple[Job, list[Pod]]]:
+        """Safe to call from another thread."""
+        return [(job, self._pods_in(job)) for job in self.jobs.all()]
+
+    def hear(self, readings: Readings) -> None:
+        self._live = readings
+        for uid, pods in self._pods_of.items() if readings else ():
+            if any(pod.started and not pod.exit for pod in pods.values()):
+                self._queue.add(uid)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for cache in (self._pods, self._nodes, self._classes, self.jobs):
+                tasks.create_task(cache.run())
+                await cache.loaded.wait()
+            for _ in range(_WORKERS):
+                tasks.create_task(self._work())
+
+    def _job_changed(self, job: Job) -> None:
+        self._queue.add(job.uid)
+        if job.deleting or self.jobs.get(job.uid) is None:
+            self._claim(job, None)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old:
+            del self._pods_of[old.job_uid][old.uid]
+            if not self._pods_of[old.job_uid]:
+                del self._pods_of[old.job_uid]
+            self._queue.add_after(old.job_uid, _GATHER_SECONDS)
+        if new:
+            self._pods_of.setdefault(new.job_uid, {})[new.uid] = new
+            self._queue.add_after(new.job_uid, _GATHER_SECONDS)
+
+    def _lost_changed(self, old: str | None, new: str | None) -> None:
+        self._lost = set(self._nodes.records.values())
+        for pod in self._pods.records.values():
+            if new and pod.node == new:
+                self._queue.add(pod.job_uid)
+
+    async def _work(self) -> None:
+        while True:
+            uid = await self._queue.take()
+            if (tracked := self.jobs.get(uid)) and not tracked.job.deleting:
+                try:
+                    await self._reconcile(tracked)
+                    tracked.errors = 0
+                except Exception as error:  # one job must never stop the others
+                    self._retry(tracked, error)
+            self._queue.done(uid)
+
+    def _retry(self, tracked: Tracked, error: Exception) -> None:
+        job, expected = tracked.job, isinstance(error, ApiError)
+        _log.warning("%s", error, exc_info=not expected, extra=_about(job))
+        tracked.errors += 1
+        self._queue.add_after(job.uid, min(30, 0.25 * 2 ** min(tracked.errors, 10)))
+
+    async def _reconcile(self, tracked: Tracked) -> None:
+        job, now = tracked.job, time.time()
+        decided = plan(job, self._observe(tracked), now)
+        if decided.status != job.status and not await self._store(job, decided, now):
+            return
+        pods_path = path("pods", job.namespace)
+        await asyncio.gather(
+            *(
+                self._kube.delete(f"{pods_path}/{pod.name}", pod.uid, decided.grace_seconds)
+                for pod in decided.delete
+            )
+        )
+        if decided.create:
+            self._queue.add_after(job.uid, creator.ECHO_SECONDS)
+            before = tracked.refusal
+            await creator.create(self._kube, tracked, decided.create)
+            if tracked.refusal and tracked.refusal is not before:
+                self._queue.add(job.uid)
+        elif decided.status.state != "Pending":
+            tracked.refusal = None
+        self._claim(job, tracked.refusal.shortfall if tracked.refusal else None)
+        if decided.delete_job:
+            await self._kube.delete(_job_path(job), job.uid)
+        if decided.look_again_at is not None:
+            self._queue.add_after(job.uid, decided.look_again_at - time.time())
+
+    def _observe(self, tracked: Tracked) -> Observed:
+        job = tracked.job
+        pods = self._pods_in(job)
+        for pod in pods:
+            tracked.created.pop(pod.name, None)
+        live = {p.name: each for p in pods if (each := self._live.get((job.namespace, p.name)))}
+        claimants = self._claimants.get(job.namespace)
+        give_way = None
+        if claimants and job.spec:
+            give_way = quota.give_way_to(job.spec, self._priority(job), claimants.values())
+        rival = admission.rival_writer(job, self.jobs.neighbours(job))
+        return Observed(pods, self._lost, tracked.refusal, live, give_way, rival)
+
+    def _pods_in(self, job: Job) -> list[Pod]:
+        """Anyone can write an owner reference, on a pod of their own namespace."""
+        owned = list(self._pods_of.get(job.uid, {}).values())
+        return [pod for pod in owned if pod.namespace == job.namespace]
+
+    def _priority(self, job: Job) -> int:
+        return quota.priority(job.spec, self._classes.records.values()) if job.spec else 0
+
+    def _claim(self, job: Job, shortfall: quota.Shortfall | None) -> None:
+        """Record whether the job waits for quota, and tell the lesser jobs if that has changed."""
+        claimants = self._claimants.setdefault(job.namespace, {})
+        old, new = claimants.pop(job.uid, None), None
+        if shortfall and (tracked := self.jobs.get(job.uid)) and not tracked.job.deleting:
+            new = claimants[job.uid] = quota.Claimant(job.name, self._priority(job), shortfall)
+        if not claimants:
+            del self._claimants[job.namespace]
+        if old != new and (changed := new or old):
+            for other in self.jobs.neighbours(job):
+                if not other.status.completion_time and self._priority(other) < changed.priority:
+                    self._queue.add(other.uid)
+
+    async def _store(self, job: Job, decided: Plan, now: float) -> bool:
+        """False if the job changed meanwhile, which makes the whole plan void."""
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": {"name": job.name, "uid": job.uid, "resourceVersion": job.version},
+            "status": decided.status.to_json(),
+        }
+        try:
+            stored: Json | None = await self._kube.replace(_job_path(job, "status"), body)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            self._take(job, await self._kube.find(_job_path(job)))
+            return False
+        self._take(job, stored)
+        if decided.status.state != job.status.state:
+            _log.info("the job is %s", decided.status.state, extra=_about(job))
+        for event in events.transitions(job, decided.status, now):
+            with suppress(ApiError):
+                await self._kube.create(path("events", job.namespace), event)
+        return True
+
+    def _take(self, job: Job, body: Json | None) -> None:
+        if body and body["metadata"]["uid"] == job.uid:
+            self.jobs.observe(body)
+        else:
+            self.jobs.forget(job.uid)
+
+
+def _about(job: Job) -> dict[str, Json]:
+    return {"fields": {"namespace": job.namespace, "job": job.name}}
+
+
+def _job_path(job: Job, *subresource: str) -> str:
+    return path(PLURAL, job.namespace, job.name, *subresource, group=API_VERSION)
+
+
+def _name_if_lost(node: Json) -> str | None:
+    conditions = node.get("status", {}).get("conditions", ())
+    lost = any(c["type"] == "Ready" and c["status"] == "Unknown" for c in conditions)
+    return node["metadata"]["name"] if lost else None

@@ -1,0 +1,93 @@
+"""Creates a gang's objects, and says why if it cannot."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from paceline_core.api.spec import TrainingJobSpec
+from paceline_core.kube import ApiError, Kube, path
+from paceline_core.pods import Json
+from paceline_operator import admission, manifests, quota, reasons
+from paceline_operator.job import Job
+from paceline_operator.jobs import Tracked
+from paceline_operator.plan import Refusal
+
+ECHO_SECONDS = 10
+"""How long a pod that we created may take to show in the watch before we ask again."""
+_AT_ONCE = 32
+_PLURALS = {"NetworkPolicy": "networkpolicies"}
+
+
+async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
+    """Leaves the outcome in `tracked.refusal`."""
+    job, now = tracked.job, time.time()
+    spec, attempt = job.spec, job.status.attempt
+    if spec is None or attempt is None or job.digest != attempt.spec_digest:
+        return
+    pods = [
+        manifests.pod(job, spec, attempt.number, index)
+        for index in indices
+        if now >= tracked.created.get(job.pod_name(attempt.number, index), 0) + ECHO_SECONDS
+    ]
+    if not pods:
+        return
+    if spec.checkpoint:
+        name = spec.checkpoint.claim_name
+        claim = await kube.find(path("persistentvolumeclaims", job.namespace, name))
+        if obstacle := admission.claim_obstacle(spec, name, claim):
+            _refuse(tracked, reasons.CLAIM_UNUSABLE, obstacle)
+            return
+    # One pod first: if the template is refused, the rest would be too.
+    batches = [manifests.companions(job, spec), pods[:1]]
+    batches += [pods[start : start + _AT_ONCE] for start in range(1, len(pods), _AT_ONCE)]
+    for batch in batches:
+        errors = await asyncio.gather(*(_create_one(kube, tracked, body) for body in batch))
+        if error := next(filter(None, errors), None):
+            if error.status in (0, 409, 429):
+                raise error
+            # A webhook's refusal may come with any code, and may be lifted.
+            final = error.status in (400, 422) and "admission webhook" not in str(error)
+            shortfall = await _shortfall(kube, job, spec, str(error))
+            _refuse(tracked, reasons.CREATE_REFUSED, str(error), final, shortfall)
+            return
+    tracked.refusal, tracked.refusals = None, 0
+
+
+async def _create_one(kube: Kube, tracked: Tracked, body: Json) -> ApiError | None:
+    plural = _PLURALS.get(body["kind"], body["kind"].lower() + "s")
+    group = body["apiVersion"] if "/" in body["apiVersion"] else ""
+    try:
+        # Strict, or a misspelt field of the template would be dropped without a word.
+        await kube.create(
+            path(plural, tracked.job.namespace, group=group), body, fieldValidation="Strict"
+        )
+    except ApiError as error:
+        if error.status != 409 or "already exists" not in str(error):
+            return error
+    if body["kind"] == "Pod":
+        tracked.created[body["metadata"]["name"]] = time.time()
+    return None
+
+
+async def _shortfall(
+    kube: Kube, job: Job, spec: TrainingJobSpec, refusal: str
+) -> quota.Shortfall | None:
+    if not refusal.startswith("pods ") or not (
+        short := quota.read_shortfall(refusal, spec.workers)
+    ):
+        return None
+    found = await kube.find(path("resourcequotas", job.namespace, short.quota))
+    return short if found and quota.is_shared(found) else None
+
+
+def _refuse(
+    tracked: Tracked,
+    reason: str,
+    message: str,
+    final: bool = False,
+    shortfall: quota.Shortfall | None = None,
+) -> None:
+    tracked.refusals += 1
+    tracked.created.clear()
+    retry_at = time.time() + min(60, 2 ** min(tracked.refusals, 10))
+    tracked.refusal = Refusal(message, final, retry_at, reason, shortfall)

@@ -1,0 +1,77 @@
+"""A TrainingJob as the operator reads it, and the names that it derives from one."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from paceline_core.api.base import explain
+from paceline_core.api.spec import RunPolicy, TrainingJobSpec
+from paceline_core.api.status import TrainingJobStatus
+from paceline_core.pods import Json
+
+
+@dataclass(frozen=True)
+class Job:
+    namespace: str
+    name: str
+    uid: str
+    generation: int
+    version: str
+    created: str
+    deleting: bool
+    status: TrainingJobStatus
+    policy: RunPolicy
+    digest: str
+    """Differs when the spec would give other pods."""
+    spec: TrainingJobSpec | None
+    """None if it has a mistake that the schema could not catch."""
+    mistake: str = ""
+
+    @property
+    def service_name(self) -> str:
+        return f"{self._stem}-{digest(self.uid)[:6]}"
+
+    def gang_name(self, attempt: int) -> str:
+        """New for each attempt, so that a stuck pod neither blocks nor reaches the next gang."""
+        return f"{self.service_name}-{attempt}"
+
+    def pod_name(self, attempt: int, index: int) -> str:
+        return f"{self.gang_name(attempt)}-{index}"
+
+    @property
+    def _stem(self) -> str:
+        """A job's name may hold dots, start with a digit and fill a label; a host name may not."""
+        return re.sub(r"^(?=\d)", "j", self.name.replace(".", "-"))[:40].rstrip("-")
+
+
+def read_job(body: Json) -> Job:
+    metadata, written = body["metadata"], body["spec"]
+    try:
+        spec, mistake = TrainingJobSpec.model_validate(written), ""
+    except ValidationError as error:
+        spec, mistake = None, "; ".join(explain(error, "spec")[:5])
+    shaping = {key: value for key, value in written.items() if key != "runPolicy"}
+    return Job(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=metadata["uid"],
+        generation=metadata["generation"],
+        version=metadata["resourceVersion"],
+        created=metadata["creationTimestamp"],
+        deleting="deletionTimestamp" in metadata,
+        status=TrainingJobStatus.model_validate(body.get("status") or {}),
+        policy=RunPolicy.model_validate(written.get("runPolicy") or {}),
+        # Stored in the status: a new default in the CRD must not enter it, or an upgrade would
+        # restart every running job.
+        digest=digest(shaping),
+        spec=spec,
+        mistake=mistake,
+    )
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]

@@ -1,0 +1,146 @@
+"""Decides how an attempt ended.
+
+Exit codes alone do not tell: the survivors of a disruption exit with anything, 0 included, and may
+do so before the disruption shows. So disruptions are looked for first, and a failure must stand
+for a moment before it counts.
+"""
+
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline_core.api.status import Attempt, Verdict, Worker
+from paceline_core.contract.worker import Outcome
+from paceline_core.times import format_time, parse_time
+from paceline_operator import reasons
+from paceline_operator.pod import Exit, Pod
+
+SETTLE_SECONDS = 5
+"""How long a failure must stand, in case it is the echo of a disruption or of another failure."""
+STUCK_SECONDS = 120
+"""How long a gang may hold its devices while the kubelet says that a worker cannot start."""
+START_SECONDS = 1800
+"""How long a gang may take to start with no error shown. Images of 20 GB exist."""
+
+_LAST_LINES = 20
+# What a healthy rank says when another has died.
+_ECHO = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|DistNetworkError|ncclRemoteError"
+    r"|remote process exited|Read error \["
+)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict | None = None
+    troubled: bool = False
+    """A worker is failing or cannot start, but has not been for long enough."""
+    look_again_at: float | None = None
+
+
+def judge(
+    attempt: Attempt, pods: Mapping[int, Pod], lost_nodes: Container[str], now: float
+) -> Judgement:
+    """`pods` are the attempt's, by index."""
+
+    def ended(
+        outcome: Literal["Succeeded", "Failed", "Disrupted"], why: tuple[str, str]
+    ) -> Judgement:
+        reason, message = why
+        return Judgement(
+            Verdict(outcome=outcome, reason=reason, message=message, time=format_time(now))
+        )
+
+    workers = trainers(attempt, pods)
+    for index, worker in enumerate(workers):
+        if not worker.finished and (why := _disruption(index, worker, pods.get(index), lost_nodes)):
+            return ended("Disrupted", why)
+    left = [pods[index] for index, worker in enumerate(workers) if not worker.finished]
+    if all(pod.exit and pod.exit.code == 0 for pod in left):
+        return ended("Succeeded", (reasons.WORKERS_SUCCEEDED, _success(len(workers))))
+
+    since = parse_time(attempt.trouble_time) if attempt.trouble_time else now
+    failed = [(pod, pod.exit) for pod in left if pod.exit and pod.exit.code]
+    stuck = [pod for pod in left if pod.obstacle and pod.node and not pod.started]
+    if failed:
+        if now < since + SETTLE_SECONDS:
+            return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
+        return ended("Failed", _failure(*min(failed, key=_blame)))
+    if stuck:
+        if now < since + STUCK_SECONDS:
+            return Judgement(troubled=True, look_again_at=since + STUCK_SECONDS)
+        return ended("Failed", (reasons.CANNOT_START, describe_obstacle(stuck[0])))
+    late = [pod for pod in left if not pod.started]
+    if late and attempt.release_time:
+        deadline = parse_time(attempt.release_time) + START_SECONDS
+        if now < deadline:
+            return Judgement(look_again_at=deadline)
+        message = f"{_who(late[0])} did not start in {START_SECONDS} s; see the pod's events"
+        return ended("Failed", (reasons.CANNOT_START, message))
+    return Judgement()
+
+
+def trainers(attempt: Attempt, pods: Mapping[int, Pod]) -> list[Worker]:
+    """The attempt's workers without the spares."""
+    sizes = [pod.world_size for pod in pods.values() if pod.world_size]
+    return (attempt.workers or [])[: max(sizes, default=None)]
+
+
+def is_done(worker: Worker, pod: Pod | None) -> bool:
+    """Its trainer exited with 0 while nothing was wrong with its pod."""
+    if pod is None or pod.uid != worker.uid or pod.gone_by or pod.disruption:
+        return False
+    return pod.exit is not None and pod.exit.code == 0 and not _interrupted(pod)
+
+
+def describe_obstacle(pod: Pod) -> str:
+    reason, message = pod.obstacle or ("", "")
+    return f"{_who(pod)} cannot start: {reason}: {message}"
+
+
+def _disruption(
+    index: int, worker: Worker, pod: Pod | None, lost_nodes: Container[str]
+) -> tuple[str, str] | None:
+    if pod is None or pod.uid != worker.uid:
+        return reasons.DISRUPTED, f"worker {index} (pod {worker.pod}) was deleted"
+    if pod.disruption:
+        return reasons.DISRUPTED, f"{_who(pod)} was evicted: {pod.disruption}"
+    if pod.gone_by:
+        return reasons.DISRUPTED, f"{_who(pod)} was deleted"
+    if pod.node in lost_nodes:
+        return reasons.NODE_LOST, f"{_who(pod)} is on a node that has stopped reporting"
+    if _interrupted(pod):
+        return reasons.DISRUPTED, f"{_who(pod)} stopped because a worker was told to"
+    return None
+
+
+def _interrupted(pod: Pod) -> bool:
+    summary = pod.exit.summary if pod.exit else None
+    return summary is not None and summary.outcome == Outcome.INTERRUPTED
+
+
+def _blame(failure: tuple[Pod, Exit]) -> tuple[bool, float, int]:
+    """A slow culprit can take longer to exit than the ranks that it brought down."""
+    pod, end = failure
+    echo = end.summary.lost_peer if end.summary else bool(_ECHO.search(end.message))
+    return echo, end.time, pod.index
+
+
+def _failure(pod: Pod, end: Exit) -> tuple[str, str]:
+    who = f"init container {end.container} of {_who(pod)}" if end.container else _who(pod)
+    how = "" if end.reason == "Error" else f" ({end.reason})"
+    message = f"{who} exited with code {end.code}{how}"
+    if lines := end.message.strip().splitlines()[-_LAST_LINES:]:
+        message += ":\n" + "\n".join(lines)
+    memory = end.reason == "OOMKilled" or (end.summary is not None and end.summary.out_of_memory)
+    return reasons.OUT_OF_MEMORY if memory else reasons.WORKER_FAILED, message
+
+
+def _success(count: int) -> str:
+    return "the worker exited with 0" if count == 1 else f"all {count} workers exited with 0"
+
+
+def _who(pod: Pod) -> str:
+    where = f" on {pod.node}" if pod.node else ""
+    return f"worker {pod.index} (pod {pod.name}{where})"

@@ -1,0 +1,52 @@
+"""What running workers say of themselves, read from Prometheus in the background."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from paceline_core.contract import worker
+from paceline_core.prometheus import Prometheus, PrometheusError
+from paceline_operator.pod import Live
+
+_log = logging.getLogger(__name__)
+_WORKERS = '{job="paceline-worker"}'
+QUERIES = {
+    field: f"{combine} by (namespace, pod) ({metric}{_WORKERS})"
+    for field, combine, metric in [
+        ("share", "sum", worker.SHARE),
+        ("step", "max", worker.STEP),
+        ("total_steps", "max", worker.TOTAL_STEPS),
+        ("saved_step", "max", worker.SAVED_STEP),
+        ("step_seconds", "max", worker.STEP_SECONDS),
+        ("up", "max", "up"),
+    ]
+}
+Readings = dict[tuple[str, str], Live]
+"""By namespace and pod."""
+
+
+async def follow(
+    prometheus: Prometheus, interval: float, deliver: Callable[[Readings], None]
+) -> None:
+    """While Prometheus is down there are no readings, so no job is taken to have stalled."""
+    well = True
+    while True:
+        try:
+            deliver(await read(prometheus))
+            well = True
+        except PrometheusError as error:
+            if well:
+                _log.warning("jobs' progress is unknown for now: %s", error)
+            deliver({})
+            well = False
+        await asyncio.sleep(interval)
+
+
+async def read(prometheus: Prometheus) -> Readings:
+    found: dict[tuple[str, str], dict[str, float]] = {}
+    for field, query in QUERIES.items():
+        for sample in await prometheus.query(query):
+            if 0 <= sample.value < 1e15:
+                pod = sample.labels.get("namespace", ""), sample.labels.get("pod", "")
+                found.setdefault(pod, {})[field] = sample.value
+    return {pod: Live(**fields) for pod, fields in found.items()}

@@ -1,0 +1,146 @@
+"""Builds a job's pods, and the objects that they need, as plain manifests."""
+
+from paceline_core import pods
+from paceline_core.api import API_VERSION, KIND
+from paceline_core.api.spec import TrainingJobSpec
+from paceline_core.contract import env, gang
+from paceline_core.pods import Json
+from paceline_operator import launchers
+from paceline_operator.job import Job, digest
+
+CHECKPOINT_MOUNT = "/paceline/checkpoints"
+_GRACE_SECONDS, _GRACE_SECONDS_TO_SAVE = 30, 300
+# Copied into a template from a running pod, these would make a gated pod look released.
+_RESERVED_PREFIX = "paceline.dev/"
+
+
+def companions(job: Job, spec: TrainingJobSpec) -> list[Json]:
+    """The Service gives each worker a name in DNS as soon as it has an address."""
+    selector = {gang.JOB: job.name}
+    service: Json = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": job.service_name},
+        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector},
+    }
+    objects = [service, *(launchers.mpi_objects(job) if spec.launcher == "mpi" else ())]
+    for each in objects:
+        each["metadata"] |= {"labels": selector, "ownerReferences": _owner(job)}
+    return objects
+
+
+def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> Json:
+    template = spec.template.to_json()
+    theirs, body = template.get("metadata", {}), template["spec"]
+    name = job.pod_name(attempt, index)
+    labels = {
+        gang.JOB: job.name,
+        gang.GANG: job.gang_name(attempt),
+        gang.ATTEMPT: str(attempt),
+        gang.INDEX: str(index),
+    }
+    notes = {
+        k: v for k, v in theirs.get("annotations", {}).items() if not k.startswith(_RESERVED_PREFIX)
+    }
+    body.update(
+        hostname=name,
+        subdomain=job.service_name,
+        schedulerName=gang.SCHEDULER_NAME,
+        schedulingGates=[*body.get("schedulingGates", ()), {"name": gang.GATE}],
+        restartPolicy="Never",  # a rank that restarts alone never meets the others again
+    )
+    _add_pod_defaults(body, spec)
+    _add_volumes(body, job, spec)
+    _add_environment(body, job, spec, attempt, index)
+    launchers.adapt(body, job, spec)
+    metadata = {
+        "name": name,
+        "labels": {**theirs.get("labels", {}), **labels},
+        "annotations": {**notes, **_gang_annotations(job, spec)},
+        "ownerReferences": _owner(job),
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body}
+
+
+def _owner(job: Job) -> list[Json]:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
+    return [{**owner, "controller": True, "blockOwnerDeletion": True}]
+
+
+def _gang_annotations(job: Job, spec: TrainingJobSpec) -> dict[str, str]:
+    trainer, hints, devices = spec.template.spec.trainer, spec.workload, spec.devices
+    what_runs = trainer.model_dump(include={"image", "command", "args", "resources"})
+    notes = {
+        "kubectl.kubernetes.io/default-container": trainer.name,
+        gang.SIZE: spec.workers,
+        gang.MIN_SIZE: spec.min_workers,
+        gang.QUEUED_AT: job.status.start_time,
+        gang.SERVICE_SECONDS: job.status.service_seconds,
+        gang.STEPS_LEFT: job.status.progress and job.status.progress.steps_after_resume,
+        gang.WORKLOAD: (hints and hints.name) or digest(what_runs),
+        gang.GRADIENT_SIZE: hints and hints.gradient_size,
+        gang.STEP_SECONDS: hints and hints.step_seconds,
+        gang.MIN_DEVICE_MEMORY: devices and devices.min_memory,
+        gang.MIN_COMPUTE_CAPABILITY: devices and devices.min_compute_capability,
+        gang.MIX_DEVICES: devices and devices.mix,
+    }
+    return {key: str(value) for key, value in notes.items() if value is not None}
+
+
+def _add_pod_defaults(body: Json, spec: TrainingJobSpec) -> None:
+    grace = _GRACE_SECONDS_TO_SAVE if spec.checkpoint else _GRACE_SECONDS
+    body.setdefault("terminationGracePeriodSeconds", grace)
+    if "serviceAccountName" not in body:
+        body.setdefault("automountServiceAccountToken", False)
+    # As process 1, torchrun loses a SIGTERM that comes while it starts, and Python ignores one.
+    if not body.get("hostPID"):
+        body.setdefault("shareProcessNamespace", True)
+    if body.get("hostNetwork"):
+        body.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    # A Service called `paceline` or `master` would otherwise add variables that shadow ours.
+    body.setdefault("enableServiceLinks", False)
+    pods.trainer_of(body).setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+
+
+def _add_volumes(body: Json, job: Job, spec: TrainingJobSpec) -> None:
+    mounts = pods.trainer_of(body).setdefault("volumeMounts", [])
+    volumes = body.setdefault("volumes", [])
+    # DataLoader workers pass batches through /dev/shm, which has only 64 MB by default.
+    if not body.get("hostIPC") and all(m.get("mountPath") != "/dev/shm" for m in mounts):
+        volumes.append({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}})
+        mounts.append({"name": "paceline-shm", "mountPath": "/dev/shm"})
+    if spec.checkpoint:
+        claim = {"claimName": spec.checkpoint.claim_name}
+        # A pod that names one claim in two volumes never starts.
+        named = (v for v in volumes if v.get("persistentVolumeClaim") == claim)
+        volume = next(named, {"name": "paceline-checkpoints", "persistentVolumeClaim": claim})
+        if volume not in volumes:
+            volumes.append(volume)
+        mounts.append({"name": volume["name"], "mountPath": CHECKPOINT_MOUNT})
+
+
+def _add_environment(body: Json, job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> None:
+    trainer = pods.trainer_of(body)
+    values = spec.environment(
+        index=index, address=f"{job.pod_name(attempt, 0)}.{job.service_name}.{job.namespace}.svc"
+    ) | {
+        env.JOB_UID: job.uid,
+        env.ATTEMPT: str(attempt),
+        env.TERMINATION_LOG: trainer.get("terminationMessagePath", "/dev/termination-log"),
+        "PET_SHUTDOWN_TIMEOUT": str(body["terminationGracePeriodSeconds"]),
+    }
+    if spec.checkpoint:
+        values[env.CHECKPOINT_DIR] = f"{CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"
+    theirs = {variable["name"] for variable in trainer.get("env", ())}
+    if env.METRICS_PORT not in theirs:
+        values[env.METRICS_PORT] = str(env.DEFAULT_METRICS_PORT)
+        port = {"name": env.METRICS_PORT_NAME, "containerPort": env.DEFAULT_METRICS_PORT}
+        trainer.setdefault("ports", []).append(port)
+    # The scheduler decides the size after the pod exists, when only annotations can still change.
+    size = {"fieldRef": {"fieldPath": f"metadata.annotations['{gang.WORLD_SIZE}']"}}
+    # Ours come first, so that the user's can refer to them as $(NAME).
+    trainer["env"] = [
+        *({"name": name, "valueFrom": size} for name in env.WORLD_SIZE_VARIABLES),
+        *({"name": name, "value": value} for name, value in values.items() if name not in theirs),
+        *trainer.get("env", ()),
+    ]

@@ -1,0 +1,254 @@
+"""What a job needs next: records in, decisions out, the clock passed in.
+
+The status must be stored before anything else in a plan is carried out. An operator that dies in
+between then decides the same again, and no verdict is lost with the pods that showed it.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from paceline_core.api.spec import TrainingJobSpec
+from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict, Worker
+from paceline_core.api.status import ConditionType as Type
+from paceline_core.times import parse_time
+from paceline_operator import judge, progress, reasons, steps
+from paceline_operator.job import Job
+from paceline_operator.pod import Live, Pod
+from paceline_operator.quota import Shortfall
+from paceline_operator.report import Report
+
+# How long past its grace period a pod may linger before the next gang starts without waiting.
+_LINGER_SECONDS = 30
+# Once a peer is dead the others cannot save. They hang in a collective, holding their GPUs.
+_HOPELESS_GRACE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The job's objects could not be created."""
+
+    message: str
+    final: bool
+    """The manifest itself is wrong, so asking again cannot help."""
+    retry_at: float
+    reason: str = reasons.CREATE_REFUSED
+    shortfall: Shortfall | None = None
+
+
+@dataclass(frozen=True)
+class Observed:
+    pods: Sequence[Pod] = ()
+    lost_nodes: Container[str] = ()
+    refusal: Refusal | None = None
+    live: Mapping[str, Live] = field(default_factory=dict)
+    """By pod name."""
+    give_way: str | None = None
+    """Why a gang that waits should leave its quota to another."""
+    rival: str | None = None
+    """Why the job may not write to its checkpoint folder."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    status: TrainingJobStatus
+    create: Sequence[int] = ()
+    """Indices of the current attempt's pods."""
+    delete: Sequence[Pod] = ()
+    grace_seconds: int | None = None
+    """For the pods to delete, in place of their own."""
+    delete_job: bool = False
+    look_again_at: float | None = None
+
+
+def plan(job: Job, seen: Observed, now: float) -> Plan:
+    report = Report(job.status, now)
+    report.update(observed_generation=job.generation)
+    if job.status.completion_time:
+        decided = _clean_up(job, report, seen, now)
+    else:
+        steps.record_summaries(report, seen.pods)
+        decided = _suspend(report, seen) if job.policy.suspend else _run(job, report, seen, now)
+    doomed = [pod for pod in decided.delete if not pod.gone_by]
+    return replace(decided, delete=doomed, grace_seconds=_grace(job, decided.status))
+
+
+def backoff_seconds(failures: int) -> float:
+    return float(min(300, 5 * 2 ** min(failures - 1, 10)))
+
+
+def _grace(job: Job, status: TrainingJobStatus) -> int | None:
+    verdict = status.attempt.verdict if status.attempt else None
+    if verdict is None or not (verdict.outcome == "Failed" or verdict.reason == reasons.NODE_LOST):
+        return None
+    own = job.spec.template.spec.termination_grace_period_seconds if job.spec else None
+    return _HOPELESS_GRACE_SECONDS if own is None or own > _HOPELESS_GRACE_SECONDS else None
+
+
+def _run(job: Job, report: Report, seen: Observed, now: float) -> Plan:
+    report.clear(Type.SUSPENDED, reason=reasons.RESUMED, message="the job was resumed")
+    start = report.status.start_time or report.now
+    report.update(start_time=start)
+    if job.spec is None:
+        return _fail(job, report, seen, now, reasons.INVALID_SPEC, job.mistake)
+    if seen.rival:
+        return _fail(job, report, seen, now, reasons.CHECKPOINT_IN_USE, seen.rival)
+    decided = _advance(job, job.spec, report, seen, now)
+    if (limit := job.policy.active_deadline_seconds) is None or decided.status.completion_time:
+        return decided
+    deadline = parse_time(start) + limit
+    if now >= deadline:
+        message = f"the job was active for longer than activeDeadlineSeconds ({limit})"
+        return _fail(job, report, seen, now, reasons.DEADLINE_EXCEEDED, message)
+    return replace(decided, look_again_at=min(deadline, decided.look_again_at or deadline))
+
+
+def _advance(job: Job, spec: TrainingJobSpec, report: Report, seen: Observed, now: float) -> Plan:
+    attempt = report.status.attempt
+    last = attempt.verdict if attempt else None
+    if last and (wait := _wait_to_restart(report, last, seen, now)):
+        return Plan(report.status, delete=seen.pods, look_again_at=wait)
+    if attempt is None or attempt.verdict:
+        attempt = Attempt(number=attempt.number + 1 if attempt else 0, spec_digest=job.digest)
+        report.update(attempt=attempt, state="Pending", active=0)
+    pods = {pod.index: pod for pod in seen.pods if pod.attempt == attempt.number}
+    if attempt.spec_digest != job.digest:
+        changed = _disrupted(report, reasons.SPEC_CHANGED, "the spec was changed")
+        return _conclude(job, report, attempt, changed, seen, now)
+    if attempt.workers is None:
+        if any(index not in pods or pods[index].gone_by for index in range(spec.workers)):
+            return _create(job, spec, report, attempt, pods, seen, now)
+        workers = [Worker(pod=pods[i].name, uid=pods[i].uid) for i in range(spec.workers)]
+        attempt = report.update_attempt(attempt, workers=workers)
+        report.set(Type.CREATED, True, reasons.PODS_CREATED, f"created {spec.workers} pods")
+    if seen.give_way and not attempt.release_time and not any(p.world_size for p in pods.values()):
+        withdrawn = _disrupted(report, reasons.WITHDRAWN, seen.give_way)
+        return _conclude(job, report, attempt, withdrawn, seen, now)
+    attempt = progress.describe(report, attempt, pods, spec)
+    found = judge.judge(attempt, pods, seen.lost_nodes, now)
+    verdict = found.verdict
+    if verdict is None and not any(pod.exit for pod in pods.values()):
+        attempt = steps.record_live(report, attempt, seen.live, now)
+        verdict = steps.stall(report, attempt, seen.live, job.policy.progress_deadline_seconds, now)
+    if verdict:
+        return _conclude(job, report, attempt, verdict, seen, now)
+    trouble_time = (attempt.trouble_time or report.now) if found.troubled else None
+    report.update_attempt(attempt, trouble_time=trouble_time)
+    stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
+    return Plan(report.status, delete=stale, look_again_at=found.look_again_at)
+
+
+def _create(
+    job: Job,
+    spec: TrainingJobSpec,
+    report: Report,
+    attempt: Attempt,
+    pods: Mapping[int, Pod],
+    seen: Observed,
+    now: float,
+) -> Plan:
+    """All of the gang's pods, or none: a part would hold quota that another job could use."""
+    if any(pod.world_size for pod in pods.values()):
+        # The scheduler releases only whole gangs, so the missing pod did exist.
+        verdict = _disrupted(report, reasons.DISRUPTED, "a worker was deleted as the gang started")
+        return _conclude(job, report, attempt, verdict, seen, now)
+    if seen.give_way:
+        report.set(Type.CREATED, False, reasons.WITHDRAWN, seen.give_way)
+        return Plan(report.status, delete=seen.pods)
+    if refusal := seen.refusal:
+        if refusal.final:
+            return _fail(job, report, seen, now, reasons.INVALID_SPEC, refusal.message)
+        report.set(Type.CREATED, False, refusal.reason, refusal.message)
+        if now < refusal.retry_at:
+            return Plan(report.status, delete=seen.pods, look_again_at=refusal.retry_at)
+    return Plan(report.status, create=[i for i in range(spec.workers) if i not in pods])
+
+
+def _wait_to_restart(report: Report, verdict: Verdict, seen: Observed, now: float) -> float | None:
+    """Until the back-off has passed, and the old workers have saved and gone."""
+    until = parse_time(verdict.time)
+    if verdict.outcome == "Failed":
+        until += backoff_seconds(report.status.failures or 1)
+    for pod in seen.pods:
+        if pod.node not in seen.lost_nodes:
+            until = max(until, (pod.gone_by or now) + _LINGER_SECONDS)
+    return until if until > now else None
+
+
+def _conclude(
+    job: Job, report: Report, attempt: Attempt, verdict: Verdict, seen: Observed, now: float
+) -> Plan:
+    _close(report, attempt, verdict)
+    if verdict.outcome == "Succeeded":
+        return _finish(job, report, seen, now, Type.SUCCEEDED, verdict.reason, verdict.message)
+    if verdict.outcome == "Failed":
+        failures = (report.status.failures or 0) + 1
+        report.update(failures=failures)
+        if failures > job.policy.backoff_limit:
+            return _fail(job, report, seen, now, verdict.reason, verdict.message)
+    report.update(state="Restarting", active=0)
+    report.set(Type.RESTARTING, True, verdict.reason, verdict.message)
+    ended = f"attempt {attempt.number} has ended"
+    report.clear(Type.SCHEDULED, Type.RUNNING, reason=verdict.reason, message=ended)
+    wait = _wait_to_restart(report, verdict, seen, now)
+    return Plan(report.status, delete=seen.pods, look_again_at=wait or now)
+
+
+def _close(report: Report, attempt: Attempt, verdict: Verdict) -> None:
+    report.update_attempt(attempt, verdict=verdict, trouble_time=None)
+    if attempt.release_time:
+        ran = int(parse_time(verdict.time) - parse_time(attempt.release_time))
+        report.update(service_seconds=(report.status.service_seconds or 0) + max(0, ran))
+
+
+def _suspend(report: Report, seen: Observed) -> Plan:
+    message = "runPolicy.suspend is true"
+    attempt = report.status.attempt
+    if attempt and not attempt.verdict:
+        _close(report, attempt, _disrupted(report, reasons.SUSPENDED, message))
+    report.update(state="Suspended", active=0, start_time=None)
+    report.set(Type.SUSPENDED, True, reasons.SUSPENDED, message)
+    busy = (Type.CREATED, Type.SCHEDULED, Type.RUNNING, Type.RESTARTING)
+    report.clear(*busy, reason=reasons.SUSPENDED, message=message)
+    return Plan(report.status, delete=seen.pods)
+
+
+def _fail(job: Job, report: Report, seen: Observed, now: float, reason: str, message: str) -> Plan:
+    return _finish(job, report, seen, now, Type.FAILED, reason, message)
+
+
+def _finish(
+    job: Job, report: Report, seen: Observed, now: float, end: Type, reason: str, message: str
+) -> Plan:
+    report.update(state=str(end), active=0, completion_time=report.now)
+    report.set(end, True, reason, message)
+    report.clear(Type.RUNNING, Type.RESTARTING, reason=reason, message="the job has ended")
+    return _clean_up(job, report, seen, now)
+
+
+def _clean_up(job: Job, report: Report, seen: Observed, now: float) -> Plan:
+    policy = job.policy.clean_pod_policy
+    attempt = report.status.attempt
+    doomed = [
+        pod
+        for pod in seen.pods
+        if policy == "All"
+        or pod.node is None  # it has no logs to keep, and might yet be scheduled
+        or (attempt and pod.attempt < attempt.number)
+        or (policy == "Running" and not pod.stopped and not _about_to_stop(pod, now))
+    ]
+    times = [pod.exit.time + judge.SETTLE_SECONDS for pod in seen.pods if pod.exit]
+    ttl, expired = job.policy.ttl_seconds_after_finished, False
+    if ttl is not None:
+        times.append(parse_time(report.status.completion_time or report.now) + ttl)
+        expired = now >= times[-1]
+    later = min((time for time in times if time > now), default=None)
+    return Plan(report.status, delete=doomed, delete_job=expired, look_again_at=later)
+
+
+def _about_to_stop(pod: Pod, now: float) -> bool:
+    """A pod's phase follows its trainer's exit by a moment. If it does not, a sidecar lives on."""
+    return pod.exit is not None and now < pod.exit.time + judge.SETTLE_SECONDS
+
+
+def _disrupted(report: Report, reason: str, message: str) -> Verdict:
+    return Verdict(outcome="Disrupted", reason=reason, message=message, time=report.now)

@@ -1,0 +1,151 @@
+"""What the operator keeps of a worker's pod."""
+
+from dataclasses import dataclass
+
+from paceline_core.api import KIND
+from paceline_core.contract import gang
+from paceline_core.contract.worker import Summary, parse_summary
+from paceline_core.pods import Json, trainer_of
+from paceline_core.times import parse_time
+
+# The reasons for which a container waits when all is well.
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    code: int
+    reason: str
+    time: float
+    message: str
+    summary: Summary | None = None
+    container: str | None = None
+    """Named only if it is not the trainer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    """A running pod's metrics. Only the first worker has the job's own."""
+
+    up: float | None = None
+    share: float | None = None
+    step: float | None = None
+    total_steps: float | None = None
+    saved_step: float | None = None
+    step_seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    job_uid: str
+    attempt: int
+    index: int
+    node: str | None = None
+    world_size: int | None = None
+    """None while the scheduler holds the pod back."""
+    explanation: str = ""
+    """The scheduler's: why the gang waits, or why it went where it did."""
+    predicted_step: float | None = None
+    started: bool = False
+    exit: Exit | None = None
+    stopped: bool = False
+    """All of its containers have ended."""
+    gone_by: float | None = None
+    """It is being deleted, and its grace period ends then."""
+    disruption: str | None = None
+    obstacle: tuple[str, str] | None = None
+    """The reason and message of whatever keeps it from starting."""
+
+
+def read_pod(body: Json) -> Pod | None:
+    """None for a pod that has our labels but that no TrainingJob controls."""
+    metadata, status = body["metadata"], body.get("status", {})
+    owners = metadata.get("ownerReferences", ())
+    owner = next((o for o in owners if o["kind"] == KIND and o.get("controller")), None)
+    if owner is None:
+        return None
+    notes = metadata.get("annotations", {})
+    name = trainer_of(body["spec"])["name"]
+    trainer: Json = next(
+        (c["state"] for c in status.get("containerStatuses", ()) if c["name"] == name), {}
+    )
+    deleted = metadata.get("deletionTimestamp")
+    return Pod(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=metadata["uid"],
+        job_uid=owner["uid"],
+        attempt=int(metadata["labels"][gang.ATTEMPT]),
+        index=int(metadata["labels"][gang.INDEX]),
+        node=body["spec"].get("nodeName"),
+        world_size=int(notes[gang.WORLD_SIZE]) if gang.WORLD_SIZE in notes else None,
+        explanation=notes.get(gang.PLACEMENT) or notes.get(gang.WAITING, ""),
+        predicted_step=_number(notes.get(gang.PREDICTED_STEP)),
+        started="running" in trainer or "terminated" in trainer,
+        exit=_exit(status, trainer),
+        stopped=status.get("phase") in ("Succeeded", "Failed"),
+        gone_by=parse_time(deleted) if deleted else None,
+        disruption=(why := _disruption(status)) and notes.get(gang.EVICTED, why),
+        obstacle=_obstacle(status),
+    )
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        return float(text or "")
+    except ValueError:
+        return None
+
+
+def _exit(status: Json, trainer: Json) -> Exit | None:
+    ended, container = trainer.get("terminated"), None
+    if status.get("phase") == "Failed":
+        if status.get("reason") == "Evicted":  # for its own use of storage, or else disrupted
+            return Exit(137, "Evicted", 0, status.get("message", ""))
+        for init in status.get("initContainerStatuses", ()) if ended is None else ():
+            if init["state"].get("terminated", {}).get("exitCode"):
+                ended, container = init["state"]["terminated"], init["name"]
+                break
+        else:
+            ended = ended or {"exitCode": 1, **status}
+    if ended is None:
+        return None
+    summary = parse_summary(ended.get("message"))
+    return Exit(
+        code=ended["exitCode"],
+        reason=ended.get("reason", "Error"),
+        time=parse_time(ended["finishedAt"]) if ended.get("finishedAt") else 0,
+        message=(summary.error or "") if summary else ended.get("message", ""),
+        summary=summary,
+        container=container,
+    )
+
+
+def _disruption(status: Json) -> str | None:
+    for condition in status.get("conditions", ()):
+        if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
+            return str(condition.get("message") or condition.get("reason"))
+    # A kubelet that refuses a pod, for lack of room say, fails it before anything has run.
+    if status.get("phase") == "Failed" and status.get("message", "").startswith("Pod was rejected"):
+        return str(status["message"])
+    return None
+
+
+def _obstacle(status: Json) -> tuple[str, str] | None:
+    for container in (
+        *status.get("initContainerStatuses", ()),
+        *status.get("containerStatuses", ()),
+    ):
+        waiting = container["state"].get("waiting", {})
+        if waiting.get("reason") not in (None, *_ORDINARY_WAITS):
+            # The kubelet alternates between these two, which would rewrite the status each time.
+            if waiting["reason"] in ("ErrImagePull", "ImagePullBackOff"):
+                return "ImagePullBackOff", f"cannot pull the image {container['image']}"
+            return waiting["reason"], waiting.get("message", "")
+    for condition in status.get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
+            return "Unschedulable", condition.get("message", "")
+    return None

@@ -1,0 +1,74 @@
+"""Says in the status how far a live attempt has come."""
+
+from collections.abc import Mapping
+
+from paceline_core.api.spec import TrainingJobSpec
+from paceline_core.api.status import Attempt, Worker
+from paceline_core.api.status import ConditionType as Type
+from paceline_operator import judge, reasons
+from paceline_operator.pod import Pod
+from paceline_operator.report import Report
+
+_UNHEARD = "the gang waits for the Paceline scheduler"
+
+
+def describe(
+    report: Report, attempt: Attempt, pods: Mapping[int, Pod], spec: TrainingJobSpec
+) -> Attempt:
+    workers = [_worker(w, pods.get(i), spec) for i, w in enumerate(judge.trainers(attempt, pods))]
+    live = [pods[index] for index in range(len(workers)) if index in pods]
+    explanation = pods[0].explanation if 0 in pods else ""
+    report.update(active=sum(pod.started and not pod.exit for pod in live))
+    if not any(pod.world_size for pod in live):
+        report.update(state="Queued")
+        report.set(Type.SCHEDULED, False, reasons.WAITING, explanation or _UNHEARD)
+        return attempt
+    attempt = report.update_attempt(
+        attempt, workers=workers, release_time=attempt.release_time or report.now
+    )
+    obstacle = next((judge.describe_obstacle(p) for p in live if p.obstacle and not p.started), "")
+    if not all(worker.node for worker in workers):
+        report.update(state="Starting")
+        report.set(Type.SCHEDULED, False, reasons.WAITING, obstacle or "the pods are being bound")
+        return attempt
+    if explanation or not report.holds(Type.SCHEDULED):
+        report.set(Type.SCHEDULED, True, reasons.PLACED, explanation or "the pods are bound")
+    if not all(pod.started for pod in live):
+        report.update(state="Starting")
+        reason = reasons.CANNOT_START if obstacle else reasons.STARTING
+        report.set(Type.RUNNING, False, reason, obstacle or "the containers are starting")
+        return attempt
+    message = f"{len(workers)} of {spec.workers} workers have started"
+    report.update(state="Running")
+    report.set(Type.RUNNING, True, reasons.WORKERS_RUNNING, message + _idle_gpus(spec))
+    report.clear(Type.RESTARTING, reason=reasons.WORKERS_RUNNING, message=_last_restart(report))
+    return attempt
+
+
+def _worker(worker: Worker, pod: Pod | None, spec: TrainingJobSpec) -> Worker:
+    if pod is None or pod.uid != worker.uid:
+        return worker
+    share = worker.share
+    if pod.exit and (summary := pod.exit.summary) and summary.ranks:
+        processes = max(1, summary.world_size // (pod.world_size or spec.workers))
+        mine = (rank.share for rank in summary.ranks if rank.rank // processes == pod.index)
+        share = round(sum(mine), 4)
+    finished = worker.finished or judge.is_done(worker, pod) or None
+    return worker.model_copy(update={"node": pod.node, "finished": finished, "share": share})
+
+
+def _last_restart(report: Report) -> str:
+    """Keep saying why it restarted: the pods that showed it are gone."""
+    condition = report.get(Type.RESTARTING)
+    return condition.message if condition else ""
+
+
+def _idle_gpus(spec: TrainingJobSpec) -> str:
+    trainer = spec.template.spec.trainer
+    plain = trainer.program.startswith("python") and "-m" not in trainer.words
+    if plain and spec.processes > 1 and spec.launcher != "mpi":
+        return (
+            f". Each is meant to run {spec.processes} processes, but its command starts one:"
+            " use `torchrun` in place of `python`, unless the script starts the others itself"
+        )
+    return ""

@@ -1,0 +1,29 @@
+"""The reasons that conditions carry. Programs match on them, so they never change."""
+
+PODS_CREATED = "PodsCreated"
+CREATE_REFUSED = "CreateRefused"
+CLAIM_UNUSABLE = "ClaimUnusable"
+WAITING = "Waiting"
+PLACED = "Placed"
+STARTING = "Starting"
+WORKERS_RUNNING = "WorkersRunning"
+WORKERS_SUCCEEDED = "WorkersSucceeded"
+SUSPENDED = "Suspended"
+RESUMED = "Resumed"
+
+# Why an attempt ends without counting against `backoffLimit`.
+DISRUPTED = "Disrupted"
+NODE_LOST = "NodeLost"
+SPEC_CHANGED = "SpecChanged"
+WITHDRAWN = "Withdrawn"
+
+# Why an attempt fails.
+WORKER_FAILED = "WorkerFailed"
+OUT_OF_MEMORY = "OutOfMemory"
+CANNOT_START = "CannotStart"
+STALLED = "ProgressDeadlineExceeded"
+
+# Why a job fails at once.
+INVALID_SPEC = "InvalidSpec"
+CHECKPOINT_IN_USE = "CheckpointInUse"
+DEADLINE_EXCEEDED = "DeadlineExceeded"

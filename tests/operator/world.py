@@ -1,0 +1,108 @@
+"""Carries out the operator's plans on plain records, with a clock that the test moves."""
+
+from dataclasses import replace
+
+from paceline_operator.job import read_job
+from paceline_operator.plan import Observed, plan
+from paceline_operator.pod import Exit, Pod
+from tests.support import training_job
+
+
+def job_of(body):
+    metadata = {"namespace": "space", "uid": "uid", "generation": 1, "resourceVersion": "1"}
+    metadata["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    return read_job(body | {"metadata": metadata | body["metadata"]})
+
+
+class World:
+    def __init__(self, **options):
+        self.body = training_job(**options)
+        self.job = job_of(self.body)
+        self.pods, self.lost, self.refusal, self.live = {}, set(), None, {}
+        self.now, self.deleted, self.made = 1_000_000.0, False, 0
+        self.give_way = None
+        self.settle()
+
+    @property
+    def status(self):
+        return self.job.status
+
+    @property
+    def gang(self):
+        return [pod for pod in self.pods.values() if pod.attempt == self.status.attempt.number]
+
+    def condition(self, kind):
+        return next(each for each in self.status.conditions if each.type == kind)
+
+    def edit(self, **spec):
+        self.body["spec"] |= spec
+        self.job = job_of(self.body | {"status": self.status.to_json()})
+        self.settle()
+
+    def step(self):
+        """One reconcile. True if it changed anything."""
+        self.plan = plan(
+            self.job,
+            Observed(list(self.pods.values()), self.lost, self.refusal, self.live, self.give_way),
+            self.now,
+        )
+        changed = self.plan.status != self.status or self.plan.create or self.plan.delete
+        # Through JSON, as a restarted operator would find it.
+        self.job = job_of(self.body | {"status": self.plan.status.to_json()})
+        self.deleted |= self.plan.delete_job
+        for pod in self.plan.delete:
+            self.delete(pod)
+        for index in self.plan.create:
+            self.made += 1
+            number = self.status.attempt.number
+            name = self.job.pod_name(number, index)
+            self.pods[name] = Pod(
+                namespace="space",
+                name=name,
+                uid=f"u{self.made}",
+                job_uid="uid",
+                attempt=number,
+                index=index,
+            )
+        return changed
+
+    def settle(self):
+        for _ in range(6):
+            if not self.step():
+                return
+        raise AssertionError("the operator does not come to rest")
+
+    def wait(self, seconds):
+        """Reconcile only when a plan asked for it, as the controller does."""
+        end = self.now + seconds
+        while (at := self.plan.look_again_at) is not None and at <= end:
+            assert at > self.now, "a plan at rest asks to be looked at again at once"
+            self.now = at
+            self.settle()
+        self.now = end
+
+    def change(self, pod, **fields):
+        self.pods[pod.name] = replace(self.pods[pod.name], **fields)
+
+    def start(self, size=None, **fields):
+        size = size or len(self.gang)
+        for pod in self.gang[:size]:
+            self.change(
+                pod, **{"node": f"n{pod.index}", "world_size": size, "started": True} | fields
+            )
+        self.settle()
+
+    def exit(self, index, code, message="", *, reason="Error", summary=None, stopped=True):
+        end = Exit(code, reason, self.now, message, summary)
+        self.change(next(pod for pod in self.gang if pod.index == index), exit=end, stopped=stopped)
+        self.settle()
+
+    def delete(self, pod):
+        if pod.node is None or pod.stopped:
+            del self.pods[pod.name]
+        else:
+            self.change(pod, gone_by=self.now + 30)
+
+    def reap(self):
+        self.pods = {name: pod for name, pod in self.pods.items() if not pod.gone_by}
+        self.settle()
