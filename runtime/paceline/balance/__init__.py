@@ -1,0 +1,1 @@
+"""How many samples each rank takes. Numbers in, shares out: no clock and no communication."""

@@ -1,0 +1,1 @@
+"""Saving training as it runs, and taking it up again at any world size."""

@@ -1,0 +1,154 @@
+"""`checkpoint`: take up the newest checkpoint, and arrange for new ones."""
+
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from paceline.checkpoints import format, shards
+from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.keeper import Keeper, read_state
+from paceline.checkpoints.store import Store
+from paceline.checkpoints.writer import Writer
+from paceline.reporting import session
+from paceline.reporting.log import logger
+from paceline.training.loader import Loader, loop_of
+from paceline.training.loop import Loop
+from paceline_core.contract import env
+
+T = TypeVar("T")
+
+
+def checkpoint(
+    loader: Loader,
+    state: Mapping[str, Any],
+    *,
+    directory: str | os.PathLike[str] | None = None,
+    every_seconds: float = 300.0,
+    every_steps: int | None = None,
+    keep: int = 3,
+) -> None:
+    """Resume from the newest checkpoint, then save periodically, on SIGTERM and at the end.
+
+    Call it on every rank, just before `for epoch in loader.epochs(count)`. The prepared model, the
+    random state and the place in the data are always saved.
+
+    Args:
+        state: What else to save, by name: objects with `state_dict` and `load_state_dict`, such as
+            the optimiser, and plain dicts, which a resume updates in place.
+        directory: A folder that all ranks share. The default is `PACELINE_CHECKPOINT_DIR`. With
+            neither, nothing is saved.
+        every_seconds: The time between saves.
+        every_steps: Also save whenever the step passes a multiple of this.
+        keep: How many checkpoints stay on disk.
+    """
+    loop = loop_of(loader)
+    everything = _with_model(loop, state)
+    for name, value in (("every_seconds", every_seconds), ("every_steps", every_steps)):
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}")
+    if not isinstance(keep, int) or keep < 1:
+        raise ValueError(f"keep must be a whole number of at least 1, not {keep!r}")
+    if loop.keeper is not None or loop.last_epoch is not None:
+        raise RuntimeError("call paceline.checkpoint once, before the loop over loader.epochs")
+    folder = directory or os.environ.get(env.CHECKPOINT_DIR)
+    if not folder:
+        return
+    tables = shards.tables_in(everything)
+    for table in tables.values():
+        table.kept = True
+    store, newest = _together(loop, lambda: _open(loop, Path(folder).absolute(), everything))
+    if tables:
+        shards.check_shared(store, loop.peers)
+    if (newest := loop.peers.from_first(newest)) is not None:
+        _resume(loop, newest, everything)
+    elif store:
+        logger.info("no checkpoint in %s yet: training from the start", store.root)
+    writer = Writer(store, session.current(), keep=keep) if store else None
+    loop.keeper = Keeper(
+        loop, everything, writer, every_seconds=every_seconds, every_steps=every_steps
+    )
+
+
+def _with_model(loop: Loop, state: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        raise TypeError('state must be a dict of names to objects, as in {"optimizer": optimizer}')
+    if state.get("model", loop.model) is not loop.model:
+        raise ValueError('the name "model" is kept for the prepared model, which is always saved')
+    for name, item in state.items():
+        stateful = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
+        if not stateful and not isinstance(item, dict):
+            raise TypeError(
+                f"state[{name!r}] is a {type(item).__name__}, which a resume could not update. "
+                "Pass an object with state_dict and load_state_dict, or put the value in a dict."
+            )
+    return {"model": loop.model, **state}
+
+
+def _open(loop: Loop, root: Path, state: Mapping[str, Any]) -> tuple[Store | None, Path | None]:
+    if loop.peers.rank:
+        return None, None
+    read_state(state)  # What cannot be saved should fail now, not at the first save.
+    attempt = os.environ.get(env.ATTEMPT, "").strip() or "0"
+    if not attempt.isdecimal():
+        raise ValueError(f"{env.ATTEMPT} must be a whole number, not {attempt!r}")
+    try:
+        store = Store(root, job=os.environ.get(env.JOB_UID, ""), attempt=int(attempt))
+        return store, store.newest_sound()
+    except OSError as error:
+        raise CheckpointError(f"cannot keep checkpoints in {root}: {error}") from error
+
+
+def _resume(loop: Loop, folder: Path, state: Mapping[str, Any]) -> None:
+    ranks_before = _together(loop, lambda: _load(loop, folder, state))
+    progress = session.current()
+    progress.step = progress.saved_step = progress.resumed_step = loop.step
+    if loop.peers.rank == 0:
+        logger.info(
+            "resuming from %s: step %d, batch %d of epoch %d, world size %d (was %d)",
+            *(folder, loop.step, loop.position, loop.epoch, loop.peers.size, ranks_before),
+        )
+
+
+def _load(loop: Loop, folder: Path, state: Mapping[str, Any]) -> int:
+    if not folder.exists():
+        raise CheckpointError(
+            f"rank {loop.peers.rank} cannot see {folder}. All ranks must share the folder."
+        )
+    try:
+        contents = format.read(folder)
+        if contents["state"].keys() != state.keys():
+            raise ValueError(f"it holds {list(contents['state'])}, not {list(state)}")
+        shards.read(shards.tables_in(state), contents, folder)
+        for name, item in state.items():
+            if isinstance(item, dict):
+                item.clear()
+                item.update(contents["state"][name])
+            else:
+                item.load_state_dict(contents["state"][name])
+        loop.restore(contents["loop"])
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{folder} holds more than tensors and plain data, so Paceline did not write it. "
+            "It was not loaded, because that could run code."
+        ) from None
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{folder} does not fit this script: {error}. To train from the start, use another "
+            "folder."
+        ) from error
+    return len(contents["loop"]["random"])
+
+
+def _together(loop: Loop, action: Callable[[], T]) -> T:
+    """Run `action` on every rank. If it fails on one, all fail with its message."""
+    try:
+        result = action()
+    except Exception as error:
+        loop.peers.gather(str(error))
+        raise
+    for problem in loop.peers.gather(None):
+        if problem is not None:
+            raise CheckpointError(problem)
+    return result

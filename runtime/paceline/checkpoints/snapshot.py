@@ -1,0 +1,57 @@
+"""Copying live state into plain data on the host, which training can no longer change.
+
+Only what loads without running code is let through, so that a checkpoint which could not be read
+back is refused before it is needed.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def snapshot(value: Any, name: str) -> Any:
+    return _copy(value, name, {})
+
+
+def _copy(value: Any, where: str, tensors: dict[Any, tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return _copy_tensor(value, tensors)
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        return value.item()
+    if isinstance(value, Mapping):
+        kind = type(value) if type(value) in (OrderedDict, Counter) else dict
+        copy: Any = kind()
+        for key, item in value.items():
+            copy[_copy(key, where, tensors)] = _copy(item, f"{where}[{key!r}]", tensors)
+        if kind is OrderedDict and hasattr(value, "_metadata"):  # Modules' format versions.
+            copy._metadata = _copy(value._metadata, where, tensors)
+        return copy
+    if type(value) in (list, tuple, set):
+        return type(value)(
+            item if type(item) in _PLAIN else _copy(item, f"{where}[{index}]", tensors)
+            for index, item in enumerate(value)
+        )
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold, because loading "
+        "it would run code. Use tensors, numbers, strings, and lists, tuples and dicts of them."
+    )
+
+
+def _copy_tensor(
+    tensor: torch.Tensor, tensors: dict[Any, tuple[torch.Tensor, torch.Tensor]]
+) -> torch.Tensor:
+    """Tied weights are copied, and so stored, once."""
+    if tensor.layout is not torch.strided:
+        return tensor.detach().to("cpu", copy=True)
+    key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    if key not in tensors:
+        # Holding the original keeps its address from being used again.
+        tensors[key] = tensor, tensor.detach().to("cpu", copy=True)
+    return tensors[key][1]

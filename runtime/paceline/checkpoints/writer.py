@@ -1,0 +1,75 @@
+"""Writing checkpoints on another thread, so that training never waits for the disk."""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from paceline.checkpoints.store import Draft, Store, SupersededError
+from paceline.reporting.log import logger
+from paceline.reporting.progress import Progress
+
+
+class Writer:
+    """Holds at most two snapshots: a newer one replaces one that is still waiting its turn."""
+
+    def __init__(self, store: Store, progress: Progress, *, keep: int) -> None:
+        self._store, self._progress, self._keep = store, progress, keep
+        self._thread = ThreadPoolExecutor(1, "paceline-checkpoint")
+        self._last: Future[None] | None = None
+        self.superseded: SupersededError | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def draft(self) -> Draft:
+        """For a checkpoint with shards. It waits its turn, so that no draft is ever replaced."""
+        self.wait()
+        return self._store.draft()
+
+    def retry(self, draft: Draft, error: OSError, step: int) -> bool:
+        """Some rank could not write its shard: whether room was made for another try."""
+        shutil.rmtree(draft.folder, ignore_errors=True)
+        try:
+            if self._store.make_room(error):
+                return True
+            self._note_failure(error, step)
+        except (OSError, SupersededError) as later:
+            self._note_failure(later, step)
+        return False
+
+    def submit(self, contents: dict[str, Any], step: int, draft: Draft | None = None) -> None:
+        if self._last is not None:
+            self._last.cancel()
+        # A cancelled call stays in the executor's queue, so it must not hold its snapshot.
+        box = [contents]
+        self._last = self._thread.submit(lambda: self._write(box[0], step, draft))
+        self._last.add_done_callback(lambda _: box.clear())
+
+    def wait(self) -> None:
+        if self._last is not None:
+            self._last.result()
+
+    def _write(self, contents: dict[str, Any], step: int, draft: Draft | None) -> None:
+        ranks = self._progress.world_size
+        try:
+            self._store.add(contents, step=step, world_size=ranks, keep=self._keep, draft=draft)
+        except Exception as error:  # A failed write must not cost the training that it protects.
+            self._note_failure(error, step)
+        else:
+            self._progress.saved_step = step
+
+    def _note_failure(self, error: Exception, step: int) -> None:
+        if isinstance(error, SupersededError):
+            self.superseded = error
+            return
+        saved = self._progress.saved_step
+        logger.error(
+            "could not save step %d in %s: %s. %s",
+            step,
+            self._store.root,
+            error,
+            "There is no checkpoint yet."
+            if saved is None
+            else f"The checkpoint of step {saved} is still usable.",
+        )

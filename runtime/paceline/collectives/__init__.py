@@ -1,0 +1,36 @@
+"""Collectives that fit themselves to the links between the ranks.
+
+All ranks make the same calls in the same order, from one thread, with tensors of the same shape
+and dtype. All end with the same bits. A call that fails raises RuntimeError.
+"""
+
+from torch import Tensor
+
+from paceline.collectives.communicator import shared
+from paceline.collectives.gradients import GradientExchange, register_hook
+
+__all__ = ["GradientExchange", "all_reduce", "broadcast", "reduce_scatter", "register_hook"]
+
+
+def all_reduce(tensor: Tensor) -> Tensor:
+    """Replace `tensor` with its sum over all ranks, and return it."""
+    if not (type(tensor) is Tensor and tensor.is_cpu and shared(False).shortcut(tensor)):
+        shared(_on_cuda(tensor)).all_reduce(tensor)
+    return tensor
+
+
+def broadcast(tensor: Tensor, *, src: int = 0) -> Tensor:
+    """Replace `tensor` with rank `src`'s, and return it."""
+    shared(_on_cuda(tensor)).broadcast(tensor, src)
+    return tensor
+
+
+def reduce_scatter(tensor: Tensor) -> Tensor:
+    """Return this rank's rows of the sum over all ranks, cut as by `torch.tensor_split`."""
+    return shared(_on_cuda(tensor)).reduce_scatter(tensor)
+
+
+def _on_cuda(tensor: Tensor) -> bool:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+    return tensor.is_cuda

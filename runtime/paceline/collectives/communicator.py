@@ -1,0 +1,231 @@
+"""Collectives on any tensor: a transport, its tuner and its lane, behind three calls."""
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from paceline import _launch, world
+from paceline.collectives import execute
+from paceline.collectives.lanes import StreamLane, ThreadLane
+from paceline.collectives.plan import LIBRARY, Operation, Pin, Plan
+from paceline.collectives.transports.base import Transport
+from paceline.collectives.transports.gloo import Gloo
+from paceline.collectives.transports.nccl import Nccl
+from paceline.collectives.tuner import Tuner
+
+PIN = "PACELINE_ALLREDUCE"
+
+_SUMMABLE = frozenset(
+    {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+    | {torch.uint8, torch.int8, torch.int32, torch.int64}
+)
+
+
+class CollectiveError(RuntimeError):
+    """A collective did not finish. The ranks are out of step, so none will work again."""
+
+
+class Communicator:
+    """All ranks make the same calls in the same order.
+
+    A call given a `plan` follows it; otherwise the tuner chooses.
+    """
+
+    def __init__(self, transport: Transport, pin: Pin | None = None) -> None:
+        self.transport = transport
+        self.pin = pin
+        self.tuner = Tuner(transport, pin.plan if pin else None)
+        on_stream = transport.grouped and transport.device.type == "cuda"
+        self.lane = StreamLane(transport.device) if on_stream else ThreadLane()
+        self.last_plan = LIBRARY
+        """The best plan known for the latest call."""
+        self._failure: BaseException | None = None
+
+    def all_reduce(self, tensor: Tensor, plan: Plan | None = None) -> None:
+        flat = self._flatten(tensor, "all_reduce")
+        self._call("all_reduce", flat.nbytes, 0, plan, False, execute.all_reduce, flat)
+        _restore(tensor, flat)
+
+    def all_reduce_in_lane(
+        self, tensors: Sequence[Tensor], dtype: torch.dtype, staging: execute.Staging
+    ) -> None:
+        """From a job in the lane: sum flat tensors as one, which travels as `dtype`."""
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        nbytes = sum(tensor.numel() for tensor in tensors) * dtype.itemsize
+        perform = execute.all_reduce_together
+        self._call("all_reduce", nbytes, 0, None, True, perform, tensors, dtype, staging)
+
+    def shortcut(self, tensor: Tensor) -> bool:
+        """Do what `all_reduce` would, if that is just to hand this CPU tensor to the library.
+
+        For a few KiB over MPI, the general path's checks would take a third as long as the call.
+        """
+        self.lane.join()
+        if not (
+            tensor.is_contiguous()
+            and tensor.nbytes.bit_length() in self.tuner.left_to_library
+            and tensor.dtype in _SUMMABLE
+            and self._failure is None
+        ):
+            return False
+        try:
+            self.transport.all_reduce(tensor)
+        except Exception as error:
+            raise self.fail("all_reduce", error) from error
+        self.last_plan = LIBRARY
+        return True
+
+    def broadcast(self, tensor: Tensor, src: int, plan: Plan | None = None) -> None:
+        if not 0 <= src < self.transport.size:
+            raise ValueError(f"src must be a rank from 0 to {self.transport.size - 1}, not {src}")
+        flat = self._flatten(tensor, "broadcast")
+        self._call("broadcast", flat.nbytes, src, plan, False, execute.broadcast, flat, src)
+        _restore(tensor, flat)
+
+    def reduce_scatter(self, tensor: Tensor, plan: Plan | None = None) -> Tensor:
+        if tensor.ndim == 0:
+            raise ValueError("reduce_scatter splits the first dimension, and a scalar has none")
+        rank, size = self.transport.rank, self.transport.size
+        rows = [len(tensor) // size + (r < len(tensor) % size) for r in range(size)]
+        flat = self._flatten(tensor, "reduce_scatter")
+        counts = tuple(len(flat) // max(1, len(tensor)) * count for count in rows)
+        output = flat.clone() if size == 1 else flat.new_empty(counts[rank])
+        self._call(
+            "reduce_scatter", flat.nbytes, 0, plan, False, execute.reduce_scatter,
+            flat, output, counts,
+        )  # fmt: skip
+        if tensor.is_complex():
+            output = output.view(tensor.dtype)
+        return output.to(tensor.device, tensor.dtype).view(rows[rank], *tensor.shape[1:])
+
+    def check_device(self, device: torch.device) -> None:
+        home = self.transport.device
+        if device.type == home.type == "cuda" and device != home:
+            raise ValueError(
+                f"the tensor is on {device}, but this rank communicates from {home}; use the "
+                "device that paceline.init() returns, or call torch.cuda.set_device before it"
+            )
+
+    def fail(self, what: str, error: BaseException) -> CollectiveError:
+        """Refuse all further calls, and return the error to raise."""
+        if isinstance(error, CollectiveError):
+            return error
+        self._failure = self._failure or error
+        self.transport.abandon()
+        failure = CollectiveError(
+            f"{what} failed on rank {self.transport.rank} of {self.transport.size} over "
+            f"{self.transport.name}. A peer may have died, stalled or made another call: {error}"
+        )
+        failure.__cause__ = error
+        return failure
+
+    def _call(
+        self,
+        operation: Operation,
+        nbytes: int,
+        src: int,
+        plan: Plan | None,
+        background: bool,
+        perform: Callable[..., None],
+        *args: object,
+    ) -> None:
+        transport = self.transport
+        if not background:
+            self.lane.join()
+        if self._failure is not None:
+            raise CollectiveError(f"an earlier collective failed: {self._failure!r}")
+        if not nbytes or transport.size == 1:
+            return
+        try:
+            if plan := plan or self.tuner.routine(operation, nbytes, src, background):
+                perform(transport, plan, *args)
+            else:
+                plan = self.tuner.run(
+                    operation, nbytes, src, background, lambda p: perform(transport, p, *args)
+                )
+        except BaseException as error:
+            failure = self.fail(operation, error)
+            if isinstance(error, Exception):
+                raise failure from error
+            raise
+        self.last_plan = plan
+
+    def _flatten(self, tensor: Tensor, operation: Operation) -> Tensor:
+        """`tensor`'s elements in a row that the transport can take; a copy only if need be."""
+        if type(tensor) is Tensor and tensor.dtype in _SUMMABLE and _is_row(tensor):
+            return tensor if operation != "broadcast" else tensor.view(torch.uint8)
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{operation} takes plain tensors, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+            found = f"{tensor.layout} on {tensor.device}"
+            raise TypeError(f"{operation} takes dense CPU and CUDA tensors, not {found}")
+        if operation != "reduce_scatter" and _expanded(tensor):
+            raise ValueError(f"{operation} writes in place, so clone an expanded tensor first")
+        self.check_device(tensor.device)
+        flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        flat = flat.as_strided((flat.numel(),), (1,))
+        if operation == "broadcast":
+            flat = flat.view(torch.uint8)
+        elif flat.is_complex():
+            flat = flat.view(flat.dtype.to_real())
+        elif flat.dtype == torch.int16:
+            flat = flat.int()  # neither Gloo nor NCCL has it
+        elif flat.dtype not in _SUMMABLE:
+            raise TypeError(f"{operation} cannot sum {tensor.dtype}; convert the tensor first")
+        if flat.is_cuda and not self.transport.carries_cuda:
+            flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
+        return flat
+
+
+def _is_row(tensor: Tensor) -> bool:
+    """The usual case, told quickly: small calls take little longer than the checks."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.stride() == (1,)
+        and not tensor.requires_grad
+    )
+
+
+def _expanded(tensor: Tensor) -> bool:
+    shape = zip(tensor.shape, tensor.stride(), strict=True)
+    return not tensor.is_contiguous() and any(n > 1 and stride == 0 for n, stride in shape)
+
+
+def _restore(tensor: Tensor, flat: Tensor) -> None:
+    """Write the result back, if `flat` was a copy."""
+    if flat is not tensor and flat.numel() and flat.data_ptr() != tensor.data_ptr():
+        widened = tensor.dtype == torch.int16 and flat.dtype == torch.int32
+        result = flat if widened else flat.view(tensor.dtype)
+        tensor.detach().copy_(result.view(tensor.shape), non_blocking=True)
+
+
+@cache
+def shared(cuda: bool) -> Communicator:
+    """This process's communicator for CUDA tensors, or for CPU ones. Collective at first."""
+    place = world.init()
+    if cuda and place.backend != "nccl":
+        return shared(False)
+    transport: Transport
+    if place.backend == "mpi":
+        comm = _launch.mpi_world()
+        from paceline.collectives.transports.mpi import Mpi
+
+        transport = Mpi(comm, place.device, place.timeout)
+    else:
+        transport = Nccl(place.device, place.timeout) if cuda else Gloo(place.timeout)
+    return Communicator(transport, _agreed_pin(transport))
+
+
+def _agreed_pin(transport: Transport) -> Pin | None:
+    text = " ".join(os.environ.get(PIN, "").split())
+    if len({row[0] for row in transport.gather([zlib.crc32(text.encode())])}) > 1:
+        raise ValueError(f"{PIN} must be the same on all ranks; rank {transport.rank} has {text!r}")
+    try:
+        return None if text in ("", "auto") else Pin.parse(text, transport.size)
+    except ValueError as error:
+        raise ValueError(f"{PIN}={text!r}: {error}") from None

@@ -1,0 +1,234 @@
+"""Predicts what a plan costs on measured links, to choose the few that are worth timing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.collectives import schedules
+from paceline.collectives.links import Links, fair_shares
+from paceline.collectives.plan import (
+    ALGORITHMS,
+    KIB,
+    LIBRARY,
+    LIBRARY_ALGORITHMS,
+    MIB,
+    Operation,
+    Plan,
+)
+
+_SEGMENTS = [64 * KIB << shift for shift in range(11)]
+_DEPTH = 2
+# A plan predicted to be this much slower than the best is not worth even one trial.
+_HOPELESS = 1.3
+_CHALLENGERS = 3
+# Plans may use scratch memory up to the tensor's size, or up to this for small tensors.
+_SMALL_SCRATCH = 4 * MIB
+# What the libraries' own calls are taken to resemble.
+_STAND_IN: dict[Operation, str] = {
+    "all_reduce": "ring",
+    "broadcast": "chain",
+    "reduce_scatter": "direct",
+}
+_NOMINAL_LENGTH = 1 << 30
+
+
+@dataclass(frozen=True)
+class _Profile:
+    """What a schedule demands."""
+
+    load: NDArray[np.float64]
+    """Seconds a byte that each wire (column) is busy in all stages before each stage (row)."""
+    messages: int
+    """Sent and received by the busiest rank, for each segment."""
+    largest_message: float
+    """As a fraction of the segment."""
+    scratch: float
+    """Bytes received for each byte of the tensor, by the rank that receives most."""
+
+    @property
+    def stages(self) -> int:
+        return len(self.load) - 1
+
+
+@dataclass(frozen=True)
+class CostModel:
+    links: Links
+    operation: Operation
+    nbytes: int
+    src: int = 0
+
+    def seconds(self, plan: Plan) -> float:
+        """The pipeline's ticks, each as long as its busiest wire, plus the cost of the messages."""
+        profile, count = self._profile(plan), self._segment_count(plan)
+        latency = self.links.latency
+        if plan.algorithm in LIBRARY_ALGORITHMS:
+            return float(self.nbytes * profile.load[-1].max() + latency * (profile.stages + count))
+        # Stage s is at work from tick s * depth for `count` ticks, as in `program`.
+        begins = np.arange(profile.stages) * plan.depth
+        ticks = np.unique([begins, begins + count])
+        begun = np.searchsorted(begins, ticks[:-1], side="right")
+        ended = np.searchsorted(begins + count, ticks[:-1], side="right")
+        busiest = (profile.load[begun] - profile.load[ended]).max(axis=1)
+        transfer = float(np.diff(ticks) @ busiest) * self.nbytes / count
+        # The tick's worth of data that is in flight delays handshakes and is added up last.
+        transfer += float(busiest.max()) * self.nbytes / count
+        posting = self.links.overhead * profile.messages * count
+        # Posting overlaps transfers, but not quite: it takes the cores that also copy the bytes.
+        return max(transfer, posting) + min(transfer, posting) / 4 + latency * profile.stages / 2
+
+    def scratch_bytes(self, plan: Plan) -> float:
+        """An upper bound on the memory that `plan` needs beside the tensor."""
+        if plan.algorithm in LIBRARY_ALGORITHMS:
+            return 0.0
+        count = self._segment_count(plan)
+        return self._profile(plan).scratch * self.nbytes * min(1, (2 * plan.depth + 1) / count)
+
+    def best_of_each(self) -> list[Plan]:
+        """Every algorithm that applies, with the layout and segment size predicted best."""
+        return [
+            min(self._segmentations(plan), key=lambda p: (not self._fits(p), self.seconds(p)))
+            for plan in self._layouts()
+        ]
+
+    def shortlist(self, *, blocking: bool, nonblocking: bool) -> list[Plan]:
+        """The library's own call, then its most promising challengers.
+
+        The flags say which of the library's two calls may be used.
+        """
+        own = LIBRARY if blocking else Plan("nonblocking")
+        plans = sorted(filter(self._fits, self.best_of_each()), key=self.seconds)
+        ours = [plan for plan in plans if plan.algorithm not in LIBRARY_ALGORITHMS]
+        # The library's own cost is a guess, so it rules out none of ours.
+        limit = _HOPELESS * self.seconds((ours or plans)[0])
+        chosen = [plan for plan in ours if self.seconds(plan) <= limit][:_CHALLENGERS]
+        if all(plan.shares or plan.groups for plan in chosen):
+            # In case the measurement was wrong, one challenger does not depend on it.
+            chosen += [plan for plan in ours if not (plan.shares or plan.groups)][:1]
+        chosen += [
+            plan
+            for plan in plans
+            if (plan.algorithm == "segmented" and plan.segment_bytes)
+            or (plan.algorithm == "nonblocking" and blocking and nonblocking)
+            if self.seconds(plan) <= limit
+        ]
+        return [own, *chosen]
+
+    def neighbours(self, plan: Plan, eager_bytes: int = 0) -> list[Plan]:
+        """The other segment sizes and depths to try, once `plan`'s algorithm has won.
+
+        Messages of up to `eager_bytes` need no handshake, a gain that the model does not see.
+        """
+        if plan.algorithm in ("library", "nonblocking"):
+            return []
+        segment, depth = plan.segment_bytes or self.nbytes, plan.depth
+        eager = int(eager_bytes / self._profile(plan).largest_message) // KIB * KIB
+        near = [
+            *(replace(plan, segment_bytes=size) for size in (segment // 2, segment * 2, eager)),
+            *(replace(plan, depth=other) for other in (depth // 2, depth * 2)),
+        ]
+        return [
+            other
+            for other in dict.fromkeys(near)
+            if other != plan
+            and other.depth
+            and _SEGMENTS[0] // 2 <= other.segment_bytes < self.nbytes
+            and min(other.depth, depth) < self._segment_count(other)
+            and self._fits(other)
+            and self.seconds(other) <= _HOPELESS * self.seconds(plan)
+        ]
+
+    def _layouts(self) -> Iterator[Plan]:
+        links = self.links
+        order = links.ring if list(links.ring) != sorted(links.ring) else ()
+        shares = _unless_equal(fair_shares(links.ports))
+        for algorithm in ALGORITHMS[self.operation]:
+            if algorithm == "node-local":
+                for groups in links.groupings:
+                    uplinks = [links.uplink(group) for group in groups]
+                    yield Plan(algorithm, groups=groups, shares=_unless_equal(fair_shares(uplinks)))
+            elif algorithm == "weighted":
+                yield Plan(algorithm, shares=shares)
+            elif algorithm == "weighted-ring":
+                if shares:
+                    yield Plan(algorithm, order=order, shares=shares)
+            else:
+                yield Plan(algorithm, order=order if algorithm in ("ring", "chain") else ())
+
+    def _segmentations(self, plan: Plan) -> list[Plan]:
+        if plan.algorithm in ("library", "nonblocking"):
+            return [plan]
+        if plan.algorithm == "segmented":
+            # The gain lies inside the library, where the model cannot see; timings refine this.
+            segment = max(256 * KIB, 1 << (self.nbytes // 64).bit_length())
+            fits = segment < self.nbytes
+            return [replace(plan, segment_bytes=segment, depth=4) if fits else plan]
+        sizes = [size for size in _SEGMENTS if size < self.nbytes]
+        return [plan, *(replace(plan, segment_bytes=size, depth=_DEPTH) for size in sizes)]
+
+    def _fits(self, plan: Plan) -> bool:
+        return self.scratch_bytes(plan) <= max(self.nbytes, _SMALL_SCRATCH)
+
+    def _segment_count(self, plan: Plan) -> int:
+        return -(-self.nbytes // plan.segment_bytes) if plan.segment_bytes else 1
+
+    def _profile(self, plan: Plan) -> _Profile:
+        if plan.algorithm in LIBRARY_ALGORITHMS:
+            plan = Plan(_STAND_IN[self.operation])
+        return _profile(self.links, replace(plan, segment_bytes=0, depth=1), self.src)
+
+
+def _unless_equal(shares: tuple[int, ...]) -> tuple[int, ...]:
+    return shares if len(set(shares)) > 1 else ()
+
+
+@lru_cache(maxsize=64)
+def _profile(links: Links, plan: Plan, src: int) -> _Profile:
+    wires = _Wires(links)
+    stages = schedules.build(plan, links.size, _NOMINAL_LENGTH, src)
+    load: dict[Hashable, list[float]] = defaultdict(lambda: [0.0] * (len(stages) + 1))
+    messages: Counter[int] = Counter()
+    received = [0.0] * links.size
+    for row, stage in enumerate(stages, start=1):
+        for move in stage:
+            if fraction := (move.stop - move.start) / _NOMINAL_LENGTH:
+                messages.update((move.src, move.dst))
+                received[move.dst] += fraction
+                for wire, rate in wires.between(move.src, move.dst):
+                    load[wire][row] += fraction / rate
+    scratch = 0 if plan.algorithm == "chain" else max(received)
+    largest = max(move.stop - move.start for stage in stages for move in stage) / _NOMINAL_LENGTH
+    cumulative = np.array(list(load.values())).T.cumsum(axis=0)
+    return _Profile(cumulative, max(messages.values()), largest, scratch)
+
+
+class _Wires:
+    """The limits that a message meets: both ranks' ports, and the uplinks or the pair's link."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._levels = [
+            {
+                rank: (group[0], rate)
+                for group in groups
+                for rate in [links.uplink(group)]
+                for rank in group
+            }
+            for groups in links.groupings
+        ]
+
+    def between(self, src: int, dst: int) -> list[tuple[Hashable, float]]:
+        links = self._links
+        uplinks: list[tuple[Hashable, float]] = []
+        for level, homes in enumerate(self._levels):
+            (leaves, out_rate), (enters, in_rate) = homes[src], homes[dst]
+            if leaves != enters:
+                uplinks += [(("out", level, leaves), out_rate), (("in", level, enters), in_rate)]
+        return [
+            (("out", src), links.ports[src]),
+            (("in", dst), links.ports[dst]),
+            *(uplinks or [((src, dst), links.rates[src][dst])]),
+        ]

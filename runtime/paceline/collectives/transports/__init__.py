@@ -1,0 +1,1 @@
+"""NCCL, Gloo and MPI behind one interface."""

@@ -1,0 +1,92 @@
+"""What the algorithms need from a communication library."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+Wait = Callable[[], object]
+"""Ends a call that was started: on the host, or for NCCL in the order of the current stream."""
+
+Transfer = tuple[int, Tensor]
+"""A peer's rank, and what to send to it or receive from it."""
+
+
+class Stopwatch:
+    """Starts when it is made."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._seconds = 0.0
+
+    def stop(self) -> Self:
+        self._seconds = time.perf_counter() - self._started
+        return self
+
+    def read(self) -> float:
+        """Seconds, or NaN while a device has yet to reach the stop."""
+        return self._seconds
+
+    def wait(self) -> float:
+        return self.read()
+
+
+class Transport(ABC):
+    """A private channel between all ranks, for one thread at a time.
+
+    Tensors are contiguous. Messages between two ranks arrive in the order posted. A wait on a
+    peer that has died or stalled ends with an error within the timeout.
+    """
+
+    name: str
+    rank: int
+    size: int
+    device: torch.device = torch.device("cpu")
+    """Where this transport is at home. It may carry other devices' tensors too."""
+    carries_cuda = False
+    grouped = False
+    """Whether calls are only enqueued, so that both ends must `post` a transfer in one group."""
+    spins = False
+    """Whether a blocking call keeps busy a core that training needs."""
+    nonblocking_differs = False
+    """Whether the library's non-blocking calls have an implementation of their own."""
+    eager_bytes = 0
+    """The largest message that is likely to be sent without a handshake."""
+
+    @abstractmethod
+    def post(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Wait: ...
+
+    @abstractmethod
+    def start_all_reduce(self, tensor: Tensor) -> Wait: ...
+
+    @abstractmethod
+    def start_broadcast(self, tensor: Tensor, src: int) -> Wait: ...
+
+    @abstractmethod
+    def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait: ...
+
+    @abstractmethod
+    def gather(self, row: Sequence[float]) -> list[list[float]]:
+        """Every rank's row, by rank. It goes from host to host, and waits for no device."""
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self.start_all_reduce(tensor)()
+
+    def broadcast(self, tensor: Tensor, src: int) -> None:
+        self.start_broadcast(tensor, src)()
+
+    def reduce_scatter(self, output: Tensor, tensor: Tensor) -> None:
+        self.start_reduce_scatter(output, tensor)()
+
+    def barrier(self) -> None:
+        """Later work starts on all ranks together."""
+        self.all_reduce(torch.zeros(1, device=self.device))
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
+
+    def abandon(self) -> None:  # noqa: B027
+        """A call has failed, so the process must be able to exit without its peers."""

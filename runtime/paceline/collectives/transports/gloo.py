@@ -1,0 +1,69 @@
+"""Gloo, through torch.distributed, for tensors in host memory."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.collectives.transports.base import Transfer, Transport, Wait
+
+# torch 2.13 renamed it.
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Gloo(Transport):
+    name = "gloo"
+
+    def __init__(self, timeout: timedelta) -> None:
+        if not dist.is_gloo_available():
+            raise RuntimeError("this torch was built without Gloo; install an official build")
+        others = _threads()
+        # Sharing DDP's group from another thread would interleave its calls with ours.
+        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+        self.rank, self.size = self._group.rank(), self._group.size()
+        _calm_network_thread(_threads() - others)
+
+    def post(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Wait:
+        works = [self._group.recv([tensor], peer, 0) for peer, tensor in receives]
+        works += [self._group.send([tensor], peer, 0) for peer, tensor in sends]
+        return lambda: [work.wait() for work in works]
+
+    def start_all_reduce(self, tensor: Tensor) -> Wait:
+        return self._group.allreduce([tensor]).wait
+
+    def start_broadcast(self, tensor: Tensor, src: int) -> Wait:
+        return self._group.broadcast(tensor, src).wait
+
+    def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait:
+        work: dist.Work = reduce_scatter_single(output, tensor, group=self._group, async_op=True)
+        return work.wait
+
+    def gather(self, row: Sequence[float]) -> list[list[float]]:
+        own = torch.tensor(row, dtype=torch.float64, device="cpu")
+        rows = own.new_empty(self.size, len(row))
+        dist.all_gather(list(rows), own, group=self._group)
+        return rows.tolist()
+
+
+def _threads() -> set[Path]:
+    return set(Path("/proc/self/task").glob("*"))
+
+
+def _calm_network_thread(threads: set[Path]) -> None:
+    """Stop this group's network thread from preempting others as it wakes. Its share is unchanged.
+
+    It spins while another thread holds a connection's lock. On crowded cores it would preempt
+    that very thread, and then spin for a whole time slice.
+    """
+    if sys.platform == "linux":
+        for thread in threads:
+            with suppress(OSError):
+                if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,249 @@
+"""Chooses a plan for each kind and size of call, by timing the job's own calls.
+
+A trial does real work, so tuning costs only what a losing plan takes over the winner. The ranks
+make the same calls in the same order and share every timing, so they always agree.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Generic, NamedTuple
+
+from paceline.collectives.cost import CostModel
+from paceline.collectives.link_watch import LinkWatch
+from paceline.collectives.links import Links
+from paceline.collectives.plan import KIB, LIBRARY, Operation, Plan, format_bytes
+from paceline.collectives.race import Drift, Race, T
+from paceline.collectives.transports.base import Stopwatch, Transport
+
+log = logging.getLogger("paceline.collectives")
+
+# From this size on, link rates matter more than latency: links are measured and watched.
+LARGE_BYTES = 128 * KIB
+_MAX_RACES = 4
+_WINDOW = 5
+_SECONDS_BETWEEN_LOOKS = 3.0
+
+
+class SizeClass(NamedTuple):
+    operation: Operation
+    bits: int
+    """Of the size in bytes, so each class spans a factor of two."""
+    src: int
+    background: bool
+    """Whether the call shares the processor with backward."""
+
+
+class Trials(Generic[T]):
+    """Feeds a race with timings that all ranks share, never waiting for a device to read one."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        entrants: Sequence[T],
+        combine: Callable[[Sequence[float]], float],
+    ) -> None:
+        self.race = Race(entrants)
+        self._transport = transport
+        self._combine = combine
+        self._timed: list[tuple[Stopwatch, float]] = []
+
+    def up_next(self) -> T | None:
+        """None once the race is over, and while a round's timings are still on the device."""
+        lineup = self.race.lineup
+        waiting = self.race.finished or len(self._timed) == len(lineup)
+        return None if waiting else lineup[len(self._timed)]
+
+    def record(self, stopwatch: Stopwatch, scale: float = 1.0) -> None:
+        self._timed.append((stopwatch, scale))
+
+    def settle(self) -> None:
+        """Collective. Score the round if it is complete."""
+        if len(self._timed) == len(self.race.lineup) and (
+            times := _shared(self._transport, _readings(self._timed))
+        ):
+            seconds = [self._combine(by_rank) for by_rank in times]
+            if self._transport.rank == 0:
+                for entrant, taken in zip(self.race.lineup, seconds, strict=True):
+                    log.debug("trial: %.3f ms for %s", 1e3 * taken, entrant)
+            self.race.score(seconds)
+            self._timed.clear()
+
+
+def _readings(timed: Iterable[tuple[Stopwatch, float]]) -> list[float]:
+    return [stopwatch.read() * scale for stopwatch, scale in timed]
+
+
+def _shared(transport: Transport, readings: list[float]) -> list[tuple[float, ...]] | None:
+    """For each reading, its value on every rank. None if some rank cannot read one yet."""
+    rows = transport.gather(readings)
+    if any(math.isnan(value) for row in rows for value in row):
+        return None
+    return list(zip(*rows, strict=True))
+
+
+@dataclass(slots=True)
+class _State:
+    nbytes: int
+    plan: Plan
+    trials: Trials[Plan] | None = None
+    tried: set[Plan] = field(default_factory=set)
+    races: int = 0
+    settled: bool = False
+    unwatched: float = 0
+    """How many more calls need no attention."""
+    window: list[tuple[Stopwatch, float]] = field(default_factory=list)
+    drift: Drift = field(default_factory=Drift)
+    window_opened: float = 0.0
+
+
+class Tuner:
+    def __init__(self, transport: Transport, pinned: Plan | None = None) -> None:
+        self._transport = transport
+        self._pinned = pinned
+        self._states: dict[tuple[Operation, int, int, bool], _State] = {}
+        self._watcher = LinkWatch(transport)
+        self.unsettled_calls = {False: 0, True: 0}
+        """Counts the calls made before their size class had a winner, by `background`."""
+        self.left_to_library: set[int] = set()
+        """The `bits` of foreground allreduces that need neither a plan nor watching."""
+        self.generation = 0
+        """Counts the times that changed links have undone all choices."""
+
+    def links(self) -> Links:
+        """Collective the first time, when the links are measured."""
+        if self._watcher.links is None:
+            self._watcher.measure()
+        assert self._watcher.links is not None
+        return self._watcher.links
+
+    def check_links(self) -> None:
+        """Collective. Call it while the ranks compute nothing, which would skew a measurement."""
+        if self._watcher.refresh():
+            self._states.clear()
+            self.left_to_library.clear()
+            self.generation += 1
+
+    def routine(
+        self, operation: Operation, nbytes: int, src: int = 0, background: bool = False
+    ) -> Plan | None:
+        """The plan for a call that needs no timing. If there is none, use `run`."""
+        state = self._states.get((operation, nbytes.bit_length(), src, background))
+        if state is None or not state.unwatched:
+            return None
+        state.unwatched -= 1
+        return state.plan
+
+    def run(
+        self,
+        operation: Operation,
+        nbytes: int,
+        src: int,
+        background: bool,
+        perform: Callable[[Plan], None],
+    ) -> Plan:
+        """Collective. Perform one call, learn from it, and return the best plan so far."""
+        key = SizeClass(operation, nbytes.bit_length(), src, background)
+        state = self._states.get(key)
+        if state is None:
+            # A size that never comes again, like DDP's first bucket, should not pay for tuning.
+            state = self._states[key] = self._first_state(key, nbytes)
+            self.unsettled_calls[background] += not state.settled
+            perform(state.plan)
+        elif state.settled:
+            self._watch(state, nbytes, perform)
+            if not background:
+                self.check_links()
+        else:
+            self.unsettled_calls[background] += 1
+            self._try(key, state, nbytes, perform)
+        return state.plan
+
+    def _first_state(self, key: SizeClass, nbytes: int) -> _State:
+        if self._pinned is not None:
+            plan = self._pinned if key.operation == "all_reduce" else LIBRARY
+            return _State(nbytes, plan, settled=True, unwatched=math.inf)
+        return _State(nbytes, LIBRARY if self._may_block(key) else Plan("nonblocking"))
+
+    def _may_block(self, key: SizeClass) -> bool:
+        """A call that spins would look fast here, and take its processor time from backward."""
+        return not (key.background and self._transport.spins)
+
+    def _model(self, key: SizeClass, state: _State) -> CostModel:
+        links = self.links() if state.nbytes >= LARGE_BYTES else self._watcher.links
+        links = links or Links.assumed(self._transport.size)
+        return CostModel(links, key.operation, state.nbytes, key.src)
+
+    def _try(
+        self, key: SizeClass, state: _State, nbytes: int, perform: Callable[[Plan], None]
+    ) -> None:
+        transport = self._transport
+        if state.trials is None:
+            entrants = self._model(key, state).shortlist(
+                blocking=self._may_block(key), nonblocking=transport.nonblocking_differs
+            )
+            state.trials = self._start_race(state, entrants)
+        trials = state.trials
+        if (plan := trials.up_next()) is None:
+            perform(state.plan)
+        else:
+            transport.barrier()  # or the wait for a late rank would count against the plan
+            stopwatch = transport.stopwatch()
+            perform(plan)
+            trials.record(stopwatch.stop(), _scale(state, nbytes))
+        trials.settle()
+        state.plan = trials.race.leader
+        if trials.race.finished:
+            self._advance(key, state)
+
+    def _start_race(self, state: _State, entrants: list[Plan]) -> Trials[Plan]:
+        state.tried.update(entrants)
+        state.races += 1
+        return Trials(self._transport, entrants, max)
+
+    def _advance(self, key: SizeClass, state: _State) -> None:
+        """After the algorithms' race, climb through segment sizes and depths while that helps."""
+        near = self._model(key, state).neighbours(state.plan, self._transport.eager_bytes)
+        others = [plan for plan in near if plan not in state.tried]
+        if others and state.races < _MAX_RACES:
+            state.trials = self._start_race(state, [state.plan, *others])
+            return
+        state.trials, state.settled = None, True
+        if key.operation == "all_reduce" and not self._watcher.confirmed:
+            state.drift = Drift(predicted=self._model(key, state).seconds(state.plan))
+        if state.nbytes < LARGE_BYTES:
+            state.unwatched = math.inf
+            if state.plan == LIBRARY and key.operation == "all_reduce" and not key.background:
+                self.left_to_library.add(key.bits)
+        if self._transport.rank == 0:
+            sizes = f"{format_bytes(1 << key.bits - 1)} to {format_bytes(1 << key.bits)}"
+            level = logging.INFO if state.nbytes >= LARGE_BYTES else logging.DEBUG
+            log.log(level, "%s of %s: %s", key.operation, sizes, state.plan)
+
+    def _watch(self, state: _State, nbytes: int, perform: Callable[[Plan], None]) -> None:
+        """Time a few calls every few seconds, and suspect the links if those times have moved."""
+        if len(state.window) < _WINDOW:
+            if not state.window:
+                state.window_opened = time.monotonic()
+            stopwatch = self._transport.stopwatch()
+            perform(state.plan)
+            state.window.append((stopwatch.stop(), _scale(state, nbytes)))
+            return
+        # Read in a later call than the last one timed, since a device runs behind its host.
+        perform(state.plan)
+        period = (time.monotonic() - state.window_opened) / _WINDOW
+        if shared := _shared(self._transport, [period, *_readings(state.window)]):
+            periods, *times = shared
+            state.unwatched = max(0, int(_SECONDS_BETWEEN_LOOKS / max(periods)) - _WINDOW)
+            # The rank that came last to a call waited least, so its time is the call's own.
+            self._watcher.suspect |= state.drift.changed(median(map(min, times)))
+            self._watcher.review()
+            state.window.clear()
+
+
+def _scale(state: _State, nbytes: int) -> float:
+    """Makes the times of different sizes in one class comparable."""
+    return (state.nbytes + LARGE_BYTES) / (nbytes + LARGE_BYTES)

@@ -1,0 +1,1 @@
+"""Level one: which worker trains which snapshot group. All of it is pure."""

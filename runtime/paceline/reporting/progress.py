@@ -1,0 +1,85 @@
+"""What this process knows of the job. Training writes it; the metrics and the summary read it."""
+
+import statistics
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from paceline.reporting.loss import LatestLoss
+
+
+@dataclass(frozen=True)
+class RankProgress:
+    share: float
+    samples_per_second: float
+    samples: float
+    compute_seconds: float
+    communication_seconds: float
+    waiting_seconds: float
+
+
+@dataclass
+class TableProgress:
+    """One rank's counts for one embedding table."""
+
+    rows: float = 0
+    hits: float = 0
+    misses: float = 0
+    bytes_to_cache: float = 0
+    bytes_to_host: float = 0
+    bytes_sent: float = 0
+    loading_stall_seconds: float = 0
+    cache_stall_seconds: float = 0
+
+
+@dataclass(kw_only=True)
+class Progress:
+    """Fields are replaced whole, never changed in place, so another thread needs no lock."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    devices: dict[int, str]
+    """The device of each rank for which this pod answers."""
+    step: int | None = None
+    total_steps: int | None = None
+    saved_step: int | None = None
+    resumed_step: int | None = None
+    last_step_time: float | None = None
+    step_seconds: float | None = None
+    global_batch: int | None = None
+    gradient_bytes: int | None = None
+    balanced: bool = False
+    interrupted: bool = False
+    ranks: tuple[RankProgress, ...] = ()
+    tables: dict[str, tuple[TableProgress, ...]] = field(default_factory=dict)
+    allreduce: dict[str, object] = field(default_factory=dict)
+    own_loss: LatestLoss = field(default_factory=LatestLoss)
+    mean_loss: float | None = None
+    """Over all ranks. Only a prepared loader works it out."""
+    _recent: deque[float] = field(default_factory=lambda: deque(maxlen=32))
+    _stepped_at: float | None = None
+
+    @property
+    def loss(self) -> float | None:
+        return self.own_loss.value if self.mean_loss is None else self.mean_loss
+
+    def reach(self, step: int) -> None:
+        """Record that `step` steps are done."""
+        if step == self.step:
+            return
+        now = time.perf_counter()
+        if self._stepped_at is not None and self.step is not None and step > self.step:
+            self._recent.append((now - self._stepped_at) / (step - self.step))
+            self.step_seconds = statistics.median(self._recent)
+        self.step, self._stepped_at, self.last_step_time = step, now, time.time()
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def gradient_bytes(model: torch.nn.Module) -> int:
+    return sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)

@@ -1,0 +1,104 @@
+"""The process's one progress record, and `report`, through which any script adds to it."""
+
+import atexit
+import operator
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from paceline import world
+from paceline.reporting import metrics
+from paceline.reporting.progress import Progress, device_name
+from paceline.reporting.summary import SummaryFile, summarise
+from paceline_core.contract import env
+from paceline_core.contract.worker import Outcome
+
+_progress: Progress | None = None
+
+# At import, since `sys.exit(main())` looks up `sys.exit` before `main` runs.
+_summary = SummaryFile(Path(_path)) if (_path := os.environ.get(env.TERMINATION_LOG)) else None
+
+
+def report(
+    *,
+    step: int | None = None,
+    total_steps: int | None = None,
+    loss: float | torch.Tensor | None = None,
+    saved_step: int | None = None,
+    resumed_step: int | None = None,
+    gradient_bytes: int | None = None,
+) -> None:
+    """Tell the cluster how training is going. Pass whatever is known, as often as every step.
+
+    It needs neither `init` nor `prepare`, and never waits for another rank or for the GPU. A
+    prepared loader reports everything but the loss by itself.
+    """
+    progress = current()
+    if step is not None:
+        progress.reach(_count("step", step))
+    if total_steps is not None:
+        progress.total_steps = _count("total_steps", total_steps)
+    if loss is not None:
+        progress.own_loss.put(loss)
+    if saved_step is not None:
+        progress.saved_step = _count("saved_step", saved_step)
+    if resumed_step is not None:
+        progress.resumed_step = _count("resumed_step", resumed_step)
+    if gradient_bytes is not None:
+        progress.gradient_bytes = _count("gradient_bytes", gradient_bytes)
+
+
+def current() -> Progress:
+    """The record. The first call starts the metrics server and arranges for the summary."""
+    global _progress
+    if _progress is None:
+        port = _port()
+        _progress = _locate()
+        if port and _progress.local_rank == 0:
+            metrics.serve(_progress, port)
+        if _summary:
+            atexit.register(_summary.write_at_exit, _progress)
+    return _progress
+
+
+def mark_interrupted() -> None:
+    """Say so now: once one process of a pod exits, its launcher may kill the others."""
+    progress = current()
+    progress.interrupted = True
+    if _summary:
+        _summary.write(summarise(progress, Outcome.INTERRUPTED))
+
+
+def _locate() -> Progress:
+    """Find this process's place without joining the job: another library may do that later."""
+    try:
+        place = world.current()
+        rank, size, local_rank, device = place.rank, place.size, place.local_rank, place.device
+    except RuntimeError:
+        joined = dist.is_initialized()
+        rank = dist.get_rank() if joined else int(os.environ.get("RANK") or 0)
+        size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE") or 1)
+        local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    return Progress(
+        rank=rank, world_size=size, local_rank=local_rank, devices={rank: device_name(device)}
+    )
+
+
+def _port() -> int | None:
+    text = os.environ.get(env.METRICS_PORT, "").strip()
+    if text and not (text.isdecimal() and 0 < int(text) < 65536):
+        raise ValueError(f"{env.METRICS_PORT} must be a port from 1 to 65535, not {text!r}")
+    return int(text) if text else None
+
+
+def _count(name: str, value: int) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if count < 0:
+        raise ValueError(f"{name} must not be negative, but is {count}")
+    return count

@@ -1,0 +1,121 @@
+"""The summary that a process leaves as its container's termination message.
+
+Kubernetes shows the end of the log only while that file is empty. So a process writes to it only
+when it knows how it ended, and otherwise leaves it empty.
+"""
+
+import dis
+import fcntl
+import os
+import re
+import sys
+import threading
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from paceline.reporting.log import logger
+from paceline.reporting.progress import Progress
+from paceline_core.contract.worker import Outcome, RankSummary, Summary, parse_summary
+
+_LOST_PEER = re.compile(
+    r"gloo.*(by peer|Read error|Timed out|Broken pipe)|ncclRemoteError|remote process exited",
+    re.DOTALL,
+)
+
+
+class SummaryFile:
+    """Python tells an exit handler nothing of why the process ends, so this watches for it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._pid = os.getpid()
+        self._script = _outermost_frame()
+        self._exited_with_zero = False
+        plain_exit = sys.exit
+
+        def watched_exit(status: Any = None, /) -> NoReturn:
+            self._exited_with_zero = status is None or status == 0
+            plain_exit(status)
+
+        sys.exit = watched_exit
+
+    def write_at_exit(self, progress: Progress) -> None:
+        if os.getpid() != self._pid:
+            return
+        error = getattr(sys, "last_value", None)
+        if progress.interrupted:
+            self.write(summarise(progress, Outcome.INTERRUPTED))
+        elif _returned(self._script) or (self._exited_with_zero and error is None):
+            # The pod's other processes stay silent, so that a crash among them shows in the log.
+            if progress.local_rank == 0:
+                self.write(summarise(progress, Outcome.FINISHED))
+        else:
+            self.write(summarise(progress, Outcome.FAILED, error) if error else None)
+
+    def write(self, summary: Summary | None) -> None:
+        """Store `summary`, or nothing for an unexplained exit, unless the file says more."""
+        try:
+            # In place: the file is a mount point, shared by the pod's processes.
+            with self._path.open("a+", encoding="ascii", errors="replace") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.seek(0)
+                text = file.read()
+                present = parse_summary(text)
+                if not text or (present and _priority(summary) > _priority(present)):
+                    file.truncate(0)
+                    file.write(summary.encode() if summary else "")
+        except OSError as error:
+            logger.warning("cannot write the final summary to %s: %s", self._path, error)
+
+
+def summarise(progress: Progress, outcome: Outcome, error: BaseException | None = None) -> Summary:
+    return Summary(
+        outcome=outcome,
+        rank=progress.rank,
+        world_size=progress.world_size,
+        error=_describe(error) if error else None,
+        out_of_memory=isinstance(error, torch.OutOfMemoryError),
+        lost_peer=isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))),
+        device=progress.devices[progress.rank],
+        step=progress.step,
+        total_steps=progress.total_steps,
+        saved_step=progress.saved_step,
+        resumed_step=progress.resumed_step,
+        loss=progress.loss,
+        step_seconds=progress.step_seconds,
+        global_batch=progress.global_batch,
+        gradient_bytes=progress.gradient_bytes,
+        balanced=progress.balanced,
+        ranks=tuple(
+            RankSummary(rank, entry.share, entry.samples_per_second)
+            for rank, entry in enumerate(progress.ranks)
+        ),
+    )
+
+
+def _describe(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error, limit=-3, chain=False)).rstrip()
+
+
+def _priority(summary: Summary | None) -> int:
+    if summary is None:
+        return 1
+    if summary.outcome is Outcome.FAILED:
+        return 2 if summary.lost_peer else 4
+    return 3 if summary.outcome is Outcome.INTERRUPTED else 0
+
+
+def _outermost_frame() -> FrameType:
+    frame = sys._current_frames()[threading.main_thread().ident or threading.get_ident()]
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _returned(frame: FrameType) -> bool:
+    """Whether a finished frame ran to its end. Nothing else gives away a `raise SystemExit(1)`."""
+    return "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]

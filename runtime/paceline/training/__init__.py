@@ -1,0 +1,1 @@
+"""`prepare`: one script's model and loader, spread over unequal ranks."""

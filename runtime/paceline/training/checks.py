@@ -1,0 +1,100 @@
+"""Refusing what would train wrongly in silence. Every message gives the fix."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+from paceline.training.attached import is_prepared
+from paceline.training.loader import Loader, SplitLoader
+from paceline.training.peers import Peers
+from paceline.training.source import length
+
+_KEEP_SHARDING = (
+    "prepare keeps a whole replica on every rank. Pass the plain model, or if it does not fit one "
+    "device, keep the sharding and call paceline.report instead of prepare."
+)
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel | DataParallel):
+            raise ValueError(
+                f"the model is already wrapped in {type(module).__name__}. Remove the wrapper: "
+                "prepare does its work."
+            )
+        if is_prepared(module):
+            raise ValueError(
+                "the model is already prepared. For an evaluation loader, use paceline.split."
+            )
+        if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel", "FSDPModule"):
+            raise ValueError(f"the model is sharded with FSDP, and {_KEEP_SHARDING}")
+    for name, parameter in model.named_parameters():
+        if _is_a(parameter, "torch.distributed.tensor", "DTensor"):
+            raise ValueError(f"parameter {name!r} is sharded, and {_KEEP_SHARDING}")
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(
+                f"parameter {name!r} has no values yet. Load the weights, or run one batch "
+                "through lazy layers, before prepare."
+            )
+    devices = {parameter.device for parameter in model.parameters() if parameter.requires_grad}
+    if not devices:
+        raise ValueError("the model has no parameter that requires a gradient")
+    if len(devices) > 1:
+        raise ValueError(
+            f"the model lies on several devices ({', '.join(sorted(map(str, devices)))}). "
+            "Move it to paceline.init().device before prepare."
+        )
+
+
+def check_loader(loader: DataLoader[Any]) -> None:
+    if isinstance(loader, Loader | SplitLoader):
+        raise ValueError("the loader is already divided between the ranks. Pass the original one.")
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"the loader must be a torch.utils.data.DataLoader, not a {type(loader).__name__}"
+        )
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise TypeError(
+            f"{type(loader).__name__} has its own __iter__, which Paceline would bypass. Pass a "
+            "plain DataLoader, and move that work into its collate_fn or the loop."
+        )
+    if loader.batch_sampler is None:
+        raise ValueError(
+            "with batch_size=None the loader hands out ready-made batches, which cannot be "
+            "divided. Let the data set give single samples, and set batch_size or batch_sampler."
+        )
+    for sampler in _samplers(loader):
+        if isinstance(sampler, DistributedSampler):
+            raise ValueError(
+                "the loader has a DistributedSampler, so most samples would never be seen. Remove "
+                "it, use shuffle=True, and set batch_size to the batch of all ranks together."
+            )
+
+
+def check_same_data(loader: DataLoader[Any], peers: Peers) -> None:
+    sizes = peers.gather((length(loader.dataset), loader.batch_size))
+    for rank, (samples, batch) in enumerate(sizes):
+        if (samples, batch) != sizes[0]:
+            raise ValueError(
+                f"rank 0 has {sizes[0][0]} samples in batches of {sizes[0][1]}, but rank {rank} "
+                f"has {samples} in batches of {batch}. Give every rank the whole data set and the "
+                "global batch size: Paceline divides each batch itself."
+            )
+
+
+def _samplers(loader: DataLoader[Any]) -> Iterator[Any]:
+    sampler: Any = loader.batch_sampler
+    for _ in range(8):
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def _is_a(value: object, module: str, *names: str) -> bool:
+    """`isinstance`, without importing a large module that the script has not."""
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))

@@ -1,0 +1,83 @@
+"""A map-style data set: each rank loads only its own samples of each batch.
+
+Loader workers fetch several batches ahead. So a batch's shares are fixed when it is planned, as far
+ahead as the deepest rank prefetches, and stay with it until it is trained on.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline.balance.shares import Shares
+from paceline.training import randomness
+from paceline.training.order import Indices, Order
+from paceline.training.peers import Peers
+from paceline.training.source import Cut, Part, own_samples, worker_options
+
+
+class _Feed:
+    """The batch sampler of the loader that does the work."""
+
+    def __init__(self) -> None:
+        self.queue: deque[Indices] = deque()
+
+    def __iter__(self) -> Iterator[Indices]:
+        while self.queue:
+            yield self.queue.popleft()
+
+
+class IndexedSource:
+    def __init__(self, loader: DataLoader[Any], peers: Peers, cut: Cut, *, least: int) -> None:
+        self._rank, self._cut, self._least = peers.rank, cut, least
+        self._order = Order(loader, peers)
+        self._depth = max(peers.gather(loader.num_workers * (loader.prefetch_factor or 0)))
+        self._planned: deque[tuple[Indices, Shares]] = deque()
+        self._feed = _Feed()
+        self._seeds = torch.Generator()
+        self._loader = DataLoader(
+            loader.dataset,
+            batch_sampler=self._feed,
+            collate_fn=loader.collate_fn,
+            pin_memory=loader.pin_memory,
+            generator=self._seeds,
+            **worker_options(loader),
+        )
+        self._loaded: Iterator[Any] | None = None
+
+    def begin(self, saved: dict[str, Any] | None = None) -> None:
+        self.end()
+        self._order.begin(saved)
+        # Workers of different ranks must not draw the same augmentations.
+        self._seeds.manual_seed(randomness.derive_seed(self._order.seed, self._rank, bool(saved)))
+
+    def has_next(self) -> bool:
+        while len(self._planned) <= self._depth and (indices := self._order.next()):
+            shares = self._cut(len(indices))
+            self._planned.append((indices, shares))
+            self._feed.queue.append(own_samples(indices, shares, self._rank, self._least))
+        return bool(self._planned)
+
+    def take(self) -> Part:
+        return Part(next(self._batches()), self._planned.popleft()[1])
+
+    def take_later(self, loading: Executor) -> Part:
+        indices, shares = self._planned.popleft()
+        return Part(loading.submit(next, self._batches()), shares, indices)
+
+    def end(self) -> None:
+        self._loaded = None
+        self._planned.clear()
+        self._feed.queue.clear()
+
+    def state(self, held: Sequence[Part] = ()) -> dict[str, Any]:
+        planned = [indices for indices, _ in self._planned]
+        return self._order.state([part.origin for part in held] + planned)
+
+    def _batches(self) -> Iterator[Any]:
+        if self._loaded is None:
+            self._loaded = iter(self._loader)
+        return self._loaded

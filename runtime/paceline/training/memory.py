@@ -1,0 +1,78 @@
+"""How many samples this rank's memory would hold, judged from the steps that it has run."""
+
+import resource
+from pathlib import Path
+
+import torch
+
+UNLIMITED = 2**31
+USABLE = 0.9
+"""The rest is left for fragmentation, and for batches that need more than those seen so far."""
+
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
+
+
+def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:
+    """The samples that fit in `capacity` bytes, if `samples` took memory from `resting` to `peak`.
+
+    All that a step adds counts as growing with the samples, so the answer errs low.
+    """
+    if peak <= resting:
+        return UNLIMITED
+    fits = int(samples * (USABLE * capacity - resting) / (peak - resting))
+    return min(max(fits, samples), UNLIMITED)
+
+
+class Memory:
+    """Watches a GPU's memory, or on a CPU this process's part of its container's limit."""
+
+    def __init__(self, device: torch.device, *, sharers: int, cgroup: Path = _CGROUP) -> None:
+        self._device = device
+        self._largest = 0
+        self._peak = 0
+        self._resting = 0
+        self._room = UNLIMITED
+        limit = cgroup_limit(cgroup)
+        self._host_capacity = limit and limit // sharers
+
+    def capacity(self) -> int | None:
+        if self._device.type != "cuda":
+            return self._host_capacity
+        free, total = torch.cuda.mem_get_info(self._device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(self._device)
+        return int(min(free + torch.cuda.memory_reserved(self._device), allowed))
+
+    def before_training(self) -> None:
+        if self._device.type == "cuda":
+            self._resting = torch.cuda.memory_allocated(self._device)
+        elif self._host_capacity:
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            self._resting = pages * resource.getpagesize()
+
+    def after_step(self, samples: int) -> int:
+        """The room, given that a step of so many samples has just run.
+
+        The peak is the process's own high-water mark: resetting it would spoil the script's figure.
+        """
+        if self._device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(self._device)
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if peak > self._peak or samples > self._largest:
+            self._peak, self._largest = max(peak, self._peak), max(samples, self._largest)
+            if capacity := self.capacity():
+                self._room = room(
+                    samples=self._largest, resting=self._resting, peak=self._peak, capacity=capacity
+                )
+        return self._room
+
+
+def cgroup_limit(root: Path = _CGROUP) -> int | None:
+    for name in _CGROUP_LIMITS:
+        try:
+            limit = int((root / name).read_text())
+        except (OSError, ValueError):  # Not this version of cgroups, or "max".
+            continue
+        return limit if limit < 2**60 else None
+    return None

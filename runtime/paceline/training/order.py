@@ -1,0 +1,147 @@
+"""An epoch's batches of indices. Rank 0 runs the script's own sampler, and tells the others.
+
+Samplers that ran on every rank would disagree as soon as dropout had drawn different amounts of
+random numbers on each.
+"""
+
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from paceline.reporting.log import logger
+from paceline.training import randomness
+from paceline.training.peers import Peers
+from paceline.training.source import draw_seed, length
+
+Indices = list[Any]
+
+WINDOW = 1 << 21
+"""The most indices drawn ahead. Most epochs fit whole, and so are stored whole in a checkpoint."""
+
+ENDLESS_WINDOW = 1 << 14
+"""The same for a sampler that has no length."""
+
+
+class Order:
+    def __init__(self, loader: DataLoader[Any], peers: Peers) -> None:
+        self._loader, self._peers = loader, peers
+        self._generators = randomness.generators_of(loader)
+        self._ahead: deque[Indices] = deque()
+        self._exhausted = True
+        self._begun = False
+        self.seed = 0
+        """The seed that the script's loader would have given its workers."""
+        # Only rank 0 keeps the rest.
+        self._batches: Iterator[Any] = iter(())
+        self._start: dict[str, Any] = {}
+        self._drawn = 0
+        self._last_drawn = 0
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
+        self._ahead.clear()
+        self._exhausted = False
+        if saved is not None:
+            self._take_up(saved)
+        elif self._peers.rank == 0:
+            again = self._begun and self._loader.persistent_workers
+            self._start = {"random": randomness.capture(self._generators), "again": again}
+            self._open()
+        self._begun = True
+        if saved is None:
+            self._refill()
+
+    def next(self) -> Indices | None:
+        if not self._ahead and not self._exhausted:
+            self._refill()
+        return self._ahead.popleft() if self._ahead else None
+
+    def state(self, held: Iterable[Indices]) -> dict[str, Any]:
+        """`held` are batches that were taken from here but not yet trained on."""
+        return {
+            "ahead": _pack([*held, *self._ahead]),
+            "exhausted": self._exhausted,
+            "seed": self.seed,
+            "start": self._start,
+            "drawn": self._drawn,
+            "last_drawn": self._last_drawn,
+        }
+
+    def _open(self) -> None:
+        """Draw random numbers exactly as a DataLoader does, so that the order is the same."""
+        loader = self._loader
+        assert loader.batch_sampler is not None
+        self._drawn = 0
+        self._batches = iter(loader.batch_sampler)
+        if not self._start["again"]:
+            self.seed = draw_seed(loader.generator)
+            if loader.num_workers:
+                self._batches = iter(loader.batch_sampler)
+
+    def _refill(self) -> None:
+        message = self._draw() if self._peers.rank == 0 else ([], True, 0)
+        batches, self._exhausted, self.seed = self._peers.from_first(message)
+        self._ahead.extend(batches)
+
+    def _draw(self) -> tuple[list[Indices], bool, int]:
+        room = ENDLESS_WINDOW if length(self._loader) is None else WINDOW
+        batches = []
+        for batch in self._batches:
+            self._drawn += 1
+            if indices := _plain(batch):
+                batches.append(indices)
+            room -= max(len(indices), 1)
+            if room <= 0:
+                self._last_drawn = _fingerprint(indices)
+                return batches, False, self.seed
+        return batches, True, self.seed
+
+    def _take_up(self, saved: dict[str, Any]) -> None:
+        self._ahead.extend(_unpack(saved["ahead"]))
+        self._exhausted, self._start = saved["exhausted"], saved["start"]
+        if self._peers.rank == 0 and not self._exhausted:
+            self._replay(saved["drawn"], saved["last_drawn"])
+        self.seed = saved["seed"]
+
+    def _replay(self, drawn: int, last_drawn: int) -> None:
+        """Bring the sampler to where it was, by running it again from the epoch's random state."""
+        randomness.restore(self._start["random"], self._generators)
+        self._open()
+        last: Any = next(itertools.islice(self._batches, drawn - 1, None), [])
+        self._drawn, self._last_drawn = drawn, last_drawn
+        if _fingerprint(_plain(last)) != last_drawn:
+            logger.warning(
+                "the sampler gave another order than before the resume, so this epoch may repeat "
+                "or skip samples. Let it draw from torch's, NumPy's or Python's global generator, "
+                "or seed it from the epoch number."
+            )
+
+
+def _plain(batch: Any) -> Indices:
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return list(batch.tolist())
+    scalars = (torch.Tensor, np.generic)
+    return [i if type(i) is int or not isinstance(i, scalars) else i.tolist() for i in batch]
+
+
+def _fingerprint(indices: Indices) -> int:
+    return zlib.crc32(repr(indices).encode())
+
+
+def _pack(batches: list[Indices]) -> dict[str, Any]:
+    flat = list(itertools.chain.from_iterable(batches))
+    whole = set(map(type, flat)) == {int}
+    return {
+        "indices": torch.from_numpy(np.array(flat, dtype=np.int64)) if whole else flat,
+        "sizes": torch.tensor([len(batch) for batch in batches], dtype=torch.int64),
+    }
+
+
+def _unpack(packed: dict[str, Any]) -> list[Indices]:
+    flat = iter(_plain(packed["indices"]))
+    return [list(itertools.islice(flat, size)) for size in packed["sizes"].tolist()]

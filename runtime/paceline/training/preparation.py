@@ -1,0 +1,167 @@
+"""`prepare` and `split`: putting the parts together."""
+
+import contextlib
+import os
+import socket
+import weakref
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from paceline import world
+from paceline.reporting import session
+from paceline.reporting.log import logger
+from paceline.reporting.progress import Progress, device_name, gradient_bytes
+from paceline.training import batch_norm, checks
+from paceline.training.attached import attach
+from paceline.training.clock import Clock
+from paceline.training.loader import Loader, SplitLoader
+from paceline.training.loop import Loop, Weight
+from paceline.training.memory import UNLIMITED, Memory
+from paceline.training.pace import Pace
+from paceline.training.peers import peers
+from paceline.training.source import length
+from paceline_core.contract import env
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_latest: weakref.ref[Loop] | None = None
+
+
+@dataclass(frozen=True)
+class _Member:
+    pod: tuple[str, str | None]
+    device: str
+    gpu_bytes: int | None
+    limit: int
+
+
+def prepare(
+    model: Model,
+    loader: DataLoader[Any],
+    *,
+    weight: Weight | None = None,
+    balance: bool = True,
+    max_samples: int | None = None,
+    find_unused_parameters: bool = True,
+    wire_dtype: torch.dtype | None = None,
+) -> tuple[Model, Loader]:
+    """Spread training over all ranks, each with a share of every batch that fits its speed.
+
+    The loader's batch is the global batch, and the loss must be a mean. Each backward pass then
+    leaves on every rank the gradient that one process would have got. The model is changed in
+    place, and must already be on its device.
+
+    Args:
+        weight: For a loss that is a mean over something other than samples, such as tokens. It
+            gets this rank's part of a batch, and returns what the loss divides by.
+        balance: False keeps the shares even.
+        max_samples: The most that this rank takes from one batch. Ranks may differ.
+        find_unused_parameters: False saves a little time if every step uses every parameter.
+        wire_dtype: A narrower type in which gradients travel. The result is then not exact.
+    """
+    global _latest
+    checks.check_model(model)
+    checks.check_loader(loader)
+    if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
+        raise ValueError(f"max_samples must be a positive whole number, not {max_samples!r}")
+    checks.check_same_data(loader, peers())
+    norms = batch_norm.layers(model) if peers().size > 1 else []
+    balance = balance and not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
+    least = 2 if norms else 1  # BatchNorm refuses a batch of one.
+    pace = _start_pace(model, balance=balance, limit=max_samples or UNLIMITED, least=least)
+    if batch := full_batch(loader):
+        pace.cut(batch)
+    loop = Loop(model, loader, pace, weight=weight, least=least)
+    if peers().size > 1:
+        # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
+        from paceline.training.replica import Replica
+
+        Replica(
+            model,
+            weight=loop.gradient_weight,
+            clock=pace.clock,
+            find_unused_parameters=find_unused_parameters,
+            wire_dtype=wire_dtype,
+        )
+    else:
+        attach(model, "no_sync", contextlib.nullcontext)
+    if peers().rank == 0:
+        _announce(batch, balance, norms)
+    _latest = weakref.ref(loop)
+    return model, Loader(loop)
+
+
+def split(loader: DataLoader[Any]) -> SplitLoader:
+    """Divide an evaluation loader between the ranks, in the shares that training has found.
+
+    Every sample goes to exactly one rank, so sums taken with `all_reduce` are exact. All ranks must
+    loop over the result.
+    """
+    checks.check_loader(loader)
+    checks.check_same_data(loader, peers())
+    training = _latest() if _latest else None
+    # A run that the script has dropped may have been collected on some ranks only.
+    return SplitLoader(loader, training if all(peers().gather(bool(training))) else None)
+
+
+def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> Pace:
+    device = next(p.device for p in model.parameters() if p.requires_grad)
+    memory = Memory(device, sharers=world.current().local_size)
+    me = _Member(
+        pod=(socket.gethostname(), os.environ.get(env.METRICS_PORT)),
+        device=device_name(device),
+        gpu_bytes=memory.capacity() if device.type == "cuda" else None,
+        limit=limit,
+    )
+    members = peers().gather(me)
+    progress = start_progress(model, balance)
+    progress.devices = {rank: m.device for rank, m in enumerate(members) if m.pod == me.pod}
+    # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
+    gibibytes = [round((member.gpu_bytes or 0) / 2**30) for member in members]
+    return Pace(
+        peers(),
+        Clock(device, lagged=any(member.gpu_bytes for member in members)),
+        memory,
+        progress,
+        limits=[member.limit for member in members],
+        start_weights=gibibytes if balance and all(gibibytes) else [1] * len(members),
+        least=least,
+        follow_speed=balance,
+    )
+
+
+def start_progress(model: nn.Module, balance: bool) -> Progress:
+    progress = session.current()
+    progress.step, progress.ranks, progress.mean_loss = 0, (), None
+    progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
+    return progress
+
+
+def full_batch(loader: DataLoader[Any]) -> int | None:
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    samples = length(getattr(loader.batch_sampler, "sampler", None))
+    return min(size, samples or size) if isinstance(size, int) else None
+
+
+def _announce(batch: int | None, balance: bool, norms: list[nn.Module]) -> None:
+    ranks = peers().size
+    shares = "in shares that follow their speed" if balance else "in even shares"
+    logger.info(
+        "global batch %s, %s",
+        batch or "as the batch sampler gives it",
+        f"divided between {ranks} ranks {shares}" if ranks > 1 else "on one process",
+    )
+    if any(isinstance(layer, nn.SyncBatchNorm) for layer in norms):
+        logger.warning(
+            "SyncBatchNorm makes the ranks wait for each other in every layer and weighs them "
+            "alike, so shares stay even. GroupNorm or LayerNorm would let them follow speed."
+        )
+    elif norms:
+        logger.warning(
+            "BatchNorm normalises over each rank's share rather than the global batch, so the "
+            "result differs from that of one process. GroupNorm and LayerNorm are exact."
+        )

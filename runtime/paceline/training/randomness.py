@@ -1,0 +1,50 @@
+"""The random state of a process and of its loader, as plain data that a checkpoint can hold."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+State = dict[str, Any]
+
+
+def generators_of(loader: DataLoader[Any]) -> list[torch.Generator]:
+    """The torch generators that decide the loader's order, beside the global one."""
+    batch_sampler = loader.batch_sampler
+    owners = (loader, batch_sampler, getattr(batch_sampler, "sampler", None))
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def capture(generators: Sequence[torch.Generator]) -> State:
+    name, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": [name, np.asarray(keys).tolist(), *rest],
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "generators": [generator.get_state() for generator in generators],
+    }
+
+
+def restore(state: State, generators: Sequence[torch.Generator]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+    for generator, saved in zip(generators, state["generators"], strict=False):
+        generator.set_state(saved)
+
+
+def derive_seed(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def diverge(rank: int, step: int) -> None:
+    """Give this rank its own torch stream, or ranks seeded alike would draw the same dropout."""
+    torch.manual_seed(derive_seed(torch.initial_seed(), rank, step))
