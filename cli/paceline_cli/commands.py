@@ -1,0 +1,210 @@
+"""The commands for users. Each imports what it needs only when it runs, so that help is quick."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from paceline_cli import output
+from paceline_cli.errors import CliError
+
+if TYPE_CHECKING:
+    from paceline_cli.cluster import Cluster
+
+T = TypeVar("T")
+app = typer.Typer()
+
+
+class Format(StrEnum):
+    JSON = "json"
+
+
+Namespace = Annotated[str | None, Option("--namespace", "-n", help="Default: the context's.")]
+Context = Annotated[str | None, Option(help="A context of the kubeconfig.")]
+Output = Annotated[Format | None, Option("--output", "-o", help="Print for programs.")]
+JobName = Annotated[str, Argument(metavar="JOB")]
+File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON.")]
+
+
+def _on_cluster(
+    namespace: str | None, context: str | None, act: Callable[["Cluster"], Awaitable[T]]
+) -> T:
+    from paceline_cli.cluster import open_cluster
+
+    async def connected() -> T:
+        async with open_cluster(namespace, context) as cluster:
+            return await act(cluster)
+
+    return asyncio.run(connected())
+
+
+@app.command()
+def submit(
+    script: Annotated[Path, Argument(metavar="SCRIPT")],
+    image: Annotated[str, Option(help="An image with Python and what the script imports.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGUMENT...]")] = None,
+    workers: Annotated[int, Option(min=1)] = 1,
+    gpus: Annotated[int, Option(min=0, help="For each worker. Above 1, torchrun starts it.")] = 0,
+    cpu: Annotated[str | None, Option(help="Cores to request for each worker.")] = None,
+    memory: Annotated[str | None, Option(help="Memory to request for each worker.")] = None,
+    name: Annotated[str | None, Option(help="Default: the script's, with a suffix.")] = None,
+    beside: Annotated[list[Path] | None, Option("--with", help="A file to put beside it.")] = None,
+    env: Annotated[list[str] | None, Option(metavar="NAME=VALUE")] = None,
+    checkpoint: Annotated[str | None, Option(metavar="CLAIM", help="For checkpoints.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Then show its logs.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print the job.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    form: Output = None,
+) -> None:
+    """Run a local script on the cluster, with no YAML and no image build."""
+    from paceline_cli.submit import Wishes, manifest
+
+    wishes = Wishes(
+        image=image, name=name, workers=workers, gpus=gpus, cpu=cpu, memory=memory,
+        checkpoint=checkpoint, env=env or (),
+    )  # fmt: skip
+    job = manifest([script, *(beside or ())], arguments or (), wishes)
+    if dry_run:
+        job["metadata"] |= {"namespace": namespace} if namespace else {}
+        output.print_json(job) if form else output.print_yaml([job])
+        return
+    job = _on_cluster(namespace, context, lambda c: c.kube.create(c.jobs_path(), job))
+    name = job["metadata"]["name"]
+    output.print_json(job) if form else print(f"trainingjob/{name} created", flush=True)
+    if follow:
+        logs(str(name), True, namespace, context)
+
+
+@app.command()
+def jobs(
+    everywhere: Annotated[bool, Option("--all-namespaces", "-A")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    form: Output = None,
+) -> None:
+    """List the jobs."""
+    from paceline_cli import views
+    from paceline_core.api import API_VERSION, PLURAL
+    from paceline_core.kube import path
+
+    whole = path(PLURAL, group=API_VERSION)
+    found = _on_cluster(
+        namespace, context, lambda c: c.items(whole if everywhere else c.jobs_path())
+    )
+    output.print_json(found) if form else output.print_view(views.jobs(found))
+
+
+@app.command()
+def logs(
+    job: JobName,
+    follow: Annotated[bool, Option("--follow", "-f", help="Until the job ends.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+) -> None:
+    """Show all workers' output. With --follow, exit with 1 if the job fails."""
+    from paceline_cli.logs import show
+
+    last = _on_cluster(namespace, context, lambda cluster: show(cluster, job, follow=follow))
+    if follow and last["status"]["state"] == "Failed":
+        raise typer.Exit(1)
+
+
+@app.command()
+def top(
+    job: Annotated[str | None, Argument(metavar="[JOB]")] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    form: Output = None,
+) -> None:
+    """Watch progress, shares and where each worker's time goes. Into a pipe, print once."""
+    from paceline_cli.top import read, view, watch
+
+    if sys.stdout.isatty() and not form:
+        _on_cluster(namespace, context, lambda cluster: watch(cluster, job))
+    entries, note = _on_cluster(namespace, context, lambda cluster: read(cluster, job))
+    output.print_json(entries) if form else output.print_view(view(entries, note))
+
+
+@app.command()
+def nodes(namespace: Namespace = None, context: Context = None, form: Output = None) -> None:
+    """Show what the agents have measured."""
+    from paceline_cli import readings, views
+
+    found = _on_cluster(namespace, context, readings.nodes)
+    output.print_json(found) if form else output.print_view(views.nodes(found))
+
+
+@app.command()
+def explain(
+    job: JobName, namespace: Namespace = None, context: Context = None, form: Output = None
+) -> None:
+    """Say why a job waits, why it went where it did, and what limits it now."""
+    from paceline_cli.explain import Finding, explain
+
+    async def ask(cluster: "Cluster") -> list[Finding]:
+        return await explain(cluster, await cluster.job(job))
+
+    found = _on_cluster(namespace, context, ask)
+    output.print_json(found) if form else print(*(f"{f.topic}: {f.text}" for f in found), sep="\n")
+
+
+@app.command()
+def report(
+    job: JobName,
+    file: Annotated[Path | None, Option(help="Default: JOB.html.")] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+) -> None:
+    """Write one self-contained HTML page of a job's plots."""
+    from paceline_cli.report import build
+
+    async def ask(cluster: "Cluster") -> str:
+        return await build(cluster, await cluster.job(job))
+
+    text, file = _on_cluster(namespace, context, ask), file or Path(f"{job}.html")
+    try:
+        file.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise CliError(f"cannot write {file}: {error.strerror}") from None
+    print(file)
+
+
+@app.command()
+def convert(file: File, form: Output = None) -> None:
+    """Print a PyTorchJob or MPIJob as a TrainingJob, and warn of what does not carry over."""
+    from paceline_cli.convert import convert_file
+
+    objects, warnings = convert_file(file)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    listed = {"apiVersion": "v1", "kind": "List", "items": objects}
+    output.print_json(listed if objects[1:] else objects[0]) if form else output.print_yaml(objects)
+
+
+@app.command()
+def doctor(namespace: Namespace = None, context: Context = None, form: Output = None) -> None:
+    """Check the installation, and say what to fix. Exit with 1 if anything is broken."""
+    from paceline_cli.doctor import examine
+
+    results = _on_cluster(namespace, context, examine)
+    lines = (f"{r.outcome:8}{r.check}{': ' * bool(r.advice)}{r.advice}" for r in results)
+    output.print_json(results) if form else print(*lines, sep="\n")
+    raise typer.Exit(any(result.outcome == "failed" for result in results))
+
+
+@app.command()
+def run(file: File) -> None:
+    """Run a TrainingJob as local processes, with no cluster.
+
+    Each worker runs the trainer's command once, in the file's folder and in this Python
+    environment. The image, volumes and other containers are not used.
+    """
+    from paceline_cli import jobfile, local
+
+    raise typer.Exit(local.run(jobfile.load(file), file.resolve().parent))

@@ -1,0 +1,108 @@
+"""Why a job waits, why it went where it did, and what limits it now."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from paceline_cli import readings
+from paceline_cli.cluster import Cluster
+from paceline_cli.readings import Node, Rank
+from paceline_core import pods
+from paceline_core.pods import Json
+from paceline_core.prometheus import PrometheusError
+
+# A part of the time below this is not worth a user's attention.
+_NOTABLE = 0.2
+# For each condition and status that says something of the present, what it is the answer to.
+_TOPICS = {
+    ("Failed", "True"): "Failed",
+    ("Succeeded", "True"): "Succeeded",
+    ("Suspended", "True"): "Suspended",
+    ("Restarting", "True"): "Restarting",
+    ("Restarting", "False"): "Last restart",
+    ("Created", "False"): "No pods",
+    ("Scheduled", "False"): "Waiting",
+    ("Scheduled", "True"): "Placed on",
+    ("Running", "False"): "Not started",
+    ("Running", "True"): "Running",
+}
+_ONLY_IN = {
+    "Last restart": ("Running",),
+    "No pods": ("Pending",),
+    "Waiting": ("Queued", "Starting"),
+    "Not started": ("Starting",),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+
+
+async def explain(cluster: Cluster, job: Json) -> list[Finding]:
+    found = list(from_status(job))
+    if job.get("status", {}).get("state") == "Running":
+        try:
+            ranks, nodes = await readings.ranks(cluster, job), await readings.nodes(cluster)
+        except PrometheusError as error:
+            return [*found, Finding("Limit", f"unknown, since Prometheus cannot be read: {error}")]
+        found += from_readings(job, ranks, nodes)
+    return found
+
+
+def from_status(job: Json) -> Iterator[Finding]:
+    status = job.get("status")
+    if not status:
+        yield Finding("No pods", "the operator has not seen this job; run `paceline doctor`")
+        return
+    conditions = {(c["type"], c["status"]): c["message"] for c in status.get("conditions", ())}
+    for key, topic in _TOPICS.items():
+        if key in conditions and status["state"] in _ONLY_IN.get(topic, [status["state"]]):
+            yield Finding(topic, conditions[key])
+
+
+def from_readings(job: Json, ranks: Sequence[Rank], nodes: Sequence[Node]) -> Iterator[Finding]:
+    workers = job["status"]["attempt"]["workers"]
+    used = [node for node in nodes if any(each.get("node") == node.name for each in workers)]
+    yield Finding("Limit", _limit(ranks, used))
+    trainer = pods.trainer_of(job["spec"]["template"]["spec"])
+    held = pods.gpus_of(trainer) * len(workers)
+    if ranks and len(ranks) < held:
+        text = f"it holds {held} GPUs and has {len(ranks)} ranks. Start it with torchrun"
+        yield Finding("Unused GPUs", text)
+    elif not held and any(node.gpus for node in used):
+        yield Finding("Unused GPUs", "its nodes have GPUs, but it asks for no nvidia.com/gpu")
+    asked = trainer.get("resources", {}).get("limits", ())
+    if len(used) > 1 and all(node.rdma for node in used) and not pods.wants_rdma(asked):
+        text = "all its nodes have RDMA ports, but it asks for none, so gradients travel over TCP"
+        yield Finding("Unused RDMA", text)
+    for node in used:
+        if held and node.gpus_slowed:
+            yield Finding("Slowed GPU", f"heat or a fault lowers a GPU's clock on {node.name}")
+
+
+def _limit(ranks: Sequence[Rank], nodes: Sequence[Node]) -> str:
+    timed = [rank for rank in ranks if rank.compute is not None]
+    if not timed:
+        return "unknown: no rank reports its times yet. Only `paceline.prepare` measures them"
+    waiting = fmean(rank.waiting or 0 for rank in timed)
+    talking = fmean(rank.communication or 0 for rank in timed)
+    if waiting > max(talking, _NOTABLE):
+        last = max(timed, key=lambda rank: rank.compute or 0)
+        return (
+            f"rank {last.rank} on {last.node}. Ranks wait {waiting:.0%} of their time, mostly for "
+            "it. Look at that node's load, and at the rank's data loading"
+        )
+    if talking > _NOTABLE:
+        narrowest = min(((node.link, node.name) for node in nodes if node.link), default=None)
+        link = (
+            f" The narrowest link is {narrowest[1]}'s, at {narrowest[0] / 1.25e8:.2g} Gbit/s."
+            if narrowest
+            else ""
+        )
+        return (
+            f"the gradient exchange, which takes {talking:.0%} of the time.{link} A larger batch, "
+            "accumulation or wire_dtype would lower that"
+        )
+    return f"compute, which takes {1 - waiting - talking:.0%} of the time. More devices would help"

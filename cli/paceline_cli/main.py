@@ -1,0 +1,142 @@
+"""The `paceline` command, and the three services. Each imports its part only when it runs, so that
+none loads torch or a client that it does not need."""
+
+import importlib.metadata
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from paceline_cli import bench, commands
+from paceline_cli.errors import CliError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(commands.app)
+app.add_typer(bench.app, name="bench")
+
+Namespace = Annotated[str, Option(help="The namespace in which Paceline is installed.")]
+Port = Annotated[int, Option(min=1, max=65535, help="Serves /healthz, /readyz and /metrics.")]
+PrometheusUrl = Annotated[str | None, Option(help="Where the agents' and workers' metrics are.")]
+PrometheusSecret = Annotated[
+    Path | None, Option(exists=True, file_okay=False, help="A folder of credentials for it.")
+]
+PollSeconds = Annotated[float, Option(min=0.1, help="How often to read them.")]
+
+
+class QueueOrder(StrEnum):
+    SHORTEST = "shortest"
+    FIFO = "fifo"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(importlib.metadata.version("paceline"))
+        raise typer.Exit
+
+
+@app.callback()
+def _paceline(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """PyTorch training on Kubernetes clusters whose GPUs, links and loads differ."""
+
+
+@app.command()
+def operator(
+    namespace: Namespace = "paceline",
+    port: Port = 8080,
+    prometheus_url: PrometheusUrl = None,
+    prometheus_secret: PrometheusSecret = None,
+    poll_seconds: PollSeconds = 15,
+) -> None:
+    """Serve as the operator, which runs TrainingJobs."""
+    from paceline_core import service
+    from paceline_core.prometheus import Source
+    from paceline_operator import main
+
+    source = Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None
+    raise typer.Exit(service.run(main.serve(namespace=namespace, port=port, source=source)))
+
+
+@app.command()
+def scheduler(
+    namespace: Namespace = "paceline",
+    port: Port = 8080,
+    extender_port: Annotated[
+        int, Option(min=1, max=65535, help="Answers kube-scheduler, on loopback.")
+    ] = 8888,
+    prometheus_url: PrometheusUrl = None,
+    prometheus_secret: PrometheusSecret = None,
+    poll_seconds: PollSeconds = 15,
+    queue_order: Annotated[
+        QueueOrder, Option(help="The order within a priority and a namespace.")
+    ] = QueueOrder.SHORTEST,
+    restart_seconds: Annotated[
+        float, Option(min=1, help="What stopping a gang and starting it again is taken to cost.")
+    ] = 60,
+    bind_seconds: Annotated[
+        float, Option(min=1, help="How long a released gang may take to get all its nodes.")
+    ] = 60,
+    autoscaling: Annotated[
+        bool, Option(help="Show gangs that do not fit as unschedulable pods, for node autoscalers.")
+    ] = False,
+) -> None:
+    """Serve as the scheduler, which plans gangs and answers kube-scheduler."""
+    from paceline_core import service
+    from paceline_core.prometheus import Source
+    from paceline_scheduler import main
+    from paceline_scheduler.ordering import Order, Policy
+    from paceline_scheduler.planner import Options
+
+    policy = Policy(Order(queue_order), restart_seconds=restart_seconds, bind_seconds=bind_seconds)
+    settings = main.Settings(
+        namespace=namespace,
+        port=port,
+        extender_port=extender_port,
+        source=Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None,
+        options=Options(policy, autoscaling),
+    )
+    raise typer.Exit(service.run(main.serve(settings)))
+
+
+@app.command()
+def agent(
+    node: Annotated[str, Option(help="The name of this node.")],
+    address: Annotated[str, Option(help="The address at which other agents reach this one.")],
+    namespace: Namespace = "paceline",
+    port: Port = 8080,
+    probe_port: Annotated[int, Option(min=1, max=65535, help="Serves other agents.")] = 9471,
+    probe_interval_seconds: Annotated[
+        float, Option(min=1, help="The time between probes. Each measures compute and one link.")
+    ] = 60,
+    proc: Annotated[Path, Option(help="The node's /proc.")] = Path("/proc"),
+    sys: Annotated[Path, Option(help="The node's /sys.")] = Path("/sys"),
+) -> None:
+    """Serve as a node's agent, which measures it for Prometheus."""
+    from paceline_agent import main
+    from paceline_core import service
+
+    settings = main.Settings(
+        node=node,
+        address=address,
+        namespace=namespace,
+        port=port,
+        probe_port=probe_port,
+        probe_interval=probe_interval_seconds,
+        proc=proc,
+        sys=sys,
+    )
+    raise typer.Exit(service.run(main.serve(settings)))
+
+
+def main() -> None:
+    try:
+        app(prog_name="paceline")
+    except CliError as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(2)

@@ -1,0 +1,108 @@
+"""One HTML page about a job, with its plots inline. It loads nothing and runs no script."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from html import escape
+
+from paceline_cli import explain, readings, views
+from paceline_cli.cluster import Cluster
+from paceline_core.contract import worker
+from paceline_core.pods import Json
+from paceline_core.times import parse_time
+
+Series = Mapping[str, Sequence[tuple[float, float]]]
+"""Seconds since the job was created, and values, by legend."""
+
+_POINTS, _MAX_LINES = 400, 8
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555", "#8c564b"]
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
+dt { font-weight: 600 } dd { margin: 0 0 .6em; white-space: pre-wrap; overflow-wrap: anywhere }
+main { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.5em }
+figure { margin: 0 } figcaption { font-weight: 600 }
+small { margin-right: 1em; white-space: nowrap }
+svg text { font-size: 11px; fill: #555 } polyline { fill: none; stroke-width: 1.5 }
+"""
+
+
+async def build(cluster: Cluster, job: Json) -> str:
+    began = parse_time(job["metadata"]["creationTimestamp"])
+    ended = job.get("status", {}).get("completionTime")
+    end = max(began + 1, parse_time(ended) if ended else time.time())
+    step = max(1, math.ceil((end - began) / _POINTS))
+    plots = {}
+    for title, query in _queries(readings.selector(job), max(60, 2 * step)).items():
+        span = {"start": str(began), "end": str(end), "step": str(step)}
+        rows = await cluster.ask("query_range", query=query, **span)
+        plots[title] = {
+            _legend(row["metric"]): [(at - began, float(value)) for at, value in row["values"]]
+            for row in rows
+        }
+    return page(job["metadata"]["name"], await explain.explain(cluster, job), plots)
+
+
+def page(name: str, findings: Sequence[explain.Finding], plots: Mapping[str, Series]) -> str:
+    facts = "".join(f"<dt>{escape(f.topic)}</dt><dd>{escape(f.text)}</dd>" for f in findings)
+    figures = "".join(_figure(title, series) for title, series in plots.items())
+    nothing = "<p>Prometheus has no metrics of this job.</p>"
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(name)}</title>'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<style>{_STYLE}</style><h1>{escape(name)}</h1><dl>{facts}</dl>"
+        f"<main>{figures or nothing}</main></html>\n"
+    )
+
+
+def _queries(mine: str, window: int) -> dict[str, str]:
+    queries = {
+        "Step": f"max({worker.STEP}{{{mine}}} > 0)",  # it is 0 while an attempt starts
+        "Loss": f"max({worker.LOSS}{{{mine}}})",
+        "Seconds a step": f"max({worker.STEP_SECONDS}{{{mine}}})",
+        "Share of the batch, %": f"100 * max by (rank, node) ({worker.SHARE}{{{mine}}})",
+        "Samples a second of compute": f"max by (rank, node) ({worker.SPEED}{{{mine}}})",
+    }
+    spent = f"sum by (rank, node) (rate({worker.TIME}{{{mine}}}[{window}s]))"
+    for phase in worker.Phase:
+        part = f'sum by (rank, node) (rate({worker.TIME}{{{mine},phase="{phase}"}}[{window}s]))'
+        queries[f"Time in {phase}, %"] = f"100 * {part} / {spent}"
+    return queries
+
+
+def _legend(labels: Mapping[str, str]) -> str:
+    return f"{labels['rank']} on {labels.get('node')}" if "rank" in labels else ""
+
+
+def _figure(title: str, series: Series) -> str:
+    finite = {name: [p for p in points if math.isfinite(p[1])] for name, points in series.items()}
+    if not (points := [point for line in finite.values() for point in line]):
+        return ""
+    right = max(x for x, _ in points) or 1
+    low, high = min(0, *(y for _, y in points)), max(y for _, y in points)
+    high = high if high > low else low + 1
+    parts = []
+    for part in (0, 0.5, 1):
+        y, x = 150 - 140 * part, 50 + 280 * part
+        parts.append(f'<line x1="50" x2="330" y1="{y}" y2="{y}" stroke="#ddd"/>')
+        parts.append(
+            f'<text x="46" y="{y + 4}" text-anchor="end">{low + (high - low) * part:.3g}</text>'
+        )
+        parts.append(
+            f'<text x="{x}" y="168" text-anchor="middle">{views.duration(right * part)}</text>'
+        )
+    keys = []
+    for n, (name, line) in enumerate(finite.items()):
+        colour = _COLOURS[n] if n < _MAX_LINES else "#ccc"
+        xy = (
+            f"{50 + 280 * x / right:.1f},{150 - 140 * (y - low) / (high - low):.1f}"
+            for x, y in line
+        )
+        parts.append(f'<polyline stroke="{colour}" points="{" ".join(xy)}"/>')
+        if name and n < _MAX_LINES:
+            keys.append(f'<small style="color:{colour}">{escape(name)}</small> ')
+    if len(finite) > _MAX_LINES:
+        keys.append(f"<small>and {len(finite) - _MAX_LINES} more</small>")
+    svg = (
+        f'<svg viewBox="0 0 350 175" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    )
+    return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(keys)}</figure>"

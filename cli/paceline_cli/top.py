@@ -1,0 +1,53 @@
+"""A live view of the jobs that have not ended."""
+
+import asyncio
+from dataclasses import dataclass
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from paceline_cli import readings, views
+from paceline_cli.cluster import Cluster
+from paceline_cli.readings import Rank
+from paceline_core.pods import Json
+from paceline_core.prometheus import PrometheusError
+
+_REFRESH_SECONDS = 2
+_MAX_DETAILED = 10
+
+
+@dataclass
+class Entry:
+    job: Json
+    ranks: list[Rank]
+
+
+async def read(cluster: Cluster, name: str | None) -> tuple[list[Entry], str]:
+    """Also says what is missing."""
+    jobs = [await cluster.job(name)] if name else await cluster.items(cluster.jobs_path())
+    entries = [
+        Entry(job, []) for job in jobs if name or "completionTime" not in job.get("status", {})
+    ]
+    running = [e for e in entries if e.job.get("status", {}).get("state") == "Running"]
+    try:
+        for entry in running[:_MAX_DETAILED]:
+            entry.ranks = await readings.ranks(cluster, entry.job)
+    except PrometheusError as error:
+        return entries, f"No workers are shown, since Prometheus cannot be read: {error}"
+    if len(running) > _MAX_DETAILED:
+        return entries, f"Workers are shown for {_MAX_DETAILED} jobs. Name another to see its own."
+    return entries, "" if entries else f"No job is under way in the namespace {cluster.namespace}."
+
+
+def view(entries: list[Entry], note: str) -> RenderableType:
+    return Group(
+        *(views.top(each.job, each.ranks) for each in entries), *([Text(note)] if note else [])
+    )
+
+
+async def watch(cluster: Cluster, name: str | None) -> None:
+    with Live(auto_refresh=False) as live:
+        while True:
+            live.update(view(*await read(cluster, name)), refresh=True)
+            await asyncio.sleep(_REFRESH_SECONDS)

@@ -1,0 +1,96 @@
+"""Tables for a terminal. Every cell is plain text, whatever a job or a worker calls itself."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from rich.console import Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from paceline_cli.readings import Node, Rank
+from paceline_core.pods import Json
+from paceline_core.times import parse_time
+
+
+def jobs(found: Sequence[Json]) -> Table:
+    table = _table("NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE")
+    for job in found:
+        metadata, status = job["metadata"], job.get("status", {})
+        progress = status.get("progress", {})
+        _add(
+            table,
+            metadata["namespace"],
+            metadata["name"],
+            status.get("state", "Pending"),
+            f"{status.get('active', 0)}/{job['spec']['workers']}",
+            progress.get("done", "-"),
+            duration(progress.get("secondsLeft")),
+            str(status.get("attempt", {}).get("number", 0)),
+            duration(time.time() - parse_time(metadata["creationTimestamp"])),
+        )
+    return table
+
+
+def nodes(found: Iterable[Node]) -> Table:
+    table = _table("NODE", "CORES", "BUSY", "GFLOP/S", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS")
+    for node in found:
+        _add(
+            table,
+            node.name,
+            _number(node.cores),
+            _number(node.busy_cores),
+            _number(node.core_flops, 1e9),
+            _number(node.memory_free, 2**30),
+            _number(node.link, 1.25e8),
+            _number(node.rdma, 1.25e8),
+            f"{node.gpus:.0f} {node.gpu_model}" if node.gpus else "-",
+        )
+    return table
+
+
+def top(job: Json, ranks: Sequence[Rank]) -> RenderableType:
+    status = job.get("status", {})
+    progress, heading = status.get("progress", {}), Table.grid(padding=(0, 2))
+    cells: list[RenderableType] = [
+        Text(job["metadata"]["name"], "bold"),
+        Text(status.get("state", "Pending")),
+    ]
+    if total := progress.get("totalSteps"):
+        cells.append(ProgressBar(total, progress["step"], width=24))
+        cells.append(Text(f"step {progress['step']} of {total}"))
+    if "secondsLeft" in progress:
+        cells.append(Text(f"{duration(progress['secondsLeft'])} left"))
+    heading.add_row(*cells)
+    table = _table("RANK", "NODE", "SHARE", "SAMPLES/S", "COMPUTE", "COMMUNICATION", "WAITING")
+    for rank in ranks:
+        parts = map(_percent, (rank.compute, rank.communication, rank.waiting))
+        _add(table, str(rank.rank), rank.node, _percent(rank.share), _number(rank.speed), *parts)
+    return Group(heading, table, "") if ranks else heading
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=None, pad_edge=False)
+
+
+def _add(table: Table, *cells: str) -> None:
+    table.add_row(*map(Text, cells))
+
+
+def _number(value: float | None, unit: float = 1) -> str:
+    if value is None:
+        return "-"
+    return f"{value / unit:.0f}" if value / unit >= 100 else f"{value / unit:.2f}"
+
+
+def _percent(part: float | None) -> str:
+    return "-" if part is None else f"{part:.0%}"

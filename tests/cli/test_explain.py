@@ -1,0 +1,51 @@
+import math
+from html.parser import HTMLParser
+
+import pytest
+from rich.console import Console
+
+from paceline_cli import explain, report, views
+from paceline_cli.readings import Node, Rank
+from tests.support import training_job
+
+NODES = [Node("a", link=1.25e9), Node("b", link=1.25e8)]
+
+
+def findings(times, nodes=NODES, **limits):
+    job = training_job(trainer={"resources": {"limits": limits}})
+    job["status"] = {"attempt": {"workers": [{"node": "a"}, {"node": "b"}]}}
+    ranks = [Rank(n, "ab"[n], None, None, *parts) for n, parts in enumerate(times)]
+    return {each.topic: each.text for each in explain.from_readings(job, ranks, nodes)}
+
+
+@pytest.mark.parametrize(
+    ("times", "limit"),
+    [
+        ([(0.3, 0.1, 0.6), (0.9, 0.1, 0)], "rank 1 on b"),
+        ([(0.4, 0.6, 0)] * 2, "narrowest link is b's, at 1 Gbit/s"),
+        ([(0.9, 0.05, 0.05)] * 2, "compute, which takes 90%"),
+        ([], "unknown"),
+    ],
+)
+def test_the_limit_is_named(times, limit):
+    found = findings(times)
+    assert limit in found.pop("Limit") and not found
+
+
+def test_gpus_and_rdma_that_lie_idle_are_named():
+    nodes, times = [Node(name, rdma=1e10, gpus=8) for name in "ab"], [(1, 0, 0)] * 2
+    idle = findings(times, nodes, **{"nvidia.com/gpu": 8})
+    assert "16 GPUs and has 2 ranks" in idle["Unused GPUs"] and "TCP" in idle["Unused RDMA"]
+    assert findings(times, nodes, **{"nvidia.com/gpu": 1, "rdma/hca": 1}).keys() == {"Limit"}
+
+
+def test_a_users_text_stays_text_on_a_page_and_a_terminal():
+    text, tags = '</dd><script>"[/bold]', []
+    series = {text: [(0, 1), (1, math.nan), (2, -1)]}
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.feed(report.page(text, [explain.Finding(text, text)], {text: series, "empty": {}}))
+    assert "script" not in tags and tags.count("polyline") == 1
+    console = Console(width=200, record=True)
+    console.print(views.nodes([Node("a", gpus=1, gpu_model=text)]))
+    assert text in console.export_text()

@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lab.paths import ROOT
+from paceline_cli import local, submit
+from paceline_cli.errors import CliError
+
+SCRIPT = ROOT / "examples/digits/train.py"
+
+
+def trainer_of(*arguments, **wishes):
+    job = submit.manifest([SCRIPT], arguments, submit.Wishes(image="image", **wishes))
+    return job["spec"]["template"]["spec"]["containers"][0]
+
+
+@given(st.text("$()RANK `;"))
+def test_a_users_words_reach_the_script_unchanged(word):
+    trainer = trainer_of(word, env=[f"A={word}"])
+    sent = trainer["command"][-1], trainer["env"][-1]["value"]
+    assert [local.expand(each, {"RANK": "0"}) for each in sent] == [word, word]
+
+
+def test_several_gpus_get_torchrun():
+    assert [trainer_of(gpus=n)["command"][0] for n in (0, 1, 8)] == ["python", "python", "torchrun"]
+
+
+@pytest.mark.parametrize(
+    ("data", "wishes", "named"),
+    [
+        (None, {}, "cannot read"),
+        (b"\xff\xfe", {}, "not UTF-8"),
+        (b"#" * (submit.MAX_BYTES + 1), {}, "200 KiB"),
+        (b"", {"env": ["A"]}, "NAME=VALUE"),
+        (b"", {"env": ["RANK=1"]}, "RANK"),
+        (b"", {"memory": "4 GB"}, "memory"),
+        (b"", {"name": "My Job"}, "metadata.name"),
+        (b"", {"workers": 10_000}, "spec.workers"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_mistake_is_named(tmp_path, data, wishes, named):
+    if data is not None:
+        (tmp_path / "train.py").write_bytes(data)
+    with pytest.raises(CliError, match=named):
+        submit.manifest([tmp_path / "train.py"], [], submit.Wishes(image="image", **wishes))
