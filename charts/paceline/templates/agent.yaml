@@ -1,0 +1,70 @@
+{{- $me := list . "agent" .Values.agent }}
+{{- include "paceline.account" $me }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" $me }}
+rules:
+  # To learn its zone, and who shares its rack.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+---
+{{ include "paceline.roleBinding" $me }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "paceline.metadata" $me }}
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+---
+# Its endpoints are the list of agents: whom each may probe, and whom it serves.
+apiVersion: v1
+kind: Service
+{{ include "paceline.metadata" $me }}
+spec:
+  clusterIP: None
+  selector: {{- include "paceline.selector" $me | nindent 4 }}
+  ports:
+    - {name: metrics, port: 8080}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+{{ include "paceline.metadata" $me }}
+spec:
+  selector:
+    matchLabels: {{- include "paceline.selector" $me | nindent 6 }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 25%}
+  template:
+    metadata:
+      labels: {{- include "paceline.labels" $me | nindent 8 }}
+    spec:
+      {{- include "paceline.pod" $me | nindent 6 }}
+      {{- with .Values.agent.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      containers:
+        - name: agent
+          {{- include "paceline.service" . | nindent 10 }}
+          args:
+            - agent
+            - --namespace={{ .Release.Namespace }}
+            - --node=$(NODE)
+            - --address=$(ADDRESS)
+            - --probe-interval-seconds={{ .Values.agent.probeIntervalSeconds }}
+            {{- if .Values.agent.readHost }}
+            - --sys=/host/sys
+            {{- end }}
+          env:
+            - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: ADDRESS, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            # NVIDIA's runtime then shows it every GPU, for NVML only and with none allocated.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          resources: {{ toJson .Values.agent.resources }}
+          {{- if .Values.agent.readHost }}
+          volumeMounts:
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+      volumes:
+        - name: sys
+          hostPath: {path: /sys}
+          {{- end }}

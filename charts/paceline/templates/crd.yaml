@@ -1,0 +1,476 @@
+# Generated from paceline_core.api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainingjobs.paceline.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: paceline.dev
+  scope: Namespaced
+  names:
+    kind: TrainingJob
+    plural: trainingjobs
+    singular: trainingjob
+    shortNames:
+    - tj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Workers
+      type: integer
+      jsonPath: .spec.workers
+    - name: Active
+      type: integer
+      jsonPath: .status.active
+    - name: Progress
+      type: string
+      jsonPath: .status.progress.done
+    - name: Attempt
+      type: integer
+      jsonPath: .status.attempt.number
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.workers
+        statusReplicasPath: .status.active
+    schema:
+      openAPIV3Schema:
+        description: A gang of pods that train one model together.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            properties:
+              workers:
+                description: How many pods train. They start together or not at all. A change restarts
+                  the gang.
+                maximum: 4096
+                minimum: 1
+                type: integer
+              template:
+                properties:
+                  metadata:
+                    properties:
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Labels for every worker.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Annotations for every worker.
+                    type: object
+                    description: The pods' labels and annotations.
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    properties:
+                      containers:
+                        description: The pod's containers.
+                        items:
+                          properties:
+                            name:
+                              description: The container named `trainer`, or else the first, does the
+                                training.
+                              type: string
+                            image:
+                              description: The container's image.
+                              minLength: 1
+                              type: string
+                            command:
+                              items:
+                                type: string
+                              type: array
+                              description: '`[python, train.py]` for one process a worker; `[torchrun,
+                                train.py]` for several.'
+                            args:
+                              items:
+                                type: string
+                              type: array
+                              description: Arguments that follow the command.
+                            env:
+                              items:
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    maxLength: 1024
+                                    type: string
+                                  value:
+                                    type: string
+                                    description: Its value. Quote numbers.
+                                required:
+                                - name
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 2000
+                              type: array
+                              description: Environment variables. Those that carry ranks and addresses
+                                are Paceline's to set.
+                            resources:
+                              properties:
+                                requests:
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: object
+                                  description: What is set aside for the container.
+                                limits:
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: object
+                                  description: What the container may not exceed.
+                              type: object
+                              description: CPU, memory and GPUs for each worker.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          - image
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                      terminationGracePeriodSeconds:
+                        minimum: 0
+                        type: integer
+                        description: 'Time to save after SIGTERM. Default: 300 for a job with `checkpoint`,
+                          else 30.'
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'the trainer''s env may not set what Paceline sets: LOCAL_RANK, LOCAL_WORLD_SIZE,
+                        MASTER_ADDR, NODE_RANK, PACELINE_ATTEMPT, PACELINE_JOB_UID, PET_MASTER_ADDR, PET_MASTER_PORT,
+                        PET_NNODES, PET_NODE_RANK, PET_NPROC_PER_NODE, RANK, WORLD_SIZE'
+                      rule: '(self.containers.exists(c, c.name == ''trainer'') ? self.containers.all(c,
+                        !(c.name == ''trainer'') || (!has(c.env) || c.env.all(v, !(v.name in [''LOCAL_RANK'',
+                        ''LOCAL_WORLD_SIZE'', ''MASTER_ADDR'', ''NODE_RANK'', ''PACELINE_ATTEMPT'', ''PACELINE_JOB_UID'',
+                        ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''PET_NNODES'', ''PET_NODE_RANK'', ''PET_NPROC_PER_NODE'',
+                        ''RANK'', ''WORLD_SIZE''])))) : (!has(self.containers[0].env) || self.containers[0].env.all(v,
+                        !(v.name in [''LOCAL_RANK'', ''LOCAL_WORLD_SIZE'', ''MASTER_ADDR'', ''NODE_RANK'',
+                        ''PACELINE_ATTEMPT'', ''PACELINE_JOB_UID'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'',
+                        ''PET_NNODES'', ''PET_NODE_RANK'', ''PET_NPROC_PER_NODE'', ''RANK'', ''WORLD_SIZE'']))))'
+                    description: 'An ordinary pod spec: see `kubectl explain pod.spec`.'
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+                description: The pod that each worker runs.
+              minWorkers:
+                maximum: 4096
+                minimum: 1
+                type: integer
+                description: 'The job may start with as few workers as this. Default: all.'
+              processesPerWorker:
+                maximum: 1024
+                minimum: 1
+                type: integer
+                description: 'How many processes torchrun, accelerate or mpiexec starts in a pod. Default:
+                  one for each GPU, else 1.'
+              launcher:
+                enum:
+                - env
+                - mpi
+                type: string
+                description: 'env, the default: run the command in each pod, with RANK, WORLD_SIZE, MASTER_*
+                  and PET_* set. mpi: run it under the image''s mpiexec, once for each process.'
+              workload:
+                properties:
+                  name:
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                    description: 'Names the kind of work. Default: derived from the image, command and
+                      resources.'
+                  gradientSize:
+                    pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: The size of the gradients that one step exchanges, such as 10Mi.
+                  stepSeconds:
+                    exclusiveMinimum: true
+                    maximum: 86400
+                    type: number
+                    description: Compute time for one global batch on one typical device.
+                    minimum: 0
+                type: object
+                description: Hints for choosing nodes.
+              devices:
+                properties:
+                  minMemory:
+                    pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: The least memory that each GPU must have.
+                  minComputeCapability:
+                    pattern: ^[0-9]{1,2}(\.[0-9])?$
+                    type: string
+                    description: The least CUDA compute capability, in quotes, such as "8.0".
+                  mix:
+                    default: auto
+                    description: 'Whether one gang may mix GPU models. auto: only if the job balances
+                      its batch.'
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                type: object
+                description: Hard limits on which GPUs the job may use.
+              checkpoint:
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim that all workers can mount at once.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  path:
+                    maxLength: 255
+                    minLength: 1
+                    type: string
+                    description: 'A folder in the claim, given to the script as PACELINE_CHECKPOINT_DIR.
+                      Default: the job''s name.'
+                    x-kubernetes-validations:
+                    - message: 'path must stay inside the claim: no leading / and no ..'
+                      rule: '!self.startsWith(''/'') && !(''..'' in self.split(''/''))'
+                required:
+                - claimName
+                type: object
+                description: Where the script keeps its checkpoints.
+              runPolicy:
+                properties:
+                  backoffLimit:
+                    default: 3
+                    description: How often the gang is started again after a failure. Disruptions do not
+                      count.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  activeDeadlineSeconds:
+                    maximum: 316224000
+                    minimum: 1
+                    type: integer
+                    description: The job fails this long after it was created or last resumed.
+                  ttlSecondsAfterFinished:
+                    maximum: 316224000
+                    minimum: 0
+                    type: integer
+                    description: The job is deleted this long after it ends.
+                  progressDeadlineSeconds:
+                    maximum: 316224000
+                    minimum: 60
+                    type: integer
+                    description: An attempt fails if the script has reported steps, and then reports none
+                      for this long. Leave room for evaluation and saving.
+                  cleanPodPolicy:
+                    default: Running
+                    description: Which pods are deleted when the job ends. Running keeps those that have
+                      exited, and so their logs.
+                    enum:
+                    - Running
+                    - All
+                    - None
+                    type: string
+                  suspend:
+                    default: false
+                    description: While true, the job has no pods.
+                    type: boolean
+                type: object
+                default: {}
+                description: Retries, deadlines and cleaning up.
+            required:
+            - workers
+            - template
+            type: object
+            x-kubernetes-validations:
+            - message: minWorkers must not exceed workers
+              rule: '!has(self.minWorkers) || self.minWorkers <= self.workers'
+            - message: 'launcher: mpi needs a `command` in the trainer container, to run under mpiexec'
+              rule: '!has(self.launcher) || self.launcher != ''mpi'' || (self.template.spec.containers.exists(c,
+                c.name == ''trainer'') ? self.template.spec.containers.all(c, !(c.name == ''trainer'')
+                || (has(c.command) && size(c.command) > 0)) : (has(self.template.spec.containers[0].command)
+                && size(self.template.spec.containers[0].command) > 0))'
+            - message: template can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.template) == has(oldSelf.template) && (!has(self.template)
+                || self.template == oldSelf.template))
+            - message: processesPerWorker can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.processesPerWorker) == has(oldSelf.processesPerWorker)
+                && (!has(self.processesPerWorker) || self.processesPerWorker == oldSelf.processesPerWorker))
+            - message: launcher can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.launcher) == has(oldSelf.launcher) && (!has(self.launcher)
+                || self.launcher == oldSelf.launcher))
+            - message: workload can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.workload) == has(oldSelf.workload) && (!has(self.workload)
+                || self.workload == oldSelf.workload))
+            - message: devices can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.devices) == has(oldSelf.devices) && (!has(self.devices)
+                || self.devices == oldSelf.devices))
+            - message: checkpoint can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint)
+                || self.checkpoint == oldSelf.checkpoint))
+            description: What to run.
+          status:
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status describes.
+              state:
+                type: string
+                description: Pending, Queued, Starting, Running, Restarting, Suspended, Succeeded or Failed.
+              conditions:
+                items:
+                  properties:
+                    type:
+                      description: Created, Scheduled, Running, Restarting, Suspended, Succeeded or Failed.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                description: What holds of the job, and why.
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was first seen or last resumed.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it succeeded or failed.
+              active:
+                type: integer
+                description: How many workers are running.
+              failures:
+                type: integer
+                description: How many attempts have failed.
+              serviceSeconds:
+                type: integer
+                description: How long the attempts that have ended ran.
+              progress:
+                properties:
+                  step:
+                    type: integer
+                    description: Steps done.
+                  totalSteps:
+                    type: integer
+                    description: The step at which training ends.
+                  savedStep:
+                    type: integer
+                    description: The step of the newest checkpoint.
+                  done:
+                    type: string
+                    description: The step as a percentage of the total.
+                  secondsLeft:
+                    type: integer
+                    description: The time to the end at the present speed.
+                type: object
+                description: What the script last reported, if it uses the runtime.
+              attempt:
+                properties:
+                  number:
+                    description: Counts from 0.
+                    type: integer
+                  specDigest:
+                    description: Identifies the size and template from which the pods are made.
+                    type: string
+                  workers:
+                    items:
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        uid:
+                          description: The pod's UID.
+                          type: string
+                        node:
+                          type: string
+                          description: Where it runs.
+                        finished:
+                          type: boolean
+                          description: Its trainer exited with 0, undisturbed.
+                        share:
+                          type: number
+                          description: Its part of the global batch, from 0 to 1, if the script uses `paceline.prepare`.
+                      required:
+                      - pod
+                      - uid
+                      type: object
+                    type: array
+                    description: The gang in order of index, once all of its pods exist.
+                  releaseTime:
+                    format: date-time
+                    type: string
+                    description: When the scheduler let the gang start.
+                  stepTime:
+                    format: date-time
+                    type: string
+                    description: When a new step was last recorded.
+                  troubleTime:
+                    format: date-time
+                    type: string
+                    description: Since when a worker has been failing or unable to start.
+                  verdict:
+                    properties:
+                      outcome:
+                        description: Only Failed counts against `backoffLimit`.
+                        enum:
+                        - Succeeded
+                        - Failed
+                        - Disrupted
+                        type: string
+                      reason:
+                        description: The cause, as one word for programs.
+                        type: string
+                      message:
+                        description: The cause, for people.
+                        type: string
+                      time:
+                        description: When the attempt ended.
+                        format: date-time
+                        type: string
+                    required:
+                    - outcome
+                    - reason
+                    - message
+                    - time
+                    type: object
+                    description: How the attempt ended. It is stored before any pod is deleted.
+                required:
+                - number
+                - specDigest
+                type: object
+                description: The current gang, or the last.
+            type: object
+            description: How it is going.
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: 'metadata.name must have at most 63 characters: it labels the pods'

@@ -1,0 +1,56 @@
+{{- $me := list . "operator" .Values }}
+{{- include "paceline.account" $me }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" $me }}
+rules:
+  # Delete is for ttlSecondsAfterFinished.
+  - {apiGroups: [paceline.dev], resources: [trainingjobs], verbs: [get, list, watch, delete]}
+  # Finalizers, because a pod's owner reference blocks the job's deletion.
+  - {apiGroups: [paceline.dev], resources: [trainingjobs/status, trainingjobs/finalizers], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [services, events], verbs: [create]}
+  # A key and a policy for each MPI job. It can read neither.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  # To say why a job cannot have pods, and to give the quota to the most urgent.
+  - {apiGroups: [""], resources: [persistentvolumeclaims, resourcequotas], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
+  # To notice a node that has stopped reporting.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+---
+{{ include "paceline.roleBinding" $me }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "paceline.metadata" $me }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [paceline-operator], verbs: [get, update]}
+---
+{{ include "paceline.budget" $me }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "paceline.metadata" $me }}
+spec:
+  replicas: {{ .Values.operator.replicas }}
+  selector:
+    matchLabels: {{- include "paceline.selector" $me | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "paceline.labels" $me | nindent 8 }}
+    spec:
+      {{- include "paceline.pod" $me | nindent 6 }}
+      {{- include "paceline.spread" $me | nindent 6 }}
+      containers:
+        - name: operator
+          {{- include "paceline.service" . | nindent 10 }}
+          args:
+            - operator
+            - --namespace={{ .Release.Namespace }}
+            {{- include "paceline.prometheusFlags" . | nindent 12 }}
+          resources: {{ toJson .Values.operator.resources }}
+          volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
+      volumes: {{- include "paceline.prometheusVolume" . | default "[]" | nindent 8 }}

@@ -1,0 +1,116 @@
+{{- define "paceline.kubeSchedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  resourceName: paceline-kube-scheduler
+  resourceNamespace: {{ .Release.Namespace | quote }}
+# The default 50 requests a second would bound how fast gangs start.
+clientConnection: {qps: 1000, burst: 2000}
+# Or, above 100 nodes, the planned node might not be among those offered.
+percentageOfNodesToScore: 100
+profiles:
+  - schedulerName: paceline
+    plugins:
+      # It evicts pod by pod, and ignores the extender. The planner evicts whole gangs.
+      postFilter:
+        disabled: [{name: DefaultPreemption}]
+extenders:
+  - urlPrefix: http://127.0.0.1:8888
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    # Ten points then count 2,000, against at most 1,200 from the built-in plugins.
+    weight: 20
+    nodeCacheCapable: true
+{{- end }}
+{{- $me := list . "scheduler" .Values }}
+{{- include "paceline.account" $me }}
+{{- range list "kube-scheduler" "volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "paceline.clusterMetadata" (list $ .) }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:{{ . }}"}
+{{ include "paceline.subject" $me }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" $me }}
+# Reading pods, nodes and budgets comes with system:kube-scheduler.
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+---
+{{ include "paceline.roleBinding" $me }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "paceline.metadata" $me }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [paceline-planner, paceline-kube-scheduler]
+    verbs: [get, update]
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-workloads], verbs: [get, patch]}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "paceline.metadata" $me }}
+data:
+  config.yaml: | {{- include "paceline.kubeSchedulerConfig" . | nindent 4 }}
+---
+{{ include "paceline.budget" $me }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "paceline.metadata" $me }}
+spec:
+  replicas: {{ .Values.scheduler.replicas }}
+  selector:
+    matchLabels: {{- include "paceline.selector" $me | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "paceline.labels" $me | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "paceline.kubeSchedulerConfig" . | sha256sum }}
+    spec:
+      {{- include "paceline.pod" $me | nindent 6 }}
+      {{- include "paceline.spread" $me | nindent 6 }}
+      containers:
+        - name: scheduler
+          {{- include "paceline.service" . | nindent 10 }}
+          args:
+            - scheduler
+            - --namespace={{ .Release.Namespace }}
+            {{- include "paceline.prometheusFlags" . | nindent 12 }}
+            - --queue-order={{ .Values.scheduler.queueOrder }}
+            - --restart-seconds={{ .Values.scheduler.restartSeconds }}
+            - --{{ if not .Values.scheduler.autoscaling }}no-{{ end }}autoscaling
+          resources: {{ toJson .Values.scheduler.resources }}
+          volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
+        {{- with .Values.scheduler.kubeScheduler }}
+        - name: kube-scheduler
+          {{- /* Vendors add suffixes such as -eks-1234 and +k3s1, which no image has. */}}
+          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" $.Capabilities.KubeVersion.Version }}
+          image: {{ printf "%s:%s" .image.repository (.image.tag | default $version) | quote }}
+          {{- include "paceline.lockedDown" $ | nindent 10 }}
+          command:
+            - /usr/local/bin/kube-scheduler
+            - --config=/etc/paceline/config.yaml
+            # It serves only its probe, and so needs no right to read kube-system.
+            - --authentication-skip-lookup
+          livenessProbe:
+            httpGet: {path: /healthz, port: 10259, scheme: HTTPS}
+            initialDelaySeconds: 20
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources: {{ toJson .resources }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/paceline, readOnly: true}
+        {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: paceline-scheduler}
+        {{- include "paceline.prometheusVolume" . | nindent 8 }}

@@ -1,0 +1,18 @@
+{{- /* Whoever may view or edit a namespace's workloads may do the same with its TrainingJobs. */}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" (list . "view") }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [paceline.dev]
+    resources: [trainingjobs, trainingjobs/status, trainingjobs/scale]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" (list . "edit") }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [paceline.dev]
+    resources: [trainingjobs, trainingjobs/scale]
+    verbs: [create, update, patch, delete, deletecollection]

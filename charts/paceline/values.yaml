@@ -1,0 +1,99 @@
+# The Dockerfile's control-plane target. Build it, push it to your registry and name it here.
+image:
+  repository: localhost/paceline
+  tag: dev
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Where the operator, the scheduler and Prometheus run. The agent has its own.
+nodeSelector: {}
+tolerations: []
+# For all of Paceline's pods, so that a job of high priority cannot crowd them out.
+priorityClassName: ""
+
+networkPolicy:
+  enabled: true
+  # Who else may read the services' metrics, Prometheus and Grafana, as NetworkPolicy peers.
+  # With a Prometheus of your own and none named here, any pod may read the services' metrics.
+  readers: []
+
+operator:
+  # One leads; the others stand by.
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+
+scheduler:
+  replicas: 2
+  # shortest: least predicted time left first, with ageing. fifo: oldest first.
+  queueOrder: shortest
+  # What stopping a gang and starting it again costs. A job is moved only to gain several times this.
+  restartSeconds: 60
+  # Show gangs that do not fit as unschedulable pods, so that a node autoscaler adds nodes.
+  autoscaling: false
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  kubeScheduler:
+    image:
+      repository: registry.k8s.io/kube-scheduler
+      # Empty follows the cluster's version.
+      tag: ""
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+      limits: {memory: 2Gi}
+
+agent:
+  # Each probe costs about a tenth of a second of one core and of one link.
+  probeIntervalSeconds: 60
+  # Mount the node's /sys, read-only, to see its network cards, RDMA ports and cgroups.
+  # Pod Security `baseline` forbids this; without it, the agent still probes.
+  readHost: true
+  # To see GPUs without taking one, name the runtime class of NVIDIA's container toolkit here,
+  # unless that is the nodes' default runtime.
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  resources:
+    # No CPU limit: the probe would measure that, and not the node.
+    requests: {cpu: 20m, memory: 96Mi}
+    limits: {memory: 256Mi}
+
+prometheus:
+  # Set this to use your own Prometheus in place of the bundled one.
+  url: ""
+  # A Secret in this namespace with any of: token; username and password; tenant; ca.crt; tls.crt
+  # and tls.key.
+  secretName: ""
+  # PodMonitors and alerts for the Prometheus Operator, with the labels that your Prometheus selects.
+  monitors:
+    enabled: false
+    labels: {}
+  scrapeIntervalSeconds: 15
+  # The rest is for the bundled one. Where it sends alerts, each as HOST:PORT.
+  alertmanagers: []
+  # RBAC subjects who may read it through the API server, as `paceline top` and others do. They see
+  # every namespace's jobs.
+  viewers: []
+  image:
+    repository: prom/prometheus
+    tag: v3.5.0
+  # History is kept only as long as the pod lives. The scheduler needs none.
+  retention: 2d
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+grafana:
+  # On the ConfigMap of dashboards, for the sidecar of a Grafana that you run.
+  dashboardLabels: {grafana_dashboard: "1"}
+  # Run a read-only Grafana beside the bundled Prometheus.
+  enabled: false
+  image:
+    repository: grafana/grafana
+    tag: 12.1.0
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}

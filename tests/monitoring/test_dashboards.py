@@ -1,0 +1,34 @@
+"""The end-to-end tier runs the queries."""
+
+import json
+import re
+
+import pytest
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.cog.plugins import register_default_plugins
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from dashboards.boards import render
+from lab.paths import CHART
+
+SHIPPED = {file.name: file.read_text() for file in CHART.glob("dashboards/*.json")}
+
+
+def filled(text):
+    return json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if v != {}})
+
+
+def test_the_chart_has_the_current_dashboards():
+    assert render() == SHIPPED, "run `make generate`"
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_grafanas_models_read_it_whole_and_its_variables_exist(name):
+    register_default_plugins()
+    board = json.loads(SHIPPED[name])
+    assert filled(JSONEncoder().encode(Dashboard.from_json(board))) == filled(SHIPPED[name])
+    declared = {variable["name"] for variable in board["templating"]["list"]}
+    assert set(re.findall(r"\$\{?([a-z]\w+)", SHIPPED[name])) == declared
+    for panel in board["panels"]:
+        if panel["type"] in ("timeseries", "stat"):
+            assert panel["fieldConfig"]["defaults"]["unit"], panel["title"]
