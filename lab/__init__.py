@@ -1,0 +1,1 @@
+"""A real, uneven Kubernetes cluster on one machine, for tests, benchmarks and the demo."""

@@ -1,0 +1,127 @@
+"""The back end for machines that run Docker: each node is a kind container."""
+
+import json
+import shutil
+from typing import Any
+
+from lab import images, programs
+from lab.backend import KILL
+from lab.cgroups import PERIOD_US
+from lab.network import token_bucket
+from lab.paths import BIN, KUBECONFIG, NAME, ROOT, RUN
+from lab.shape import STANDARD, SYSTEM, Limits
+from lab.shell import Argv, run, step, succeeds
+
+_PROGRAMS = [*programs.CLIENTS, "kubernetes-kind"]
+# A queue can only shape what leaves, and the link's other end belongs to the machine. So what
+# arrives is passed through a second device inside the node, and shaped as it leaves that.
+_SHAPE = """
+if ! ip link show ifb0 > /dev/null 2>&1; then
+    ip link add ifb0 up type ifb
+    tc qdisc add dev eth0 ingress
+    tc filter add dev eth0 ingress u32 match u32 0 0 action mirred egress redirect dev ifb0
+fi
+tc qdisc replace dev eth0 root "$@"
+tc qdisc replace dev ifb0 root "$@"
+"""
+
+
+def cluster_config() -> dict[str, Any]:
+    """`system` is the control plane node, which kubeadm taints."""
+    nodes = []
+    for name in STANDARD:
+        first = name == SYSTEM
+        patch = {
+            "kind": "InitConfiguration" if first else "JoinConfiguration",
+            "nodeRegistration": {"name": name},
+        }
+        nodes.append(
+            {
+                "role": "control-plane" if first else "worker",
+                "kubeadmConfigPatches": [json.dumps(patch)],
+                "extraMounts": [
+                    {"hostPath": str(RUN / "shared"), "containerPath": "/var/lib/shared"}
+                ],
+            }
+        )
+    return {"apiVersion": "kind.x-k8s.io/v1alpha4", "kind": "Cluster", "nodes": nodes}
+
+
+def shape_link(bits_per_second: float | None) -> list[str]:
+    """The command that limits `eth0` in both directions from inside a node."""
+    discipline = token_bucket(bits_per_second) if bits_per_second else ["pfifo"]
+    return ["sh", "-ec", _SHAPE, "-", *discipline]
+
+
+class Kind:
+    name = "kind"
+
+    def __init__(self) -> None:
+        self.chart_values: dict[str, str] = {}
+
+    def obstacle(self) -> str | None:
+        if shutil.which("docker") and succeeds("docker", "info"):
+            return None
+        return "Docker is not running"
+
+    def will_install(self) -> list[str]:
+        conda = programs.missing_conda(_PROGRAMS)
+        return [
+            *([f"from conda-forge, into build/: {', '.join(conda)}"] if conda else []),
+            "into Docker: kind's node image and Paceline's two images",
+        ]
+
+    def install(self) -> None:
+        programs.install_conda(_PROGRAMS)
+
+    def build_images(self) -> None:
+        for target, image in images.TARGETS.items():
+            with step(f"building the {target} image"):
+                flags = [f"--target={target}", f"--tag={image}", "--build-arg=PIP_EXTRA_INDEX_URL"]
+                run("docker", "build", *flags, ROOT)
+
+    def start(self) -> None:
+        (RUN / "shared").mkdir(parents=True)
+        (RUN / "shared").chmod(0o1777)
+        with step("starting kind"):
+            create = [str(BIN / "kind"), "create", "cluster", f"--name={NAME}", "--config=-"]
+            run(*create, f"--kubeconfig={KUBECONFIG}", stdin=json.dumps(cluster_config()))
+        with step("loading the images"):
+            run(BIN / "kind", "load", "docker-image", f"--name={NAME}", *images.TARGETS.values())
+
+    def is_started(self) -> bool:
+        return (BIN / "kind").exists() and NAME in run(BIN / "kind", "get", "clusters").split()
+
+    def stop(self) -> None:
+        if self.is_started():
+            run(BIN / "kind", "delete", "cluster", f"--name={NAME}", f"--kubeconfig={KUBECONFIG}")
+
+    def limit(self, node: str, limits: Limits) -> None:
+        inside = _inside(node)
+        quota = f"{limits.cores:.0%}" if limits.cores else ""
+        run(
+            *[*inside, "systemctl", "set-property", "--runtime", "kubelet-kubepods.slice"],
+            *[f"CPUQuota={quota}", f"CPUQuotaPeriodSec={PERIOD_US}us"],
+        )
+        run(*inside, *shape_link(limits.bits_per_second))
+
+    def cut_off(self, node: str, cut: bool) -> None:
+        for chain, side in (("PREROUTING", "-i"), ("POSTROUTING", "-o")):
+            rule = ["-I" if cut else "-D", chain, side, "eth0", "-j", "DROP"]
+            run(*_inside(node), "iptables", "-t", "mangle", *rule)
+
+    def kill(self, node: str, container: str) -> None:
+        run(*_inside(node), "ctr", *KILL, container)
+
+    def restart_api_server(self) -> None:
+        self.kill(SYSTEM, run(*_inside(SYSTEM), "crictl", "ps", "-q", "--name=apiserver").strip())
+
+    def command(self, argv: Argv) -> list[str]:
+        return [str(word) for word in argv]
+
+
+def _inside(node: str) -> list[str]:
+    # kind ends a node's provider id with the name of its container.
+    query = ["get", "node", node, "--output=jsonpath={.spec.providerID}"]
+    container = run(BIN / "kubectl", f"--kubeconfig={KUBECONFIG}", *query).rpartition("/")[2]
+    return ["docker", "exec", container]

@@ -1,0 +1,16 @@
+"""Where the lab keeps things. All of it is below `build/`, and safe to delete once it is down."""
+
+import hashlib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build" / "lab"
+PROGRAMS = BUILD / "programs"
+BIN = BUILD / "bin"
+IMAGES = BUILD / "images"
+RUN = BUILD / "run"
+KUBECONFIG = RUN / "admin.kubeconfig"
+CHART = ROOT / "charts" / "paceline"
+
+# Names what is visible machine-wide, so that two checkouts never touch each other's lab.
+NAME = "paceline-" + hashlib.sha256(bytes(ROOT)).hexdigest()[:6]

@@ -1,0 +1,121 @@
+"""A checkpointing job on the lab, to aim faults at and to judge afterwards."""
+
+import json
+import math
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lab import jobs
+from lab.shape import STANDARD
+from lab.shell import LabError, run, wait_until
+from lab.user import CLAIM, User
+from paceline_core.pods import Json
+
+NAME = "trial"
+_SCRIPT = Path(__file__).with_name("trial_script.py")
+_OWNED = "pods,services,secrets,networkpolicies"
+
+
+class Trial:
+    def __init__(self, user: User, pod: Json | None = None, **spec: Any) -> None:
+        """Returns once the job trains."""
+        self.user, self.lab = user, user.lab
+        self.folder = user.add_claim()
+        (self.folder / "steps").touch()
+        (self.folder / "steps").chmod(0o666)
+        command = ["python", "-c", _SCRIPT.read_text(), "/paceline/checkpoints"]
+        # A start on the slowest node takes half a minute, and shows nothing more.
+        quick = {"key": "kubernetes.io/hostname", "operator": "NotIn", "values": ["slow"]}
+        terms = {"nodeSelectorTerms": [{"matchExpressions": [quick]}]}
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+        spec = {"workload": {"gradientSize": "1Ki"}, "checkpoint": {"claimName": CLAIM}} | spec
+        trainer = most_of_a_node(user) | spec.pop("trainer", {})
+        user.apply(NAME, command, 2, trainer, {"affinity": affinity, **(pod or {})}, **spec)
+        self.next_step(0, 0)
+
+    def job(self) -> Any:
+        return self.user.get("trainingjob", NAME)
+
+    def attempt(self) -> int:
+        return int(self.job()["status"]["attempt"]["number"])
+
+    def worker(self, index: int) -> Json:
+        return jobs.workers(self.job())[index]
+
+    def next_step(self, after: float, attempt: int) -> float:
+        """Wait for a step after this time, by this attempt or a later one. Return its time."""
+
+        def times() -> list[float]:
+            rows = (line.split() for line in (self.folder / "steps").read_text().split("\n")[:-1])
+            return [float(at) for by, at in rows if int(by) >= attempt and float(at) > after]
+
+        try:
+            wait_until(times, f"a step of attempt {attempt}", timeout=300)
+        except LabError as error:
+            raise LabError(f"{error}: {self.job().get('status')}") from None
+        return times()[0]
+
+    def settle(self) -> None:
+        """Until the status shows the gang that trains, and it has made a few steps."""
+        self.user.wait(NAME, "Running")
+        self.next_step(time.time() + 1, self.attempt())
+
+    def finish(self) -> None:
+        """Raise unless the job succeeds, with the parameters of one undisturbed process."""
+        (self.folder / "hurry").touch()
+        self.user.wait(NAME, "Succeeded")
+        found = json.loads((self.folder / "parameters.json").read_text())
+        if (error := math.dist(found, _undisturbed())) > 1e-9:
+            raise LabError(f"the parameters are {error:.3g} away from an undisturbed run's")
+
+    def leaks(self) -> list[str]:
+        """What outlasts its use: pods once the job has ended, anything once it is deleted, and
+        room that is still held for it."""
+        last = {worker["pod"] for worker in jobs.workers(self.job())}
+        found = self._remaining("pods", but=last)
+        self.user.kubectl("delete", "trainingjob", NAME)
+        found += self._remaining(_OWNED, but=set())
+        try:
+            fill_the_cluster(self.user)
+        except LabError as error:
+            found.append(f"a reservation ({error})")
+        return found
+
+    def _remaining(self, kinds: str, but: set[str]) -> list[str]:
+        def names() -> list[str]:
+            items = self.user.get(kinds)["items"]
+            return [
+                each["metadata"]["name"] for each in items if each["metadata"]["name"] not in but
+            ]
+
+        with suppress(LabError):
+            wait_until(lambda: not names(), "the garbage collector", timeout=90, every=1)
+        return names()
+
+
+def most_of_a_node(user: User) -> Json:
+    """Trainer settings under which a node holds one worker. The lab's nodes have no GPU to take."""
+    kibibytes = int(user.get("node", "fast")["status"]["allocatable"]["memory"].removesuffix("Ki"))
+    return {"resources": {"requests": {"memory": f"{kibibytes * 6 // 10}Ki"}}}
+
+
+def fill_the_cluster(user: User, **pod: Any) -> None:
+    """Run a gang that needs every node, to its end."""
+    user.apply("filler", ["true"], len(STANDARD) - 1, most_of_a_node(user), pod)
+    user.wait("filler", "Succeeded")
+    user.kubectl("delete", "trainingjob", "filler")
+
+
+@cache
+def _undisturbed() -> list[float]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "hurry").touch()
+        alone = {"PYTHONSAFEPATH": "1", "CUDA_VISIBLE_DEVICES": ""}
+        run(sys.executable, _SCRIPT, folder, env=alone)
+        return list(json.loads((folder / "parameters.json").read_text()))

@@ -1,0 +1,50 @@
+"""A small job that saves and resumes, and whose end shows any step that was lost or repeated.
+
+`python trial_script.py FOLDER`. It dawdles, so that faults can hit it, until FOLDER holds `hurry`.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import paceline
+
+EPOCHS, STEPS_AN_EPOCH, BATCH = 20, 30, 12
+
+
+def train(folder: Path) -> None:
+    rank, attempt = paceline.init().rank, os.environ.get("PACELINE_ATTEMPT", "0")
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    data = TensorDataset(*(torch.randn(STEPS_AN_EPOCH * BATCH, width) for width in (8, 1)))
+    network = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+    model, loader = paceline.prepare(network, DataLoader(data, BATCH, shuffle=True))
+    # Too slow to converge, which would hide an early mistake.
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.5)
+    paceline.checkpoint(loader, {"optimizer": optimizer}, every_seconds=2)
+    for _ in loader.epochs(EPOCHS):
+        for x, y in loader:
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+            if rank == 0:
+                with (folder / "steps").open("a") as steps:
+                    steps.write(f"{attempt} {time.time()}\n")
+            if (folder / f"kill-{attempt}-{rank}").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+            if not (folder / "hurry").exists():
+                time.sleep(0.5)
+    if rank == 0:
+        values = nn.utils.parameters_to_vector(model.parameters()).tolist()
+        (folder / "parameters.json").write_text(json.dumps(values))
+
+
+if __name__ == "__main__":
+    train(Path(sys.argv[1]))

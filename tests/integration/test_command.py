@@ -1,0 +1,78 @@
+"""The `paceline` command against a real API server."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from lab.paths import BIN, ROOT
+from paceline_cli.convert import convert_file
+from tests.cli.test_convert import MPI, PYTORCH, converted
+from tests.cli.test_run import PACELINE
+from tests.support import public_data
+
+
+@pytest.fixture
+def command(plane, space):
+    def run(*words, code=0, **env):
+        env = os.environ | {"KUBECONFIG": str(plane.kubeconfig), **env}
+        argv = [PACELINE, words[0], "-n", space.name, *words[1:]]
+        done = subprocess.run(argv, env=env, capture_output=True, text=True)
+        assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def test_a_submitted_job_is_listed_and_its_wait_explained(command, space):
+    script = ROOT / "examples/digits/train.py"
+    job = json.loads(command("submit", script, "--image=i", "--workers=2", "--gpus=99", "-ojson"))
+    name = job["metadata"]["name"]
+    space.condition("Scheduled", "False", name=name, saying="0 of 2")
+    assert command("jobs", "--context=lab").splitlines()[1].split()[1:4] == [name, "Queued", "0/2"]
+    assert command("explain", name).startswith("Waiting: 0 of 2 workers fit")
+    assert "no worker" in command("logs", name)
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "named"),
+    [
+        (["explain", "absent"], {}, "there is no job absent"),
+        (["report", '../x"} or up{'], {}, "is not the name of a job"),
+        (["jobs", "--context=absent"], {}, "absent"),
+        (["jobs"], {"KUBECONFIG": "/absent"}, "set KUBECONFIG"),
+        (["nodes"], {}, "PACELINE_PROMETHEUS_URL"),
+    ],
+)
+def test_a_mistake_gets_a_message(command, words, env, named):
+    assert named in command(*words, code=2, **env)
+
+
+def test_the_doctor_says_what_is_missing(command):
+    results = {each["check"]: each for each in json.loads(command("doctor", "-ojson", code=1))}
+    assert results["TrainingJob resource"]["outcome"] == "ok"
+    assert "no pods in the namespace paceline" in results["Operator"]["advice"]
+    assert results["Measurements"]["outcome"] == "unknown"
+
+
+def test_kubectl_finds_the_command_as_a_plugin():
+    env = {"PATH": str(PACELINE.parent)}
+    assert "doctor" in subprocess.check_output(
+        [BIN / "kubectl", "paceline", "--help"], env=env, text=True
+    )
+
+
+@pytest.mark.parametrize("source", ["written here", "published"])
+def test_converted_jobs_pass_a_server_side_dry_run(plane, space, tmp_path, source):
+    if source == "published":
+        files = sorted(public_data("manifests").glob("*.yaml"))
+        jobs = [job for file in files for job in convert_file(file)[0]]
+    else:
+        jobs, _ = converted(tmp_path, PYTORCH, MPI)
+    pods = [{"apiVersion": "v1", "kind": "Pod", **job["spec"]["template"]} for job in jobs]
+    objects = [each | {"metadata": {"name": f"n{n}"}} for n, each in enumerate(jobs + pods)]
+    apply = ["apply", "--dry-run=server", f"--namespace={space.name}", "--filename=-"]
+    answer = plane.kubectl(*apply, stdin=yaml.safe_dump_all(objects))
+    assert answer.count("server dry run") == len(objects) > 0

@@ -1,0 +1,102 @@
+"""From the agent's collectors, through a real Prometheus, to what the scheduler knows."""
+
+import asyncio
+import json
+
+import aiohttp
+import pytest
+from prometheus_client import CollectorRegistry, Gauge, start_http_server
+
+from lab.control_plane import free_ports
+from lab.paths import BIN
+from lab.shell import spawn
+from paceline_agent.collectors import Collectors, Reading
+from paceline_agent.collectors.gpu import Gpus
+from paceline_core.contract import node, worker
+from paceline_core.prometheus import Prometheus, PrometheusError, Source
+from paceline_scheduler.measurements import Measurements
+from tests.agent.recorded import SAMPLE, RecordedNvml
+from tests.support import eventually, need_programs
+
+PROBED = [
+    Reading(node.CPU_CORE_FLOPS, 4e10),
+    Reading(node.CPU_STOLEN, 0.25),
+    Reading(node.CPU_USABLE_CORES, 0.4),
+    Reading(node.LINK_BANDWIDTH, 1e8, {node.PEER_LABEL: "b"}),
+    Reading(node.LINK_ROUND_TRIP, 1e-4, {node.PEER_LABEL: "b"}),
+]
+
+
+@pytest.fixture
+def prometheus(tmp_path):
+    need_programs("prometheus")
+    agent, trainer = CollectorRegistry(), CollectorRegistry()
+    agent.register(
+        Collectors({"gpu": Gpus(RecordedNvml(SAMPLE)).collect, "probes": lambda: PROBED})
+    )
+    Gauge(worker.STEP, "", registry=trainer).set(42)
+    Gauge(worker.STEP_SECONDS, "", registry=trainer).set(float("nan"))
+    Gauge(node.CPU_USABLE_CORES, "A worker that speaks for its node.", registry=trainer).set(999)
+    speed = Gauge(worker.SPEED, "", ["rank"], registry=trainer)
+    speed.labels("0").set(10)
+    speed.labels("1").set(5)
+    servers, jobs = [], []
+    for name, registry in {"paceline-agent": agent, "paceline-worker": trainer}.items():
+        servers.append(start_http_server(0, "127.0.0.1", registry)[0])
+        labels = {"node": "a", "namespace": "team", "pod": "p"}
+        target = {"targets": [f"127.0.0.1:{servers[-1].server_port}"], "labels": labels}
+        jobs.append({"job_name": name, "scrape_interval": "1s", "static_configs": [target]})
+    (tmp_path / "config.json").write_text(json.dumps({"scrape_configs": jobs}))
+    (port,) = free_ports(1)
+    flags = [f"--config.file={tmp_path}/config.json", f"--storage.tsdb.path={tmp_path}/data"]
+    process = spawn(
+        [BIN / "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"], tmp_path / "log"
+    )
+    yield process, f"http://127.0.0.1:{port}"
+    process.kill()
+    process.wait()
+    for server in servers:
+        server.shutdown()
+
+
+def poll(measurements, url):
+    async def once():
+        async with aiohttp.ClientSession() as session:
+            await measurements.poll(Prometheus(session, Source(url)))
+
+    try:
+        asyncio.run(once())
+    except PrometheusError:
+        return False
+    return True
+
+
+def test_measurements_arrive_and_outlast_prometheus(prometheus):
+    process, url = prometheus
+    measurements = Measurements()
+    eventually(
+        lambda: poll(measurements, url) and measurements.nodes and measurements.reports, every=0.5
+    )
+    assert poll(measurements, url)
+    process.kill()
+    process.wait()
+    assert not poll(measurements, url)
+    measured = measurements.nodes["a"]
+    assert (measured.usable_cores, measured.bandwidth_from, measured.round_trip) == (
+        0.4,
+        {"b": 1e8},
+        1e-4,
+    )
+    assert (measured.gpu_model, measured.gpu_capability, measured.gpu_memory) == (
+        "NVIDIA L4",
+        8.9,
+        23034 << 20,
+    )
+    assert measured.core_flops == 3e10
+    assert (measured.gpu_health, measured.gpu_link) == (0.5, 50e9)
+    report = measurements.reports["team", "p"]
+    assert (report.step, report.step_seconds, measurements.speeds) == (
+        42,
+        None,
+        {("team", "p"): 15},
+    )
