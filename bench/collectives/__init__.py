@@ -1,0 +1,1 @@
+"""Paceline's collectives against Gloo's, Open MPI's and MPICH's own, on shaped links."""

@@ -1,0 +1,1 @@
+"""Huge embedding tables against TorchRec, DDP and a parameter server."""

@@ -1,0 +1,71 @@
+"""One rank of the timed cases: a worker, or past those a parameter server."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paceline
+from bench.embedding import ours, plain, sharded
+from bench.embedding.case import Trainer, skewed
+from bench.embedding.sizes import BATCH, FIELDS, IDS, ROUNDS, WORKERS
+from bench.harness import interleave
+from bench.ranks import report
+from paceline.embedding.stages import LOOK_AHEAD
+
+
+def race(trainers: Mapping[str, Trainer]) -> dict[str, Any]:
+    seconds = interleave({name: trainer.run for name, trainer in trainers.items()}, rounds=ROUNDS)
+    tables = {name: t.figures() for name, t in trainers.items() if isinstance(t, ours.Paceline)}
+    return {"seconds": seconds, "tables": tables}
+
+
+def rivals() -> dict[str, Any]:
+    servers = plain.join_servers()
+    remote = plain.Remote(servers, deduplicate=True)
+    samples = race(
+        {
+            "paceline": ours.settled(),
+            "ddp_sparse": plain.ddp_sparse(),
+            "parameter_server": plain.parameter_server(remote),
+            "every_id": plain.parameter_server(plain.Remote(servers, deduplicate=False)),
+        }
+    )
+    remote.stop()
+    return samples
+
+
+def torchrec() -> dict[str, Any]:
+    return race({"paceline": ours.settled(), **{p: sharded.torchrec(p) for p in sharded.PLANS}})
+
+
+def parts() -> dict[str, Any]:
+    distinct = sum(len(column.unique()) for column in skewed(IDS, 0)[0].T)
+    samples = race(
+        {
+            "paceline": ours.settled(),
+            "no_deduplication": ours.settled(deduplicate=False),
+            "least_cache": ours.settled(cache_rows=(1 + LOOK_AHEAD) * distinct // WORKERS),
+            "no_overlap": ours.settled(ids=None),
+            "alltoall": ours.settled(exchange="alltoall"),
+            "allreduce": ours.settled(exchange="allreduce"),
+        }
+    )
+    return {**samples, "distinct": distinct / BATCH / FIELDS}
+
+
+def growth() -> dict[str, Any]:
+    return race({"paceline": ours.settled(), "tenfold": ours.settled(per_field=10 * IDS)})
+
+
+if __name__ == "__main__":
+    rank = int(os.environ["RANK"])
+    if rank >= WORKERS:
+        plain.serve(plain.join_servers())
+        sys.exit()
+    os.environ["WORLD_SIZE"] = str(WORKERS)
+    logging.getLogger("paceline").setLevel(logging.WARNING)
+    paceline.init()
+    cases: list[Callable[[], dict[str, Any]]] = [rivals, torchrec, parts, growth]
+    report({case.__name__: case for case in cases}[sys.argv[1]]())

@@ -1,0 +1,57 @@
+"""Checkpointing jobs on the lab, each taken through every kind of fault in a random order."""
+
+import argparse
+import random
+from collections import defaultdict
+from statistics import median
+
+from bench.harness import Result, publish
+from lab import cluster
+from lab.faults import FAULTS, endure
+from lab.shell import LabError
+from lab.trial import Trial
+from lab.user import new_user
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=3)
+    arguments = parser.parse_args()
+    chance = random.Random(arguments.seed)
+    orders = [chance.sample(list(FAULTS), len(FAULTS)) for _ in range(arguments.jobs)]
+    seconds: defaultdict[str, list[float]] = defaultdict(list)
+    lost, leaked = [], []
+    with cluster.running() as lab:
+        for order in orders:
+            with new_user(lab) as user:
+                trial = Trial(user)
+                try:
+                    for name in order:
+                        seconds[name].append(endure(trial, name))
+                        print(
+                            f"{name}: the next step came after {seconds[name][-1]:.1f} s",
+                            flush=True,
+                        )
+                    trial.finish()
+                except LabError as error:
+                    print(f"a job was lost: {error}", flush=True)
+                    lost.append(str(error))
+                else:
+                    leaked += trial.leaks()
+    everything = [each for times in seconds.values() for each in times]
+    restarts = [each for name, times in seconds.items() if FAULTS[name].restarts for each in times]
+    results = [
+        Result("faults", len(everything), f"seed {arguments.seed}", at_least=30),
+        Result("jobs_lost", len(lost), "failed, stuck, or with other parameters", at_most=0),
+        Result("leaked_objects", len(leaked), "pods, companions and reservations", at_most=0),
+        Result("seconds_to_next_step", median(everything), "the median over all faults"),
+        Result("seconds_to_restart", median(restarts), "over those that restart the gang"),
+    ]
+    publish(
+        "faults", results, {"orders": orders, "seconds": seconds, "lost": lost, "leaked": leaked}
+    )
+
+
+if __name__ == "__main__":
+    main()

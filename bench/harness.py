@@ -1,0 +1,114 @@
+"""What all benchmarks share: interleaved samples, ratios, the table and the JSON record."""
+
+import json
+import os
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+
+from rich.console import Console
+from rich.table import Table
+
+OUTPUT = Path(__file__).resolve().parents[1] / "build" / "bench"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    key: str
+    value: float
+    case: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g} {'met' if self.value >= self.at_least else 'MISSED'}"
+        if self.at_most is not None:
+            return f"≤ {self.at_most:g} {'met' if self.value <= self.at_most else 'MISSED'}"
+        return ""
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], *, rounds: int, warmup: int = 1
+) -> dict[str, list[float]]:
+    """Sample each contender once a round; each returns its own measurement.
+
+    Every other round runs backwards, so that neither drift nor position favours one.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(warmup + rounds):
+        for name in reversed(samples) if index % 2 else samples:
+            samples[name].append(contenders[name]())
+    return {name: found[warmup:] for name, found in samples.items()}
+
+
+def speedup(theirs: Sequence[float], ours: Sequence[float]) -> float:
+    """The ratio of the median times."""
+    return median(theirs) / median(ours)
+
+
+def hardware() -> dict[str, object]:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if "model name" in line).partition(":")[2].strip()
+    packages = {}
+    for name in ("paceline", "torch", "numpy", "mpi4py"):
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    return {
+        "processor": processor,
+        "cores": os.cpu_count(),
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "packages": packages,
+    }
+
+
+def _ticks() -> tuple[int, int]:
+    """Processor time that this machine has used, and that its hypervisor has withheld."""
+    with suppress(OSError):
+        row = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+        return sum(row[:3]) + sum(row[5:7]), row[7]
+    return 0, 0
+
+
+_AT_START = _ticks()
+
+
+def stolen_fraction() -> float:
+    used, stolen = (now - then for now, then in zip(_ticks(), _AT_START, strict=True))
+    return stolen / max(1, used + stolen)
+
+
+def publish(name: str, results: Sequence[Result], samples: Mapping[str, object]) -> Path:
+    """Print the table and write `build/bench/NAME.json`."""
+    table = Table("key", "value", "target", "case", title=name, box=None)
+    for result in results:
+        table.add_row(result.key, f"{result.value:.3g}", result.verdict, result.case)
+    console = Console()
+    console.width = max(console.width, 120)
+    console.print(table)
+    if (stolen := stolen_fraction()) > 0.05:
+        console.print(f"The hypervisor withheld {stolen:.0%} of the processor time: expect noise.")
+    record = {
+        "version": FORMAT_VERSION,
+        "name": name,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "hardware": hardware() | {"stolen_fraction": stolen},
+        "results": {result.key: result.value for result in results},
+        "samples": samples,
+    }
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    path = OUTPUT / f"{name}.json"
+    path.write_text(json.dumps(record, indent=1) + "\n")
+    console.print(f"Every sample is in {path}")
+    return path

@@ -1,0 +1,142 @@
+"""Two workers, one a node, with 0.35 s of single-core compute a step."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from itertools import combinations
+from statistics import fmean, median
+
+import torch
+
+from bench.harness import Result, interleave, publish
+from bench.placement import worker
+from bench.placement.stage import NODES, Pair, Script, Stage
+from lab import cluster
+from lab.shape import STANDARD
+from paceline_core.pods import Json
+
+COMPUTE_SECONDS = 0.35
+WIDE, NARROW = 512, 160
+SETTLING_STEPS, ROUNDS = 20, 7
+# Long enough for the agents and the scheduler to see that a node's load has changed.
+QUIET_SECONDS = 10
+PAIRS = list(combinations(NODES, 2))
+
+
+def calibrate(width: int) -> int:
+    """The global batch that takes one core of this machine the wanted time."""
+    torch.set_num_threads(1)
+    batch = 256
+    for _ in range(4):
+        run, seconds = worker.training("alone", width, batch), []
+        for _ in range(6):
+            began = time.perf_counter()
+            next(run)
+            seconds.append(time.perf_counter() - began)
+        batch = 2 * round(batch * COMPUTE_SECONDS / median(seconds[1:]) / 2)
+    return batch
+
+
+def gradient_bytes(width: int) -> int:
+    return sum(4 * parameter.numel() for parameter in worker.network(width).parameters())
+
+
+def hints(name: str, width: int) -> Json:
+    return {"name": name, "gradientSize": gradient_bytes(width), "stepSeconds": COMPUTE_SECONDS}
+
+
+def floor_seconds(nodes: tuple[str, ...], width: int, hogged: str | None) -> float:
+    """No software could make a step on these nodes shorter than their quotas and links allow."""
+    cores = sum((STANDARD[n].cores or 1) / (2 if n == hogged else 1) for n in nodes)
+    link = min(STANDARD[node].bits_per_second or 1e12 for node in nodes)
+    return max(COMPUTE_SECONDS / cores, gradient_bytes(width) * 8 / link)
+
+
+class Run:
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.samples: dict[str, object] = {}
+        self.regrets: dict[str, float] = {}
+
+    def time(self, case: str, job: Pair, others: Mapping[str, Pair]) -> dict[str, float]:
+        contenders = {name: pair.timed_step for name, pair in {"paceline": job, **others}.items()}
+        seconds = interleave(contenders, rounds=ROUNDS, warmup=0)
+        self.samples[case] = {"chosen": job.nodes, "predicted": job.predicted, "seconds": seconds}
+        medians = {name: median(each) for name, each in seconds.items()}
+        print(
+            f"{case} went to {job.nodes}:", {n: round(s, 3) for n, s in medians.items()}, flush=True
+        )
+        return medians
+
+    def with_regret(
+        self,
+        case: str,
+        script: Script,
+        workload: Json,
+        stock: Mapping[str, Pair],
+        hogged: str | None = None,
+    ) -> tuple[dict[str, float], float]:
+        """Also run the same script on every other pair that could be faster."""
+        time.sleep(QUIET_SECONDS)
+        with self.stage.training_job(script, workload) as job:
+            so_far = median(job.train(2 * SETTLING_STEPS)[SETTLING_STEPS:])
+            rivals = {
+                f"prepare on {'+'.join(nodes)}": self.stage.pair_on(nodes, script)
+                for nodes in PAIRS
+                if nodes != job.nodes and floor_seconds(nodes, script[1], hogged) < so_far
+            }
+            for rival in rivals.values():
+                rival.train(SETTLING_STEPS)
+            medians = self.time(case, job, {**stock, **rivals})
+            for rival in rivals.values():
+                rival.stop()
+        self.regrets[case] = medians["paceline"] / min(medians[n] for n in ("paceline", *rivals))
+        return medians, job.predicted
+
+
+def measure(stage: Stage) -> tuple[list[Result], dict[str, object]]:
+    wide, narrow = calibrate(WIDE), calibrate(NARROW)
+    run, reference = Run(stage), hints("reference", WIDE)
+    run.samples["global_batch"] = {"reference": wide, "compute_bound": narrow}
+    stage.start_hosts()
+    stock = {f"stock on {'+'.join(n)}": stage.pair_on(n, ("stock", WIDE, wide)) for n in PAIRS}
+    for pair in stock.values():
+        pair.train(2)
+
+    def saved(medians: dict[str, float]) -> float:
+        return 1 - medians["paceline"] / fmean(medians[name] for name in stock)
+
+    time.sleep(QUIET_SECONDS)
+    with stage.training_job(("stock", WIDE, wide), hints("unmodified", WIDE)) as job:
+        job.train(2)
+        unmodified = run.time("unmodified", job, stock)
+    time.sleep(QUIET_SECONDS)
+    with stage.training_job(("prepare", WIDE, wide), reference) as seen_once:
+        seen_once.train(2 * SETTLING_STEPS)
+    medians, predicted = run.with_regret("reference", ("prepare", WIDE, wide), reference, stock)
+    run.with_regret("compute_bound", ("prepare", NARROW, narrow), hints("compute", NARROW), {})
+    stage.start_hog("fast")
+    run.with_regret("hog", ("prepare", WIDE, wide), reference, {}, hogged="fast")
+    against = "against the mean of stock DDP on all six pairs"
+    error = abs(predicted - medians["paceline"]) / medians["paceline"]
+    results = [
+        Result("time_saved", saved(medians), f"with prepare, {against}", at_least=0.6),
+        Result("time_saved_unmodified", saved(unmodified), f"stock DDP, {against}", at_least=0.5),
+        Result("worst_regret", max(run.regrets.values()), "over the best pair's time", at_most=1.1),
+        Result("prediction_error", error, "for a workload seen once before", at_most=0.15),
+    ]
+    return results, {**run.samples, "regrets": run.regrets}
+
+
+def main() -> None:
+    namespace = f"placement-{uuid.uuid4().hex[:6]}"  # nothing is known of a new one's workloads
+    with cluster.running() as lab:
+        lab.run("kubectl", "create", "namespace", namespace)
+        try:
+            publish("placement", *measure(Stage(lab, namespace)))
+        finally:
+            lab.run("kubectl", "delete", "namespace", namespace)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The scheduler on thousands of generated nodes."""

@@ -1,0 +1,65 @@
+"""`python -m bench.scale [planning] [binding] [footprint]`; with no argument, all three."""
+
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median, quantiles
+
+from bench.harness import Result, publish, speedup
+from bench.scale import binding, fleet, footprint, planning
+from lab.api import Api
+from lab.control_plane import on_loopback
+from lab.services import Services
+
+
+def main(cases: list[str]) -> None:
+    results: list[Result] = []
+    samples: dict[str, object] = {}
+    if "planning" in cases:
+        samples["planning"] = times = planning.sample()
+        case = f"one gang of {planning.GANG} on {planning.NODES} generated nodes"
+        results += [
+            Result("plan_ms_p99", quantiles(times["plan_ms"], n=100)[98], case, at_most=50),
+            Result("plan_ms_median", median(times["plan_ms"]), "the same"),
+            Result(
+                "ledger_ms_median", median(times["ledger_ms"]), "booking 20,000 pods, once a cycle"
+            ),
+        ]
+    if {"binding", "footprint"} & set(cases):
+        results += _on_a_control_plane(cases, samples)
+    publish("scale", results, samples)
+
+
+def _on_a_control_plane(cases: list[str], samples: dict[str, object]) -> list[Result]:
+    results = []
+    with tempfile.TemporaryDirectory() as folder, on_loopback(Path(folder)) as plane:
+        services = Services(plane)
+        services.install_chart()
+        # They would only watch, and take processor time from both contenders.
+        for idle in ("kube-scheduler", "kube-controller-manager"):
+            plane.processes[idle].kill()
+        try:
+            fleet.add_nodes(Api(plane), range(binding.NODES))
+            if "binding" in cases:
+                samples["binding"] = seconds = binding.sample(plane, services)
+                case = f"{binding.GANGS} gangs of {binding.GANG} on {binding.NODES} nodes"
+                ratio = speedup(seconds["stock"], seconds["paceline"])
+                results.append(Result("bind_rate_vs_stock", ratio, case, at_least=0.5))
+                for name, each in seconds.items():
+                    results.append(
+                        Result(f"bind_rate_{name}", binding.PODS / median(each), "pods a second")
+                    )
+            if "footprint" in cases:
+                fleet.add_nodes(Api(plane), range(binding.NODES, footprint.NODES))
+                samples["footprint"] = sizes = footprint.sample(plane, services)
+                case = f"peak, with {footprint.NODES} nodes and {footprint.PODS} workers"
+                results.append(Result("scheduler_rss_mib", max(sizes), case, at_most=400))
+        finally:
+            services.stop_all()
+    return results
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    main(sys.argv[1:] or ["planning", "binding", "footprint"])

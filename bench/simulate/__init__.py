@@ -1,0 +1,1 @@
+"""Replays job traces through the real planner, and through other policies, on simulated GPUs."""

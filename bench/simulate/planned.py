@@ -1,0 +1,143 @@
+"""The policies that use the scheduler's own code. They know only what a run has shown.
+
+Every job is taken to use `paceline.prepare` and to have shown that it saves and resumes.
+"""
+
+import math
+from dataclasses import replace
+
+from bench.simulate.engine import RESTART_SECONDS, Cluster, Job
+from paceline_core.contract.gang import GPU_RESOURCE
+from paceline_scheduler.cycle import Cycle, Evict, Start
+from paceline_scheduler.learning import Report, learn
+from paceline_scheduler.ledger import Ledger
+from paceline_scheduler.ordering import Policy
+from paceline_scheduler.placement import Placement, place
+from paceline_scheduler.profile import survey
+from paceline_scheduler.records import Demand, Footprint, Gang, Node
+
+LEARN_SECONDS = 120
+_ONE_GPU = Demand(Footprint({GPU_RESOURCE: 1}, threads=1), gpus=1)
+
+
+class _Planned:
+    """Keeps a ledger and a gang for each job in step with the cluster."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        nodes = [
+            Node(name, {GPU_RESOURCE: size}, {"nvidia.com/gpu.product": cluster.kind[name]})
+            for name, size in cluster.size.items()
+        ]
+        self.ledger = Ledger(nodes, survey(nodes, {}, {}))
+        self.gangs: dict[str, Gang] = {}
+        self._unlearned: set[str] = set()
+
+    def catch_up(self, cluster: Cluster) -> None:
+        for name in self.gangs.keys() - cluster.active.keys():
+            self.ledger.release(self.gangs.pop(name).claims)
+            self._unlearned.discard(name)
+        for name in sorted(cluster.active.keys() - self.gangs.keys()):
+            trace = cluster.active[name].trace
+            size = trace.gpus
+            self.gangs[name] = Gang(
+                name=name,
+                demand=_ONE_GPU,
+                size=size,
+                min_size=size,
+                queued_at=trace.arrival,
+                resumable=True,
+            )
+        for job in list(cluster.running.values()):
+            gang = self.gangs[job.name]
+            if job.name in self._unlearned and cluster.now >= job.working_from + LEARN_SECONDS:
+                self._learn(cluster, job, gang)
+            gang.service_seconds = job.service
+            if gang.workload.total_steps:
+                gang.steps_left = job.steps_left
+
+    def start(self, cluster: Cluster, gang: Gang, placement: Placement) -> None:
+        """The claims are booked already."""
+        job = cluster.active[gang.name]
+        cluster.start(job, placement.nodes, balanced=True)
+        cluster.alarm(job, job.working_from + LEARN_SECONDS)
+        gang.claims, gang.released_at = placement.claims(gang), cluster.now
+        self._unlearned.add(gang.name)
+
+    def stop(self, cluster: Cluster, gang: Gang) -> None:
+        cluster.stop(cluster.active[gang.name])
+        self.ledger.release(gang.claims)
+        gang.claims, gang.released_at = (), None
+        self._unlearned.discard(gang.name)
+
+    def _learn(self, cluster: Cluster, job: Job, gang: Gang) -> None:
+        self._unlearned.remove(job.name)
+        speeds = cluster.gpu_speeds(job, spread=False)
+        if job.speed:
+            report = Report(
+                total_steps=math.ceil(job.trace.steps),
+                step_seconds=1 / job.speed,
+                global_batch=1,
+                balanced=True,
+                speeds=dict(enumerate(speeds)),
+            )
+        else:
+            report = Report(out_of_memory_on=job.nodes[speeds.index(0)])
+        with self.ledger.without(gang.claims):
+            gang.workload = learn(self.ledger, gang, job.nodes, report)
+        if not job.speed:
+            self.stop(cluster, gang)
+
+
+class Paceline(_Planned):
+    def __init__(self, cluster: Cluster, policy: Policy | None = None) -> None:
+        super().__init__(cluster)
+        self._policy = replace(policy or Policy(), restart_seconds=RESTART_SECONDS)
+
+    def decide(self, cluster: Cluster) -> None:
+        self.catch_up(cluster)
+        while True:
+            cycle = Cycle(self.ledger, list(self.gangs.values()), self._policy, cluster.now)
+            decisions = list(cycle.decide())
+            for decision in decisions:
+                if isinstance(decision, Start):
+                    self.start(cluster, decision.gang, decision.placement)
+            if not (evicted := [each.gang for each in decisions if isinstance(each, Evict)]):
+                return
+            for gang in evicted:
+                self.stop(cluster, gang)
+
+
+class LeastAttainedService(_Planned):
+    """Those with the least GPU time run. Service counts in doubling steps, as in Tiresias (Gu et
+    al., NSDI 2019), or jobs with equal service would take turns and spend their time restarting."""
+
+    _FIRST_STEP = 600
+
+    def decide(self, cluster: Cluster) -> None:
+        self.catch_up(cluster)
+        levels = {job: self._level(job) for job in cluster.active.values()}
+        queue = sorted(levels, key=lambda job: (levels[job], not job.nodes, job.trace.arrival))
+        room, chosen = sum(cluster.size.values()), set()
+        for job in queue:
+            if job.trace.gpus <= room:
+                room -= job.trace.gpus
+                chosen.add(job)
+        for job in [job for job in cluster.running.values() if job not in chosen]:
+            self.stop(cluster, self.gangs[job.name])
+        free = sum(cluster.free.values())
+        for job in queue:
+            gang = self.gangs[job.name]
+            if not job.nodes and gang.size <= free and (placement := place(self.ledger, gang)):
+                self.ledger.book(placement.claims(gang))
+                self.start(cluster, gang, placement)
+                free -= gang.size
+        if running := list(cluster.running.values()):
+            job = min(running, key=self._until_next_level)
+            cluster.alarm(job, cluster.now + self._until_next_level(job) + 1)
+
+    def _level(self, job: Job) -> int:
+        return int(math.log2(1 + job.service * job.trace.gpus / self._FIRST_STEP))
+
+    def _until_next_level(self, job: Job) -> float:
+        boundary: float = (2 ** (self._level(job) + 1) - 1) * self._FIRST_STEP
+        return boundary / job.trace.gpus - job.service
