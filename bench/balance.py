@@ -3,11 +3,10 @@
 `python -m bench.balance` runs every case; name some to run only those.
 """
 
-import argparse
 from statistics import median
 from typing import Any
 
-from bench.harness import Result, publish
+from bench.harness import Result, chosen_cases, paired, publish
 from bench.ranks import Node, cluster
 
 CASES = ("uneven", "even", "recovery")
@@ -18,11 +17,6 @@ LINK = 1e9
 
 RECOVERED = 0.9
 """Of the efficiency before the slowdown. Shares that did not move would give 0.54 to 0.7."""
-
-
-def paired(ours: list[float], theirs: list[float]) -> float:
-    """The median ratio within a round, which drift between rounds does not touch."""
-    return median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 def uneven(samples: dict[str, Any]) -> list[Result]:
@@ -93,11 +87,7 @@ def steps_to_recover(trial: dict[str, Any]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    cases = parser.parse_args().cases or CASES
-    if unknown := set(cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    cases = chosen_cases(__doc__, CASES)
     samples: dict[str, Any] = {}
     # Fresh ranks for each case, or it would inherit the exchange that was tuned for the last.
     for case in cases:

@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import paceline
-from bench.balance import EVEN_CORES, UNEVEN_CORES, paired
-from bench.harness import interleave
-from bench.ranks import limit_own_cpu, report
+from bench.balance import EVEN_CORES, UNEVEN_CORES
+from bench.harness import interleave, paired
+from bench.ranks import limit_own_cpu, pin, report
 
 BATCH = 168
 SETTLE_STEPS = 60
@@ -172,14 +172,8 @@ def _longest(seconds: float) -> float:
     return float(value)
 
 
-def _pin(rank: int) -> None:
-    """Keep the fastest rank apart. Left alone, Linux can stack throttled ranks on one processor."""
-    processors = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {processors[min(rank, len(processors) - 1)]})
-
-
 if __name__ == "__main__":
-    _pin(int(os.environ["RANK"]))
+    pin(int(os.environ["RANK"]))
     logging.getLogger("paceline").setLevel(logging.WARNING)
     paceline.init()
     stock(1).epoch()  # Loads all that DDP needs before the quotas fall.

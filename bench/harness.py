@@ -1,9 +1,10 @@
 """What all benchmarks share: interleaved samples, ratios, the table and the JSON record."""
 
+import argparse
 import json
 import os
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -52,6 +53,21 @@ def interleave(
 def speedup(theirs: Sequence[float], ours: Sequence[float]) -> float:
     """The ratio of the median times."""
     return median(theirs) / median(ours)
+
+
+def paired(first: Sequence[float], second: Sequence[float]) -> float:
+    """The median ratio within a round, which drift between rounds does not touch."""
+    return median(a / b for a, b in zip(first, second, strict=True))
+
+
+def chosen_cases(about: str | None, known: Collection[str]) -> list[str]:
+    """Those that the command line names, or else all."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(known))
+    cases: list[str] = parser.parse_args().cases
+    if unknown := [case for case in cases if case not in known]:
+        parser.error(f"no case is called {unknown[0]}; choose from {', '.join(known)}")
+    return cases or list(known)
 
 
 def hardware() -> dict[str, object]:

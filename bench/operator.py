@@ -5,20 +5,17 @@ starts, and the clock runs from the first pod created to the last.
 """
 
 import re
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 
 from bench.harness import Result, interleave, publish, speedup
 from bench.scale import fleet
 from lab import jobs
 from lab.api import Api
-from lab.control_plane import ControlPlane, on_loopback
-from lab.services import Services
+from lab.control_plane import ControlPlane
+from lab.services import quiet_plane
 from lab.shell import wait_until
 
 JOBS, WORKERS, IDLE_SECONDS = 1000, 8, 60
@@ -26,19 +23,6 @@ PODS = JOBS * WORKERS
 _WRITES = re.compile(
     r'^apiserver_request_total\{(.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*)\} (\S+)', re.MULTILINE
 )
-
-
-@contextmanager
-def _quiet_plane() -> Iterator[tuple[ControlPlane, Services]]:
-    with tempfile.TemporaryDirectory() as folder, on_loopback(Path(folder)) as plane:
-        services = Services(plane)
-        services.install_chart()
-        for idle in ("kube-scheduler", "kube-controller-manager"):
-            plane.processes[idle].kill()
-        try:
-            yield plane, services
-        finally:
-            services.stop_all()
 
 
 def _seconds_to_create(events: Iterator[bytes]) -> float:
@@ -54,7 +38,7 @@ def job_controller() -> float:
     template["spec"]["restartPolicy"] = "Never"
     size = {"completionMode": "Indexed", "completions": WORKERS, "parallelism": WORKERS}
     spec = {**size, "template": template}
-    with _quiet_plane() as (plane, _):
+    with quiet_plane() as (plane, _):
         api = Api(plane, "default")
         bodies = ({"metadata": {"name": f"job-{i}"}, "spec": spec} for i in range(JOBS))
         fleet.each(lambda body: api.create("jobs", body), bodies)
@@ -67,7 +51,7 @@ def job_controller() -> float:
 
 def operator(costs: dict[str, list[float]]) -> float:
     """The first run goes on to watch the operator at rest."""
-    with _quiet_plane() as (plane, services):
+    with quiet_plane() as (plane, services):
         api = Api(plane, "default")
         bodies = (jobs.manifest(f"job-{i}", WORKERS) for i in range(JOBS))
         fleet.each(lambda body: api.create("trainingjobs", body), bodies)

@@ -59,6 +59,16 @@ def limit_own_cpu(cores: float | None) -> None:
     Cgroup((Path(os.environ[_CGROUP]),)).limit_cpu(cores)
 
 
+def pin(rank: int, *, in_turn: bool = False) -> None:
+    """In a rank: take one processor. Left alone, Linux can stack throttled ranks on one.
+
+    If there are too few, the last ranks share one, or with `in_turn` all share evenly.
+    """
+    processors = sorted(os.sched_getaffinity(0))
+    place = rank % len(processors) if in_turn else min(rank, len(processors) - 1)
+    os.sched_setaffinity(0, {processors[place]})
+
+
 @dataclass(frozen=True)
 class Cluster:
     name: str

@@ -15,11 +15,10 @@ from lab import images
 from lab.backend import Backend
 from lab.kind import Kind
 from lab.namespaces import Namespaces
-from lab.paths import BIN, CHART, KUBECONFIG, RUN
+from lab.paths import BIN, CHART, KUBECONFIG, NAMESPACE, RUN
 from lab.shape import STANDARD, SYSTEM, SYSTEM_TAINT, Limits
 from lab.shell import LabError, run, step, succeeds, wait_until
 
-NAMESPACE = "paceline"
 _FINGERPRINT = RUN / "fingerprint"
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
-from lab.cluster import NAMESPACE, Lab
-from lab.paths import CHART
+from lab.cluster import Lab
+from lab.paths import CHART, NAMESPACE
 from lab.shell import LabError, wait_until
 from lab.trial import NAME, Trial, fill_the_cluster
 from paceline_core.contract import gang

@@ -3,12 +3,11 @@
 import json
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 from lab import images
 from lab.paths import IMAGES
-from lab.shell import LabError, run, step, tail
+from lab.shell import persist, run, step
 
 _STORE = IMAGES / "containerd"
 _DATABASES = [
@@ -42,19 +41,9 @@ def load(names: list[str]) -> None:
     script = _IMPORT.format(store=shlex.quote(str(_STORE)), buildah=shlex.join(images.BUILDAH))
     isolate = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     with step(f"loading {', '.join(name.partition('/')[2] for name in new)}"):
-        _persist(*isolate, "bash", "-eo", "pipefail", "-c", script, "-", *new)
+        # An import fails now and then, as when another holds the store, and is safe to repeat.
+        persist(*isolate, "bash", "-eo", "pipefail", "-c", script, "-", *new)
     record.write_text(json.dumps(loaded | built))
-
-
-def _persist(*argv: str) -> None:
-    """An import fails now and then, as when another holds the store, and is safe to repeat."""
-    for _ in range(2):
-        try:
-            run(*argv)
-            return
-        except LabError as error:
-            print(f"Trying again after: {tail(str(error), 3)}", file=sys.stderr)
-    run(*argv)
 
 
 def clone(destination: Path) -> None:

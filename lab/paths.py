@@ -11,6 +11,8 @@ IMAGES = BUILD / "images"
 RUN = BUILD / "run"
 KUBECONFIG = RUN / "admin.kubeconfig"
 CHART = ROOT / "charts" / "paceline"
+NAMESPACE = "paceline"
+"""Where the chart is installed."""
 
 # Names what is visible machine-wide, so that two checkouts never touch each other's lab.
 NAME = "paceline-" + hashlib.sha256(bytes(ROOT)).hexdigest()[:6]

@@ -7,23 +7,40 @@ settings, so a missing permission shows here.
 import json
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import urlopen
 
 import yaml
 
 from lab.api import Api
-from lab.control_plane import ControlPlane, free_ports
-from lab.paths import BIN, CHART
+from lab.control_plane import ControlPlane, free_ports, on_loopback
+from lab.paths import BIN, CHART, NAMESPACE
 from lab.shell import Argv, LabError, run, spawn, tail, wait_until
 
-NAMESPACE = "paceline"
 _NO_PODS = {
     "operator": {"replicas": 0},
     "scheduler": {"replicas": 0},
     "agent": {"nodeSelector": {"absent": "true"}},
     "prometheus": {"url": "http://127.0.0.1:1"},
 }
+
+
+@contextmanager
+def quiet_plane() -> Iterator[tuple[ControlPlane, "Services"]]:
+    """A control plane of its own with the chart, for benchmarks. Nothing watches it yet, so
+    nothing takes processor time from the contenders."""
+    with tempfile.TemporaryDirectory() as folder, on_loopback(Path(folder)) as plane:
+        services = Services(plane)
+        services.install_chart()
+        for idle in ("kube-scheduler", "kube-controller-manager"):
+            plane.processes[idle].kill()
+        try:
+            yield plane, services
+        finally:
+            services.stop_all()
 
 
 class Services:
@@ -89,14 +106,9 @@ class Services:
         self.processes[name] = spawn(argv, self.log(name))
 
     def _account(self, part: str) -> Path:
-        create = [
-            "create",
-            "token",
-            f"paceline-{part}",
-            f"--namespace={NAMESPACE}",
-            "--duration=6h",
-        ]
-        return self._plane.write_kubeconfig(f"account-{part}", self._plane.kubectl(*create).strip())
+        flags = [f"--namespace={NAMESPACE}", "--duration=6h"]
+        token = self._plane.kubectl("create", "token", f"paceline-{part}", *flags)
+        return self._plane.write_kubeconfig(f"account-{part}", token.strip())
 
     def _kube_scheduler_leads(self) -> bool:
         leases = Api(self._plane, NAMESPACE).items("leases")

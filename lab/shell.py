@@ -42,6 +42,16 @@ def run(
     return done.stdout
 
 
+def persist(*argv: str | Path, tries: int = 3) -> str:
+    """`run`, for what is safe to repeat."""
+    for _ in range(tries - 1):
+        try:
+            return run(*argv)
+        except LabError as error:
+            print(f"Trying again after: {tail(str(error), 3)}", file=sys.stderr)
+    return run(*argv)
+
+
 def succeeds(*argv: str | Path, timeout: float = 20) -> bool:
     try:
         run(*argv, timeout=timeout)

@@ -7,11 +7,16 @@ from pathlib import Path
 import pytest
 
 from lab import jobs, programs
+from lab.control_plane import free_ports
 
 training_job = jobs.manifest
 # What Pod Security `restricted` asks of a container, and of its pod.
 LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 UNPRIVILEGED = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+
+
+def free_port():
+    return free_ports(1)[0]
 
 
 def skip_tier(reason):

@@ -1,6 +1,5 @@
 """`python -m bench.collectives [CASE ...]` runs the named cases, or all."""
 
-import argparse
 import sys
 from typing import Any
 
@@ -27,14 +26,9 @@ def measure(case: Case) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.collectives")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"no case is called {unknown[0]}; choose from {', '.join(CASES)}")
     samples = {}
     try:
-        for name in names:
+        for name in harness.chosen_cases(__doc__, CASES):
             with step(name):
                 samples[name] = measure(CASES[name])
     except LabError as error:

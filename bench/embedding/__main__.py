@@ -1,6 +1,5 @@
 """Huge embedding tables on two ranks at 1 Gbit/s. Name some cases to run only those."""
 
-import argparse
 import os
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from typing import Any
 
 from bench.embedding import peer
 from bench.embedding.sizes import LINK, MEMORY_LIMIT, SERVERS, WORKERS
-from bench.harness import OUTPUT, Result, publish, speedup
+from bench.harness import OUTPUT, Result, chosen_cases, publish, speedup
 from bench.ranks import Node, cluster
 from lab import cgroups
 from lab.cgroups import Cgroup
@@ -126,13 +125,8 @@ JUDGES: dict[str, Callable[[Samples], list[Result]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(JUDGES))
-    cases = parser.parse_args().cases or list(JUDGES)
-    if unknown := set(cases) - set(JUDGES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
     samples, failures = {}, []
-    for case in cases:
+    for case in chosen_cases(__doc__, JUDGES):
         print(f"Timing the {case} case, which takes about a minute", flush=True)
         try:
             samples[case] = confined() if case == "memory" else timed(case)

@@ -2,8 +2,8 @@
 
 from statistics import geometric_mean, median
 
-from bench.balance import UNEVEN_CORES, paired
-from bench.harness import Result
+from bench.balance import UNEVEN_CORES
+from bench.harness import Result, paired
 
 CORES: dict[str, tuple[float | None, ...]] = {
     "even": (0.4,) * 4,

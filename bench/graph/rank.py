@@ -18,7 +18,7 @@ import paceline
 from bench.graph import data, partition
 from bench.graph.cases import CORES, ROUNDS
 from bench.harness import interleave
-from bench.ranks import limit_own_cpu, report
+from bench.ranks import limit_own_cpu, pin, report
 from paceline import graph
 from paceline.graph.overlap.topology import LaneTrial
 
@@ -120,25 +120,18 @@ def start(
     return functools.partial(run, 1)
 
 
-def _pin(case: str, rank: int) -> None:
-    """Left alone, Linux can stack throttled ranks on one processor."""
-    processors = sorted(os.sched_getaffinity(0))
-    place = rank % len(processors) if case == "even" else min(rank, len(processors) - 1)
-    os.sched_setaffinity(0, {processors[place]})
-
-
-def main(case: str, models: Sequence[str]) -> None:
+def main(case: str) -> None:
     rank = int(os.environ["RANK"])
     if cores := CORES[case][rank]:
-        _pin(case, rank)
+        pin(rank, in_turn=case == "even")
     logging.getLogger("paceline").setLevel(logging.WARNING)
     paceline.init()
     groups = data.groups()
-    start(models[0], data.groups(0.05), ddp, 1)  # Loads all that is needed before the quotas fall.
+    start("evolvegcn", data.groups(0.05), ddp, 1)  # Loads all that is needed, before quotas fall.
     if cores:
         limit_own_cpu(cores)
     samples = {}
-    for name in models:
+    for name in MODELS:
         if rank == 0:
             print(f"Timing {name} in the {case} case", flush=True)
         timers = {key: start(name, groups, *entry) for key, entry in CONTENDERS[case].items()}
@@ -150,4 +143,4 @@ def main(case: str, models: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:] or list(MODELS))
+    main(sys.argv[1])

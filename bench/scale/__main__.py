@@ -1,16 +1,12 @@
 """`python -m bench.scale [planning] [binding] [footprint]`; with no argument, all three."""
 
 import signal
-import sys
-import tempfile
-from pathlib import Path
 from statistics import median, quantiles
 
-from bench.harness import Result, publish, speedup
+from bench.harness import Result, chosen_cases, publish, speedup
 from bench.scale import binding, fleet, footprint, planning
 from lab.api import Api
-from lab.control_plane import on_loopback
-from lab.services import Services
+from lab.services import quiet_plane
 
 
 def main(cases: list[str]) -> None:
@@ -33,33 +29,24 @@ def main(cases: list[str]) -> None:
 
 def _on_a_control_plane(cases: list[str], samples: dict[str, object]) -> list[Result]:
     results = []
-    with tempfile.TemporaryDirectory() as folder, on_loopback(Path(folder)) as plane:
-        services = Services(plane)
-        services.install_chart()
-        # They would only watch, and take processor time from both contenders.
-        for idle in ("kube-scheduler", "kube-controller-manager"):
-            plane.processes[idle].kill()
-        try:
-            fleet.add_nodes(Api(plane), range(binding.NODES))
-            if "binding" in cases:
-                samples["binding"] = seconds = binding.sample(plane, services)
-                case = f"{binding.GANGS} gangs of {binding.GANG} on {binding.NODES} nodes"
-                ratio = speedup(seconds["stock"], seconds["paceline"])
-                results.append(Result("bind_rate_vs_stock", ratio, case, at_least=0.5))
-                for name, each in seconds.items():
-                    results.append(
-                        Result(f"bind_rate_{name}", binding.PODS / median(each), "pods a second")
-                    )
-            if "footprint" in cases:
-                fleet.add_nodes(Api(plane), range(binding.NODES, footprint.NODES))
-                samples["footprint"] = sizes = footprint.sample(plane, services)
-                case = f"peak, with {footprint.NODES} nodes and {footprint.PODS} workers"
-                results.append(Result("scheduler_rss_mib", max(sizes), case, at_most=400))
-        finally:
-            services.stop_all()
+    with quiet_plane() as (plane, services):
+        fleet.add_nodes(Api(plane), range(binding.NODES))
+        if "binding" in cases:
+            samples["binding"] = seconds = binding.sample(plane, services)
+            case = f"{binding.GANGS} gangs of {binding.GANG} on {binding.NODES} nodes"
+            ratio = speedup(seconds["stock"], seconds["paceline"])
+            results.append(Result("bind_rate_vs_stock", ratio, case, at_least=0.5))
+            for name, each in seconds.items():
+                rate = binding.PODS / median(each)
+                results.append(Result(f"bind_rate_{name}", rate, "pods a second"))
+        if "footprint" in cases:
+            fleet.add_nodes(Api(plane), range(binding.NODES, footprint.NODES))
+            samples["footprint"] = sizes = footprint.sample(plane, services)
+            case = f"peak, with {footprint.NODES} nodes and {footprint.PODS} workers"
+            results.append(Result("scheduler_rss_mib", max(sizes), case, at_most=400))
     return results
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    main(sys.argv[1:] or ["planning", "binding", "footprint"])
+    main(chosen_cases(__doc__, ["planning", "binding", "footprint"]))

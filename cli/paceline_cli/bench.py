@@ -6,11 +6,13 @@ from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
+
+from paceline_cli.errors import CliError
 
 if TYPE_CHECKING:
     from paceline.collectives.survey import Timing
@@ -44,7 +46,7 @@ def collectives(
 ) -> None:
     """Time every algorithm between the ranks. Run it under torchrun, mpiexec or a TrainingJob."""
     if importlib.util.find_spec("torch") is None:
-        _fail("this command needs PyTorch: pip install 'paceline[torch]'")
+        raise CliError("this command needs PyTorch: pip install 'paceline[torch]'")
     from paceline import world
     from paceline.collectives.communicator import shared
     from paceline.collectives.survey import survey
@@ -54,9 +56,9 @@ def collectives(
         place = world.init()
         comm = shared(place.device.type == "cuda")
     except (RuntimeError, ValueError, TimeoutError) as error:
-        _fail(str(error))
+        raise CliError(error) from None
     if place.size < 2:
-        _fail(
+        raise CliError(
             "this needs two or more ranks, for example: "
             "torchrun --nproc-per-node 2 --no-python paceline bench collectives"
         )
@@ -76,7 +78,7 @@ def collectives(
         try:
             output.write_text(json.dumps({**record, "timings": list(map(asdict, timings))}) + "\n")
         except OSError as error:
-            _fail(f"cannot write {output}: {error.strerror}")
+            raise CliError(f"cannot write {output}: {error.strerror}") from None
 
 
 def _parse_size(text: str) -> int:
@@ -109,8 +111,3 @@ def _table(timings: "list[Timing]") -> Table:
             style="bold" if timing.tuned else None,
         )
     return table
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"paceline: {message}", err=True)
-    raise typer.Exit(1)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
+from rich.console import RenderableType
 from typer import Argument, Option
 
 from paceline_cli import output
@@ -28,7 +29,7 @@ Namespace = Annotated[str | None, Option("--namespace", "-n", help="Default: the
 Context = Annotated[str | None, Option(help="A context of the kubeconfig.")]
 Output = Annotated[Format | None, Option("--output", "-o", help="Print for programs.")]
 JobName = Annotated[str, Argument(metavar="JOB")]
-File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON.")]
+File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON. With -, standard input.")]
 
 
 def _on_cluster(
@@ -41,6 +42,10 @@ def _on_cluster(
             return await act(cluster)
 
     return asyncio.run(connected())
+
+
+def _show(form: Format | None, data: object, view: RenderableType) -> None:
+    output.show(output.as_json(data) if form is Format.JSON else view)
 
 
 @app.command()
@@ -72,11 +77,11 @@ def submit(
     job = manifest([script, *(beside or ())], arguments or (), wishes)
     if dry_run:
         job["metadata"] |= {"namespace": namespace} if namespace else {}
-        output.print_json(job) if form else output.print_yaml([job])
+        _show(form, job, output.as_yaml([job]))
         return
     job = _on_cluster(namespace, context, lambda c: c.kube.create(c.jobs_path(), job))
     name = job["metadata"]["name"]
-    output.print_json(job) if form else print(f"trainingjob/{name} created", flush=True)
+    _show(form, job, f"trainingjob/{name} created")
     if follow:
         logs(str(name), True, namespace, context)
 
@@ -97,7 +102,7 @@ def jobs(
     found = _on_cluster(
         namespace, context, lambda c: c.items(whole if everywhere else c.jobs_path())
     )
-    output.print_json(found) if form else output.print_view(views.jobs(found))
+    _show(form, found, views.jobs(found))
 
 
 @app.command()
@@ -127,8 +132,9 @@ def top(
 
     if sys.stdout.isatty() and not form:
         _on_cluster(namespace, context, lambda cluster: watch(cluster, job))
+        return
     entries, note = _on_cluster(namespace, context, lambda cluster: read(cluster, job))
-    output.print_json(entries) if form else output.print_view(view(entries, note))
+    _show(form, entries, view(entries, note))
 
 
 @app.command()
@@ -137,7 +143,7 @@ def nodes(namespace: Namespace = None, context: Context = None, form: Output = N
     from paceline_cli import readings, views
 
     found = _on_cluster(namespace, context, readings.nodes)
-    output.print_json(found) if form else output.print_view(views.nodes(found))
+    _show(form, found, views.nodes(found))
 
 
 @app.command()
@@ -151,7 +157,7 @@ def explain(
         return await explain(cluster, await cluster.job(job))
 
     found = _on_cluster(namespace, context, ask)
-    output.print_json(found) if form else print(*(f"{f.topic}: {f.text}" for f in found), sep="\n")
+    _show(form, found, "\n".join(f"{each.topic}: {each.text}" for each in found))
 
 
 @app.command()
@@ -184,7 +190,7 @@ def convert(file: File, form: Output = None) -> None:
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     listed = {"apiVersion": "v1", "kind": "List", "items": objects}
-    output.print_json(listed if objects[1:] else objects[0]) if form else output.print_yaml(objects)
+    _show(form, listed if objects[1:] else objects[0], output.as_yaml(objects))
 
 
 @app.command()
@@ -194,7 +200,7 @@ def doctor(namespace: Namespace = None, context: Context = None, form: Output = 
 
     results = _on_cluster(namespace, context, examine)
     lines = (f"{r.outcome:8}{r.check}{': ' * bool(r.advice)}{r.advice}" for r in results)
-    output.print_json(results) if form else print(*lines, sep="\n")
+    _show(form, results, "\n".join(lines))
     raise typer.Exit(any(result.outcome == "failed" for result in results))
 
 

@@ -106,8 +106,8 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
 def _devices(each: int, index: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """A pod sees only the GPUs that it asks for."""
     visible = inherited.get("CUDA_VISIBLE_DEVICES")
-    known = visible.split(",") if visible is not None else map(str, range((index + 1) * each))
-    return {"CUDA_VISIBLE_DEVICES": ",".join(list(known)[index * each : (index + 1) * each])}
+    known = visible.split(",") if visible is not None else list(map(str, range(MAX_PROCESSES)))
+    return {"CUDA_VISIBLE_DEVICES": ",".join(known[index * each : (index + 1) * each])}
 
 
 def _start(launch: Launch, folder: Path) -> subprocess.Popen[bytes]:

@@ -20,7 +20,7 @@ async def show(cluster: Cluster, name: str, *, follow: bool) -> Json:
             selector = f"{gang.JOB}={name}"
             found = await cluster.items(path("pods", cluster.namespace), labelSelector=selector)
         except ApiError as error:
-            if not follow or not _passing(error):
+            if not follow or not error.passing:
                 raise
             await asyncio.sleep(1)
             continue
@@ -73,13 +73,9 @@ async def _copy(cluster: Cluster, pod: Json, follow: bool) -> None:
         except ApiError as error:
             if error.status in (400, 404):  # the pod, or its container, has gone
                 return
-            if not follow or not _passing(error):
+            if not follow or not error.passing:
                 raise
         await asyncio.sleep(1)
-
-
-def _passing(error: ApiError) -> bool:
-    return error.status in (0, 429) or error.status >= 500
 
 
 def _place(pod: Json) -> list[tuple[int, str]]:

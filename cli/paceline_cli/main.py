@@ -39,11 +39,18 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _paceline(
+    invocation: typer.Context,
+    namespace: commands.Namespace = None,
+    context: commands.Context = None,
     version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """PyTorch training on Kubernetes clusters whose GPUs, links and loads differ."""
+    # As with kubectl, these may stand before the command or after it.
+    given = {"namespace": namespace, "context": context}
+    defaults = {name: value for name, value in given.items() if value}
+    invocation.default_map = {invocation.invoked_subcommand or "": defaults}
 
 
 @app.command()

@@ -21,16 +21,20 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_multi_representer(dict, _Dumper.represent_dict)
 
 
-def print_yaml(objects: Iterable[Any]) -> None:
-    yaml.dump_all(list(objects), sys.stdout, _Dumper, sort_keys=False)
+def as_yaml(objects: Iterable[Any]) -> str:
+    return yaml.dump_all(list(objects), Dumper=_Dumper, sort_keys=False).removesuffix("\n")
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=dataclasses.asdict))
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, default=dataclasses.asdict)
 
 
-def print_view(view: RenderableType) -> None:
-    """Into a pipe, lines are as long as they need to be."""
-    Console(width=None if sys.stdout.isatty() else 250).print(view)
+def show(view: RenderableType) -> None:
+    """Text is printed as it is. Into a pipe, a table's lines are as long as they need to be."""
+    if isinstance(view, str):
+        print(view, flush=True)
+    else:
+        Console(width=None if sys.stdout.isatty() else 250).print(view)

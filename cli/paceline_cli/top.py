@@ -10,6 +10,7 @@ from rich.text import Text
 from paceline_cli import readings, views
 from paceline_cli.cluster import Cluster
 from paceline_cli.readings import Rank
+from paceline_core.kube import ApiError
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
 
@@ -26,9 +27,7 @@ class Entry:
 async def read(cluster: Cluster, name: str | None) -> tuple[list[Entry], str]:
     """Also says what is missing."""
     jobs = [await cluster.job(name)] if name else await cluster.items(cluster.jobs_path())
-    entries = [
-        Entry(job, []) for job in jobs if name or "completionTime" not in job.get("status", {})
-    ]
+    entries = [Entry(job, []) for job in jobs if name or not _has_ended(job)]
     running = [e for e in entries if e.job.get("status", {}).get("state") == "Running"]
     try:
         for entry in running[:_MAX_DETAILED]:
@@ -47,7 +46,19 @@ def view(entries: list[Entry], note: str) -> RenderableType:
 
 
 async def watch(cluster: Cluster, name: str | None) -> None:
-    with Live(auto_refresh=False) as live:
-        while True:
-            live.update(view(*await read(cluster, name)), refresh=True)
+    """Until the named job ends. While the API server is away, the last view stays."""
+    entries, note = await read(cluster, name)
+    with Live(view(entries, note), auto_refresh=False) as live:
+        while not (name and _has_ended(entries[0].job)):
             await asyncio.sleep(_REFRESH_SECONDS)
+            try:
+                entries, note = await read(cluster, name)
+            except ApiError as error:
+                if not error.passing:
+                    raise
+                note = f"This is not current: {error}"
+            live.update(view(entries, note), refresh=True)
+
+
+def _has_ended(job: Json) -> bool:
+    return "completionTime" in job.get("status", {})

@@ -29,6 +29,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may well succeed later."""
+        return self.status in (0, 429) or self.status >= 500
+
 
 class NoClusterError(Exception):
     """There are no credentials for any cluster."""

@@ -25,11 +25,3 @@ def parse_quantity(value: str | int | float) -> Fraction:
         raise ValueError(f"{str(value)[:40]!r} is not a quantity such as 500m, 2 or 10Mi")
     number, suffix = Fraction(match[1]), match[3] or ""
     return number * (_SUFFIXES.get(suffix) or Fraction(10) ** int(suffix[1:]))
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("", "Ki", "Mi", "Gi"):
-        if count < 1024:
-            return f"{round(count, 1):g}{unit}"
-        count /= 1024
-    return f"{round(count, 1):g}Ti"

@@ -1,13 +1,17 @@
 import contextlib
 import copy
 import json
+import re
+import subprocess
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_cli.convert import convert_file
 from paceline_cli.errors import CliError
+from tests.cli.test_run import PACELINE
 
 
 def replica(count, command, **more):
@@ -106,3 +110,71 @@ def test_a_spoilt_job_converts_or_gets_a_message(tmp_path_factory, job, where, v
     holder[key] = value
     with contextlib.suppress(CliError):
         assert converted(tmp_path_factory.getbasetemp(), job)[0][0]["kind"] == "TrainingJob"
+
+
+AS_WRITTEN = """\
+kind: PyTorchJob
+metadata: {name: a}
+spec:
+  runPolicy:
+    backoffLimit: 2
+  pytorchReplicaSpecs:
+    Master: &replica
+      replicas: 1
+      template:
+        spec:
+          hostNetwork: true
+          securityContext:
+            runAsUser: 1000
+            supplementalGroups: [5, 6]
+          containers:
+            - name: pytorch
+              image: image
+              args: ["10"]
+              ports:
+                - containerPort: 80
+              resources:
+                limits: {cpu: 2}
+    Worker: *replica
+"""
+
+
+def from_text(folder, text):
+    (folder / "jobs").write_text(text)
+    return convert_file(folder / "jobs")
+
+
+def test_quotes_around_any_number_or_truth_change_nothing(tmp_path):
+    quoted = re.sub(r"(?<!cpu: )(?<![\d\"])(\d+|true)", r'"\1"', AS_WRITTEN)
+    assert quoted.count('"') == 16
+    assert from_text(tmp_path, quoted) == from_text(tmp_path, AS_WRITTEN)
+
+
+@pytest.mark.parametrize("form", ["YAML", "JSON"])
+@pytest.mark.parametrize(
+    ("field", "right", "wrong"),
+    [
+        ("backoffLimit", "Limit: 2", "Limit: two"),
+        ("replicas", "replicas: 1", "replicas: 1.5"),
+        ("hostNetwork", "true", "perhaps"),
+        ("runAsUser", "1000", "1,000"),
+        ("containerPort", "80", "http"),
+        ("args", '"10"', "1.10"),
+        ("image", "image: image", 'image: ""'),
+        ("cpu", "cpu: 2", "cpu: two"),
+    ],
+)
+def test_a_wrong_value_is_named_with_its_line(tmp_path, form, field, right, wrong):
+    text = AS_WRITTEN.replace(right, wrong)
+    if form == "JSON":
+        text = json.dumps(yaml.safe_load(text), indent="\t")
+    with pytest.raises(CliError, match=field) as error:
+        from_text(tmp_path, text)
+    line = int(re.search(r", line (\d+): ", str(error.value))[1])
+    assert field in text.splitlines()[line - 1]
+
+
+def test_what_kubectl_lists_converts_from_a_pipe():
+    listed = json.dumps({"kind": "List", "items": [PYTORCH, MPI]})
+    printed = subprocess.check_output([PACELINE, "convert", "-"], input=listed, text=True)
+    assert [job["kind"] for job in yaml.safe_load_all(printed)] == ["TrainingJob"] * 2

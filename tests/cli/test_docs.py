@@ -4,29 +4,25 @@ import re
 import shlex
 
 import pytest
-import typer
 
-from lab import programs
-from lab.paths import BIN, ROOT
-from lab.shell import run
-from paceline_cli import jobfile
-from paceline_cli.main import app
+from lab.mpi import MPICH
+from lab.paths import ROOT
+from paceline.collectives.communicator import PIN
+from paceline.collectives.plan import Pin
 from paceline_core.api import reference
 from paceline_core.contract import control, graph, node, worker
-from tests.support import need_programs
+from tests import manual
+from tests.collectives.ranks import require
+from tests.support import free_port, public_data
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-MANUAL = "\n".join(page.read_text() for page in PAGES)
 
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_jobs_are_valid(page, tmp_path):
-    text = page.read_text()
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
-    for block in re.findall(r"```yaml\n(apiVersion: paceline.*?)```", text, re.DOTALL):
-        (tmp_path / "job.yaml").write_text(block)
-        assert jobfile.load(tmp_path / "job.yaml").spec.workers
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
 def test_the_agents_metrics_are_the_documented_ones():
@@ -41,33 +37,40 @@ def test_every_other_metric_is_documented(contract):
         for v in vars(contract).values()
         if isinstance(v, str) and re.fullmatch(r"paceline_\w+", v)
     }
-    assert names - {contract.__package__} <= set(re.findall(r"`(paceline_\w+)", MANUAL))
+    assert names - {contract.__package__} <= set(re.findall(r"`(paceline_\w+)", manual.TEXT))
 
 
 def test_the_reference_is_current():
     assert (ROOT / "docs/reference.md").read_text() == reference.render(), "run `make generate`"
 
 
-def commands(program):
-    shell = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)).replace("\\\n", " ")
-    parts = re.split(r"\n| \| | > ", shell)
-    found = [
-        shlex.split(part, comments=True)[1:] for part in parts if part.startswith(f"{program} ")
-    ]
-    assert found
-    return found
+def test_every_command_in_the_manual_belongs_to_one_tier():
+    by_tier = [command for tier in manual.TIERS for command in manual.commands(tier)]
+    assert sorted(by_tier) == sorted(manual.commands())
 
 
-def test_every_paceline_command_in_the_manual_parses():
-    for words in commands("paceline"):
-        command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
-            command, words = command.commands[words[0]], words[1:]
-        assert command.make_context("paceline", words).params
-
-
-def test_every_helm_command_in_the_manual_renders():
-    need_programs(*programs.CLIENTS)
-    for _, release, chart, *flags in commands("helm"):
-        flags = [flag for flag in flags if flag != "--reuse-values"]
-        assert run(BIN / "helm", "template", release, ROOT / chart, "--kube-version=1.34.3", *flags)
+@pytest.mark.parametrize("command", manual.commands("local"), ids=lambda command: command[:36])
+def test_a_command_that_needs_no_cluster_runs(command, tmp_path):
+    if command.startswith(PIN):
+        assert Pin.parse(shlex.split(command)[0].partition("=")[2], size=4).bucket_bytes
+        return
+    row = "\t".join(["{}", *"1" * 13, *"a" * 26]) + "\n"
+    (tmp_path / "train.txt").write_text("".join(row.format(n % 3 // 2) for n in range(60)))
+    stand_ins = {
+        "--nnodes 2 --nproc-per-node 8": "--nnodes 1 --nproc-per-node 2",
+        "HOST": f"127.0.0.1:{free_port()} --local-addr 127.0.0.1",
+        "-n 16": "-n 2",
+        "100MiB": "2MiB",
+        "bench collectives": "bench collectives --rounds=1 --sizes=4KiB",
+        "--epochs 40": "--epochs 1",
+    }
+    if "england_covid" in command:
+        stand_ins["england_covid.json"] = public_data("graphs/england_covid.json")
+    if "--trace" in command:
+        stand_ins["--trace FILE"] = f"--trace {min(public_data('gavel/traces').glob('*.trace'))}"
+        stand_ins["FILE"] = public_data("gavel/physical_cluster_throughputs.json")
+    if command.startswith("mpiexec"):
+        require(MPICH)
+    env = MPICH.env if command.startswith("mpiexec") else {}
+    printed = manual.run(command, tmp_path, stand_ins, env)
+    assert re.search("test AUC|test MAE|mean_jct_hours|bus Gbit/s", printed)

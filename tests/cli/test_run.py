@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from lab.paths import ROOT
-from paceline_cli import jobfile, local
+from paceline_cli import documents, jobfile, local
 from paceline_cli.errors import CliError
 from tests.support import training_job
 
@@ -102,6 +102,9 @@ AS_SAVED = {
     "UTF-16": EXAMPLE.encode("utf-16"),
     "other documents": f"---\nkind: ConfigMap\n---\n{EXAMPLE}\n---\n".encode(),
     "JSON with tabs": json.dumps(yaml.safe_load(EXAMPLE), indent="\t").encode(),
+    "a list from kubectl": json.dumps(
+        {"kind": "List", "items": [yaml.safe_load(EXAMPLE)]}
+    ).encode(),
     "a quoted number": EXAMPLE.replace("workers: 3", 'workers: "3"').encode(),
     "an anchor": EXAMPLE.replace("name: digits\n", "name: &n digits\n")
     .replace(": digits}", ": *n}")
@@ -134,12 +137,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
             "spec.workload.step_seconds: unknown field",
         ),
         (EXAMPLE.replace("500m", "half"), "containers[0].resources.requests.cpu: 'half' is not"),
-        (EXAMPLE.replace("v1alpha1", "v1"), "apiVersion must be"),
+        (EXAMPLE.replace("v1alpha1", "v1"), "line 3: apiVersion must be"),
         (EXAMPLE.replace("name: digits\n", "name: ../up\n"), "metadata.name"),
         (EXAMPLE.partition("spec:")[0], "spec:"),
         (EXAMPLE + BOMB, "anchors expand"),
         ("[" * 100_000, "not valid YAML"),
-        (" " * (jobfile.MAX_BYTES + 1), "larger than 3 MiB"),
+        (" " * (documents.MAX_BYTES + 1), "larger than 3 MiB"),
     ],
     ids=lambda value: value[:30],
 )

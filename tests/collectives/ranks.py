@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from bench.ranks import stop
+from tests.support import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 120
@@ -48,11 +49,6 @@ class Ranks:
             if isinstance(answer, Exception):
                 raise answer
         return answers
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def _fork(stack, env, launcher=None):

@@ -16,10 +16,11 @@ from typer.testing import CliRunner
 from lab.mpi import MPICH
 from paceline import _addresses, _launch, collectives, world
 from paceline_cli.bench import app
-from tests.collectives.ranks import forked, free_port, launch, require
+from tests.collectives.ranks import forked, launch, require
+from tests.support import free_port
 
 ALONE = dict.fromkeys(["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"])
-BENCH = [sys.executable, "-c", "from paceline_cli.bench import app; app()", "collectives"]
+BENCH = [str(Path(sys.executable).with_name("paceline")), "bench", "collectives"]
 
 
 def describe():
@@ -150,7 +151,7 @@ def test_the_bench_command_times_every_algorithm(launcher, tmp_path):
 
 def bench(*arguments):
     result = CliRunner().invoke(app, ["collectives", *arguments])
-    return result.exit_code, result.output
+    return result.exit_code, result.output + str(result.exception or "")
 
 
 @pytest.mark.parametrize("operation", ["broadcast", "reduce_scatter"])

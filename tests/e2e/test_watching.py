@@ -9,8 +9,8 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
-from lab import cluster, images
-from lab.paths import CHART, ROOT
+from lab import images
+from lab.paths import CHART, NAMESPACE, ROOT
 from lab.shape import STANDARD
 from lab.user import CLAIM, User
 from paceline_agent.collectors import Collectors
@@ -38,7 +38,7 @@ sys.exit(os.environ["PACELINE_ATTEMPT"] == "0")
 @pytest.fixture
 def recorded_gpus(lab):
     """A pod that Prometheus scrapes as it does an agent, and that the scheduler does not heed."""
-    registry, home = CollectorRegistry(), User(lab, cluster.NAMESPACE)
+    registry, home = CollectorRegistry(), User(lab, NAMESPACE)
     registry.register(Collectors({"gpu": Gpus(RecordedNvml(SAMPLE)).collect}))
     container = {
         "name": "gpus",

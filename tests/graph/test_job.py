@@ -18,8 +18,9 @@ from paceline import graph
 from paceline_core.contract import env, worker
 from paceline_core.contract import graph as names
 from tests.graph.scripts import build, generated, loss_of, same
-from tests.runtime.ranks import free_port, launch, run
+from tests.runtime.ranks import launch, run
 from tests.runtime.test_reporting import scrape, series
+from tests.support import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLE = ROOT / "examples" / "dynamic-graph"

@@ -57,6 +57,14 @@ def test_the_doctor_says_what_is_missing(command):
     assert results["Measurements"]["outcome"] == "unknown"
 
 
+def test_kubectls_options_may_stand_before_the_command(plane, space):
+    space.apply("early")
+    env = os.environ | {"KUBECONFIG": str(plane.kubeconfig)}
+    argv = [PACELINE, "-n", space.name, "--context=lab", "jobs"]
+    assert "early" in subprocess.check_output(argv, env=env, text=True)
+    assert "early" not in subprocess.check_output([*argv, "-n", "default"], env=env, text=True)
+
+
 def test_kubectl_finds_the_command_as_a_plugin():
     env = {"PATH": str(PACELINE.parent)}
     assert "doctor" in subprocess.check_output(

@@ -9,7 +9,7 @@ from lab.namespaces import Namespaces
 from lab.network import Network
 from lab.paths import ROOT
 from lab.shape import STANDARD
-from lab.shell import LabError, spawn
+from lab.shell import LabError, persist, spawn
 from tests.support import eventually
 
 
@@ -70,3 +70,10 @@ def test_an_unknown_back_end_is_refused():
     command = [sys.executable, "-m", "lab", "up"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "must be 'kind' or 'namespaces'" in done.stderr
+
+
+def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_not_for_ever(tmp_path):
+    third_time = ["sh", "-c", 'echo >> "$0"; test "$(wc -l < "$0")" -ge 3 && echo done']
+    assert persist(*third_time, tmp_path / "a") == "done\n"
+    with pytest.raises(LabError):
+        persist(*third_time, tmp_path / "b", tries=2)

@@ -4,13 +4,14 @@ import logging
 import multiprocessing
 import os
 import pickle
-import socket
 import time
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
 import pytest
+
+from tests.support import free_port
 
 DEADLINE_SECONDS = 120
 
@@ -67,12 +68,6 @@ def run(size, function, *args, **kwargs):
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
     return ranks
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _collect(processes, readers):

@@ -14,8 +14,9 @@ import torch
 
 from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome, parse_summary
-from tests.runtime.ranks import free_port, run
+from tests.runtime.ranks import run
 from tests.runtime.scripts import shuffle_shares
+from tests.support import free_port
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 DIGITS = EXAMPLES / "digits" / "train.py"

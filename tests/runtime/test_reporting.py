@@ -17,9 +17,9 @@ import paceline
 from paceline.reporting.summary import SummaryFile
 from paceline_core.contract import env, worker
 from paceline_core.contract.worker import Outcome, Summary, parse_summary
-from tests.runtime.ranks import free_port, run
+from tests.runtime.ranks import run
 from tests.runtime.scripts import Points, mlp
-from tests.support import promtool
+from tests.support import free_port, promtool
 
 
 def scrape():

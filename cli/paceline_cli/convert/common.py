@@ -2,19 +2,14 @@
 is left can be reported."""
 
 import copy
-from typing import Any
 
+from paceline_cli.convert import scalars
+from paceline_cli.convert.mistake import take_number
 from paceline_core.contract import env, gang
 from paceline_core.pods import Json
 
 _QUEUES = ("kueue.x-k8s.io/", "kai.scheduler/", "scheduling.volcano.sh/", "volcano.sh/")
 _SAME = ("backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
-
-
-def number(value: Any, field: str) -> int:
-    if isinstance(value, bool) or not str(value).isdecimal():
-        raise ValueError(f"{field} must be a whole number, not {value!r}")
-    return int(value)
 
 
 def metadata(theirs: Json, warnings: list[str]) -> Json:
@@ -31,9 +26,10 @@ def metadata(theirs: Json, warnings: list[str]) -> Json:
 
 def run_policy(spec: Json, warnings: list[str]) -> Json:
     theirs = spec.pop("runPolicy", None) or {}
-    theirs |= {key: spec.pop(key) for key in (*_SAME, "cleanPodPolicy") if key in spec}
-    ours: Json = {key: number(theirs.pop(key), key) for key in _SAME if key in theirs}
-    ours |= {key: theirs.pop(key) for key in ("cleanPodPolicy", "suspend") if key in theirs}
+    ours: Json = {}
+    for holder in (theirs, spec):  # Older versions have these beside the replicas.
+        ours |= {key: take_number(holder, key) for key in _SAME if key in holder}
+        ours |= {key: holder.pop(key) for key in ("cleanPodPolicy", "suspend") if key in holder}
     if "priorityClass" in (theirs.get("schedulingPolicy") or {}):
         warnings.append("set the priority as priorityClassName in the pod template")
     warnings += [f"runPolicy.{key} has no counterpart, and is dropped" for key in theirs]
@@ -43,6 +39,7 @@ def run_policy(spec: Json, warnings: list[str]) -> Json:
 def template(replica: Json, container: str | None, warnings: list[str]) -> tuple[Json, Json]:
     """A copy of the replica's pod template, and its trainer, which is put first."""
     made = copy.deepcopy(replica["template"])
+    scalars.retype(made)
     pod = made["spec"]
     if labelled := metadata(made.pop("metadata", None) or {}, warnings):
         made["metadata"] = {k: v for k, v in labelled.items() if k in ("labels", "annotations")}

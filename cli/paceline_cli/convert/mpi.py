@@ -1,4 +1,5 @@
-from paceline_cli.convert import common
+from paceline_cli.convert import common, scalars
+from paceline_cli.convert.mistake import MistakeError, take_number
 from paceline_core.pods import Json
 
 # How many values follow each of mpiexec's flags, where that is not one.
@@ -17,9 +18,9 @@ def convert(spec: Json, warnings: list[str]) -> Json:
     replicas = spec.pop("mpiReplicaSpecs")
     launcher = replicas["Launcher"]["template"]["spec"]["containers"][0]
     template, trainer = common.template(replicas["Worker"], None, warnings)
-    workers = common.number(replicas["Worker"].get("replicas", 1), "Worker.replicas")
+    workers = take_number(replicas["Worker"], "replicas", 1)
     workers += bool(spec.get("runLauncherAsWorker"))
-    slots = common.number(spec.pop("slotsPerWorker", 1), "slotsPerWorker")
+    slots = take_number(spec, "slotsPerWorker", 1)
     for key in _SSH:
         spec.pop(key, None)
     warnings.append(
@@ -30,12 +31,23 @@ def convert(spec: Json, warnings: list[str]) -> Json:
     for probe in ("readinessProbe", "livenessProbe", "startupProbe"):
         if trainer.pop(probe, None):
             warnings.append(f"the Worker's {probe} is dropped, as it would wait for sshd")
-    words = [str(word) for key in ("command", "args") for word in launcher.get(key) or ()]
-    if not words or words[0].rpartition("/")[2] not in ("mpirun", "mpiexec"):
-        raise ValueError("the Launcher's command must start with mpirun or mpiexec")
+    _move_command(launcher, trainer, workers * slots, warnings)
+    return {
+        "workers": workers,
+        "launcher": "mpi",
+        "processesPerWorker": slots,
+        "template": template,
+    }
+
+
+def _move_command(launcher: Json, trainer: Json, ranks: int, warnings: list[str]) -> None:
+    """What followed mpirun becomes the trainer's command, and its flags variables."""
+    scalars.retype(launcher, "V1Container")
+    words = [word for key in ("command", "args") for word in launcher.get(key) or ()]
+    if not words or words.pop(0).rpartition("/")[2] not in ("mpirun", "mpiexec"):
+        raise MistakeError(launcher, "command", "of the Launcher must start with mpirun or mpiexec")
     variables = {each["name"]: each for each in trainer.get("env", ())}
     passed = {each["name"]: each for each in launcher.get("env") or ()}
-    del words[0]
     while words[0].startswith("-"):
         flag = words.pop(0).lstrip("-")
         values = [words.pop(0) for _ in range(_ARITY.get(flag, 1))]
@@ -44,22 +56,14 @@ def convert(spec: Json, warnings: list[str]) -> Json:
         elif flag == "x":
             variables |= {name: passed[name] for name in values if name in passed}
         elif flag in ("n", "np"):
-            if values != [str(workers * slots)]:
-                warnings.append(f"-{flag} {values[0]} is dropped: all {workers * slots} slots run")
+            if values != [str(ranks)]:
+                warnings.append(f"-{flag} {values[0]} is dropped: all {ranks} slots run")
         elif (flag, *values) not in _AS_PACELINE_DOES:
             warnings.append(f"mpiexec's -{' '.join([flag, *values])} is dropped")
-    warnings += [
-        f"the Launcher's variable {n} is dropped" for n in passed.keys() - variables.keys()
-    ]
+    warnings += [f"the Launcher's variable {n} is dropped" for n in passed if n not in variables]
     trainer["command"] = words
     if variables:
         trainer["env"] = list(variables.values())
-    return {
-        "workers": workers,
-        "launcher": "mpi",
-        "processesPerWorker": slots,
-        "template": template,
-    }
 
 
 def _variable(flag: str, values: list[str]) -> Json | None:

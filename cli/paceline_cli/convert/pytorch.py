@@ -1,6 +1,7 @@
 import re
 
 from paceline_cli.convert import common
+from paceline_cli.convert.mistake import number, take_number
 from paceline_core.pods import Json
 
 _RENDEZVOUS = re.compile(
@@ -10,10 +11,7 @@ _RENDEZVOUS = re.compile(
 
 def convert(spec: Json, warnings: list[str]) -> Json:
     replicas = spec.pop("pytorchReplicaSpecs")
-    counts = {
-        role: common.number(replica.get("replicas", 1), f"{role}.replicas")
-        for role, replica in replicas.items()
-    }
+    counts = {role: take_number(replica, "replicas", 1) for role, replica in replicas.items()}
     chosen = replicas["Worker" if counts.get("Worker") else "Master"]
     if any(replica["template"] != chosen["template"] for replica in replicas.values()):
         warnings.append("the Master's template differs, and is dropped: all pods get the Worker's")
@@ -25,20 +23,18 @@ def convert(spec: Json, warnings: list[str]) -> Json:
     if each == "cpu":
         warnings.append("nprocPerNode cpu is dropped: set processesPerWorker")
     elif each not in ("auto", "gpu"):
-        ours["processesPerWorker"] = common.number(each, "nprocPerNode")
+        ours["processesPerWorker"] = number(each, spec, "nprocPerNode")
     if elastic:
         ours |= _sizes(elastic, ours["workers"], warnings)
         if "maxRestarts" in elastic:
             policy = spec["runPolicy"] = spec.get("runPolicy") or {}
-            policy.setdefault("backoffLimit", elastic.pop("maxRestarts"))
+            policy.setdefault("backoffLimit", take_number(elastic, "maxRestarts"))
         warnings += [f"elasticPolicy.{key} has no counterpart, and is dropped" for key in elastic]
     return {**ours, "template": template}
 
 
 def _sizes(elastic: Json, replicas: int, warnings: list[str]) -> Json:
-    least, most = (
-        common.number(elastic.pop(key, replicas), key) for key in ("minReplicas", "maxReplicas")
-    )
+    least, most = (take_number(elastic, key, replicas) for key in ("minReplicas", "maxReplicas"))
     if least == most:
         return {"workers": most}
     warnings.append(
@@ -50,7 +46,7 @@ def _sizes(elastic: Json, replicas: int, warnings: list[str]) -> Json:
 
 def _drop_rendezvous_flags(trainer: Json, warnings: list[str]) -> None:
     """They would override the variables from which torchrun learns the gang's real shape."""
-    words = [str(word) for word in (*trainer.get("command", ()), *trainer.get("args", ()))]
+    words = [*trainer.get("command", ()), *trainer.get("args", ())]
     launchers = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
     start = next((n + 1 for n, word in enumerate(words) if word.endswith(launchers)), None)
     if start is None or "command" not in trainer:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paceline._arguments import check_whole
 from paceline.checkpoints import format, shards
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.keeper import Keeper, read_state
@@ -48,8 +49,7 @@ def checkpoint(
     for name, value in (("every_seconds", every_seconds), ("every_steps", every_steps)):
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}")
-    if not isinstance(keep, int) or keep < 1:
-        raise ValueError(f"keep must be a whole number of at least 1, not {keep!r}")
+    check_whole("keep", keep, 1)
     if loop.keeper is not None or loop.last_epoch is not None:
         raise RuntimeError("call paceline.checkpoint once, before the loop over loader.epochs")
     folder = directory or os.environ.get(env.CHECKPOINT_DIR)

@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from paceline._arguments import check_whole
 from paceline.collectives.communicator import shared
 from paceline.embedding import inputs
 from paceline.embedding.channel import Channel
@@ -44,7 +46,7 @@ class _Options(TypedDict, total=False):
     exchange: Exchange
 
 
-class _Module(nn.Module):
+class _Module(nn.Module, ABC):
     def __init__(
         self,
         embedding_dim: int,
@@ -73,9 +75,11 @@ class _Module(nn.Module):
             exchange: How rows travel. "auto" times the others on real batches.
         """
         super().__init__()
-        _check_whole("embedding_dim", embedding_dim, 1)
-        _check_whole("fields", fields, 1, optional=True)
-        _check_whole("padding_idx", padding_idx, -(2**63), most=2**63 - 1, optional=True)
+        check_whole("embedding_dim", embedding_dim, 1)
+        if fields is not None:
+            check_whole("fields", fields, 1)
+        if padding_idx is not None:
+            check_whole("padding_idx", padding_idx, -(2**63), most=2**63 - 1)
         if not isinstance(std, int | float) or not 0 <= std < math.inf:
             raise ValueError(f"std must be a finite number that is not negative, not {std!r}")
         if ids is not None and not callable(ids):
@@ -128,8 +132,9 @@ class _Module(nn.Module):
             )
         super()._save_to_state_dict(*args, **kwargs)
 
+    @abstractmethod
     def _parse(self, *args: Any, **kwargs: Any) -> Lookup:
-        raise NotImplementedError
+        """Takes the arguments of `forward`."""
 
     def _rows_for(self, lookup: Lookup) -> tuple[Tensor, Virtual]:
         """A small table of distinct rows, and the lookup's keys in terms of it."""
@@ -285,8 +290,9 @@ def _agreed_seed(*settings: object) -> int:
 def _room(
     cache_rows: int, memory_bytes: int | None, directory: str | os.PathLike[str] | None
 ) -> Room:
-    _check_whole("cache_rows", cache_rows, 1, most=MOST_ROWS)
-    _check_whole("memory_bytes", memory_bytes, 0, optional=True)
+    check_whole("cache_rows", cache_rows, 1, most=MOST_ROWS)
+    if memory_bytes is not None:
+        check_whole("memory_bytes", memory_bytes, 0)
     folder = None if directory is None else Path(directory).absolute()
     if folder:  # It may not be needed for hours, so try it now.
         folder.mkdir(parents=True, exist_ok=True)
@@ -305,13 +311,3 @@ def _methods(exchange: Exchange, *, ahead: bool) -> list[Method]:
     if peers().size == 1:
         return ["alltoall"]
     return ["alltoall", "early", "allreduce"] if ahead else ["alltoall", "allreduce"]
-
-
-def _check_whole(
-    name: str, value: object, least: int, *, most: float = math.inf, optional: bool = False
-) -> None:
-    if value is None and optional:
-        return
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
-        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}")

@@ -5,6 +5,7 @@ Their state is kept in the row, so it is cached, written back and saved with it.
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from paceline.embedding.modules import tables_of
 from paceline.embedding.shard import Rule
 
 
-class _RowOptimiser(Optimizer):
+class _RowOptimiser(Optimizer, ABC):
     _step_supports_amp_scaling = True
     """So a GradScaler leaves unscaling to `step`, since it cannot reach the rows' gradients."""
 
@@ -63,10 +64,11 @@ class _RowOptimiser(Optimizer):
         gradient = gradient if scale == 1 else gradient / scale
         self._update(rows.split(gradient.shape[1], dim=1), gradient, group, step)
 
+    @abstractmethod
     def _update(
         self, parts: tuple[Tensor, ...], gradient: Tensor, group: dict[str, Any], step: int
     ) -> None:
-        raise NotImplementedError
+        """Change in place the rows' weights, which are the first part, and their states."""
 
 
 class SGD(_RowOptimiser):

@@ -3,7 +3,6 @@
 Epochs, checkpoints, stopping and metrics are inherited as they are.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +17,12 @@ from paceline.graph.snapshots import Group
 from paceline.graph.team import Team
 from paceline.graph.worker import Loss
 from paceline.reporting import session
-from paceline.training.indexed import IndexedSource
 from paceline.training.loop import Loop
 from paceline.training.memory import UNLIMITED, Memory
+from paceline.training.order import Indices, Order
 from paceline.training.pace import Pace
 from paceline.training.peers import Peers
-from paceline.training.source import Part
+from paceline.training.source import Part, Source
 
 
 class Batch:
@@ -68,8 +67,8 @@ class GroupPace(Pace):
         self._team = team
         self._recent: Floats = np.zeros(peers.size)
 
-    def _note_times(self, shares: Shares, table: Floats) -> None:
-        super()._note_times(shares, table)
+    def note_times(self, shares: Shares, table: Floats) -> None:
+        super().note_times(shares, table)
         self._recent = 0.9 * self._recent + shares
         parts = (self._recent / self._recent.sum()).tolist()
         self.progress.ranks = tuple(
@@ -84,30 +83,42 @@ class GroupPace(Pace):
 
 class GroupLoop(Loop):
     def __init__(self, loader: DataLoader[Any], pace: GroupPace, team: Team) -> None:
+        self._groups = _GroupSource(loader, pace, team)
         super().__init__(team.worker.model, loader, pace, weight=None, least=1)
-        self._team = team
-        self._counts: Shares = ()
-        self._source = _GroupSource(loader, pace, self._deal)
 
     @property
     def shares(self) -> Shares:
-        return self._counts
+        return self._groups.counts
 
-    def _deal(self, groups: list[int]) -> Part:
-        plan = self._team.deal(groups)
-        self._counts = tuple(map(len, plan))
-        return Part(Batch(self._team, plan[self.peers.rank], len(groups)), self._counts)
+    def open_source(self, pace: Pace, least: int) -> Source:
+        return self._groups
 
 
-class _GroupSource(IndexedSource):
+class _GroupSource:
     """Keeps the order and its place in checkpoints. Groups are in memory, so nothing is loaded."""
 
-    def __init__(
-        self, loader: DataLoader[Any], pace: Pace, deal: Callable[[list[int]], Part]
-    ) -> None:
-        super().__init__(loader, pace.peers, pace.cut, least=1)
-        self._deal = deal
+    def __init__(self, loader: DataLoader[Any], pace: Pace, team: Team) -> None:
+        self._order, self._pace, self._team = Order(loader, pace.peers), pace, team
+        self._next: Indices = []
+        self.counts: Shares = ()
+
+    def begin(self, saved: dict[str, Any] | None = None) -> None:
+        self.end()
+        self._order.begin(saved)
+
+    def has_next(self) -> bool:
+        self._next = self._next or self._order.next() or []
+        return bool(self._next)
 
     def take(self) -> Part:
-        self._feed.queue.popleft()
-        return self._deal(self._planned.popleft()[0])
+        groups, self._next = self._next, []
+        self._pace.cut(len(groups))  # Only so that it learns the size of a batch.
+        plan = self._team.deal(groups)
+        self.counts = tuple(map(len, plan))
+        return Part(Batch(self._team, plan[self._pace.peers.rank], len(groups)), self.counts)
+
+    def end(self) -> None:
+        self._next = []
+
+    def state(self) -> dict[str, Any]:
+        return self._order.state([self._next] if self._next else [])

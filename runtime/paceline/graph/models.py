@@ -11,8 +11,9 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GCNConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
+from paceline._arguments import check_whole
 from paceline.graph.model import Model, Operators
-from paceline.graph.snapshots import check_count, common_nodes
+from paceline.graph.snapshots import common_nodes
 
 State = tuple[Tensor, ...]
 
@@ -83,7 +84,7 @@ class GATLSTM(NodeRecurrent):
         self, in_channels: int, hidden_channels: int, out_channels: int, *, heads: int = 4
     ) -> None:
         super().__init__()
-        check_count("heads", heads, 1)
+        check_whole("heads", heads, 1)
         if hidden_channels % heads:
             raise ValueError(f"hidden_channels ({hidden_channels}) must be a multiple of {heads=}")
         self.attention = GATConv(in_channels, hidden_channels // heads, heads, add_self_loops=False)

@@ -3,33 +3,27 @@
 import contextlib
 import copy
 import itertools
-import os
-import socket
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from paceline import collectives
+from paceline._arguments import check_whole
 from paceline.graph import metrics
 from paceline.graph.balance.assignment import regroup
 from paceline.graph.catalogue import Catalogue
 from paceline.graph.loop import GroupLoop, GroupPace
-from paceline.graph.snapshots import check_count
 from paceline.graph.team import Team
 from paceline.graph.worker import Worker
 from paceline.reporting.log import logger
-from paceline.reporting.progress import device_name
 from paceline.training import checks, sharded
 from paceline.training.attached import attach
-from paceline.training.clock import Clock
 from paceline.training.loader import Loader
 from paceline.training.peers import peers
-from paceline.training.preparation import Model, full_batch, start_progress
-from paceline_core.contract import env
+from paceline.training.preparation import Model, full_batch, start_reporting
 
 
 def prepare(
@@ -54,19 +48,12 @@ def prepare(
         regroup_steps: Sort the groups of so many steps by size, and cut them into steps anew.
             Above 1, steps are no longer those that the loader would have made.
     """
-    checks.check_model(model)
+    _check_model(model)
     checks.check_loader(loader)
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        raise ValueError(
-            "SyncBatchNorm needs all ranks in the same layer at once, but each trains other "
-            "groups. Use LayerNorm or GraphNorm."
-        )
-    if sharded.within(model):
-        raise ValueError("a graph model cannot hold a paceline.embedding table; use nn.Embedding")
     if lanes not in (None, 1, 2):
         raise ValueError(f"lanes must be 1, 2 or None, not {lanes!r}")
-    check_count("cache_bytes", cache_bytes, 0)
-    check_count("regroup_steps", regroup_steps, 1)
+    check_whole("cache_bytes", cache_bytes, 0)
+    check_whole("regroup_steps", regroup_steps, 1)
     catalogue = Catalogue(loader.dataset)
     device = next(p.device for p in model.parameters() if p.requires_grad)
     checks.check_same_data(loader, peers())
@@ -75,7 +62,7 @@ def prepare(
         collectives.broadcast(tensor.detach())
     attach(model, "no_sync", contextlib.nullcontext)  # The mark of a prepared model.
     worker = Worker(model, catalogue, device, lanes=lanes, cache_bytes=cache_bytes)
-    clock = _start_reporting(model, device, balance)
+    clock = start_reporting(model, device, balance)
     team = Team(worker, peers(), clock, balance=balance)
     metrics.collector().follow(team)
     pace = GroupPace(peers(), team)
@@ -90,6 +77,17 @@ def prepare(
             "by their cost" if balance else "in equal counts",
         )
     return model, Loader(GroupLoop(_own_loader(loader, catalogue, regroup_steps), pace, team))
+
+
+def _check_model(model: nn.Module) -> None:
+    checks.check_model(model)
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise ValueError(
+            "SyncBatchNorm needs all ranks in the same layer at once, but each trains other "
+            "groups. Use LayerNorm or GraphNorm."
+        )
+    if sharded.within(model):
+        raise ValueError("a graph model cannot hold a paceline.embedding table; use nn.Embedding")
 
 
 def _check_same_setup(model: nn.Module, catalogue: Catalogue, **options: bool) -> None:
@@ -108,14 +106,6 @@ def _check_same_setup(model: nn.Module, catalogue: Catalogue, **options: bool) -
                 f"ranks 0 and {rank} differ in their {name}. Give every rank the same, and seed "
                 "whatever generates or splits the data."
             )
-
-
-def _start_reporting(model: nn.Module, device: torch.device, balance: bool) -> Clock:
-    pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
-    members = peers().gather((pod, device_name(device), device.type == "cuda"))
-    progress = start_progress(model, balance)
-    progress.devices = {rank: name for rank, (at, name, _) in enumerate(members) if at == pod}
-    return Clock(device, lagged=any(cuda for _, _, cuda in members))
 
 
 def _own_loader(loader: DataLoader[Any], catalogue: Catalogue, steps: int) -> DataLoader[Any]:

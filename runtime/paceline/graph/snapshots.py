@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from paceline._arguments import check_whole
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -35,7 +37,7 @@ def groups(
         stride: How far each window lies beyond the one before.
     """
     for name, value, least in ("window", window, 1), ("horizon", horizon, 0), ("stride", stride, 1):
-        check_count(name, value, least)
+        check_whole(name, value, least)
     if isinstance(snapshots, Data | str):
         raise TypeError("snapshots must be a list of Data objects. For a file, call graph.read.")
     sequence = _complete(list(snapshots))
@@ -68,11 +70,6 @@ def common_nodes(first: Data, second: Data) -> tuple[Tensor, Tensor]:
 
 def moved(snapshot: Data, device: torch.device | str) -> Data:
     return copy.copy(snapshot).to(device)  # `Data.to` works in place.
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def _complete(snapshots: list[Data]) -> list[Data]:

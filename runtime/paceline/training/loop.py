@@ -60,8 +60,7 @@ class Loop:
         self.last_epoch: int | None = None
         """Set while the script is inside `epochs`."""
         self._pace, self._weigh = pace, weight
-        source = open_source(loader, pace.peers, pace.cut, least=least)
-        self._source: Source = sharded.supplied(model, source, self.gradient_weight, pace.clock)
+        self._source = self.open_source(pace, least)
         self._saved: dict[str, Any] | None = None
         self._request = Request.NONE
         self._steps_run = self._passes = 0
@@ -71,6 +70,11 @@ class Loop:
     @property
     def shares(self) -> Shares:
         return self._pace.balancer.shares if self._pace.balancer else ()
+
+    def open_source(self, pace: Pace, least: int) -> Source:
+        """Collective. Where the batches come from. A subclass may have another kind."""
+        source = open_source(self.loader, pace.peers, pace.cut, least=least)
+        return sharded.supplied(self.model, source, self.gradient_weight, pace.clock)
 
     def epochs(self, count: int) -> Iterator[int]:
         self.last_epoch = count

@@ -146,7 +146,7 @@ class Pace:
             )
         self._note_job(table)
         if self._timing is not None:
-            self._note_times(self._timing.shares, table)
+            self.note_times(self._timing.shares, table)
         return Request(int(np.bitwise_or.reduce(table[:, _Column.REQUEST].astype(np.int64))))
 
     def _note_job(self, table: Floats) -> None:
@@ -155,7 +155,8 @@ class Pace:
         if self.peers.rank and table[0, _Column.SAVED_STEP] >= 0:
             self.progress.saved_step = int(table[0, _Column.SAVED_STEP])
 
-    def _note_times(self, shares: Shares, table: Floats) -> None:
+    def note_times(self, shares: Shares, table: Floats) -> None:
+        """Learn from the ranks' times for a step with these shares, and report them."""
         balancer = self.balancer
         assert balancer is not None
         compute, exchange = table[:, _Column.COMPUTE], table[:, _Column.EXCHANGE]

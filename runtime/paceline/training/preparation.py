@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import weakref
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from paceline import world
+from paceline._arguments import check_whole
 from paceline.reporting import session
 from paceline.reporting.log import logger
-from paceline.reporting.progress import Progress, device_name, gradient_bytes
+from paceline.reporting.progress import device_name, gradient_bytes
 from paceline.training import batch_norm, checks
 from paceline.training.attached import attach
 from paceline.training.clock import Clock
@@ -29,14 +29,6 @@ from paceline_core.contract import env
 Model = TypeVar("Model", bound=nn.Module)
 
 _latest: weakref.ref[Loop] | None = None
-
-
-@dataclass(frozen=True)
-class _Member:
-    pod: tuple[str, str | None]
-    device: str
-    gpu_bytes: int | None
-    limit: int
 
 
 def prepare(
@@ -66,8 +58,8 @@ def prepare(
     global _latest
     checks.check_model(model)
     checks.check_loader(loader)
-    if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
-        raise ValueError(f"max_samples must be a positive whole number, not {max_samples!r}")
+    if max_samples is not None:
+        check_whole("max_samples", max_samples, 1)
     checks.check_same_data(loader, peers())
     norms = batch_norm.layers(model) if peers().size > 1 else []
     balance = balance and not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
@@ -111,34 +103,30 @@ def split(loader: DataLoader[Any]) -> SplitLoader:
 def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> Pace:
     device = next(p.device for p in model.parameters() if p.requires_grad)
     memory = Memory(device, sharers=world.current().local_size)
-    me = _Member(
-        pod=(socket.gethostname(), os.environ.get(env.METRICS_PORT)),
-        device=device_name(device),
-        gpu_bytes=memory.capacity() if device.type == "cuda" else None,
-        limit=limit,
-    )
-    members = peers().gather(me)
-    progress = start_progress(model, balance)
-    progress.devices = {rank: m.device for rank, m in enumerate(members) if m.pod == me.pod}
+    gpu_bytes = memory.capacity() if device.type == "cuda" else None
     # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
-    gibibytes = [round((member.gpu_bytes or 0) / 2**30) for member in members]
+    gibibytes, limits = zip(*peers().gather((round((gpu_bytes or 0) / 2**30), limit)), strict=True)
     return Pace(
         peers(),
-        Clock(device, lagged=any(member.gpu_bytes for member in members)),
+        start_reporting(model, device, balance),
         memory,
-        progress,
-        limits=[member.limit for member in members],
-        start_weights=gibibytes if balance and all(gibibytes) else [1] * len(members),
+        session.current(),
+        limits=limits,
+        start_weights=gibibytes if balance and all(gibibytes) else [1] * len(limits),
         least=least,
         follow_speed=balance,
     )
 
 
-def start_progress(model: nn.Module, balance: bool) -> Progress:
+def start_reporting(model: nn.Module, device: torch.device, balance: bool) -> Clock:
+    """Collective. Begin the progress record afresh, and give the clock that will feed it."""
+    pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
+    members = peers().gather((pod, device_name(device), device.type == "cuda"))
     progress = session.current()
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
-    return progress
+    progress.devices = {rank: name for rank, (at, name, _) in enumerate(members) if at == pod}
+    return Clock(device, lagged=any(cuda for _, _, cuda in members))
 
 
 def full_batch(loader: DataLoader[Any]) -> int | None:
