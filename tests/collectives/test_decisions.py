@@ -2,12 +2,13 @@
 
 import math
 import random
-from itertools import combinations, pairwise
+from itertools import accumulate, combinations, pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.collectives.buckets import cut_from_the_end
 from paceline.collectives.cost import CostModel
 from paceline.collectives.links import Links, fair_shares, pairings
 from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY, MIB, Pin, Plan
@@ -251,3 +252,11 @@ def test_a_logged_plan_reads_back_the_same(data, algorithm, size, bits):
 def test_a_bad_pin_names_its_fault(text, cause):
     with pytest.raises(ValueError, match=cause):
         Pin.parse(text, 3)
+
+
+@examples
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=20), st.integers(1, 400))
+def test_only_the_bucket_that_travels_last_may_be_small(sizes, least):
+    buckets = cut_from_the_end(sizes, least)
+    assert set(accumulate(buckets)) <= set(accumulate(sizes)) and sum(buckets) == sum(sizes)
+    assert all(least <= nbytes < least + max(sizes) for nbytes in buckets[1:])

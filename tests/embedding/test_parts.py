@@ -176,3 +176,11 @@ def test_the_fastest_exchange_wins_and_a_change_is_followed(best, lag):
             if len(under_way) > lag and (method := under_way.popleft()) and chooser.racing:
                 chooser.record(method, 0.01 if method == fastest else 0.011)
         assert (chooser.racing, chooser.pick()) == (False, fastest)
+
+
+@quick
+@given(st.lists(st.integers(0, 40) | st.integers(0, 2**64 - 1), max_size=40))
+def test_hashes_are_sorted_even_if_they_differ_only_in_their_low_bits(values):
+    hashes = np.array(values, dtype=np.uint64)
+    order = keys._ascending(hashes)
+    assert sorted(order) == list(range(len(values))) and hashes[order].tolist() == sorted(values)

@@ -5,6 +5,7 @@ up to the size that timing whole backward passes shows to be best.
 """
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 
 from paceline.collectives.communicator import Communicator
@@ -12,6 +13,20 @@ from paceline.collectives.plan import MIB
 from paceline.collectives.tuner import LARGE_BYTES, Trials
 
 _LARGEST = 256 * MIB
+
+
+def cut_from_the_end(sizes: Sequence[int], least: int) -> list[int]:
+    """The bytes of each bucket, for parameters of these sizes in the model's order.
+
+    Backward reaches the last parameters first. Filling from that end leaves the remainder in the
+    bucket that travels last, which is the one that nothing can hide.
+    """
+    buckets = [0]
+    for size in reversed(sizes):
+        if buckets[-1] >= least:
+            buckets.append(0)
+        buckets[-1] += size
+    return buckets[::-1]
 
 
 class BucketTuner:

@@ -1,5 +1,6 @@
 """The DDP communication hook."""
 
+import inspect
 import logging
 import math
 from collections import deque
@@ -14,12 +15,15 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline.collectives import communicator
-from paceline.collectives.buckets import BucketTuner
+from paceline.collectives.buckets import BucketTuner, cut_from_the_end
 from paceline.collectives.execute import Staging
 from paceline.collectives.plan import MIB, format_bytes
 from paceline.collectives.transports.base import Stopwatch
+from paceline.collectives.tuner import LARGE_BYTES
 
 log = logging.getLogger("paceline.collectives")
+
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,9 @@ class GradientExchange:
 
     def ddp_options(self) -> dict[str, Any]:
         """Keyword arguments with which to construct DDP."""
-        return {"bucket_cap_mb": self._buckets.ddp_size // MIB, "gradient_as_bucket_view": True}
+        # torch.compile refuses less than 1 MiB.
+        cap = max(self._buckets.ddp_size // MIB, 1)
+        return {"bucket_cap_mb": cap, "gradient_as_bucket_view": True}
 
     def hook(self, bucket: GradBucket) -> Future[Tensor]:
         """Pass every bucket. A future may not complete until the step's last one has come."""
@@ -161,11 +167,26 @@ def _future(device: torch.device) -> Future[list[Tensor]]:
     return Future(devices=[device] if device.type == "cuda" else None)
 
 
+def wrap(
+    module: torch.nn.Module, exchange: GradientExchange, *, find_unused_parameters: bool
+) -> DistributedDataParallel:
+    """DDP with the buckets that suit `exchange`, and no hook yet."""
+    options = exchange.ddp_options()
+    # DDP sorts its buckets by the order of backward only if it does not look for unused parameters.
+    if find_unused_parameters and "bucket_cap_mb_list" in _DDP_OPTIONS:
+        sizes = [p.numel() * p.itemsize for p in module.parameters() if p.requires_grad]
+        buckets = cut_from_the_end(sizes, exchange._buckets.ddp_size)
+        options["bucket_cap_mb_list"] = [nbytes / MIB for nbytes in buckets]
+    ddp = DistributedDataParallel(module, find_unused_parameters=find_unused_parameters, **options)
+    ddp.bucket_bytes_cap = options["bucket_cap_mb"] * MIB  # Where torch.compile cuts its graph.
+    return ddp
+
+
 def _ddp_bucket_bytes(model: torch.nn.Module, total: int) -> int:
     if not isinstance(model, DistributedDataParallel):
         # Small enough to leave a choice, yet a large model makes only a few dozen hook calls.
-        # torch.compile refuses less than 1 MiB.
-        return min(max(1 << (total // 32).bit_length(), MIB), 16 * MIB)
+        least = min(max(1 << (total // 8).bit_length(), LARGE_BYTES), MIB)
+        return min(max(1 << (total // 32).bit_length(), least), 16 * MIB)
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise ValueError(
             "skip_all_reduce_unused_params hides buckets from the hook; build DDP without it"

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -29,13 +30,23 @@ def sum_rows(rows: Tensor, virtual: Virtual) -> Tensor:
     return F.embedding_bag(order, rows.contiguous(), starts, mode="sum")
 
 
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
+def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # NumPy asks for huge pages, which suit reads that jump about.
+        return torch.from_numpy(np.empty(shape, numpy_type(dtype)))
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 class DeviceRows:
     """Training works on its own stream. `read` and `write` use another, from any thread."""
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
         # Made during a first evaluation under inference_mode, it must still be trainable.
         with torch.inference_mode(False):
-            self._data = torch.empty((rows, width), dtype=dtype, device=device)
+            self._data = _empty((rows, width), dtype, device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._used: torch.cuda.Event | None = None
         self._mark_used()

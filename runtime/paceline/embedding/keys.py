@@ -62,7 +62,7 @@ class Virtual:
 
     @classmethod
     def of(cls, keys: Ints) -> "Virtual":
-        order = np.argsort(mix(keys))
+        order = _ascending(mix(keys))
         ordered = keys[order]
         first = np.ones(len(keys), dtype=np.bool_)
         np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
@@ -84,3 +84,13 @@ class Virtual:
         """How many of `distinct` each rank owns."""
         counts: list[int] = np.bincount(owners(self.distinct, ranks), minlength=ranks).tolist()
         return counts
+
+
+def _ascending(hashes: NDArray[np.uint64]) -> Ints:
+    """`argsort`. A plain sort is much quicker, so each place rides in its hash's low bits."""
+    low = np.uint64((1 << len(hashes).bit_length()) - 1)
+    packed = np.sort(hashes & ~low | np.arange(len(hashes), dtype=np.uint64))
+    order = (packed & low).view(np.int64)
+    ordered = hashes[order]
+    # Hashes that differ only in those bits are rare, but may have come out of order.
+    return order if (ordered[1:] >= ordered[:-1]).all() else np.argsort(hashes)

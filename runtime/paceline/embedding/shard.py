@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paceline.embedding.cache import Admission, Cache
-from paceline.embedding.device import DeviceRows
+from paceline.embedding.device import DeviceRows, numpy_type
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import Ints, Mask, Rows, first_values
 from paceline.embedding.store import Allowance, Store
@@ -69,7 +69,7 @@ class Shard:
     def __init__(self, layout: Layout, room: Room, counts: TableProgress) -> None:
         self.layout, self.capacity, self.counts = layout, room.cache_rows, counts
         self._device = DeviceRows(room.cache_rows, layout.width, layout.dtype, layout.device)
-        self.dtype = torch.empty(0, dtype=layout.dtype, device="cpu").numpy().dtype
+        self.dtype = numpy_type(layout.dtype)
         self._store = Store(layout.width, self.dtype, room.allowance, room.directory)
         self._index, self._cache = Index(), Cache(room.cache_rows)
         self._moving = threading.Lock()

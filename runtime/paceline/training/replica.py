@@ -21,7 +21,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from paceline.collectives import GradientExchange
+from paceline.collectives.gradients import GradientExchange, wrap
 from paceline.reporting import session
 from paceline.training.attached import attach
 from paceline.training.clock import Clock
@@ -46,11 +46,7 @@ class Replica:
         self._watching = False
         self._inner = _Inner(model, anchored=find_unused_parameters)
         self._exchange = GradientExchange(model, wire_dtype=wire_dtype)
-        self._ddp = DistributedDataParallel(
-            self._inner,
-            find_unused_parameters=find_unused_parameters,
-            **self._exchange.ddp_options(),
-        )
+        self._ddp = wrap(self._inner, self._exchange, find_unused_parameters=find_unused_parameters)
         # With no collective in `forward`, one rank can evaluate alone.
         self._ddp.broadcast_buffers = False
         self._ddp.register_comm_hook(self, Replica._sum)
