@@ -1,5 +1,7 @@
 # `make demo` and `make test` need only Python 3.11 or later, make and git.
 PYTHON ?= python3
+# The tests start hundreds of processes, and each would compile the project afresh.
+unexport PYTHONDONTWRITEBYTECODE
 VENV := .venv
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check

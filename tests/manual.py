@@ -17,7 +17,7 @@ TIERS = {
     "plane": r"helm |paceline (convert|submit train)",
     "lab": r"paceline (doctor|submit examples|top|explain|logs)|kubectl (wait|logs)",
     # test_install.py installs the package and runs that job. The lab builds the same two images.
-    "elsewhere": r"python3 -m venv|pip install|paceline run examples/digits|docker |REGISTRY=",
+    "elsewhere": r"pip install|paceline run examples/digits|docker |REGISTRY=",
     # These are the tests, or need a Grafana.
     "nowhere": r"make |kubectl port-forward",
 }

@@ -24,12 +24,15 @@ PAIRS = list(combinations(NODES, 2))
 
 
 def calibrate(width: int) -> int:
-    """The global batch that takes one core of this machine the wanted time."""
+    """The global batch that takes one core of this machine the wanted time.
+
+    A shared host has spells of some seconds in which it is much faster, so the last look is long.
+    """
     torch.set_num_threads(1)
     batch = 256
-    for _ in range(4):
+    for steps in (6, 6, 80):
         run, seconds = worker.training("alone", width, batch), []
-        for _ in range(6):
+        for _ in range(steps):
             began = time.perf_counter()
             next(run)
             seconds.append(time.perf_counter() - began)

@@ -9,6 +9,8 @@ from paceline_scheduler.profile import Survey
 from paceline_scheduler.ratings import CPU
 from paceline_scheduler.records import Gang
 
+BACKWARD = 2 / 3
+"""Of a step's compute. Only this part can hide an exchange."""
 _BETWEEN_PROCESSES = 2e9
 # A node whose memory is spoken for beyond what its pods requested will swap, or kill something.
 _SHORT_OF_MEMORY = 0.5
@@ -82,9 +84,9 @@ class CostModel:
                 lowest, slowest = rate, host.node.name
         speed = total if self.gang.workload.balanced else lowest * sum(workers.values())
         exchange, narrowest = self.exchange(workers)
-        return Prediction(
-            1 / speed, exchange * self.gang.workload.exchange_factor, slowest, narrowest
-        )
+        # An exchange that was hidden on a fast link does not stay hidden on any slower one.
+        shown = max(exchange * self.gang.workload.exchange_factor, exchange - BACKWARD / speed)
+        return Prediction(1 / speed, shown, slowest, narrowest)
 
     def exchange(self, workers: Mapping[Host, int]) -> tuple[float, str]:
         """A ring within each node, and one between nodes. Without the workload's own factor."""

@@ -1,11 +1,12 @@
 """Turns what a run reported into knowledge that carries over to other nodes."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median_low
 
-from paceline_scheduler.cost import CostModel
+from paceline_scheduler.cost import BACKWARD, CostModel
 from paceline_scheduler.ledger import Host, Ledger
 from paceline_scheduler.records import Gang
 from paceline_scheduler.workload import Workload
@@ -13,6 +14,7 @@ from paceline_scheduler.workload import Workload
 # Reports come from users' code. These bounds keep a wild one from overflowing a prediction.
 _SECONDS = (1e-6, 1e7)
 _FACTOR = (0.1, 10.0)
+_LEAST_SENT = 1 / 16
 _MAX_MODELS = 16
 
 
@@ -54,14 +56,8 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: Report) -> W
     workers = Counter(hosts)
     model = CostModel(replace(gang, workload=known), ledger.survey)
     if seconds := _from_speeds(model, hosts, workers, report):
-        known = _with_seconds(known, seconds)
-        model = CostModel(replace(gang, workload=known), ledger.survey)
-        exchange = model.exchange(workers)[0]
-        # Within one node the exchange is too small a part of a step to calibrate anything.
-        if len(workers) > 1 and exchange:
-            exposed = report.step_seconds - model.predict(workers).compute
-            known = replace(known, exchange_factor=_clamp(exposed / exchange, _FACTOR))
-        return known
+        gang = replace(gang, workload=_with_seconds(known, seconds))
+        return _with_exchange(ledger, gang, workers, report.step_seconds)
     # Only the whole step is known: what the exchange does not explain is compute.
     predicted = model.predict(workers)
     compute = max(report.step_seconds - predicted.exchange, report.step_seconds / 5)
@@ -70,6 +66,27 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: Report) -> W
     return _with_seconds(
         known, {n: model.seconds_on(n) * compute / predicted.compute for n in names}
     )
+
+
+def _with_exchange(
+    ledger: Ledger, gang: Gang, workers: Mapping[Host, int], step_seconds: float
+) -> Workload:
+    """What compute does not explain of a step is the exchange."""
+    known, model = gang.workload, CostModel(gang, ledger.survey)
+    exchange, compute = model.exchange(workers)[0], model.predict(workers).compute
+    # Within one node the exchange is too small a part of a step to calibrate anything.
+    if len(workers) == 1 or not exchange:
+        return known
+    shown = max(step_seconds - compute, 0)
+    if (sent := (shown + BACKWARD * compute) / exchange) < 1:
+        # Quicker than the links allow, so it sends less: it accumulates, or narrows the gradients.
+        # In halves, so that noise does not keep changing what is stored.
+        part = 2.0 ** math.floor(math.log2(max(sent, _LEAST_SENT)))
+        known, exchange = (
+            replace(known, gradient_bytes=known.exchanged_bytes * part),
+            exchange * part,
+        )
+    return replace(known, exchange_factor=_clamp(shown / exchange, _FACTOR))
 
 
 def _from_speeds(

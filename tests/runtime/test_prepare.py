@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import mmap
 import os
 import time
 
@@ -266,7 +267,7 @@ def test_room_errs_low_but_never_below_what_has_run():
     assert room(samples=10, resting=400, peak=400, capacity=1000) == UNLIMITED
 
 
-def room_in_a_container(folder, name):
+def room_in_a_container(folder, name, mapped=None):
     """Each sample takes 10 MB, and the limit leaves about 1,000 MB."""
     with open("/proc/self/statm") as file:  # noqa: PTH123
         resting = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -274,6 +275,11 @@ def room_in_a_container(folder, name):
     (folder / name).write_text(f"{int(2 * (resting + 1e9) / 0.9)}\n")
     memory = Memory(torch.device("cpu"), sharers=2, cgroup=folder)
     memory.before_training()
+    if mapped:
+        (folder / "rows").write_bytes(bytes(1 << 20) * 300)
+        with (folder / "rows").open("r+b") as file:
+            rows = mmap.mmap(file.fileno() if mapped == "file" else -1, 300 << 20)
+        torch.frombuffer(rows, dtype=torch.uint8).fill_(1)
     torch.ones(200_000_000, dtype=torch.uint8)
     return memory.after_step(20)
 
@@ -282,6 +288,13 @@ def room_in_a_container(folder, name):
 @pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
 def test_a_containers_limit_bounds_the_room(tmp_path, name):
     assert 70 <= run(1, room_in_a_container, tmp_path, name)[0].value <= 102
+
+
+@pytest.mark.skipif(os.uname().sysname != "Linux", reason="needs /proc")
+@pytest.mark.parametrize("mapped", ["file", "shared"])
+def test_a_growing_table_is_not_taken_for_memory_that_samples_need(tmp_path, mapped):
+    """Counted with the samples, it would leave room for 39."""
+    assert 50 <= run(1, room_in_a_container, tmp_path, "memory.max", mapped)[0].value <= 102
 
 
 @pytest.mark.parametrize("text", ["max\n", f"{2**63 - 4096}\n"])

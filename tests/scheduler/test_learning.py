@@ -37,6 +37,28 @@ def test_one_run_predicts_other_nodes():
     assert predicted(known, "fast", "slow") == pytest.approx(0.6 + 0.2)
 
 
+def balanced_run(exposed, gradient_bytes):
+    """0.5 s of compute on fast and medium, or on medium and far."""
+    speeds = {0: 160, 1: 80}
+    fields = {"global_batch": 120, "balanced": True, "speeds": speeds}
+    return Report(step_seconds=0.5 + exposed, gradient_bytes=gradient_bytes, **fields)
+
+
+@given(st.floats(0, 0.5), st.floats(0.01, 0.3))
+def test_what_backward_hid_on_a_fast_link_shows_on_a_slow_one(exposed, wire_seconds):
+    report = balanced_run(exposed, GIGABIT * wire_seconds)
+    known = learn(ledger_of(LAB), gang_of(gpus=0), ["fast", "medium"], report)
+    assert predicted(known, "medium", "far") > 10 * wire_seconds
+
+
+@given(st.floats(0.5, 4))
+def test_a_job_that_sends_less_than_its_gradients_is_believed(exposed):
+    """As with accumulation: the whole gradients would take 5 s a step."""
+    report = balanced_run(exposed, GIGABIT / 2)
+    known = learn(ledger_of(LAB), gang_of(gpus=0), ["medium", "far"], report)
+    assert predicted(known, "medium", "far") == pytest.approx(0.5 + exposed, rel=0.01)
+
+
 def test_a_script_that_reports_only_its_steps_is_learned_too():
     report = Report(step_seconds=1.0, gradient_bytes=0)
     known = learn(ledger_of(LAB), gang_of(gpus=0), ["fast", "medium"], report)

@@ -2,6 +2,7 @@
 
 import resource
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,12 @@ USABLE = 0.9
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
+
+
+class _Resident(NamedTuple):
+    private: int
+    files: int
+    shared: int
 
 
 def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:
@@ -32,6 +39,7 @@ class Memory:
         self._largest = 0
         self._peak = 0
         self._resting = 0
+        self._before = _Resident(0, 0, 0)
         self._room = UNLIMITED
         limit = cgroup_limit(cgroup)
         self._host_capacity = limit and limit // sharers
@@ -47,8 +55,8 @@ class Memory:
         if self._device.type == "cuda":
             self._resting = torch.cuda.memory_allocated(self._device)
         elif self._host_capacity:
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            self._resting = pages * resource.getpagesize()
+            self._before = _resident()
+            self._resting = sum(self._before)
 
     def after_step(self, samples: int) -> int:
         """The room, given that a step of so many samples has just run.
@@ -62,10 +70,24 @@ class Memory:
         if peak > self._peak or samples > self._largest:
             self._peak, self._largest = max(peak, self._peak), max(samples, self._largest)
             if capacity := self.capacity():
-                self._room = room(
-                    samples=self._largest, resting=self._resting, peak=self._peak, capacity=capacity
-                )
+                self._room = self._room_in(capacity)
         return self._room
+
+    def _room_in(self, capacity: int) -> int:
+        resting, peak = self._resting, self._peak
+        if self._device.type != "cuda":
+            # Neither grows with the share: an embedding table's rows, which are in shared memory,
+            # and mapped files, whose pages the kernel takes back when it needs them.
+            now = _resident()
+            resting += max(now.shared - self._before.shared, 0)
+            peak -= max(now.files - self._before.files, 0)
+        return room(samples=self._largest, resting=resting, peak=peak, capacity=capacity)
+
+
+def _resident() -> _Resident:
+    rows = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
+    sizes = {row[0]: int(row[1]) * 1024 for row in rows if row[0].startswith("Rss")}
+    return _Resident(*(sizes.get(name, 0) for name in ("RssAnon:", "RssFile:", "RssShmem:")))
 
 
 def cgroup_limit(root: Path = _CGROUP) -> int | None:
