@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +14,7 @@ from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
 from paceline_core.times import parse_time
 
-_LEASE_SECONDS = 60
+_LEASE_SECONDS, _SETTLING_SECONDS = 60, 150
 Check = Callable[[Cluster], Awaitable[str | None]]
 """Returns what to fix."""
 
@@ -25,6 +26,10 @@ class Result:
     advice: str = ""
 
 
+class _TooSoonError(Exception):
+    pass
+
+
 async def examine(cluster: Cluster) -> list[Result]:
     version = (await cluster.kube.get("/version"))["gitVersion"]
     recent = tuple(map(int, version.lstrip("v").split(".")[:2])) >= (1, 30)
@@ -33,7 +38,7 @@ async def examine(cluster: Cluster) -> list[Result]:
     for title, check in _CHECKS.items():
         try:
             fix = await check(cluster)
-        except (ApiError, PrometheusError) as error:
+        except (ApiError, PrometheusError, _TooSoonError) as error:
             results.append(Result(title, "unknown", str(error)))
         else:
             results.append(Result(title, "failed" if fix else "ok", fix or ""))
@@ -48,8 +53,7 @@ async def _crd(cluster: Cluster) -> str | None:
 
 def _service(part: str, *leases: str) -> Check:
     async def check(cluster: Cluster) -> str | None:
-        selector = f"app.kubernetes.io/name=paceline,app.kubernetes.io/component={part}"
-        pods = await cluster.items(path("pods", cluster.home), labelSelector=selector)
+        pods = await _pods_of(cluster, part)
         look = f"kubectl -n {cluster.home}"
         if not pods:
             return (
@@ -71,6 +75,13 @@ def _service(part: str, *leases: str) -> Check:
     return check
 
 
+async def _pods_of(cluster: Cluster, part: str) -> list[Json]:
+    """Without those that are on their way out."""
+    selector = f"app.kubernetes.io/name=paceline,app.kubernetes.io/component={part}"
+    pods = await cluster.items(path("pods", cluster.home), labelSelector=selector)
+    return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+
 def _trouble(pod: Json) -> str | None:
     status = pod["status"]
     for container in status.get("containerStatuses", ()):
@@ -79,10 +90,22 @@ def _trouble(pod: Json) -> str | None:
     ready = any(
         c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())
     )
-    return None if ready or "deletionTimestamp" in pod["metadata"] else "a pod is not ready"
+    return None if ready else "a pod is not ready"
 
 
 async def _measurements(cluster: Cluster) -> str | None:
+    """What is missing just after an install is no fault."""
+    agents = await _pods_of(cluster, "agent")
+    newest = max((parse_time(pod["metadata"]["creationTimestamp"]) for pod in agents), default=0)
+    if time.time() - newest > _SETTLING_SECONDS:
+        return await _gaps(cluster)
+    with suppress(PrometheusError):
+        if await _gaps(cluster) is None:
+            return None
+    raise _TooSoonError("the agents are taking their first measurements; try again in a minute")
+
+
+async def _gaps(cluster: Cluster) -> str | None:
     measured = {node.name: node for node in await readings.nodes(cluster)}
     nodes = await cluster.items(path("nodes"))
     if not measured:

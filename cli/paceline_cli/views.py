@@ -24,7 +24,7 @@ def jobs(found: Sequence[Json]) -> Table:
             metadata["name"],
             status.get("state", "Pending"),
             f"{status.get('active', 0)}/{job['spec']['workers']}",
-            progress.get("done", "-"),
+            progress.get("done") or _step(progress) or "-",
             duration(progress.get("secondsLeft")),
             str(status.get("attempt", {}).get("number", 0)),
             duration(time.time() - parse_time(metadata["creationTimestamp"])),
@@ -33,7 +33,9 @@ def jobs(found: Sequence[Json]) -> Table:
 
 
 def nodes(found: Iterable[Node]) -> Table:
-    table = _table("NODE", "CORES", "BUSY", "GFLOP/S", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS")
+    table = _table(
+        "NODE", "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS"
+    )
     for node in found:
         _add(
             table,
@@ -58,7 +60,7 @@ def top(job: Json, ranks: Sequence[Rank]) -> RenderableType:
     ]
     if total := progress.get("totalSteps"):
         cells.append(ProgressBar(total, progress["step"], width=24))
-        cells.append(Text(f"step {progress['step']} of {total}"))
+    cells.append(Text(_step(progress)))
     if "secondsLeft" in progress:
         cells.append(Text(f"{duration(progress['secondsLeft'])} left"))
     heading.add_row(*cells)
@@ -76,6 +78,12 @@ def duration(seconds: float | None) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size:.0f}{unit}"
     return f"{max(0, seconds):.0f}s"
+
+
+def _step(progress: Json) -> str:
+    """The total is known only if the script loops over `loader.epochs`, or reports it."""
+    total = f" of {progress['totalSteps']}" if progress.get("totalSteps") else ""
+    return f"step {progress['step']}{total}" if "step" in progress else ""
 
 
 def _table(*columns: str) -> Table:

@@ -57,6 +57,19 @@ def test_the_doctor_says_what_is_missing(command):
     assert results["Measurements"]["outcome"] == "unknown"
 
 
+def test_the_doctor_neither_trusts_pods_that_are_leaving_nor_blames_new_ones(command, space):
+    node = space.node("a")
+    for part in ("operator", "agent"):
+        labels = {"app.kubernetes.io/name": "paceline", "app.kubernetes.io/component": part}
+        spec = {"nodeName": node, "containers": [{"name": part, "image": "image"}]}
+        space.api.create("pods", {"metadata": {"name": part, "labels": labels}, "spec": spec})
+    space.api.delete("pods/operator")
+    printed = command("doctor", "-ojson", code=1, PACELINE_NAMESPACE=space.name)
+    results = {each["check"]: each for each in json.loads(printed)}
+    assert "there are no pods" in results["Operator"]["advice"]
+    assert "first measurements" in results["Measurements"]["advice"]
+
+
 def test_kubectls_options_may_stand_before_the_command(plane, space):
     space.apply("early")
     env = os.environ | {"KUBECONFIG": str(plane.kubeconfig)}

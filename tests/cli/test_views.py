@@ -1,0 +1,21 @@
+import pytest
+
+from paceline_cli import output, views
+
+
+@pytest.mark.parametrize(
+    ("progress", "listed", "shown"),
+    [
+        ({}, "-", "Running"),
+        ({"step": 7}, "step 7", "step 7"),
+        ({"step": 7, "totalSteps": 10, "done": "70%"}, "70%", "step 7 of 10"),
+    ],
+)
+def test_progress_shows_as_far_as_it_is_known(capsys, progress, listed, shown):
+    metadata = {"namespace": "n", "name": "[red]", "creationTimestamp": "2026-01-01T00:00:00Z"}
+    status = {"state": "Running", "progress": progress}
+    job = {"metadata": metadata, "spec": {"workers": 2}, "status": status}
+    output.show(views.jobs([job]))
+    assert f"[red] Running 0/2 {listed} " in " ".join(capsys.readouterr().out.split())
+    output.show(views.top(job, []))
+    assert capsys.readouterr().out.rstrip().endswith(shown)
