@@ -5,10 +5,10 @@ import os
 import subprocess
 
 import pytest
-import yaml
 
 from lab.paths import BIN, ROOT
 from paceline_cli.convert import convert_file
+from paceline_cli.output import as_yaml
 from tests.cli.test_convert import MPI, PYTORCH, converted
 from tests.cli.test_run import PACELINE
 from tests.support import public_data
@@ -95,5 +95,5 @@ def test_converted_jobs_pass_a_server_side_dry_run(plane, space, tmp_path, sourc
     pods = [{"apiVersion": "v1", "kind": "Pod", **job["spec"]["template"]} for job in jobs]
     objects = [each | {"metadata": {"name": f"n{n}"}} for n, each in enumerate(jobs + pods)]
     apply = ["apply", "--dry-run=server", f"--namespace={space.name}", "--filename=-"]
-    answer = plane.kubectl(*apply, stdin=yaml.safe_dump_all(objects))
+    answer = plane.kubectl(*apply, stdin=as_yaml(objects))
     assert answer.count("server dry run") == len(objects) > 0
