@@ -3,6 +3,9 @@
 BACKEND = "PACELINE_BACKEND"
 """`auto`, `nccl`, `gloo` or `mpi`."""
 
+GPUS = "PACELINE_GPUS"
+"""How many GPUs the container was given, of any maker. Unset when it asked for none."""
+
 JOB_UID = "PACELINE_JOB_UID"
 """Identifies the job. A job that is deleted and applied again gets a new one."""
 
