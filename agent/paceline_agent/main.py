@@ -5,6 +5,7 @@ import os
 # Before NumPy loads: the probe times one core, and idle BLAS threads would spin.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import asyncio
 import threading
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +19,13 @@ from paceline_agent.collectors.gpu import Gpus
 from paceline_agent.peers import Directory
 from paceline_agent.prober import Prober
 from paceline_agent.probes import link
+from paceline_agent.restarts import RestartPolicy
 from paceline_core import service
 from paceline_core.contract import node
 from paceline_core.kube import connect
+
+# The chart mounts a volume here that lasts as long as the pod.
+_RESTARTS = Path("/paceline/state/restarts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,7 @@ class Settings:
 async def serve(settings: Settings) -> None:
     async with connect("paceline-agent") as kube:
         directory = Directory(kube, settings.namespace, "paceline-agent", settings.node)
+        gpus = Gpus(pynvml)
 
         def gpus_busy() -> bool:
             return any(r.name == node.GPU_UTILISATION and r.value > 0.1 for r in collectors.read())
@@ -56,7 +62,7 @@ async def serve(settings: Settings) -> None:
                 "memory": partial(memory.collect, settings.proc),
                 "pressure": partial(pressure.collect, settings.proc),
                 "network": partial(network.collect, settings.sys),
-                "gpu": Gpus(pynvml).collect,
+                "gpu": gpus.collect,
                 "probes": prober.collect,
             }
         )
@@ -76,5 +82,8 @@ async def serve(settings: Settings) -> None:
             ready=lambda: prober.ready,
             registry=registry,
         )
-        async with service.serving(app, None, settings.port):
-            await directory.run()
+        async with service.serving(app, None, settings.port), asyncio.TaskGroup() as tasks:
+            tasks.create_task(directory.run())
+            await RestartPolicy(_RESTARTS).run(
+                lambda: directory.own_node, lambda: gpus.lacks_library
+            )

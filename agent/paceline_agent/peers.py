@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from paceline_core.contract import node
 from paceline_core.kube import ApiError, Kube, path
+from paceline_core.pods import Json
 
 _log = logging.getLogger(__name__)
 _EACH_TIER, _AT_LEAST = 2, 4
@@ -51,6 +52,7 @@ class Directory:
         self._doubted = False
         self.chosen: list[Peer] | None = None
         """None until the first answer."""
+        self.own_node: Json | None = None
 
     def admits(self, address: str) -> bool:
         known = address in self._addresses
@@ -89,9 +91,8 @@ class Directory:
             for endpoint in item.get("endpoints") or ()
             if "nodeName" in endpoint and not endpoint["conditions"].get("terminating")
         }
-        labels = (await self._kube.get(path("nodes", None, self._node)))["metadata"].get(
-            "labels", {}
-        )
+        self.own_node = await self._kube.get(path("nodes", None, self._node))
+        labels = self.own_node["metadata"].get("labels", {})
         rack = set()
         if node.RACK in labels:
             query = {"labelSelector": f"{node.RACK}={labels[node.RACK]}", "resourceVersion": "0"}

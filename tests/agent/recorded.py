@@ -10,6 +10,7 @@ REASON_BITS = {"sw_power_cap": 0x4, "hw_slowdown": 0x8, "sw_thermal_slowdown": 0
 # Made up, for tests that must run without the public recordings.
 SAMPLE = """
 <nvidia_smi_log>
+  <driver_version>580.65.06</driver_version>
   <gpu><product_name>NVIDIA L4</product_name><capability>8.9</capability>
     <fb_memory_usage><total>23034 MiB</total><used>100 MiB</used></fb_memory_usage>
     <utilization><gpu_util>40 %</gpu_util></utilization>
@@ -74,10 +75,21 @@ ANSWERS = {
 
 class RecordedNvml:
     def __init__(self, xml):
-        self._gpus = ElementTree.fromstring(xml).findall("gpu")
+        self.opened = 0
+        self.load(xml)
+
+    def load(self, xml):
+        log = ElementTree.fromstring(xml)
+        self._gpus, self._driver = log.findall("gpu"), log.findtext("driver_version", "")
 
     def nvmlInit(self):
-        pass
+        self.opened += 1
+
+    def nvmlShutdown(self):
+        self.opened -= 1
+
+    def nvmlSystemGetDriverVersion(self):
+        return self._driver
 
     def nvmlDeviceGetCount(self):
         return len(self._gpus)

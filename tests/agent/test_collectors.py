@@ -10,7 +10,7 @@ from paceline_agent.collectors import Collectors, Reading, cpu, memory, network,
 from paceline_agent.collectors.gpu import Gpus
 from paceline_core.contract import node
 from tests.agent.recorded import SAMPLE, RecordedNvml
-from tests.support import public_data
+from tests.support import eventually, public_data
 
 
 def tree(root, files):
@@ -18,6 +18,13 @@ def tree(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     return root
+
+
+def failing(code):
+    def call():
+        raise pynvml.NVMLError(code)
+
+    return call
 
 
 def values(readings, name):
@@ -95,6 +102,61 @@ def test_a_collector_that_raises_or_hangs_fails_alone():
         assert well in readings and values(readings, node.COLLECTOR_UP) == [1, 0, 0]
     stuck.set()
     assert len(calls) == 1
+
+
+def test_a_slow_collector_answers_one_scrape_late_until_it_counts_as_hung():
+    finish, reading = threading.Semaphore(0), Reading(node.LOAD, 1)
+
+    def slow():
+        finish.acquire(timeout=60)
+        return [reading]
+
+    collectors = Collectors({"slow": slow}, timeout=0.01, hung_after=1)
+    assert reading not in collectors.read()
+    finish.release()
+    eventually(lambda: reading in collectors.read(), every=0.05)
+    assert reading in collectors.read()
+    eventually(lambda: values(collectors.read(), node.COLLECTOR_UP) == [0], every=0.1)
+    finish.release()
+
+
+def test_nvml_is_closed_after_each_scrape_even_one_that_fails():
+    nvml = RecordedNvml(SAMPLE)
+    gpus = Gpus(nvml)
+    (info,) = (reading for reading in gpus.collect() if reading.name == node.GPU_INFO)
+    assert (info.labels[node.DRIVER_LABEL], nvml.opened) == ("580.65.06", 0)
+    nvml.nvmlDeviceGetCount = failing(pynvml.NVML_ERROR_UNKNOWN)
+    with pytest.raises(pynvml.NVMLError):
+        gpus.collect()
+    assert nvml.opened == 0
+
+
+def test_gpus_that_the_driver_no_longer_counts_are_lost():
+    nvml = RecordedNvml("<log><gpu/><gpu/></log>")
+    gpus = Gpus(nvml)
+    assert values(gpus.collect(), node.GPU_UP) == [1, 1]
+    nvml.load("<log><gpu/></log>")
+    assert values(gpus.collect(), node.GPU_UP) == [1, 0]
+    nvml.nvmlInit = failing(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+    assert values(gpus.collect(), node.GPU_UP) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("code", "lacks"),
+    [
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, True),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, True),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, False),
+    ],
+)
+def test_a_driver_can_arrive_after_the_agent(code, lacks):
+    nvml = RecordedNvml(SAMPLE)
+    gpus = Gpus(nvml)
+    collectors = Collectors({"gpu": gpus.collect}, timeout=60)
+    nvml.nvmlInit = failing(code)
+    assert not values(collectors.read(), node.GPU_INFO) and gpus.lacks_library == lacks
+    del nvml.nvmlInit
+    assert values(collectors.read(), node.GPU_INFO) and not gpus.lacks_library
 
 
 def test_a_lost_gpu_does_not_hide_the_others():

@@ -35,9 +35,12 @@ def number(path: Path) -> float | None:
 
 
 class _Run(threading.Thread):
-    def __init__(self, name: str, collector: Collector) -> None:
+    """One call of a collector. `earlier` is what the call before it returned."""
+
+    def __init__(self, name: str, collector: Collector, earlier: list[Reading] | None) -> None:
         super().__init__(name=name, daemon=True)
         self._collector = collector
+        self.earlier, self.began = earlier, time.monotonic()
         self.readings: list[Reading] | None = None
         self.error = "it does not return"
         self.start()
@@ -51,10 +54,16 @@ class _Run(threading.Thread):
 
 class Collectors:
     """Runs each collector alone. One that raises or hangs, as a sick GPU's driver can, is
-    reported as down while the others still answer."""
+    reported as down while the others still answer.
 
-    def __init__(self, collectors: Mapping[str, Collector], timeout: float = 1.5) -> None:
-        self._collectors, self._timeout = collectors, timeout
+    Opening NVML can take seconds where the driver is not kept loaded. So a collector that misses
+    `timeout` answers with its previous readings, until it has run for `hung_after` seconds.
+    """
+
+    def __init__(
+        self, collectors: Mapping[str, Collector], timeout: float = 1.5, hung_after: float = 30
+    ) -> None:
+        self._collectors, self._timeout, self._hung_after = collectors, timeout, hung_after
         self._runs: dict[str, _Run] = {}
         self._down: set[str] = set()
         self._lock = threading.Lock()
@@ -62,8 +71,9 @@ class Collectors:
     def read(self) -> list[Reading]:
         with self._lock:
             for name, collector in self._collectors.items():
-                if name not in self._runs or not self._runs[name].is_alive():
-                    self._runs[name] = _Run(name, collector)
+                last = self._runs.get(name)
+                if last is None or not last.is_alive():
+                    self._runs[name] = _Run(name, collector, last.readings if last else None)
             deadline = time.monotonic() + self._timeout
             return [
                 reading for run in self._runs.values() for reading in self._await(run, deadline)
@@ -81,7 +91,8 @@ class Collectors:
 
     def _await(self, run: _Run, deadline: float) -> list[Reading]:
         run.join(max(0, deadline - time.monotonic()))
-        readings = run.readings
+        slow = run.is_alive() and time.monotonic() < run.began + self._hung_after
+        readings = run.earlier if slow else run.readings
         if readings is not None:
             self._down.discard(run.name)
         elif run.name not in self._down:

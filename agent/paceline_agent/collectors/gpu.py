@@ -1,6 +1,7 @@
 """NVIDIA GPUs, through NVML. A field that a device does not support has no series."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from paceline_agent.collectors import Reading
@@ -17,41 +18,64 @@ _THROTTLES = {"power_cap": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8 | 0x80}
 
 
 class Gpus:
-    """`nvml` is the `pynvml` module."""
+    """Opens NVML for each scrape and closes it again, since an open handle blocks MIG changes and
+    driver upgrades. `nvml` is the `pynvml` module."""
 
     def __init__(self, nvml: Any) -> None:
         self._nvml = nvml
-        self._ready = False
+        self._most_seen = 0
+        self.lacks_library: bool | None = None
+        """The library is missing, or is another driver's. None before the first scrape."""
 
-    def collect(self) -> Iterator[Reading]:
-        if not self._start():
-            return
-        for index in range(self._nvml.nvmlDeviceGetCount()):
+    def collect(self) -> list[Reading]:
+        if not self._open():
+            return list(self._missing(present=0))
+        try:
+            return list(self._devices())
+        finally:
+            with suppress(self._nvml.NVMLError):
+                self._nvml.nvmlShutdown()
+
+    def _open(self) -> bool:
+        """False if there is no driver to ask. One can still arrive."""
+        nvml = self._nvml
+        try:
+            nvml.nvmlInit()
+        except nvml.NVMLError as error:
+            self.lacks_library = error.value in (
+                nvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+                nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+            )
+            if error.value in (
+                nvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+                nvml.NVML_ERROR_DRIVER_NOT_LOADED,
+            ):
+                return False
+            raise
+        self.lacks_library = False
+        return True
+
+    def _devices(self) -> Iterator[Reading]:
+        count, driver = self._nvml.nvmlDeviceGetCount(), ""
+        with suppress(self._nvml.NVMLError):
+            driver = self._nvml.nvmlSystemGetDriverVersion()
+        for index in range(count):
             labels = {node.GPU_LABEL: str(index)}
             try:
-                readings = list(self._device(self._nvml.nvmlDeviceGetHandleByIndex(index)))
+                readings = list(self._device(self._nvml.nvmlDeviceGetHandleByIndex(index), driver))
             except self._nvml.NVMLError:  # it has fallen off the bus; the others may be well
                 yield Reading(node.GPU_UP, 0, labels)
                 continue
             yield Reading(node.GPU_UP, 1, labels)
             for reading in readings:
                 yield Reading(reading.name, reading.value, {**labels, **reading.labels})
+        yield from self._missing(present=count)
 
-    def _start(self) -> bool:
-        """Tried at each scrape, since a driver can arrive after the agent."""
-        if not self._ready:
-            try:
-                self._nvml.nvmlInit()
-            except self._nvml.NVMLError as error:
-                absent = (
-                    self._nvml.NVML_ERROR_LIBRARY_NOT_FOUND,
-                    self._nvml.NVML_ERROR_DRIVER_NOT_LOADED,
-                )
-                if error.value in absent:
-                    return False
-                raise
-            self._ready = True
-        return True
+    def _missing(self, present: int) -> Iterator[Reading]:
+        """Once NVML is opened again, it may not count a lost GPU at all."""
+        self._most_seen = max(self._most_seen, present)
+        for index in range(present, self._most_seen):
+            yield Reading(node.GPU_UP, 0, {node.GPU_LABEL: str(index)})
 
     def _ask(self, question: str, device: Any, *arguments: int) -> Any:
         """None if the device or its driver cannot say."""
@@ -62,11 +86,12 @@ class Gpus:
                 raise
             return None
 
-    def _device(self, device: Any) -> Iterator[Reading]:
+    def _device(self, device: Any, driver: str) -> Iterator[Reading]:
         capability = self._ask("CudaComputeCapability", device) or ()
         identity = {
             node.MODEL_LABEL: self._ask("Name", device) or "",
             node.CAPABILITY_LABEL: ".".join(map(str, capability)),
+            node.DRIVER_LABEL: driver,
             "uuid": self._ask("UUID", device) or "",
         }
         yield Reading(node.GPU_INFO, 1, identity)

@@ -5,7 +5,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "paceline.clusterMetadata" $me }}
 rules:
-  # To learn its zone, and who shares its rack.
+  # To learn its zone, who shares its rack, and whether its node offers GPUs.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
 ---
 {{ include "paceline.roleBinding" $me }}
@@ -61,10 +61,16 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           resources: {{ toJson .Values.agent.resources }}
-          {{- if .Values.agent.readHost }}
           volumeMounts:
+            - {name: state, mountPath: /paceline/state}
+            {{- if .Values.agent.readHost }}
             - {name: sys, mountPath: /host/sys, readOnly: true}
+            {{- end }}
       volumes:
+        # Counts the restarts that the agent makes to get a GPU driver's library.
+        - name: state
+          emptyDir: {}
+        {{- if .Values.agent.readHost }}
         - name: sys
           hostPath: {path: /sys}
-          {{- end }}
+        {{- end }}

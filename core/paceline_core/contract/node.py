@@ -15,6 +15,7 @@ PEER_LABEL = "peer"
 GPU_LABEL = "gpu"
 MODEL_LABEL = "model"
 CAPABILITY_LABEL = "compute_capability"
+DRIVER_LABEL = "driver_version"
 
 # Capability.
 
