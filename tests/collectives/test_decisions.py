@@ -5,9 +5,11 @@ import random
 from itertools import accumulate, combinations, pairwise
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline import devices
 from paceline.collectives.buckets import cut_from_the_end
 from paceline.collectives.cost import CostModel
 from paceline.collectives.links import Links, fair_shares, pairings
@@ -196,7 +198,7 @@ def test_a_round_is_scored_only_once_every_rank_can_read_its_timings():
     peers = Peers()
     trials = Trials(peers, ["library", "a"], max)
     for _ in range(2):
-        trials.record(Stopwatch().stop())
+        trials.record(Stopwatch(devices.of(torch.device("cpu"))).stop())
         trials.settle()
     assert (trials.up_next(), trials.race.leader) == (None, "library")
     peers.late = 0.5

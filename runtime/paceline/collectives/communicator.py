@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from paceline import _launch, world
+from paceline import _launch, devices, world
 from paceline.collectives import execute
 from paceline.collectives.lanes import StreamLane, ThreadLane
 from paceline.collectives.plan import LIBRARY, Operation, Pin, Plan
@@ -39,8 +39,8 @@ class Communicator:
         self.transport = transport
         self.pin = pin
         self.tuner = Tuner(transport, pin.plan if pin else None)
-        on_stream = transport.grouped and transport.device.type == "cuda"
-        self.lane = StreamLane(transport.device) if on_stream else ThreadLane()
+        device = devices.of(transport.device)
+        self.lane = StreamLane(device) if transport.grouped and device.lags else ThreadLane()
         self.last_plan = LIBRARY
         """The best plan known for the latest call."""
         self._failure: BaseException | None = None
@@ -104,7 +104,7 @@ class Communicator:
 
     def check_device(self, device: torch.device) -> None:
         home = self.transport.device
-        if device.type == home.type == "cuda" and device != home:
+        if devices.is_gpu(device) and devices.is_gpu(home) and device != home:
             raise ValueError(
                 f"the tensor is on {device}, but this rank communicates from {home}; use the "
                 "device that paceline.init() returns, or call torch.cuda.set_device before it"
@@ -177,7 +177,7 @@ class Communicator:
         elif flat.dtype not in _SUMMABLE:
             raise TypeError(f"{operation} cannot sum {tensor.dtype}; convert the tensor first")
         if flat.is_cuda and not self.transport.carries_cuda:
-            flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat)
+            flat = devices.of(flat.device).read(flat)
         return flat
 
 

@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from paceline import devices
 from paceline.collectives.plan import LIBRARY_ALGORITHMS, Plan
 from paceline.collectives.program import Finish, compile_program, segment_length
 from paceline.collectives.schedules import Move
@@ -31,7 +32,10 @@ class Staging:
         nbytes = length * dtype.itemsize
         if self._memory is None or self._memory.nbytes < nbytes or self._memory.device != device:
             self.release()
-            self._memory = torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+            if pinned:
+                self._memory = devices.pinned_empty(nbytes)
+            else:
+                self._memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
         return self._memory[:nbytes].view(dtype)
 
     def release(self) -> None:

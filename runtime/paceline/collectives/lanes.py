@@ -4,34 +4,31 @@ import atexit
 import queue
 import threading
 from collections.abc import Callable
-from functools import cache
 
 import torch
+
+from paceline import devices
 
 Job = Callable[[], None]
 """Reports its own outcome, and never raises."""
 
 
-@cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    # High priority, so that the exchange's small kernels do not queue behind backward's.
-    return torch.cuda.Stream(device, priority=-1)
-
-
 class StreamLane:
     """For NCCL, whose calls only enqueue. Jobs run at once, on a stream beside the caller's."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: devices.Device) -> None:
         self._device = device
+        # Urgent, so that the exchange's small kernels do not queue behind backward's.
+        self._stream = device.new_stream(urgent=True)
 
-    def submit(self, job: Job, device: torch.device) -> None:
-        stream = side_stream(self._device)
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
+    def submit(self, job: Job, place: torch.device) -> None:
+        self._stream.wait_for(self._device.mark())
+        with self._stream.current():
             job()
 
     def join(self) -> None:
-        torch.cuda.current_stream(self._device).wait_stream(side_stream(self._device))
+        """Order the caller's stream behind all jobs. The host does not wait."""
+        self._device.stream().wait_for(self._stream.mark())
 
 
 class ThreadLane:
@@ -40,18 +37,35 @@ class ThreadLane:
     def __init__(self) -> None:
         self._jobs: queue.Queue[Job | None] = queue.Queue()
         self._thread: threading.Thread | None = None
+        self._streams: dict[torch.device, devices.Stream] = {}
 
-    def submit(self, job: Job, device: torch.device) -> None:
+    def submit(self, job: Job, place: torch.device) -> None:
         if self._thread is None:
             # A daemon, so that a job stuck on a dead peer cannot hold up the process's exit.
             self._thread = threading.Thread(target=self._serve, name="paceline-comm", daemon=True)
             self._thread.start()
             atexit.register(self._close, self._thread)
-        self._jobs.put(_after_current_stream(job, device) if device.type == "cuda" else job)
+        device = devices.of(place)
+        self._jobs.put(self._in_own_stream(job, device) if device.lags else job)
 
     def join(self) -> None:
+        """Wait until all jobs are done, on the device too."""
         if self._jobs.unfinished_tasks:
             self._jobs.join()
+
+    def _in_own_stream(self, job: Job, device: devices.Device) -> Job:
+        if device.place not in self._streams:
+            self._streams[device.place] = device.new_stream(urgent=True)
+        stream, ready = self._streams[device.place], device.mark()
+
+        def run() -> None:
+            device.activate()
+            stream.wait_for(ready)
+            with stream.current():
+                job()
+            stream.mark().wait()
+
+        return run
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -65,15 +79,3 @@ class ThreadLane:
     def _close(self, thread: threading.Thread) -> None:
         self._jobs.put(None)
         thread.join(timeout=2)
-
-
-def _after_current_stream(job: Job, device: torch.device) -> Job:
-    ready = torch.cuda.current_stream(device).record_event()
-
-    def run() -> None:
-        torch.cuda.set_device(device)
-        with torch.cuda.stream(side_stream(device)):
-            side_stream(device).wait_event(ready)
-            job()
-
-    return run

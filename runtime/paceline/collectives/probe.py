@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from paceline import _addresses
+from paceline import _addresses, devices
 from paceline.collectives import execute
 from paceline.collectives.links import Links, Pair, pairings
 from paceline.collectives.plan import KIB, MIB, Plan
@@ -22,7 +22,7 @@ _OVERHEAD_MESSAGES = 96
 
 def measure(transport: Transport) -> Links:
     """Collective. Every rank returns the same record."""
-    largest = 64 * MIB if transport.device.type == "cuda" else 4 * MIB
+    largest = 64 * MIB if devices.is_gpu(transport.device) else 4 * MIB
     buffer = torch.zeros(largest, dtype=torch.uint8, device=transport.device)
     rates: dict[Pair, float] = {}
     latencies = []

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.collectives.communicator import Communicator
-from paceline.embedding.device import to_device
+from paceline.embedding.device_rows import to_device
 from paceline.embedding.keys import Ints, Mask
 
 

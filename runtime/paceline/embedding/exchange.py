@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.collectives.race import Race
 from paceline.embedding.channel import Channel
-from paceline.embedding.device import sum_rows, to_device
+from paceline.embedding.device_rows import sum_rows, to_device
 from paceline.embedding.keys import Ints, Mask, Virtual
 from paceline.embedding.shard import Shard
 

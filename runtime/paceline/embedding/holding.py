@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline import devices
 from paceline.embedding import files
 from paceline.embedding.channel import Channel
 from paceline.embedding.shard import Layout, Room, Rule, Shard
@@ -104,7 +105,7 @@ class Holding:
                 f"rows are float32 or float64, not {layout.dtype}. For mixed precision, leave the "
                 "table as it is and use torch.autocast."
             )
-        if layout.device.type not in ("cpu", "cuda"):
+        if layout.device.type != "cpu" and not devices.is_gpu(layout.device):
             raise ValueError(f"a table's cache is on the CPU or a CUDA device, not {layout.device}")
         return Shard(layout, self._room, self.counts)
 

@@ -19,7 +19,7 @@ from paceline._arguments import check_whole
 from paceline.collectives.communicator import shared
 from paceline.embedding import inputs
 from paceline.embedding.channel import Channel
-from paceline.embedding.device import sum_rows, to_device
+from paceline.embedding.device_rows import sum_rows, to_device
 from paceline.embedding.exchange import Method
 from paceline.embedding.holding import Holding
 from paceline.embedding.index import MOST_ROWS

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paceline.embedding.cache import Admission, Cache
-from paceline.embedding.device import DeviceRows, numpy_type
+from paceline.embedding.device_rows import DeviceRows, numpy_type
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import Ints, Mask, Rows, first_values
 from paceline.embedding.store import Allowance, Store

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
-from paceline import world
+from paceline import devices, world
 from paceline.collectives.communicator import Communicator, shared
 from paceline.collectives.lanes import ThreadLane
 from paceline.collectives.transports.gloo import Gloo
@@ -115,10 +115,10 @@ class Stages:
     ) -> None:
         self._source, self._tables = source, tables
         self._ahead: deque[tuple[Part, list[Booking | None]]] = deque()
-        self._loading = ThreadPoolExecutor(1, "paceline-load", _use, (device,))
+        self._device, self._stalled = devices.of(device), 0.0
+        self._loading = ThreadPoolExecutor(1, "paceline-load", self._device.activate)
         self._manager: _Manager | None = None
         self._depth = LOOK_AHEAD if any(table.looks_ahead for table in tables) else 0
-        self._device, self._stalled = device, 0.0
 
     def begin(self, saved: dict[str, Any] | None = None) -> None:
         self.end()
@@ -176,7 +176,7 @@ class Stages:
         self, channel: Channel, table: Customer, booking: Booking, batch: Future[Any]
     ) -> None:
         try:
-            _use(self._device)
+            self._device.activate()
             booking.may_start.wait()
             made = plan.make(channel, booking.order, lambda: table.wanted_by(batch.result()))
         except BaseException as error:
@@ -188,9 +188,3 @@ class Stages:
 def _release(made: Future[Plan]) -> None:
     if made.exception() is None:
         made.result().release()
-
-
-def _use(device: torch.device) -> None:
-    """Or a new thread would pin memory by way of the first GPU."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)

@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline import devices
 from paceline.collectives.communicator import CollectiveError, shared
 from paceline.embedding import files, plan
 from paceline.embedding.channel import Call, Channel
-from paceline.embedding.device import sum_rows, to_device
+from paceline.embedding.device_rows import sum_rows, to_device
 from paceline.embedding.exchange import AllToAll, Chooser, Delivery, Early, Method
 from paceline.embedding.holding import Holding
 from paceline.embedding.keys import Ints, Virtual
@@ -211,7 +212,7 @@ class Table(Sharded):
 
     @property
     def _rows_channel(self) -> Channel:
-        return Channel(shared(self.holding.current().layout.device.type == "cuda"))
+        return Channel(shared(devices.of(self.holding.current().layout.device).lags))
 
     def _step_at_once(self, update: Callable[[Tensor, Tensor], None]) -> None:
         channel, slots = self._rows_channel, self._held[0].slots
@@ -314,10 +315,10 @@ class Table(Sharded):
     def _timed(self, held: Plan | None = None) -> Iterator[None]:
         """Time with other ranks must not count as compute, by which shares are set."""
         clock = self._clock if self.in_pass else None
-        start = clock.mark() if clock else 0.0
+        start = clock.mark() if clock else None
         stopwatch = self._rows_channel.transport.stopwatch() if held else None
         yield
         if held and stopwatch:
             held.timings.append(stopwatch.stop())
-        if clock:
+        if clock and start:
             (clock.lap.exchanges if held else clock.lap.pauses).append((start, clock.mark()))

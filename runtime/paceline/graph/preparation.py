@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import collectives
+from paceline import collectives, devices
 from paceline._arguments import check_whole
 from paceline.graph import metrics
 from paceline.graph.balance.assignment import regroup
@@ -55,7 +55,7 @@ def prepare(
     check_whole("cache_bytes", cache_bytes, 0)
     check_whole("regroup_steps", regroup_steps, 1)
     catalogue = Catalogue(loader.dataset)
-    device = next(p.device for p in model.parameters() if p.requires_grad)
+    device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
     checks.check_same_data(loader, peers())
     _check_same_setup(model, catalogue, balance=balance, sharing=bool(cache_bytes))
     for tensor in (*model.parameters(), *model.buffers()):

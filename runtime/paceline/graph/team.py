@@ -68,7 +68,7 @@ class Team:
         with gradients.collected(parameters) as fresh:
             losses = worker.train(own, loss, 1 / total)
         dtype = torch.promote_types(parameters[0].dtype, torch.float32)
-        part = torch.zeros((), dtype=dtype, device=worker.device)
+        part = torch.zeros((), dtype=dtype, device=worker.device.place)
         if losses:
             part += torch.stack([value.to(dtype) for value in losses]).sum() / total
         ready = self.clock.mark()

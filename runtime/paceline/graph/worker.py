@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from paceline.devices import Device
 from paceline.graph import gradients
 from paceline.graph.balance import costs
 from paceline.graph.catalogue import Catalogue, Fetcher
@@ -18,7 +18,6 @@ from paceline.graph.overlap.program import Label, Program
 from paceline.graph.overlap.recorder import Recorder
 from paceline.graph.overlap.topology import LaneTrial
 from paceline.graph.snapshots import Group
-from paceline.training.clock import Clock, between
 
 Loss = Callable[[Any, Group], Tensor]
 
@@ -39,7 +38,7 @@ class Worker:
         self,
         model: nn.Module,
         catalogue: Catalogue,
-        device: torch.device,
+        device: Device,
         *,
         lanes: int | None,
         cache_bytes: int,
@@ -52,8 +51,7 @@ class Worker:
         self.operators = self.reused = 0
         # A model that does not name its operators may not be safe to enter twice.
         self._trial = LaneTrial() if lanes is None and isinstance(model, Model) else None
-        self._mark = Clock(device, lagged=False).mark
-        self._lanes = Lanes(device, self._mark)
+        self._lanes = Lanes(device)
         self._unread: deque[_Timed] = deque()
         self._steps = 0
 
@@ -62,7 +60,7 @@ class Worker:
         if not groups:
             self.costs.rest()
             return []
-        start = self._mark()
+        start = self.device.mark()
         if self._trial and self._steps:
             self.lanes = self._trial.next()
         program = self._record(groups, loss, scale)
@@ -72,15 +70,15 @@ class Worker:
         if self._steps > 1:  # The first loads libraries and kernels.
             windows = [self.catalogue.windows[group] for group in groups]
             terms = costs.terms(windows, self.catalogue.sizes, sharing=self.sharing)
-            whole = start, self._mark()
+            whole = start, self.device.mark()
             self._unread.append(_Timed(terms, self.lanes, whole, program.labels, spans))
         # A GPU's times are read two steps late, so that it never idles for them.
-        if len(self._unread) > (2 if self.device.type == "cuda" else 0):
+        if len(self._unread) > (2 if self.device.lags else 0):
             self._learn(self._unread.popleft())
         return [program.losses[place] for place in range(len(groups))]
 
     def _record(self, groups: Sequence[int], loss: Loss, scale: float) -> Program:
-        fetcher = Fetcher(self.catalogue, self.device, self.cache)
+        fetcher = Fetcher(self.catalogue, self.device.place, self.cache)
         recorder = Recorder(self.cache, fetcher.known)
         ends = []
         for number in groups:
@@ -104,13 +102,13 @@ class Worker:
             )
         if self._steps < _CHECKED_STEPS:
             gradients.check_reach(value, list(self.model.parameters()))
-        return value.reshape(()).to(self.device)
+        return value.reshape(()).to(self.device.place)
 
     def _learn(self, step: _Timed) -> None:
-        whole = max(between(*step.whole), 1e-9)
+        whole = max(_seconds(step.whole), 1e-9)
         by_group = [1e-9] * len(step.groups)
         for task, label in enumerate(step.labels):
-            seconds = between(*step.spans[task])
+            seconds = _seconds(step.spans[task])
             by_group[label.group] += seconds
             self._lanes.times.observe(label.sort, label.work, seconds)
         # Lanes overlap, and planning takes time too: only the whole step's time is to be trusted.
@@ -118,3 +116,8 @@ class Worker:
         self.costs.observe(step.groups, [seconds * factor for seconds in by_group])
         if self._trial:
             self._trial.observe(step.lanes, whole / self.costs.work(step.groups))
+
+
+def _seconds(span: Span) -> float:
+    start, end = span
+    return end.since(start)

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from paceline import world
+from paceline import devices, world
 from paceline.reporting import metrics
-from paceline.reporting.progress import Progress, device_name
+from paceline.reporting.progress import Progress
 from paceline.reporting.summary import SummaryFile, summarise
 from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome
@@ -81,9 +81,9 @@ def _locate() -> Progress:
         rank = dist.get_rank() if joined else int(os.environ.get("RANK") or 0)
         size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE") or 1)
         local_rank = int(os.environ.get("LOCAL_RANK") or 0)
-        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+        device = devices.gpu_in_use() or torch.device("cpu")
     return Progress(
-        rank=rank, world_size=size, local_rank=local_rank, devices={rank: device_name(device)}
+        rank=rank, world_size=size, local_rank=local_rank, devices={rank: devices.of(device).name}
     )
 
 

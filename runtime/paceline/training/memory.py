@@ -4,7 +4,7 @@ import resource
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
+from paceline.devices import Device
 
 UNLIMITED = 2**31
 USABLE = 0.9
@@ -34,7 +34,7 @@ def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:
 class Memory:
     """Watches a GPU's memory, or on a CPU this process's part of its container's limit."""
 
-    def __init__(self, device: torch.device, *, sharers: int, cgroup: Path = _CGROUP) -> None:
+    def __init__(self, device: Device, *, sharers: int, cgroup: Path = _CGROUP) -> None:
         self._device = device
         self._largest = 0
         self._peak = 0
@@ -45,15 +45,11 @@ class Memory:
         self._host_capacity = limit and limit // sharers
 
     def capacity(self) -> int | None:
-        if self._device.type != "cuda":
-            return self._host_capacity
-        free, total = torch.cuda.mem_get_info(self._device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(self._device)
-        return int(min(free + torch.cuda.memory_reserved(self._device), allowed))
+        return self._device.capacity() if self._device.lags else self._host_capacity
 
     def before_training(self) -> None:
-        if self._device.type == "cuda":
-            self._resting = torch.cuda.memory_allocated(self._device)
+        if self._device.lags:
+            self._resting = self._device.allocated()
         elif self._host_capacity:
             self._before = _resident()
             self._resting = sum(self._before)
@@ -63,8 +59,8 @@ class Memory:
 
         The peak is the process's own high-water mark: resetting it would spoil the script's figure.
         """
-        if self._device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated(self._device)
+        if self._device.lags:
+            peak = self._device.peak()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if peak > self._peak or samples > self._largest:
@@ -75,7 +71,7 @@ class Memory:
 
     def _room_in(self, capacity: int) -> int:
         resting, peak = self._resting, self._peak
-        if self._device.type != "cuda":
+        if not self._device.lags:
             # Neither grows with the share: an embedding table's rows, which are in shared memory,
             # and mapped files, whose pages the kernel takes back when it needs them.
             now = _resident()

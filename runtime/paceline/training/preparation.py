@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import world
+from paceline import devices, world
 from paceline._arguments import check_whole
 from paceline.reporting import session
 from paceline.reporting.log import logger
-from paceline.reporting.progress import device_name, gradient_bytes
+from paceline.reporting.progress import gradient_bytes
 from paceline.training import batch_norm, checks
 from paceline.training.attached import attach
 from paceline.training.clock import Clock
@@ -101,11 +101,10 @@ def split(loader: DataLoader[Any]) -> SplitLoader:
 
 
 def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> Pace:
-    device = next(p.device for p in model.parameters() if p.requires_grad)
+    device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
     memory = Memory(device, sharers=world.current().local_size)
-    gpu_bytes = memory.capacity() if device.type == "cuda" else None
     # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
-    gibibytes, limits = zip(*peers().gather((round((gpu_bytes or 0) / 2**30), limit)), strict=True)
+    gibibytes, limits = zip(*peers().gather((round(device.capacity() / 2**30), limit)), strict=True)
     return Pace(
         peers(),
         start_reporting(model, device, balance),
@@ -118,15 +117,15 @@ def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> P
     )
 
 
-def start_reporting(model: nn.Module, device: torch.device, balance: bool) -> Clock:
+def start_reporting(model: nn.Module, device: devices.Device, balance: bool) -> Clock:
     """Collective. Begin the progress record afresh, and give the clock that will feed it."""
     pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
-    members = peers().gather((pod, device_name(device), device.type == "cuda"))
+    members = peers().gather((pod, device.name, device.lags))
     progress = session.current()
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
     progress.devices = {rank: name for rank, (at, name, _) in enumerate(members) if at == pod}
-    return Clock(device, lagged=any(cuda for _, _, cuda in members))
+    return Clock(device, lagged=any(lags for _, _, lags in members))
 
 
 def full_batch(loader: DataLoader[Any]) -> int | None:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from paceline import devices
+
 State = dict[str, Any]
 
 
@@ -26,7 +28,7 @@ def capture(generators: Sequence[torch.Generator]) -> State:
         "python": random.getstate(),
         "numpy": [name, np.asarray(keys).tolist(), *rest],
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "cuda": devices.gpu_random_state(),
         "generators": [generator.get_state() for generator in generators],
     }
 
@@ -35,8 +37,7 @@ def restore(state: State, generators: Sequence[torch.Generator]) -> None:
     random.setstate(state["python"])
     np.random.set_state(tuple(state["numpy"]))
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
+    devices.set_gpu_random_state(state["cuda"])
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved)
 

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from paceline import devices
 from paceline.balance.shares import Shares
 from paceline.reporting.log import logger
 from paceline.training import randomness
@@ -94,7 +95,7 @@ class StreamSource:
 
     def _collate(self, samples: list[Any]) -> Any:
         batch = self._original.collate_fn(samples)
-        if self._original.pin_memory and torch.cuda.is_available():
+        if self._original.pin_memory and devices.gpu_count():
             batch = pin_memory(batch)
         return batch
 

@@ -1,12 +1,14 @@
 """What the algorithms need from a communication library."""
 
-import time
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
+
+from paceline import devices
 
 Wait = Callable[[], object]
 """Ends a call that was started: on the host, or for NCCL in the order of the current stream."""
@@ -16,22 +18,22 @@ Transfer = tuple[int, Tensor]
 
 
 class Stopwatch:
-    """Starts when it is made."""
+    """Times a device's work between two points, each in the stream that is current then."""
 
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
-        self._seconds = 0.0
+    def __init__(self, device: devices.Device) -> None:
+        self._device = device
+        self._start = self._end = device.mark()
 
     def stop(self) -> Self:
-        self._seconds = time.perf_counter() - self._started
+        self._end = self._device.mark()
         return self
 
     def read(self) -> float:
-        """Seconds, or NaN while a device has yet to reach the stop."""
-        return self._seconds
+        """Seconds, or NaN while the device has yet to reach the stop."""
+        return self.wait() if self._end.reached() and self._start.reached() else math.nan
 
     def wait(self) -> float:
-        return self.read()
+        return self._end.since(self._start)
 
 
 class Transport(ABC):
@@ -86,7 +88,8 @@ class Transport(ABC):
         self.all_reduce(torch.zeros(1, device=self.device))
 
     def stopwatch(self) -> Stopwatch:
-        return Stopwatch()
+        """Starts now. It times the host, unless this transport's calls are only enqueued."""
+        return Stopwatch(devices.of(self.device if self.grouped else torch.device("cpu")))
 
     def abandon(self) -> None:  # noqa: B027
         """A call has failed, so the process must be able to exit without its peers."""

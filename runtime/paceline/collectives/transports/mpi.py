@@ -20,6 +20,7 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from torch import Tensor
 
+from paceline import devices
 from paceline.collectives.transports.base import Transfer, Transport, Wait
 
 CUDA_AWARE = "PACELINE_MPI_CUDA_AWARE"
@@ -53,7 +54,7 @@ class Mpi(Transport):
         self._comm, request = comm.Idup()
         self._waiter([request])()
         self.rank, self.size = self._comm.rank, self._comm.size
-        aware = device.type == "cuda" and _cuda_aware()
+        aware = devices.is_gpu(device) and _cuda_aware()
         self.carries_cuda = all(row[0] for row in self.gather([aware]))
         self.spins = any(row[0] for row in self.gather([device.type == "cpu"]))
         if self.carries_cuda:
@@ -67,7 +68,7 @@ class Mpi(Transport):
     def start_all_reduce(self, tensor: Tensor) -> Wait:
         if tensor.is_cuda:
             # Open MPI's non-blocking reductions, and our own operators, add in host memory.
-            host = _pinned(tensor)
+            host = _on_host(tensor)
             return _then_copy(self.start_all_reduce(host), tensor, host)
         kind, op = _sum(tensor.dtype)
         request = self._comm.Iallreduce(MPI.IN_PLACE, (_memory(tensor), kind), op)
@@ -78,8 +79,8 @@ class Mpi(Transport):
 
     def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait:
         if tensor.is_cuda:
-            host = torch.empty_like(output, device="cpu", pin_memory=True)
-            return _then_copy(self.start_reduce_scatter(host, _pinned(tensor)), output, host)
+            host = devices.pinned_empty(output.nbytes).view(output.dtype)
+            return _then_copy(self.start_reduce_scatter(host, _on_host(tensor)), output, host)
         kind, op = _sum(tensor.dtype)
         buffers = (_memory(tensor), kind), (_memory(output), kind)
         return self._waiter([self._comm.Ireduce_scatter_block(*buffers, op)], output, tensor)
@@ -161,12 +162,12 @@ _unfinished: dict[int, object] = {}
 def _memory(tensor: Tensor) -> MPI.buffer:
     if tensor.is_cuda:
         # MPI knows no streams. Under DDP this holds up the exchange's thread, not training's.
-        torch.cuda.current_stream(tensor.device).synchronize()
+        devices.of(tensor.device).mark().wait()
     return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 
 
-def _pinned(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+def _on_host(tensor: Tensor) -> Tensor:
+    return devices.of(tensor.device).read(tensor)
 
 
 def _then_copy(wait: Wait, target: Tensor, host: Tensor) -> Wait:

@@ -3,37 +3,16 @@
 A dead peer is noticed by torch's NCCL watchdog, which ends the process after the timeout.
 """
 
-import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Self, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.collectives.transports.base import Stopwatch, Transfer, Transport, Wait
+from paceline.collectives.transports.base import Transfer, Transport, Wait
 from paceline.collectives.transports.gloo import Gloo, reduce_scatter_single
-
-
-class EventStopwatch(Stopwatch):
-    """Times the work between two points, each on the stream that is current then."""
-
-    def __init__(self) -> None:
-        self._start = torch.cuda.Event(enable_timing=True)
-        self._end = torch.cuda.Event(enable_timing=True)
-        self._start.record()
-
-    def stop(self) -> Self:
-        self._end.record()
-        return self
-
-    def read(self) -> float:
-        return float(self._start.elapsed_time(self._end)) / 1000 if self._end.query() else math.nan
-
-    def wait(self) -> float:
-        self._end.synchronize()
-        return self.read()
 
 
 class TorchGrouped(Transport):
@@ -76,6 +55,3 @@ class Nccl(TorchGrouped):
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         super().__init__("nccl", device, timeout)
-
-    def stopwatch(self) -> Stopwatch:
-        return EventStopwatch()

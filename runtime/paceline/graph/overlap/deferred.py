@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from paceline.devices import Stream
 from paceline.graph.balance.costs import Size
 from paceline.graph.model import Function
 from paceline.graph.overlap.topology import Kind
@@ -30,7 +31,7 @@ class Operator:
     _gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Each is a tensor of the result, and the copy in which a consumer leaves its gradient."""
 
-    def forward(self, stream: torch.cuda.Stream | None) -> None:
+    def forward(self, stream: Stream | None) -> None:
         arguments = mapped(_take, self.arguments) if self.inputs else self.arguments
         if stream is not None:
             _use_on(stream, [source.result for source in self.inputs])
@@ -51,7 +52,7 @@ class Operator:
         if self.result.requires_grad:
             self.cut(self.result).grad = torch.full_like(self.result, scale)
 
-    def backward(self, stream: torch.cuda.Stream | None) -> None:
+    def backward(self, stream: Stream | None) -> None:
         """Call it after every consumer's backward. It lets go of the result."""
         pairs = [(output, cut.grad) for output, cut in self._gradients if cut.grad is not None]
         self.result, self._gradients = None, []
@@ -111,8 +112,7 @@ def _take(argument: Any) -> Any:
     return mapped(argument.operator.cut, argument.operator.result)
 
 
-def _use_on(stream: torch.cuda.Stream, value: Any) -> None:
+def _use_on(stream: Stream, value: Any) -> None:
     """Keep the allocator from handing out memory that the other lane made and this one reads."""
     for tensor in buffers(value):
-        if tensor.is_cuda:
-            tensor.record_stream(stream)
+        stream.keep(tensor)

@@ -1,4 +1,4 @@
-"""Running a program's tasks: in order, on two threads, or on two CUDA streams."""
+"""Running a program's tasks: in order, on two threads, or on two streams of a GPU."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,37 +6,37 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from paceline.devices import Device, Mark, Stream
 from paceline.graph.overlap.program import Program
 from paceline.graph.overlap.topology import Slot, Task, TaskTimes, schedule
-from paceline.training.clock import Mark
 
 Span = tuple[Mark, Mark]
-_Run = Callable[[int, torch.cuda.Stream | None], None]
+_Run = Callable[[int, Stream | None], None]
 
 
 class Lanes:
-    def __init__(self, device: torch.device, mark: Callable[[], Mark]) -> None:
+    def __init__(self, device: Device) -> None:
         self.times = TaskTimes()
-        self._device, self._mark = device, mark
+        self._device = device
         self._thread = ThreadPoolExecutor(1, "paceline-lane")
-        self._streams: list[torch.cuda.Stream] = []
+        self._streams: list[Stream] = []
 
     def run(self, program: Program, lanes: int) -> dict[int, Span]:
         """Run every task, and say when each did. Nothing still runs if this raises."""
         spans: dict[int, Span] = {}
-        kind = self._device.type
+        kind = self._device.place.type
         # Both are settings of a thread, so the second lane would not inherit them.
         casting, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
 
-        def run(task: int, stream: torch.cuda.Stream | None) -> None:
-            start = self._mark()
+        def run(task: int, stream: Stream | None) -> None:
+            start = self._device.mark()
             if casting:
                 # A weight cast once and kept would tie the operators' backward passes together.
                 with torch.autocast(kind, dtype, not program.is_backward(task), False):
                     program.run(task, stream)
             else:
                 program.run(task, stream)
-            spans[task] = start, self._mark()
+            spans[task] = start, self._device.mark()
 
         if lanes == 1:
             for task in range(len(program)):
@@ -44,7 +44,7 @@ class Lanes:
         else:
             tasks = program.tasks(self.times)
             slots = schedule(tasks)
-            on_two = self._on_streams if kind == "cuda" else self._on_threads
+            on_two = self._on_streams if self._device.lags else self._on_threads
             on_two(slots, _crossings(tasks, slots), run)
         return spans
 
@@ -77,25 +77,25 @@ class Lanes:
     def _on_streams(self, slots: Sequence[Slot], waits: Sequence[list[int]], run: _Run) -> None:
         """One thread enqueues all, in the planned order. The device does the waiting."""
         if not self._streams:
-            self._streams = [torch.cuda.Stream(self._device) for _ in range(2)]
+            self._streams = [self._device.new_stream() for _ in range(2)]
             # Parameters collect their gradients on the caller's stream, on purpose.
             torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-        caller = torch.cuda.current_stream(self._device)
-        done = {need: torch.cuda.Event() for needs in waits for need in needs}
+        caller, awaited = self._device.stream(), {need for needs in waits for need in needs}
+        done: dict[int, Mark] = {}
         for stream in self._streams:
-            stream.wait_stream(caller)
+            stream.wait_for(caller.mark())
         try:
             for task, lane, _ in slots:
                 stream = self._streams[lane]
                 for need in waits[task]:
-                    stream.wait_event(done[need])
-                with torch.cuda.stream(stream):
+                    stream.wait_for(done[need])
+                with stream.current():
                     run(task, stream)
-                if task in done:
-                    done[task].record(stream)
+                if task in awaited:
+                    done[task] = stream.mark()
         finally:
             for stream in self._streams:
-                caller.wait_stream(stream)
+                caller.wait_for(stream.mark())
 
 
 def _crossings(tasks: Sequence[Task], slots: Sequence[Slot]) -> list[list[int]]:

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from paceline.devices import Stream
 from paceline.graph.overlap.cache import Cache
 from paceline.graph.overlap.deferred import Operator
 from paceline.graph.overlap.topology import Kind, Task, TaskTimes
@@ -71,7 +71,7 @@ class Program:
     def is_backward(self, task: int) -> bool:
         return self._passes[task].backward
 
-    def run(self, task: int, stream: torch.cuda.Stream | None = None) -> None:
+    def run(self, task: int, stream: Stream | None = None) -> None:
         operator, backward = self._passes[task]
         if backward:
             operator.backward(stream)

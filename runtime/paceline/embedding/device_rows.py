@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from paceline import devices
 from paceline.embedding.keys import Ints, Rows, Virtual
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    """On CUDA it goes by way of pinned memory, and the host does not wait for it."""
-    tensor = torch.as_tensor(values)
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor
+    """The host does not wait for the copy."""
+    return devices.of(device).from_host(torch.as_tensor(values))
 
 
 def sum_rows(rows: Tensor, virtual: Virtual) -> Tensor:
@@ -34,66 +32,62 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
-def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type == "cpu":  # NumPy asks for huge pages, which suit reads that jump about.
-        return torch.from_numpy(np.empty(shape, numpy_type(dtype)))
-    return torch.empty(shape, dtype=dtype, device=device)
+def _empty(shape: tuple[int, int], dtype: torch.dtype, device: devices.Device) -> Tensor:
+    if device.lags:
+        return torch.empty(shape, dtype=dtype, device=device.place)
+    # NumPy asks for huge pages, which suit reads that jump about.
+    return torch.from_numpy(np.empty(shape, numpy_type(dtype)))
 
 
 class DeviceRows:
     """Training works on its own stream. `read` and `write` use another, from any thread."""
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._device = devices.of(device)
         # Made during a first evaluation under inference_mode, it must still be trainable.
         with torch.inference_mode(False):
-            self._data = _empty((rows, width), dtype, device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._used: torch.cuda.Event | None = None
-        self._mark_used()
-
-    def _mark_used(self) -> None:
-        """From training: later copies must follow all that it has queued so far."""
-        if self._stream:
-            self._used = torch.cuda.current_stream(self._data.device).record_event()
+            self._data = _empty((rows, width), dtype, self._device)
+        self._stream = self._device.new_stream()
+        self._used = self._device.mark()
+        """Copies must follow all that training had queued when it last used the rows."""
 
     def read(self, slots: Ints, columns: int | None = None) -> Rows:
         with self._copying():
-            rows = self._data[:, :columns].index_select(0, to_device(slots, self._data.device))
-            if rows.is_cuda:
-                host = torch.empty_like(rows, device="cpu", pin_memory=True)
-                rows = host.copy_(rows, non_blocking=True)
+            rows = self._data[:, :columns].index_select(0, self._on_device(slots))
+            if self._device.lags:
+                rows = self._device.to_host(rows)
         return rows.numpy()
 
     def change(self, slots: Ints, change: Callable[[Tensor], None]) -> None:
         """From training."""
-        places = to_device(slots, self._data.device)
+        places = self._on_device(slots)
         change(rows := self._data.index_select(0, places))
-        if self._stream:
+        if self._device.lags:
             self._data.index_copy_(0, places, rows)
-            self._mark_used()
+            self._used = self._device.mark()
         else:
             self.write(slots, rows.numpy())
 
     def weights(self, slots: Ints, columns: int) -> Tensor:
         """From training."""
-        weights = self._data[:, :columns].index_select(0, to_device(slots, self._data.device))
-        self._mark_used()
+        weights = self._data[:, :columns].index_select(0, self._on_device(slots))
+        self._used = self._device.mark()
         return weights
 
     def write(self, slots: Ints, rows: Rows) -> None:
-        if not self._stream:
+        if not self._device.lags:
             self._data.numpy()[slots] = rows
             return
         with self._copying():
-            device = self._data.device
-            self._data.index_copy_(0, to_device(slots, device), to_device(rows, device))
+            self._data.index_copy_(0, self._on_device(slots), self._on_device(rows))
+
+    def _on_device(self, values: NDArray[Any]) -> Tensor:
+        return self._device.from_host(torch.as_tensor(values))
 
     @contextlib.contextmanager
     def _copying(self) -> Iterator[None]:
-        """Ends when the copy has, so whatever training queues afterwards needs no event."""
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            if self._stream and self._used:
-                self._stream.wait_event(self._used)
+        """Ends when the copy has, so whatever training queues afterwards needs no mark."""
+        self._stream.wait_for(self._used)
+        with self._stream.current():
             yield
-            if self._stream:
-                self._stream.synchronize()
+        self._stream.mark().wait()
