@@ -204,6 +204,11 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def try_gpu(index: int) -> None:
+    """Raise unless a kernel runs. torch calls a GPU available that its build has no kernels for."""
+    torch.ones(1, device=gpu(index)).add(1).item()
+
+
 def gpu_in_use() -> torch.device | None:
     """The current GPU, if this process has started on one."""
     return gpu(torch.cuda.current_device()) if torch.cuda.is_initialized() else None

@@ -16,13 +16,20 @@ from typing import Literal, cast, get_args
 import torch
 import torch.distributed as dist
 
-from paceline import _launch
+from paceline import _gpu_check, _launch, devices
+from paceline.reporting.log import logger
 from paceline_core.contract import env
 
 Backend = Literal["nccl", "gloo", "mpi"]
 
 # Long enough for a peer to load a data set or write a checkpoint; NCCL's own default.
 DEFAULT_TIMEOUT = timedelta(minutes=10)
+
+_CPU = torch.device("cpu")
+
+
+class JoinError(RuntimeError):
+    """The job cannot start as it is set up."""
 
 
 @dataclass(frozen=True)
@@ -65,60 +72,125 @@ def current() -> World:
 
 
 def _join(timeout: timedelta) -> World:
-    backend = _backend()
+    wanted = _wanted_backend()
+    backend = _backend(wanted)
     place = _launch.locate(os.environ, use_mpi=backend == "mpi")
     if dist.is_initialized():
         place = _launch.adopt(place, dist.get_rank(), dist.get_world_size(), backend == "mpi")
-        cuda = "nccl" in dist.get_backend() or torch.cuda.is_initialized()
-        device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+        device = _adopted_device(place, backend)
     else:
-        device = _claim_device(place, backend)
-        library = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
-        _launch.start_default_group(place, library, timeout)
-        atexit.register(_leave)
+        device = _own_device(place)
+    problem = _nccl_problem(place) if backend == "nccl" else None
+    if unusable := _gpu_check.problem(os.environ, device.index):
+        device = _CPU
+        if wanted == "gloo":
+            logger.warning("rank %d trains on the CPU. It %s.", place.rank, unusable)
+        else:
+            problem = f"{unusable}. To train on the CPU instead, set {env.BACKEND}=gloo."
+    if not dist.is_initialized():
+        _start_group(place, backend, timeout, problem)
+    _agree(place, backend, problem)
+    devices.of(device).activate()
     return World(
         place.rank, place.size, place.local_rank, place.local_size, device, backend, timeout
     )
 
 
-def _backend() -> Backend:
+def _wanted_backend() -> Backend | None:
     name = os.environ.get(env.BACKEND, "").strip().lower() or "auto"
-    has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
-    if name == "auto":
-        if dist.is_initialized():
-            return "nccl" if "nccl" in dist.get_backend() else "gloo"
-        if has_nccl:
-            return "nccl"
-        has_mpi = importlib.util.find_spec("mpi4py") is not None
-        return "mpi" if has_mpi and _launch.under_mpiexec(os.environ) else "gloo"
-    if name not in get_args(Backend):
+    if name not in ("auto", *get_args(Backend)):
         raise ValueError(f"{env.BACKEND} must be auto, nccl, gloo or mpi, not {name!r}")
-    if name == "nccl" and not dist.is_nccl_available():
-        raise RuntimeError(
-            f"{env.BACKEND}=nccl, but torch {torch.__version__} was built without NCCL. "
+    return None if name == "auto" else cast(Backend, name)
+
+
+def _backend(wanted: Backend | None) -> Backend:
+    if wanted:
+        return wanted
+    if dist.is_initialized():
+        # `get_backend` says "undefined" after a bare `init_process_group()`.
+        return "nccl" if "nccl" in dist.get_backend_config() else "gloo"
+    if dist.is_nccl_available() and devices.gpu_count():
+        return "nccl"
+    has_mpi = importlib.util.find_spec("mpi4py") is not None
+    return "mpi" if has_mpi and _launch.under_mpiexec(os.environ) else "gloo"
+
+
+def _nccl_problem(place: _launch.Place) -> str | None:
+    """Why this process cannot use NCCL, as the rest of a sentence that starts with its rank."""
+    if not dist.is_nccl_available():
+        return (
+            f"has {env.BACKEND}=nccl, but torch {torch.__version__} was built without NCCL. "
             "Install a CUDA build of torch (https://pytorch.org/get-started), or use gloo."
         )
-    if name == "nccl" and not has_nccl:
-        raise RuntimeError(
-            f"{env.BACKEND}=nccl, but this process sees no CUDA device. "
-            "Request nvidia.com/gpu for the container, or use gloo."
+    if not (count := devices.gpu_count()):
+        return (
+            "is to use NCCL, but sees no CUDA device. "
+            f"Request a GPU for the container, or set {env.BACKEND}=gloo."
         )
-    return cast(Backend, name)
-
-
-def _claim_device(place: _launch.Place, backend: Backend) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
     # One visible device may be this process's own: launchers often narrow the list for each rank.
-    if backend == "nccl" and 1 < count < place.local_size:
-        raise RuntimeError(
-            f"{place.local_size} processes share {count} GPUs, and NCCL needs one for each. "
-            f"Start fewer processes, or set {env.BACKEND}=gloo."
+    if 1 < count < place.local_size and not dist.is_initialized():
+        return (
+            f"is one of {place.local_size} processes that share {count} GPUs, and NCCL needs one "
+            f"for each. Start fewer processes, or set {env.BACKEND}=gloo."
         )
-    device = torch.device("cuda", place.local_rank % count)
-    torch.cuda.set_device(device)
-    return device
+    return None
+
+
+def _own_device(place: _launch.Place) -> torch.device:
+    count = devices.gpu_count()
+    return devices.gpu(place.local_rank % count) if count else _CPU
+
+
+def _adopted_device(place: _launch.Place, backend: Backend) -> torch.device:
+    """The GPU that the script has chosen, or if it has not, that of the local rank."""
+    if dist.group.WORLD and dist.group.WORLD.bound_device_id:
+        return dist.group.WORLD.bound_device_id
+    current = devices.gpu_in_use()
+    if current is None:
+        return _own_device(place) if backend == "nccl" or _gpu_check.given(os.environ) else _CPU
+    if current.index:
+        return current
+    # The first GPU is current in a script that never calls `set_device`, wherever its model lies.
+    fullest = max(map(devices.gpu, range(devices.gpu_count())), key=_allocated)
+    return fullest if _allocated(fullest) else _own_device(place)
+
+
+def _allocated(device: torch.device) -> int:
+    return devices.of(device).allocated()
+
+
+def _start_group(
+    place: _launch.Place, backend: Backend, timeout: timedelta, problem: str | None
+) -> None:
+    """A rank with a problem joins too, so that the others hear of it and do not wait."""
+    library = "cpu:gloo,cuda:nccl" if backend == "nccl" and not problem else "gloo"
+    try:
+        _launch.start_default_group(place, library, timeout)
+    except Exception as error:
+        if problem:
+            raise JoinError(f"rank {place.rank} {problem}") from error
+        raise
+    atexit.register(_leave)
+
+
+def _agree(place: _launch.Place, backend: Backend, problem: str | None) -> None:
+    """Collective. Raise the same error on every rank, if any has a problem or two disagree."""
+    answers = {place.rank: (backend, problem)}
+    # In a group of NCCL alone, all use NCCL, and a rank without a GPU could say nothing.
+    if place.size > 1 and "cpu:" in dist.get_backend_config():
+        gathered = [(backend, problem)] * place.size
+        dist.all_gather_object(gathered, (backend, problem))
+        answers = dict(enumerate(gathered))
+    for rank, (_, theirs) in answers.items():
+        if theirs:
+            raise JoinError(f"rank {rank} {theirs}")
+    first = next(iter(answers.values()))[0]
+    for rank, (other, _) in answers.items():
+        if other != first:
+            raise JoinError(
+                f"rank 0 uses {first}, but rank {rank} uses {other}. Give every rank a GPU or "
+                f"none, and the same {env.BACKEND}. With gloo, GPUs and CPUs can work together."
+            )
 
 
 def _leave() -> None:

@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from paceline.embedding.device_rows import sum_rows
 
 from paceline.embedding import keys
 from paceline.embedding.cache import Cache
+from paceline.embedding.device_rows import sum_rows
 from paceline.embedding.exchange import Chooser
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import Virtual

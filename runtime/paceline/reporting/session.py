@@ -3,6 +3,8 @@
 import atexit
 import operator
 import os
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -69,6 +71,14 @@ def mark_interrupted() -> None:
     progress.interrupted = True
     if _summary:
         _summary.write(summarise(progress, Outcome.INTERRUPTED))
+
+
+@atexit.register
+def _report_failed_start() -> None:
+    """A launcher's own traceback would push the cause out of the end of the log."""
+    error = getattr(sys, "last_value", None)
+    if _summary and _progress is None and isinstance(error, world.JoinError):
+        _summary.write(replace(summarise(_locate(), Outcome.FAILED), error=str(error)))
 
 
 def _locate() -> Progress:
