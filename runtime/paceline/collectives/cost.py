@@ -1,15 +1,13 @@
 """Predicts what a plan costs on measured links, to choose the few that are worth timing."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from paceline.collectives import schedules
 from paceline.collectives.links import Links, fair_shares
+from paceline.collectives.load import Load, load_of
 from paceline.collectives.plan import (
     ALGORITHMS,
     KIB,
@@ -33,66 +31,36 @@ _STAND_IN: dict[Operation, str] = {
     "broadcast": "chain",
     "reduce_scatter": "direct",
 }
-_NOMINAL_LENGTH = 1 << 30
-
-
-@dataclass(frozen=True)
-class _Profile:
-    """What a schedule demands."""
-
-    load: NDArray[np.float64]
-    """Seconds a byte that each wire (column) is busy in all stages before each stage (row)."""
-    messages: int
-    """Sent and received by the busiest rank, for each segment."""
-    largest_message: float
-    """As a fraction of the segment."""
-    scratch: float
-    """Bytes received for each byte of the tensor, by the rank that receives most."""
-
-    @property
-    def stages(self) -> int:
-        return len(self.load) - 1
 
 
 @dataclass(frozen=True)
 class CostModel:
+    """Predictions for one call. Every rank makes the same, so they need no exchange to agree."""
+
     links: Links
     operation: Operation
     nbytes: int
     src: int = 0
+    _predicted: dict[Plan, float] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def seconds(self, plan: Plan) -> float:
         """The pipeline's ticks, each as long as its busiest wire, plus the cost of the messages."""
-        profile, count = self._profile(plan), self._segment_count(plan)
-        latency = self.links.latency
-        if plan.algorithm in LIBRARY_ALGORITHMS:
-            return float(self.nbytes * profile.load[-1].max() + latency * (profile.stages + count))
-        # Stage s is at work from tick s * depth for `count` ticks, as in `program`.
-        begins = np.arange(profile.stages) * plan.depth
-        ticks = np.unique([begins, begins + count])
-        begun = np.searchsorted(begins, ticks[:-1], side="right")
-        ended = np.searchsorted(begins + count, ticks[:-1], side="right")
-        busiest = (profile.load[begun] - profile.load[ended]).max(axis=1)
-        transfer = float(np.diff(ticks) @ busiest) * self.nbytes / count
-        # The tick's worth of data that is in flight delays handshakes and is added up last.
-        transfer += float(busiest.max()) * self.nbytes / count
-        posting = self.links.overhead * profile.messages * count
-        # Posting overlaps transfers, but not quite: it takes the cores that also copy the bytes.
-        return max(transfer, posting) + min(transfer, posting) / 4 + latency * profile.stages / 2
+        if plan not in self._predicted:
+            self._predicted[plan] = self._predict(plan)
+        return self._predicted[plan]
 
     def scratch_bytes(self, plan: Plan) -> float:
         """An upper bound on the memory that `plan` needs beside the tensor."""
-        if plan.algorithm in LIBRARY_ALGORITHMS:
+        if plan.algorithm in (*LIBRARY_ALGORITHMS, "chain"):
             return 0.0
         count = self._segment_count(plan)
-        return self._profile(plan).scratch * self.nbytes * min(1, (2 * plan.depth + 1) / count)
+        return self._load(plan).received * self.nbytes * min(1, (2 * plan.depth + 1) / count)
 
     def best_of_each(self) -> list[Plan]:
         """Every algorithm that applies, with the layout and segment size predicted best."""
-        return [
-            min(self._segmentations(plan), key=lambda p: (not self._fits(p), self.seconds(p)))
-            for plan in self._layouts()
-        ]
+        return [self._best(self._segmentations(plan)) for plan in self._layouts()]
 
     def shortlist(self, *, blocking: bool, nonblocking: bool) -> list[Plan]:
         """The library's own call, then its most promising challengers.
@@ -125,7 +93,7 @@ class CostModel:
         if plan.algorithm in ("library", "nonblocking"):
             return []
         segment, depth = plan.segment_bytes or self.nbytes, plan.depth
-        eager = int(eager_bytes / self._profile(plan).largest_message) // KIB * KIB
+        eager = int(eager_bytes / self._load(plan).largest_message) // KIB * KIB
         near = [
             *(replace(plan, segment_bytes=size) for size in (segment // 2, segment * 2, eager)),
             *(replace(plan, depth=other) for other in (depth // 2, depth * 2)),
@@ -141,15 +109,45 @@ class CostModel:
             and self.seconds(other) <= _HOPELESS * self.seconds(plan)
         ]
 
+    def _predict(self, plan: Plan) -> float:
+        load, count = self._load(plan), self._segment_count(plan)
+        latency = self.links.latency
+        if plan.algorithm in LIBRARY_ALGORITHMS:
+            return float(self.nbytes * load.elapsed[-1].max() + latency * (load.stages + count))
+        # Stage s is at work from tick s * depth for `count` ticks, as in `program`.
+        begins = np.arange(load.stages) * plan.depth
+        ticks = np.unique([begins, begins + count])
+        begun = np.searchsorted(begins, ticks[:-1], side="right")
+        ended = np.searchsorted(begins + count, ticks[:-1], side="right")
+        busiest = load.busiest(ended, begun)
+        # A dot product would round differently on different processors.
+        transfer = math.fsum(np.diff(ticks) * busiest) * self.nbytes / count
+        # The tick's worth of data that is in flight delays handshakes and is added up last.
+        transfer += float(busiest.max()) * self.nbytes / count
+        posting = self._posting_seconds(plan)
+        # Posting overlaps transfers, but not quite: it takes the cores that also copy the bytes.
+        return max(transfer, posting) + min(transfer, posting) / 4 + latency * load.stages / 2
+
+    def _posting_seconds(self, plan: Plan) -> float:
+        return self.links.overhead * self._load(plan).messages * self._segment_count(plan)
+
+    def _best(self, plans: list[Plan]) -> Plan:
+        plans = list(filter(self._fits, plans)) or plans
+        if len(plans) == 1:
+            return plans[0]
+        # Among many ranks, posting alone rules out most segment sizes, and is quick to predict.
+        ceiling = self.seconds(min(plans, key=self._posting_seconds))
+        return min((p for p in plans if self._posting_seconds(p) <= ceiling), key=self.seconds)
+
     def _layouts(self) -> Iterator[Plan]:
         links = self.links
         order = links.ring if list(links.ring) != sorted(links.ring) else ()
         shares = _unless_equal(fair_shares(links.ports))
         for algorithm in ALGORITHMS[self.operation]:
             if algorithm == "node-local":
-                for groups in links.groupings:
-                    uplinks = [links.uplink(group) for group in groups]
-                    yield Plan(algorithm, groups=groups, shares=_unless_equal(fair_shares(uplinks)))
+                for groups, uplinks in zip(links.groupings, links.uplinks, strict=True):
+                    by_group = _unless_equal(fair_shares(uplinks.rates.tolist()))
+                    yield Plan(algorithm, groups=groups, shares=by_group)
             elif algorithm == "weighted":
                 yield Plan(algorithm, shares=shares)
             elif algorithm == "weighted-ring":
@@ -175,60 +173,11 @@ class CostModel:
     def _segment_count(self, plan: Plan) -> int:
         return -(-self.nbytes // plan.segment_bytes) if plan.segment_bytes else 1
 
-    def _profile(self, plan: Plan) -> _Profile:
+    def _load(self, plan: Plan) -> Load:
         if plan.algorithm in LIBRARY_ALGORITHMS:
             plan = Plan(_STAND_IN[self.operation])
-        return _profile(self.links, replace(plan, segment_bytes=0, depth=1), self.src)
+        return load_of(self.links, replace(plan, segment_bytes=0, depth=1), self.src)
 
 
 def _unless_equal(shares: tuple[int, ...]) -> tuple[int, ...]:
     return shares if len(set(shares)) > 1 else ()
-
-
-@lru_cache(maxsize=64)
-def _profile(links: Links, plan: Plan, src: int) -> _Profile:
-    wires = _Wires(links)
-    stages = schedules.build(plan, links.size, _NOMINAL_LENGTH, src)
-    load: dict[Hashable, list[float]] = defaultdict(lambda: [0.0] * (len(stages) + 1))
-    messages: Counter[int] = Counter()
-    received = [0.0] * links.size
-    for row, stage in enumerate(stages, start=1):
-        for move in stage:
-            if fraction := (move.stop - move.start) / _NOMINAL_LENGTH:
-                messages.update((move.src, move.dst))
-                received[move.dst] += fraction
-                for wire, rate in wires.between(move.src, move.dst):
-                    load[wire][row] += fraction / rate
-    scratch = 0 if plan.algorithm == "chain" else max(received)
-    largest = max(move.stop - move.start for stage in stages for move in stage) / _NOMINAL_LENGTH
-    cumulative = np.array(list(load.values())).T.cumsum(axis=0)
-    return _Profile(cumulative, max(messages.values()), largest, scratch)
-
-
-class _Wires:
-    """The limits that a message meets: both ranks' ports, and the uplinks or the pair's link."""
-
-    def __init__(self, links: Links) -> None:
-        self._links = links
-        self._levels = [
-            {
-                rank: (group[0], rate)
-                for group in groups
-                for rate in [links.uplink(group)]
-                for rank in group
-            }
-            for groups in links.groupings
-        ]
-
-    def between(self, src: int, dst: int) -> list[tuple[Hashable, float]]:
-        links = self._links
-        uplinks: list[tuple[Hashable, float]] = []
-        for level, homes in enumerate(self._levels):
-            (leaves, out_rate), (enters, in_rate) = homes[src], homes[dst]
-            if leaves != enters:
-                uplinks += [(("out", level, leaves), out_rate), (("in", level, enters), in_rate)]
-        return [
-            (("out", src), links.ports[src]),
-            (("in", dst), links.ports[dst]),
-            *(uplinks or [((src, dst), links.rates[src][dst])]),
-        ]
