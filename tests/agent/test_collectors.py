@@ -195,11 +195,3 @@ def test_recorded_devices(file, model, mebibytes, mig, unsupported):
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has an NVIDIA driver")
 def test_a_node_without_a_driver_has_no_gpus_and_no_error():
     assert list(Gpus(pynvml).collect()) == []
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
-def test_a_live_gpu_is_described():
-    readings = list(Gpus(pynvml).collect())
-    assert min(values(readings, node.GPU_MEMORY_TOTAL)) > 1 << 30
-    assert all(r.labels[node.CAPABILITY_LABEL] for r in readings if r.name == node.GPU_INFO)

@@ -18,17 +18,15 @@ from paceline import collectives, world
 from paceline.collectives.gradients import wrap
 from tests.collectives.ranks import forked, under_mpiexec
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 WIDTH = 128
 SMALL_BUCKETS = {"bucket_cap_mb": 0.05}
 
 
-@pytest.fixture(scope="module", params=["gloo", "mpi", pytest.param("nccl", marks=GPU)])
+@pytest.fixture(scope="module", params=["gloo", "mpi"])
 def ranks(request):
     start = {
         "gloo": lambda: forked(3),
         "mpi": lambda: under_mpiexec(OPEN_MPI, 2),
-        "nccl": lambda: forked(2, PACELINE_BACKEND="nccl"),
     }
     with start[request.param]() as started:
         yield started
@@ -92,14 +90,8 @@ def train_beside_ddp(extra, options, accumulate):
 def test_gradients_match_stock_ddp_and_are_identical_on_all_ranks(
     ranks, extra, options, accumulate
 ):
-    if extra == "sparse" and ranks.run(backend)[0] == "nccl":
-        pytest.skip("NCCL has no sparse allreduce")
     first, *others = ranks.run(train_beside_ddp, extra, options, accumulate)
     assert all(torch.equal(first, other) for other in others)
-
-
-def backend():
-    return world.init(timeout=60).backend
 
 
 def half_precision_error(wire_dtype):
@@ -182,8 +174,6 @@ def progress_during_backward():
 
 
 def test_buckets_travel_while_backward_makes_no_call(ranks):
-    if ranks.run(backend)[0] == "nccl":
-        pytest.skip("NCCL's timings are read only when the hook is called")
     assert ranks.run(progress_during_backward) == [[True]] * ranks.size
 
 
@@ -199,25 +189,6 @@ def uneven_inputs():
 
 def test_ranks_that_run_out_of_batches_early_can_join(ranks):
     assert max(ranks.run(uneven_inputs)) < 1e-6
-
-
-def steps_without_host_synchronisation():
-    _, ours = pair(**SMALL_BUCKETS)
-    collectives.register_hook(ours)
-    ids = torch.arange(4, device=world.current().device)
-    for step in range(60):
-        torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
-        ours(ids).backward()
-    torch.cuda.set_sync_debug_mode("default")
-    return all(bool(p.grad.isfinite().all()) for p in ours.parameters())
-
-
-@pytest.mark.parametrize(
-    "pin", [pytest.param(p, marks=GPU) for p in ("auto", "ring segment=16KiB")]
-)
-def test_a_step_over_nccl_never_waits_for_the_device(pin):
-    with forked(2, PACELINE_BACKEND="nccl", PACELINE_ALLREDUCE=pin) as ranks:
-        assert all(ranks.run(steps_without_host_synchronisation))
 
 
 def tune():

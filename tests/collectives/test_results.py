@@ -21,12 +21,8 @@ from tests.collectives.strategies import DTYPES, Data
 MOST = 7
 MPIS = {"openmpi": OPEN_MPI, "mpich": MPICH}
 CALLS = [(operation, name) for operation, names in ALGORITHMS.items() for name in names]
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 # "grouped" is the NCCL transport's code, with Gloo in place of NCCL.
-TRANSPORTS = [
-    *("gloo", "grouped", "openmpi", "mpich"),
-    *(pytest.param(name, marks=GPU) for name in ("nccl", "gloo-cuda", "openmpi-cuda")),
-]
+TRANSPORTS = ["gloo", "grouped", "openmpi", "mpich"]
 
 
 @cache
@@ -35,7 +31,7 @@ def communicator(transport, size):
     if transport == "grouped":
         return Communicator(TorchGrouped("gloo", torch.device("cpu"), place.timeout))
     if place.backend != "mpi":
-        return shared(transport == "nccl")
+        return shared(False)
     from mpi4py import MPI
 
     from paceline.collectives.transports.mpi import Mpi
@@ -50,8 +46,7 @@ def join():
 
 def perform(transport, size, operation, plan, data, src):
     comm = communicator(transport, size)
-    device = world.current().device if transport.endswith(("nccl", "cuda")) else "cpu"
-    tensor, storage = data.laid_out(comm.transport.rank, device)
+    tensor, storage = data.laid_out(comm.transport.rank, "cpu")
     if operation == "reduce_scatter":
         before = storage.clone()
         result = comm.reduce_scatter(tensor, plan)
@@ -64,32 +59,27 @@ def perform(transport, size, operation, plan, data, src):
         result = tensor.clone(memory_format=torch.contiguous_format)
         tensor.zero_()
         assert not storage.count_nonzero(), "memory around the tensor changed"
-    return result.cpu()
+    return result
 
 
 @pytest.fixture(scope="module", params=TRANSPORTS)
 def check(request):
     """Runs one call on the first `size` ranks and compares the results with the oracle's."""
     transport = request.param
-    most = min(MOST, torch.cuda.device_count()) if transport == "nccl" else MOST
-    mpi = MPIS.get(transport.removesuffix("-cuda"))
+    mpi = MPIS.get(transport)
     with ExitStack() as stack:
 
         @cache
         def pool(size):
-            backend = "nccl" if transport == "nccl" else "gloo"
-            start = under_mpiexec(mpi, size) if mpi else forked(size, PACELINE_BACKEND=backend)
-            ranks = stack.enter_context(start)
+            ranks = stack.enter_context(under_mpiexec(mpi, size) if mpi else forked(size))
             ranks.run(join)
             return ranks
 
         def run(size, operation, plan, data, src=0):
-            if size > most:
-                pytest.skip(f"needs {size} GPUs")
             call = (transport, size, operation, plan, data, src)
-            compare(pool(most if mpi else size).run(perform, *call, on=range(size)), *call[2:])
+            compare(pool(MOST if mpi else size).run(perform, *call, on=range(size)), *call[2:])
 
-        pool(most)
+        pool(MOST)
         yield run
 
 

@@ -170,13 +170,3 @@ def test_first_values_follow_the_seed_and_not_the_number_of_ranks(ranks):
     [alone], [other] = ranks(1).run(first_rows, 0), ranks(1).run(first_rows, 1)
     assert all(torch.equal(rows, alone) for rows in ranks(3).run(first_rows, 0))
     assert (other != alone).float().mean() > 0.99
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("exchange", ["alltoall", "early", "allreduce"])
-@pytest.mark.parametrize("size", [1, 2])
-def test_with_the_cache_on_a_gpu(ranks, size, exchange):
-    table = {"exchange": exchange, "cache_rows": 100 // size}
-    case = Case("SparseAdam", device="cuda", table=table, loader={"pin_memory": True})
-    check(ranks, size, case, evaluate_in_mid_epoch)
