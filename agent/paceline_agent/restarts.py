@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from paceline_core.gpu_resources import NVIDIA, vendor_of
+from paceline_core.gpu_resources import offers_nvidia_gpus
 from paceline_core.pods import Json
 
 _log = logging.getLogger(__name__)
@@ -43,8 +43,9 @@ class RestartPolicy:
 
     def check(self, node: Json, lacks_library: bool, uptime: float) -> None:
         """Raises `MissingLibraryError` if it is time to restart."""
+        # The device plugin offers GPUs only once the driver works.
         try:
-            due = self._count_restart(lacks_library and _offers_nvidia_gpus(node), uptime)
+            due = self._count_restart(lacks_library and offers_nvidia_gpus(node), uptime)
         except OSError as error:  # restarts that cannot be counted would never end
             self._give_up(f"restarts cannot be counted: {error}")
             return
@@ -70,9 +71,3 @@ class RestartPolicy:
         if not self._given_up:
             _log.warning("going on without NVIDIA's library, as %s", why)
         self._given_up = True
-
-
-def _offers_nvidia_gpus(node: Json) -> bool:
-    """The device plugin offers them only once the driver works."""
-    allocatable = node.get("status", {}).get("allocatable", {})
-    return any(vendor_of(name) == NVIDIA and count != "0" for name, count in allocatable.items())

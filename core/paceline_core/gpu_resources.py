@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 NVIDIA, AMD = "NVIDIA", "AMD"
@@ -23,3 +23,9 @@ def vendor_of(resource: str) -> str | None:
 def gpus_in(resources: Mapping[str, T]) -> dict[str, T]:
     """The entries that are GPUs."""
     return {name: amount for name, amount in resources.items() if vendor_of(name)}
+
+
+def offers_nvidia_gpus(node: Mapping[str, Any]) -> bool:
+    """Then its agent should see them. `node` is as the API gives it."""
+    allocatable = node.get("status", {}).get("allocatable", {})
+    return any(vendor_of(name) == NVIDIA and count != "0" for name, count in allocatable.items())

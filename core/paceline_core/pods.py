@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from paceline_core.contract import gang
+from paceline_core.gpu_resources import gpus_in
 from paceline_core.quantity import parse_quantity
 
 Json = dict[str, Any]
@@ -26,7 +27,10 @@ def amount(container: Mapping[str, Any], resource: str) -> Fraction:
 
 
 def gpus_of(container: Mapping[str, Any]) -> int:
-    return int(amount(container, gang.GPU_RESOURCE))
+    """Of any maker, and counting each MIG instance or replica as one."""
+    resources = container.get("resources") or {}
+    asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
+    return sum(int(amount(container, name)) for name in gpus_in(asked))
 
 
 def threads_of(container: Mapping[str, Any]) -> int:

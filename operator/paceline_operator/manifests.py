@@ -129,6 +129,8 @@ def _add_environment(body: Json, job: Job, spec: TrainingJobSpec, attempt: int, 
         env.TERMINATION_LOG: trainer.get("terminationMessagePath", "/dev/termination-log"),
         "PET_SHUTDOWN_TIMEOUT": str(body["terminationGracePeriodSeconds"]),
     }
+    if gpus := pods.gpus_of(trainer):
+        values[env.GPUS] = str(gpus)
     if spec.checkpoint:
         values[env.CHECKPOINT_DIR] = f"{CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"
     theirs = {variable["name"] for variable in trainer.get("env", ())}

@@ -50,6 +50,19 @@ def test_a_failure_stops_the_others_and_keeps_the_failed_pod(space):
     assert [pod["metadata"]["name"] for pod in space.pods()] == [failing["metadata"]["name"]]
 
 
+def test_a_long_error_reaches_the_condition_whole_from_a_summary_or_a_log(space):
+    error = "RuntimeError: " + "\n".join(['no GPU can be used: see "/usr/local/nvidia".'] * 14)
+    frames = '  File "/usr/lib/python3/site-packages/paceline/world.py", line 1\n    init()\n' * 9
+    text = f"Traceback (most recent call last):\n{frames}{error}"
+    messages = {"summary": Summary(outcome=Outcome.FAILED, error=text).encode(), "log": text}
+    space.node("a", gpus=2)
+    for name, message in messages.items():
+        space.apply(name, workers=1, **NO_RETRY)
+        space.exit(space.running(1, name)[0], 1, message)
+    for name in messages:
+        assert space.condition("Failed", name=name)["message"].endswith(error)
+
+
 def test_a_deleted_pod_restarts_the_gang_once_and_spends_no_retry(space):
     space.node("a", gpus=2)
     space.apply(**NO_RETRY)

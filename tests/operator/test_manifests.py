@@ -54,6 +54,23 @@ def test_threads_follow_the_pods_resources(resources, processes, threads):
     assert environment(pod).get("OMP_NUM_THREADS") == threads
 
 
+@pytest.mark.parametrize(
+    ("resources", "gpus"),
+    [
+        ({"limits": {"nvidia.com/gpu": 2}, "requests": {"nvidia.com/gpu": 2}}, "2"),
+        ({"limits": {"amd.com/gpu": 4}}, "4"),
+        ({"limits": {"amd.com/cpx_nps4": "2"}}, "2"),
+        ({"limits": {"nvidia.com/mig-1g.5gb": 1}}, "1"),
+        ({"limits": {"nvidia.com/gpu.shared": 1, "nvidia.com/gpumem": 8000}}, "1"),
+        ({"limits": {"nvidia.com/gpu": 0, "nvidia.com/hostdev": 1}}, None),
+        ({}, None),
+    ],
+)
+def test_a_trainer_is_told_of_its_gpus_and_gets_a_process_for_each(resources, gpus):
+    values = environment(pod_of(trainer={"resources": resources}))
+    assert (values.get("PACELINE_GPUS"), values["PET_NPROC_PER_NODE"]) == (gpus, gpus or "1")
+
+
 def test_the_users_own_settings_win():
     env = [{"name": "OMP_NUM_THREADS", "value": "7"}, {"name": "MASTER_PORT", "value": "1234"}]
     mounts = [{"name": "mine", "mountPath": "/dev/shm"}]
