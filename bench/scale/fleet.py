@@ -3,11 +3,13 @@
 import random
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 from lab.api import Api
 from paceline_core.contract import gang, node
 from paceline_core.pods import Json
+from paceline_scheduler.accelerators.telemetry import DeviceGroup, Telemetry
 from paceline_scheduler.profile import Measured
 
 T = TypeVar("T")
@@ -33,6 +35,7 @@ def measured(index: int, nodes: int) -> Measured:
     chance = random.Random(index)
     own = 1.25e9 if chance.random() < 0.05 else 12.5e9
     peers = {1: 1, 2: 1, 3 * RACK_SIZE: 0.5, 6 * RACK_SIZE: 0.5, RACK_SIZE: 0.1, 2 * RACK_SIZE: 0.1}
+    gpus = DeviceGroup(model=labels(index)["nvidia.com/gpu.product"], count=GPUS)
     return Measured(
         core_flops=chance.uniform(4e10, 5e10),
         usable_cores=64,
@@ -43,7 +46,7 @@ def measured(index: int, nodes: int) -> Measured:
             for step, part in peers.items()
         },
         round_trip=1e-4,
-        gpu_health=0.7 if chance.random() < 0.02 else 1,
+        gpus=Telemetry((replace(gpus, health=0.7) if chance.random() < 0.02 else gpus,)),
     )
 
 

@@ -68,8 +68,11 @@ def _series() -> Iterator[str]:
         yield f"{node.CPU_CORE_FLOPS}{{{who}}} {measured.core_flops}\n"
         yield f"{node.CPU_USABLE_CORES}{{{who}}} {measured.usable_cores}\n"
         yield f"{node.MEMORY_FREE}{{{who}}} {measured.memory_free}\n"
-        yield f"{node.GPU_MEMORY_TOTAL}{{{who}}} 8e10\n"
-        yield f"{node.GPU_NVLINK_SPEED}{{{who}}} 3e11\n"
+        for number in range(fleet.GPUS):
+            gpu = f'{who},gpu="{number}"'
+            yield f'{node.GPU_INFO}{{{gpu},model="{measured.gpus.groups[0].model}"}} 1\n'
+            yield f"{node.GPU_MEMORY_TOTAL}{{{gpu}}} 8e10\n"
+            yield f"{node.GPU_NVLINK_SPEED}{{{gpu}}} 3e11\n"
         for peer, bandwidth in measured.bandwidth_from.items():
             yield f'{node.LINK_BANDWIDTH}{{{who},peer="{peer}"}} {bandwidth}\n'
             yield f'{node.LINK_ROUND_TRIP}{{{who},peer="{peer}"}} {measured.round_trip}\n'

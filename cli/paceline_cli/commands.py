@@ -139,11 +139,14 @@ def top(
 
 @app.command()
 def nodes(namespace: Namespace = None, context: Context = None, form: Output = None) -> None:
-    """Show what the agents have measured."""
-    from paceline_cli import readings, views
+    """Show what the agents have measured, and each node's GPUs with their ratings."""
+    from paceline_cli import views
+    from paceline_cli.nodes import read
 
-    found = _on_cluster(namespace, context, readings.nodes)
-    _show(form, found, views.nodes(found))
+    found = _on_cluster(namespace, context, read)
+    for warning in found.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    _show(form, found.nodes, views.nodes(found.nodes))
 
 
 @app.command()

@@ -8,7 +8,7 @@ from typing import Literal
 
 from paceline_cli import readings
 from paceline_cli.cluster import Cluster
-from paceline_core.contract import gang
+from paceline_core.gpu_resources import offers_nvidia_gpus
 from paceline_core.kube import ApiError, path
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
@@ -110,15 +110,14 @@ async def _gaps(cluster: Cluster) -> str | None:
     nodes = await cluster.items(path("nodes"))
     if not measured:
         return "Prometheus has nothing from the agents: check that it scrapes them"
-    gpus = {
-        n["metadata"]["name"]: n["status"].get("allocatable", {}).get(gang.GPU_RESOURCE, "0")
-        for n in nodes
-    }
+    gpus = {n["metadata"]["name"]: offers_nvidia_gpus(n) for n in nodes}
     if absent := sorted(gpus.keys() - measured.keys()):
         return f"nothing from {_some(absent)}: check agent.nodeSelector and agent.tolerations"
     if len(gpus) > 1 and (cut := [name for name in gpus if not measured[name].link]):
         return f"no link of {_some(cut)} is measured: agents must reach each other on port 9471"
-    if unseen := [name for name in gpus if gpus[name] != "0" and not measured[name].gpus]:
+    if lost := [name for name in gpus if measured[name].gpus_lost]:
+        return f"the driver has lost a GPU on {_some(lost)}: drain it, and read the kernel's log"
+    if unseen := [name for name in gpus if gpus[name] and not measured[name].gpus]:
         return f"the agent sees no GPU on {_some(unseen)}: set agent.runtimeClassName"
     return None
 

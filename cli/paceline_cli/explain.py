@@ -72,7 +72,7 @@ def from_readings(job: Json, ranks: Sequence[Rank], nodes: Sequence[Node]) -> It
         text = f"it holds {held} GPUs and has {len(ranks)} ranks. Start it with torchrun"
         yield Finding("Unused GPUs", text)
     elif not held and any(node.gpus for node in used):
-        yield Finding("Unused GPUs", "its nodes have GPUs, but it asks for no nvidia.com/gpu")
+        yield Finding("Unused GPUs", "its nodes have GPUs, but it asks for none")
     asked = trainer.get("resources", {}).get("limits", ())
     if len(used) > 1 and all(node.rdma for node in used) and not pods.wants_rdma(asked):
         text = "all its nodes have RDMA ports, but it asks for none, so gradients travel over TCP"

@@ -2,12 +2,19 @@
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from paceline_cli.cluster import Cluster
 from paceline_core.contract import node, worker
 from paceline_core.pods import Json
+from paceline_core.prometheus import Sample
+from paceline_scheduler.accelerators import queries as gpu_queries
+from paceline_scheduler.accelerators.inventory import Inventory
+from paceline_scheduler.accelerators.ratings import Ratings
+from paceline_scheduler.accelerators.record import Accelerator
+from paceline_scheduler.accelerators.telemetry import Telemetry
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Node:
+    """What is known of a node. The flat GPU fields sum up `accelerators`."""
+
     name: str
     cores: float | None = None
     core_flops: float | None = None
@@ -34,6 +43,8 @@ class Node:
     gpus: float | None = None
     gpus_slowed: float | None = None
     gpu_model: str | None = None
+    gpus_lost: int = 0
+    accelerators: tuple[Accelerator, ...] = ()
 
 
 def selector(job: Json) -> str:
@@ -57,6 +68,17 @@ async def ranks(cluster: Cluster, job: Json) -> list[Rank]:
 
 
 async def nodes(cluster: Cluster) -> list[Node]:
+    """The nodes whose agents report, with only the GPUs that those see."""
+    figures, gpus = await agents(cluster)
+    inventory = Inventory(Ratings())
+    return [
+        node_from(name, fields, inventory.of({}, {}, gpus[name]), gpus[name])
+        for name, fields in sorted(figures.items())
+    ]
+
+
+async def agents(cluster: Cluster) -> tuple[dict[str, Json], defaultdict[str, Telemetry]]:
+    """By node: the measured fields of a `Node`, and what the agent sees of the GPUs."""
     queries = {
         "cores": f"max by (node) ({node.CPU_USABLE_CORES})",
         "core_flops": f"max by (node) ({node.CPU_CORE_FLOPS})",
@@ -64,16 +86,29 @@ async def nodes(cluster: Cluster) -> list[Node]:
         "memory_free": f"max by (node) ({node.MEMORY_FREE})",
         "link": f"max by (node) ({node.LINK_BANDWIDTH})",
         "rdma": f"sum by (node) ({node.RDMA_SPEED})",
-        "gpus": f"count by (node, model) ({node.GPU_INFO})",
         "gpus_slowed": f'sum by (node) ({node.GPU_THROTTLED}{{reason!="power_cap"}})',
     }
-    found: dict[str, Json] = {}
+    figures: dict[str, Json] = {}
     for field, labels, value in await _gather(cluster, queries):
-        fields = found.setdefault(labels.get("node", ""), {})
-        fields[field] = value
-        if "model" in labels:
-            fields["gpu_model"] = labels["model"]
-    return [Node(name, **fields) for name, fields in sorted(found.items())]
+        figures.setdefault(labels.get("node", ""), {})[field] = value
+    answers: dict[str, list[Sample]] = {}
+    for field, labels, value in await _gather(cluster, gpu_queries.QUERIES):
+        answers.setdefault(field, []).append(Sample(labels, value))
+    gpus = gpu_queries.read(answers)
+    return {name: {} for name in gpus} | figures, defaultdict(Telemetry, gpus)
+
+
+def node_from(
+    name: str, figures: Json, accelerators: tuple[Accelerator, ...], seen: Telemetry
+) -> Node:
+    return Node(
+        name,
+        **figures,
+        gpus=sum(each.count for each in accelerators) or None,
+        gpu_model=", ".join(dict.fromkeys(each.model for each in accelerators)) or None,
+        gpus_lost=seen.lost,
+        accelerators=accelerators,
+    )
 
 
 async def _gather(

@@ -11,6 +11,7 @@ from rich.text import Text
 from paceline_cli.readings import Node, Rank
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
+from paceline_scheduler.accelerators.record import Accelerator
 
 
 def jobs(found: Sequence[Json]) -> Table:
@@ -34,7 +35,7 @@ def jobs(found: Sequence[Json]) -> Table:
 
 def nodes(found: Iterable[Node]) -> Table:
     table = _table(
-        "NODE", "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS"
+        "NODE", "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS", "RATING"
     )
     for node in found:
         _add(
@@ -46,7 +47,8 @@ def nodes(found: Iterable[Node]) -> Table:
             _number(node.memory_free, 2**30),
             _number(node.link, 1.25e8),
             _number(node.rdma, 1.25e8),
-            f"{node.gpus:.0f} {node.gpu_model}" if node.gpus else "-",
+            _gpus(node),
+            ", ".join(f"{each.rating:.3g} ({each.basis})" for each in node.accelerators) or "-",
         )
     return table
 
@@ -78,6 +80,21 @@ def duration(seconds: float | None) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size:.0f}{unit}"
     return f"{max(0, seconds):.0f}s"
+
+
+def _gpus(node: Node) -> str:
+    lost = [f"{node.gpus_lost} lost"] if node.gpus_lost else []
+    return ", ".join([*map(_accelerator, node.accelerators), *lost]) or "-"
+
+
+def _accelerator(gpu: Accelerator) -> str:
+    notes = {
+        f"shared by {gpu.replicas}": gpu.replicas > 1,
+        "throttled": gpu.health < 1,
+        "memory errors": gpu.memory_errors,
+    }
+    text = f"{gpu.count} {gpu.model} {gpu.partition}".rstrip()
+    return text + "".join(f" ({note})" for note, applies in notes.items() if applies)
 
 
 def _step(progress: Json) -> str:

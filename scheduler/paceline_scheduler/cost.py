@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from paceline_scheduler.ledger import Host
 from paceline_scheduler.profile import Survey
-from paceline_scheduler.ratings import CPU
 from paceline_scheduler.records import Gang
+from paceline_scheduler.workload import CPU
 
 BACKWARD = 2 / 3
 """Of a step's compute. Only this part can hide an exchange."""
 _BETWEEN_PROCESSES = 2e9
+_INSIDE = "the links inside the node"
 # A node whose memory is spoken for beyond what its pods requested will swap, or kill something.
 _SHORT_OF_MEMORY = 0.5
+# A GPU with memory errors is as fast as any, but work on it is likely to be lost.
+_MEMORY_ERRORS = 0.5
 
 
 class Prediction(NamedTuple):
@@ -36,19 +39,22 @@ class CostModel:
         self.gang, self.survey = gang, survey
         self._memory = gang.demand.footprint.requests.get("memory", 0)
         self._seconds: dict[str, float] = {}
+        self._work: dict[str, float] = {}
 
     def seconds_on(self, model: str) -> float:
         if model not in self._seconds:
             threads = max(1, self.gang.demand.footprint.threads)
             typical = threads if model == CPU else self.survey.typical_gpu
-            self._seconds[model] = self.gang.workload.seconds_on(model, typical)
+            self._seconds[model] = self.gang.workload.seconds_on(model, typical, self.survey.rating)
         return self._seconds[model]
 
     def devices(self, host: Host, workers: int = 1) -> float:
         """How many healthy GPUs, or median cores, each of so many workers gets on the node."""
         profile, demand = host.profile, self.gang.demand
         if demand.gpus:
-            return demand.gpus * profile.gpu_health
+            gpu = host.gpu_for(self.gang)
+            # Nodes with the same model can be rated apart, by profiles under different drivers.
+            return demand.gpus * gpu.health * gpu.rating / self.survey.rating(gpu.name)
         wanted = workers * max(1, demand.footprint.threads)
         idle = profile.cores - profile.busy_cores - host.threads
         if idle < wanted:
@@ -62,8 +68,11 @@ class CostModel:
         """Global batches a second that each of so many workers would compute on the node."""
         demand, profile = self.gang.demand, host.profile
         if demand.gpus:  # spelled out, as this runs for every node
-            seconds = self._seconds.get(profile.model) or self.seconds_on(profile.model)
-            rate = demand.gpus * profile.gpu_health / seconds
+            gpu = host.gpu_for(self.gang)
+            work = self._work.get(gpu.name) or self._work_on(gpu.name)
+            rate = demand.gpus * gpu.health * gpu.rating / work
+            if gpu.memory_errors:
+                rate *= _MEMORY_ERRORS
         else:
             rate = self.devices(host, workers) / self.seconds_on(CPU)
         if not host.threads and (profile.memory_free or math.inf) < self._memory:
@@ -89,17 +98,42 @@ class CostModel:
         return Prediction(1 / speed, shown, slowest, narrowest)
 
     def exchange(self, workers: Mapping[Host, int]) -> tuple[float, str]:
-        """A ring within each node, and one between nodes. Without the workload's own factor."""
-        size, gpus = self.gang.workload.exchanged_bytes, self.gang.demand.gpus
-        inside = max(
-            _ring(count * (gpus or 1)) / (host.profile.gpu_link if gpus else _BETWEEN_PROCESSES)
-            for host, count in workers.items()
-        )
-        if len(workers) == 1:
-            return size * inside, "the links inside the node"
-        bandwidth, narrowest = self._between(list(workers))
+        """Without the workload's own factor."""
+        ring = self._over_nccl if self.gang.demand.gpus else self._between_cpus
+        per_byte, narrowest = ring(workers)
         delay = (len(workers) - 1) * max(host.profile.round_trip for host in workers)
-        return size * (inside + _ring(len(workers)) / bandwidth) + delay, narrowest
+        return self.gang.workload.exchanged_bytes * per_byte + delay, narrowest
+
+    def _between_cpus(self, workers: Mapping[Host, int]) -> tuple[float, str]:
+        """A ring within each node, and one between nodes."""
+        inside = _ring(max(workers.values())) / _BETWEEN_PROCESSES
+        if len(workers) == 1:
+            return inside, _INSIDE
+        bandwidth, narrowest = self._between(list(workers))
+        return inside + _ring(len(workers)) / bandwidth, narrowest
+
+    def _over_nccl(self, workers: Mapping[Host, int]) -> tuple[float, str]:
+        """A ring within each pod, and one between pods. NCCL tells hosts apart by their names, so
+        pods on one node use the network stack as any others do, and never NVLink."""
+        gang, pods = self.gang, sum(workers.values())
+        inside = _ring(gang.demand.gpus) / min(host.gpu_for(gang).link for host in workers)
+        if pods == 1:
+            return inside, _INSIDE
+        limits = [
+            # With no wire in the way, that is at least as fast as the node's link.
+            (max(_BETWEEN_PROCESSES, self.link(host)), f"sockets between pods on {host.node.name}")
+            for host, count in workers.items()
+            if count > 1
+        ]
+        if len(workers) > 1:
+            limits.insert(0, self._between(list(workers)))
+        bandwidth, narrowest = min(limits, key=lambda limit: limit[0])
+        return inside + _ring(pods) / bandwidth, narrowest
+
+    def _work_on(self, model: str) -> float:
+        """The seconds that it would take on a GPU of this model, if that were rated 1."""
+        self._work[model] = self.seconds_on(model) * self.survey.rating(model)
+        return self._work[model]
 
     def _between(self, hosts: list[Host]) -> tuple[float, str]:
         profiles, first = [host.profile for host in hosts], hosts[0].profile

@@ -23,7 +23,7 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         text += f" Runner-up: {_placement(gang, placement.runner_up)}."
     if blind := [n for n in dict.fromkeys(placement.nodes) if not ledger.hosts[n].profile.measured]:
         text += f" No current measurements of {_names(blind)}."
-    return text
+    return text + _advice(ledger, gang, placement)
 
 
 def shortage(ledger: Ledger, gang: Gang) -> str:
@@ -50,6 +50,21 @@ def waiting(wait: Wait, shortage: str) -> str:
     if wait.clearing:
         return f"{text} Room is being cleared for it."
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
+
+
+def _advice(ledger: Ledger, gang: Gang, placement: Placement) -> str:
+    if not gang.demand.gpus:
+        return ""
+    counts, text = Counter(placement.nodes), ""
+    gpus = {name: ledger.hosts[name].gpu_for(gang) for name in counts}
+    if any(count > 1 and gpus[name].whole for name, count in counts.items()):
+        text += (
+            " Pods on one node exchange gradients over the network stack, not NVLink or PCIe:"
+            " run one pod a node, with fewer workers and more GPUs for each."
+        )
+    if faulty := [name for name, gpu in gpus.items() if gpu.memory_errors]:
+        text += f" A GPU on {_names(faulty)} has memory errors, but nothing else has room."
+    return text
 
 
 def _placement(gang: Gang, placement: Placement) -> str:

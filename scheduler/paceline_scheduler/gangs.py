@@ -93,10 +93,12 @@ def _demand(demands: list[Demand]) -> Demand:
     ):
         return first
     requests = reduce(resources.largest, (demand.footprint.requests for demand in demands))
+    most = max(demands, key=lambda demand: demand.gpus)
     return replace(
         first,
         footprint=replace(first.footprint, requests=requests),
-        gpus=max(demand.gpus for demand in demands),
+        gpus=most.gpus,
+        gpu_resource=most.gpu_resource,
         rules=tuple(dict.fromkeys(rules for demand in demands for rules in demand.rules)),
     )
 

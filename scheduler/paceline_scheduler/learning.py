@@ -49,7 +49,7 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: Report) -> W
         resumes=known.resumes or bool(report.resumed_step),
     )
     if gang.demand.gpus and (host := ledger.hosts.get(report.out_of_memory_on or "")):
-        known = replace(known, too_small=known.too_small | {host.profile.model})
+        known = replace(known, too_small=known.too_small | {host.model_for(gang)})
     if not report.step_seconds or not nodes or any(node not in ledger.hosts for node in nodes):
         return known
     hosts = [ledger.hosts[node] for node in nodes]

@@ -5,13 +5,14 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from paceline_core.contract.gang import GPU_RESOURCE
+from paceline_scheduler.accelerators.record import EITHER, Accelerator
 from paceline_scheduler.profile import Profile, Survey
-from paceline_scheduler.ratings import CPU
 from paceline_scheduler.records import Claim, Footprint, Gang, Node
 from paceline_scheduler.resources import HOST_PORT, Resources
+from paceline_scheduler.workload import CPU
 
 _UNLIMITED = 1 << 30
+_UNKNOWN = Accelerator()
 
 
 @dataclass(slots=True, eq=False)
@@ -50,27 +51,37 @@ class Host:
 
     def objection(self, gang: Gang) -> str:
         """Why the gang could not use this node even if it were empty. Empty if it could."""
-        node, profile, demand = self.node, self.profile, gang.demand
+        node, demand = self.node, gang.demand
         for rules in demand.rules:
             if (node.taints or rules.choices) and (
                 objection := rules.objection(node.name, node.labels, node.taints)
             ):
                 return objection
-        if not demand.gpus:
-            return ""
-        if not node.allocatable.get(GPU_RESOURCE):
-            return "without GPUs"
-        # Drivers keep a little back: an "80 GB" card reports as little as 79.2 GiB.
-        if profile.gpu_memory < demand.devices.min_memory * 0.98:
-            return "whose GPU memory is unknown or below devices.minMemory"
-        if profile.gpu_capability < demand.devices.min_capability:
-            return "whose GPUs are unknown or below devices.minComputeCapability"
-        if profile.model in gang.workload.too_small:
-            return "on whose GPU model this workload ran out of memory"
-        return ""
+        return self._gpu_objection(gang) if demand.gpus else ""
+
+    def gpu_for(self, gang: Gang) -> Accelerator:
+        """A running gang's node may have stopped offering what the gang holds."""
+        return self.profile.gpus.get(gang.demand.gpu_resource, _UNKNOWN)
 
     def model_for(self, gang: Gang) -> str:
-        return self.profile.model if gang.demand.gpus else CPU
+        return self.gpu_for(gang).name if gang.demand.gpus else CPU
+
+    def _gpu_objection(self, gang: Gang) -> str:
+        demand, gpus = gang.demand, self.profile.gpus
+        if (gpu := gpus.get(demand.gpu_resource)) is None:
+            return f"with GPUs, but no {demand.gpu_resource}" if gpus else "without GPUs"
+        if gpu.lost:
+            return "that still offer a GPU which the driver has lost"
+        # Drivers keep a little back: an "80 GB" card reports as little as 79.2 GiB.
+        if gpu.memory < demand.devices.min_memory * 0.98:
+            return "whose GPU memory is unknown or below devices.minMemory"
+        if gpu.capability < demand.devices.min_capability:
+            return "whose GPUs are unknown or below devices.minComputeCapability"
+        if (small := gang.workload.too_small) and small & {gpu.name, *gpu.name.split(EITHER)}:
+            return "on whose GPU model this workload ran out of memory"
+        if EITHER in gpu.model and gang.needs_equal_gpus:
+            return "with GPUs of several models, which devices.mix forbids"
+        return ""
 
 
 class Ledger:

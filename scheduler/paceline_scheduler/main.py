@@ -38,7 +38,7 @@ async def serve(settings: Settings) -> None:
         measurements = Measurements()
         metrics.PROMETHEUS_UP.set_function(lambda: measurements.up)
         source = settings.source
-        state = State(kube, measurements, source.poll_seconds if source else 0)
+        state = State(kube, measurements, source.poll_seconds if source else 0, settings.namespace)
         status = service.status_app(
             alive=lambda: all(mirror.fresh for mirror in state.mirrors), ready=lambda: state.loaded
         )
@@ -47,10 +47,14 @@ async def serve(settings: Settings) -> None:
             service.serving(Extender(state).app(), "127.0.0.1", settings.extender_port),
             asyncio.TaskGroup() as tasks,
         ):
-            for mirror in state.mirrors:
+            for mirror in (*state.mirrors, state.device_profiles):
                 tasks.create_task(mirror.run())
-            for mirror in state.mirrors:
-                await mirror.loaded.wait()
+            for needed in state.mirrors:
+                await needed.loaded.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    state.device_profiles.loaded.wait(), _FIRST_MEASUREMENTS_SECONDS
+                )
             if source:
                 prometheus = Prometheus(session, source)
                 changed = state.measurements_changed

@@ -11,6 +11,8 @@ from typing import Any
 
 from paceline_core.contract import node, worker
 from paceline_core.prometheus import Prometheus, PrometheusError, Sample
+from paceline_scheduler.accelerators import queries
+from paceline_scheduler.accelerators.telemetry import Telemetry
 from paceline_scheduler.learning import Report
 from paceline_scheduler.profile import Measured
 
@@ -32,7 +34,6 @@ _JOB_FIELDS = {
     worker.BALANCED: "balanced",
 }
 _AGENTS = '{job="paceline-agent"}'
-_THROTTLED = f'{node.GPU_THROTTLED}{{job="paceline-agent",reason!="power_cap"}}'
 # Prometheus reduces each to one figure a node, so the answers stay small in a large cluster.
 NODE_QUERIES = {
     **{field: f"max by (node) ({name}{_AGENTS})" for name, field in _NODE_FIELDS.items()},
@@ -40,19 +41,6 @@ NODE_QUERIES = {
     "rdma": f"sum by (node) ({node.RDMA_SPEED}{_AGENTS})",
     "round_trip": f"quantile by (node) (0.5, {node.LINK_ROUND_TRIP}{_AGENTS})",
     "bandwidth": f"max by (node, peer) ({node.LINK_BANDWIDTH}{_AGENTS})",
-    "gpu": f"max by (node, model, compute_capability) ({node.GPU_INFO}{_AGENTS})",
-    "gpu_memory": f"min by (node) ({node.GPU_MEMORY_TOTAL}{_AGENTS})",
-    "mig_memory": f"min by (node) ({node.GPU_MIG_MEMORY}{_AGENTS})",
-    "gpu_link": (
-        f"min by (node) ({node.GPU_NVLINK_SPEED}{_AGENTS})"
-        f" or min by (node) ({node.GPU_PCIE_SPEED}{_AGENTS})"
-    ),
-    # Any busy GPU meets its power cap, so only heat and faults count as ill health.
-    "gpu_health": (
-        f"min by (node) (({node.GPU_CLOCK}{_AGENTS} / {node.GPU_MAX_CLOCK}{_AGENTS}"
-        f" and on (node, gpu) {_THROTTLED} == 1)"
-        f" or 0.5 * ({node.GPU_ERRORS}{_AGENTS} > bool 0) > 0)"
-    ),
 }
 _WORKERS = 'job="paceline-worker"'
 JOB_QUERY = f'{{__name__=~"{"|".join(_JOB_FIELDS)}",{_WORKERS}}}'
@@ -87,9 +75,10 @@ class Measurements:
 
     async def poll(self, prometheus: Prometheus) -> None:
         answers = {key: await prometheus.query(query) for key, query in NODE_QUERIES.items()}
+        gpus = {key: await prometheus.query(query) for key, query in queries.QUERIES.items()}
         reports = _reports(await prometheus.query(JOB_QUERY))
         speeds = {_pod(s): s.value for s in await prometheus.query(SPEED_QUERY) if s.value > 0}
-        fresh = read_nodes(answers, time.time())
+        fresh = read_nodes(answers, queries.read(gpus), time.time())
         busy = {name: measured.busy_cores for name, measured in fresh.items()}
         for name, measured in fresh.items():
             # Load counts once it is seen twice: starting a container is a spike, not a tenant.
@@ -100,8 +89,10 @@ class Measurements:
         self.reports, self.speeds, self._busy, self.up = reports, speeds, busy, True
 
 
-def read_nodes(answers: dict[str, list[Sample]], now: float) -> dict[str, Measured]:
-    found: dict[str, dict[str, Any]] = {}
+def read_nodes(
+    answers: dict[str, list[Sample]], gpus: dict[str, Telemetry], now: float
+) -> dict[str, Measured]:
+    found: dict[str, dict[str, Any]] = {name: {"at": now, "gpus": g} for name, g in gpus.items()}
     for key, samples in answers.items():
         for sample in samples:
             if sample.value <= 0 or "node" not in sample.labels:
@@ -109,17 +100,11 @@ def read_nodes(answers: dict[str, list[Sample]], now: float) -> dict[str, Measur
             fields, labels = found.setdefault(sample.labels["node"], {"at": now}), sample.labels
             if key == "bandwidth":
                 fields.setdefault("bandwidth_from", {})[labels.get(node.PEER_LABEL)] = sample.value
-            elif key == "gpu":
-                fields["gpu_model"] = labels.get(node.MODEL_LABEL)
-                fields["gpu_capability"] = float(labels.get(node.CAPABILITY_LABEL) or 0)
             else:
                 fields[key] = sample.value
     for fields in found.values():
         if (stolen := fields.pop("stolen", None)) and "core_flops" in fields:
             fields["core_flops"] *= max(0.01, 1 - stolen)
-        # Where a MIG instance is what a pod gets, it has about its part of the whole.
-        if (part := fields.pop("mig_memory", None)) and (whole := fields.get("gpu_memory")):
-            fields.update(gpu_memory=part, gpu_health=fields.get("gpu_health", 1) * part / whole)
     return {name: Measured(**fields) for name, fields in found.items()}
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from paceline_core import pods
-from paceline_core.contract import gang
+from paceline_core.contract import device_profiles, gang
+from paceline_core.contract.device_profiles import DeviceProfile
 from paceline_core.contract.worker import Summary, parse_summary
+from paceline_core.gpu_resources import gpus_in
 from paceline_core.pods import Json
 from paceline_core.quantity import parse_quantity
 from paceline_core.times import parse_time
@@ -105,6 +107,11 @@ def read_node(body: Json) -> Node:
     return Node(sys.intern(metadata["name"]), allocatable, _labels(metadata), tuple(taints))
 
 
+def read_device_profiles(body: Json) -> list[DeviceProfile]:
+    """Empty for a store that is damaged, or that has only a later release's format."""
+    return device_profiles.parse_profiles((body.get("data") or {}).get(device_profiles.KEY))
+
+
 def read_budget(body: Json) -> Budget | None:
     if (selector := body["spec"].get("selector")) is None:
         return None
@@ -152,10 +159,12 @@ def read_footprint(body: Json, *, worker: bool) -> Footprint:
 
 def read_demand(body: Json, footprint: Footprint, devices: Devices) -> Demand:
     rdma = pods.wants_rdma(footprint.requests)
-    gpus = footprint.requests.get(gang.GPU_RESOURCE, 0)
+    gpus = gpus_in(footprint.requests)
+    # A pod that asks for several kinds gets them all, and is rated by the one it has most of.
+    resource = max(sorted(gpus), key=gpus.__getitem__, default=gang.GPU_RESOURCE)
     narrowed = gang.NARROWED in body["metadata"].get("annotations", {})
     node_rules = rules.read_node_rules(body["spec"], narrowed=narrowed)
-    return Demand(footprint, gpus, (node_rules,), devices, rdma)
+    return Demand(footprint, sum(gpus.values()), (node_rules,), devices, rdma, resource)
 
 
 def read_wishes(notes: Mapping[str, str]) -> Wishes:

@@ -7,12 +7,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby
 
-from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_scheduler.ledger import Ledger
-from paceline_scheduler.ratings import CPU
 from paceline_scheduler.records import Claim, Gang
-
-_SHARED = (GPU_RESOURCE, "cpu", "memory")
+from paceline_scheduler.workload import CPU
 
 
 class Order(StrEnum):
@@ -64,7 +61,7 @@ def standing(gang: Gang, policy: Policy) -> tuple[float, float]:
 
 
 class Shares:
-    """Each namespace's largest part of the cluster's GPUs, cores or memory."""
+    """Each namespace's largest part of the cluster's cores, memory or GPUs of any one kind."""
 
     def __init__(self, ledger: Ledger, running: Iterable[Gang]) -> None:
         self._ledger = ledger
@@ -74,13 +71,14 @@ class Shares:
 
     def add(self, namespace: str, claims: Iterable[Claim]) -> None:
         for _, footprint in claims:
-            for name in _SHARED:
-                self._used[namespace, name] += footprint.requests.get(name, 0)
+            for name, amount in footprint.requests.items():
+                self._used[namespace, name] += amount
 
     def of(self, namespace: str) -> float:
         if not self._totals:  # counted only once two namespaces compete
-            nodes = [host.node for host in self._ledger.hosts.values()]
-            self._totals = {r: sum(node.allocatable.get(r, 0) for node in nodes) for r in _SHARED}
+            hosts = self._ledger.hosts.values()
+            shared = {"cpu", "memory"}.union(*(host.profile.gpus for host in hosts))
+            self._totals = {r: sum(h.node.allocatable.get(r, 0) for h in hosts) for r in shared}
             for gang in self._running:
                 self.add(gang.namespace, gang.claims)
         return max(self._used[namespace, r] / (total or 1) for r, total in self._totals.items())

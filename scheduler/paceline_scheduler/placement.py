@@ -14,11 +14,10 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_scheduler.cost import CostModel, Prediction
 from paceline_scheduler.ledger import Host, Ledger
-from paceline_scheduler.ratings import CPU
 from paceline_scheduler.records import Claim, Gang
+from paceline_scheduler.workload import CPU
 
 # Predictions this close are a tie, which goes to the placement that packs better.
 _TIE = 1.03
@@ -62,9 +61,21 @@ class Placement:
 
 
 def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Placement | None:
-    """As many workers as fit, up to the gang's size. None if fewer than its least size do."""
+    """As many workers as fit, up to the gang's size. None if fewer than its least size do.
+
+    GPUs with memory errors are used only if the gang cannot start without them.
+    """
     model = CostModel(gang, ledger.survey)
     offers = _offers(model, ledger.eligible(gang).values() if among is None else among)
+    if gang.demand.gpus:
+        sound = [offer for offer in offers if not offer.host.gpu_for(gang).memory_errors]
+        if len(sound) < len(offers) and (placement := _best(model, sound)):
+            return placement
+    return _best(model, offers)
+
+
+def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
+    gang = model.gang
     pools = _grouped(offers, "model")
     if gang.mixes and len(pools) > 1:
         pools.append(offers)
@@ -95,13 +106,13 @@ def _offers(model: CostModel, hosts: Iterable[Host]) -> list[Offer]:
     """This loop is most of a decision's time in a large cluster, so it makes few calls."""
     demand, log, make = model.gang.demand, math.log, tuple.__new__
     footprint, gpus, rdma = demand.footprint, demand.gpus, demand.rdma
-    offers = []
+    resource, offers = demand.gpu_resource, []
     for order, host in enumerate(hosts):
         if slots := host.slots(footprint):
             p = host.profile
             slowness = -round(log(model.rate(host)) * _PER_SPEED_GRADE)
             link = round(log(model.link(host) if rdma else p.link) * _PER_LINK_GRADE)
-            device = p.model if gpus else CPU
+            device = p.gpus[resource].name if gpus else CPU
             fields = (slowness, -slots, order, slots, link, host, device, p.zone, p.rack, p.fabric)
             offers.append(make(Offer, fields))
     offers.sort()
@@ -164,7 +175,7 @@ def _on_one_node(model: CostModel, pool: list[Offer], size: int) -> Iterator[Cho
     if fitting:
         widest = max(offer.link_grade for offer in fitting) - _MUCH_NARROWER
         yield {next(offer for offer in fitting if offer.link_grade >= widest).host: size}
-        for key in (lambda o: o.slots, lambda o: -o.host.profile.gpu_link):
+        for key in (lambda o: o.slots, lambda o: -o.host.gpu_for(model.gang).link):
             close = (offer for offer in fitting if offer.slowness <= fitting[0].slowness + 1)
             yield {min(close, key=key).host: size}
 
@@ -264,7 +275,7 @@ def _waste(gang: Gang, choice: Choice) -> tuple[int, int, int, int, int]:
     """Spare GPU nodes from CPU work, stay near, leave whole nodes free, and leave few crumbs."""
     footprint = gang.demand.footprint
     return (
-        0 if gang.demand.gpus else sum(GPU_RESOURCE in host.free for host in choice),
+        0 if gang.demand.gpus else sum(bool(host.profile.gpus) for host in choice),
         len(choice),
         len({(host.profile.zone, host.profile.rack) for host in choice}),
         sum(not host.threads for host in choice),

@@ -1,19 +1,22 @@
 """What each node can do, from whatever is known: measurements, else labels, else a low guess."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
-from paceline_core.contract import gang
 from paceline_core.contract import node as contract
-from paceline_scheduler.ratings import UNKNOWN_GPU, model_name, rating
+from paceline_core.contract.device_profiles import DeviceProfile
+from paceline_scheduler.accelerators.inventory import Inventory
+from paceline_scheduler.accelerators.ratings import Ratings, rating
+from paceline_scheduler.accelerators.record import Accelerator, worst_of
+from paceline_scheduler.accelerators.telemetry import Telemetry
 from paceline_scheduler.records import Node
 
 # What is missing is taken as a little worse than the worst seen, and what is old as a little worse
 # than it was. Either lowers a node's rank, and neither stops it being used.
 _DOUBT = 0.8
 _STALE_SECONDS = 120
-_LINK, _ROUND_TRIP, _PCIE = 1.25e9, 2e-4, 12e9
+_LINK, _ROUND_TRIP = 1.25e9, 2e-4
 
 
 @dataclass(slots=True)
@@ -28,16 +31,13 @@ class Measured:
     rdma: float = 0
     bandwidth_from: dict[str, float] = field(default_factory=dict)
     round_trip: float | None = None
-    gpu_model: str | None = None
-    gpu_memory: float | None = None
-    gpu_capability: float | None = None
-    gpu_health: float = 1
-    """The slowest GPU's part of its proper speed."""
-    gpu_link: float | None = None
+    gpus: Telemetry = field(default_factory=Telemetry)
 
 
 @dataclass(frozen=True, slots=True)
 class Profile:
+    """What the planner takes one node to be capable of."""
+
     measured: bool = False
     core_speed: float = 1
     """Relative to the cluster's median core."""
@@ -48,11 +48,8 @@ class Profile:
     link: float = _LINK
     round_trip: float = _ROUND_TRIP
     rdma: float = 0
-    model: str = UNKNOWN_GPU
-    gpu_memory: float = 0
-    gpu_capability: float = 0
-    gpu_health: float = 1
-    gpu_link: float = _PCIE
+    gpus: Mapping[str, Accelerator] = field(default_factory=dict)
+    """For each GPU resource that the node offers, what a pod that asks for it can count on."""
     zone: str = ""
     rack: str = ""
     fabric: str = ""
@@ -60,16 +57,26 @@ class Profile:
 
 @dataclass(frozen=True)
 class Survey:
+    """The nodes' profiles, and what holds for the cluster as a whole."""
+
     profiles: Mapping[str, Profile]
     across_racks: float = float("inf")
     """The bandwidth usual between racks of one zone."""
     across_zones: float = float("inf")
     typical_gpu: float = 1
     """The median GPU's rating."""
+    ratings: Mapping[str, float] = field(default_factory=dict)
+    """By name, for the cluster's accelerators. Where nodes differ, the median."""
+
+    def rating(self, name: str) -> float:
+        return self.ratings.get(name) or rating(name)
 
 
 def survey(
-    nodes: Collection[Node], measured: Mapping[str, Measured], own_threads: Mapping[str, int]
+    nodes: Collection[Node],
+    measured: Mapping[str, Measured],
+    own_threads: Mapping[str, int],
+    device_profiles: Iterable[DeviceProfile] = (),
 ) -> Survey:
     """`own_threads` are those of workers that run on each node, or did when it was measured."""
     known = [measured[node.name] for node in nodes if node.name in measured]
@@ -82,7 +89,7 @@ def survey(
     )
     worst_link = min(links.values(), default=_LINK / _DOUBT) * _DOUBT
     median_flops = median(flops) if flops else _DOUBT
-    profiles = {}
+    inventory, profiles = Inventory(Ratings(device_profiles)), {}
     for node in nodes:
         seen = measured.get(node.name, worst)
         trust = _DOUBT if known and (seen is worst or newest - seen.at > _STALE_SECONDS) else 1
@@ -97,19 +104,31 @@ def survey(
             link=trust * links.get(node.name, worst_link),
             round_trip=seen.round_trip or _ROUND_TRIP,
             rdma=seen.rdma,
-            model=model_name(seen.gpu_model or labels.get("nvidia.com/gpu.product", UNKNOWN_GPU)),
-            gpu_memory=seen.gpu_memory or _number(labels, "nvidia.com/gpu.memory") * 2**20,
-            gpu_capability=seen.gpu_capability or _capability(labels),
-            gpu_health=trust * seen.gpu_health,
-            gpu_link=seen.gpu_link or _PCIE,
+            gpus=_by_resource(inventory.of(node.allocatable, labels, seen.gpus), trust),
             zone=labels.get(contract.ZONE, ""),
             rack=labels.get(contract.RACK, ""),
             fabric=labels.get(contract.FABRIC, ""),
         )
-    ratings = [
-        rating(profiles[n.name].model) for n in nodes if n.allocatable.get(gang.GPU_RESOURCE)
-    ]
-    return Survey(profiles, *_tiers(profiles, measured), median(ratings) if ratings else 1)
+    return Survey(profiles, *_tiers(profiles, measured), *_ratings(profiles.values()))
+
+
+def _by_resource(accelerators: Iterable[Accelerator], trust: float) -> dict[str, Accelerator]:
+    behind: dict[str, list[Accelerator]] = {}
+    for each in accelerators:
+        if trust < 1:  # the lost device may be back by now
+            each = replace(each, health=trust * each.health, lost=False)
+        if each.resource:
+            behind.setdefault(each.resource, []).append(each)
+    return {resource: worst_of(each) for resource, each in behind.items()}
+
+
+def _ratings(profiles: Iterable[Profile]) -> tuple[float, dict[str, float]]:
+    by_name: dict[str, list[float]] = {}
+    for profile in profiles:
+        for gpu in profile.gpus.values():
+            by_name.setdefault(gpu.name, []).append(gpu.rating)
+    every = [each for ratings in by_name.values() for each in ratings]
+    return median(every or [1]), {name: median(ratings) for name, ratings in by_name.items()}
 
 
 def _links(measured: Mapping[str, Measured]) -> dict[str, float]:
@@ -145,13 +164,3 @@ def _probes(measured: Mapping[str, Measured]) -> Iterable[tuple[str, str, float]
         for peer, bandwidth in each.bandwidth_from.items():
             if bandwidth > 0:
                 yield name, peer, bandwidth
-
-
-def _number(labels: Mapping[str, str], key: str) -> int:
-    value = labels.get(key, "")
-    return int(value) if value.isdecimal() else 0
-
-
-def _capability(labels: Mapping[str, str]) -> float:
-    prefix = "nvidia.com/gpu.compute."
-    return (10 * _number(labels, prefix + "major") + _number(labels, prefix + "minor")) / 10

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_scheduler.resources import Resources
 from paceline_scheduler.rules import NodeRules, Repulsion, Taint
 from paceline_scheduler.workload import Workload
@@ -55,6 +56,8 @@ class Demand:
     """One for each kind of pod in the gang. A node must suit them all."""
     devices: Devices = Devices()
     rdma: bool = False
+    gpu_resource: str = GPU_RESOURCE
+    """What its GPUs are asked for as."""
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -93,10 +96,16 @@ class Gang:
         return mix == "always" or (mix == "auto" and self.workload.balanced)
 
     @property
+    def needs_equal_gpus(self) -> bool:
+        """It has several GPUs, and forbids mixing models outright."""
+        return self.demand.devices.mix == "never" and self.size * self.demand.gpus > 1
+
+    @property
     def eligibility(self) -> Hashable:
         """Equal for gangs that may use the same nodes, whatever is on them."""
         demand = self.demand
-        return demand.rules, demand.gpus > 0, demand.devices, self.workload.too_small
+        gpus = demand.gpu_resource if demand.gpus else None
+        return demand.rules, gpus, demand.devices, self.workload.too_small, self.needs_equal_gpus
 
     @property
     def shape(self) -> Hashable:

@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import chain
 
+from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
 from paceline_core.mirror import Mirror
 from paceline_scheduler import gangs, objects
@@ -32,14 +34,28 @@ class Snapshot:
 
 
 class State:
-    def __init__(self, kube: Kube, measurements: Measurements, poll_seconds: float) -> None:
+    def __init__(
+        self,
+        kube: Kube,
+        measurements: Measurements,
+        poll_seconds: float,
+        namespace: str = "paceline",
+    ) -> None:
         self.measurements = measurements
         self.changed = asyncio.Event()
         self.pods = Mirror(kube, path("pods"), objects.read_pod, self._pod_changed)
-        self.nodes = Mirror(kube, path("nodes"), objects.read_node, self._node_changed)
+        self.nodes = Mirror(kube, path("nodes"), objects.read_node, self._resurvey)
         self.budgets = Mirror(
             kube, path("poddisruptionbudgets", group="policy/v1"), objects.read_budget
         )
+        self.device_profiles = Mirror(
+            kube,
+            path("configmaps", namespace),
+            objects.read_device_profiles,
+            self._resurvey,
+            fieldSelector=f"metadata.name={device_profiles.CONFIG_MAP}",
+        )
+        """Not among `mirrors`: without it the scheduler is still ready, and goes by the table."""
         self.assumed: dict[str, Assumed] = {}
         """By pod UID, until the pod is bound or gone."""
         self.ended: dict[str, list[Worker]] = {}
@@ -111,9 +127,10 @@ class State:
                 own[pod.node] += pod.footprint.threads
         names, known = {node.name for node in nodes}, self.measurements.nodes
         self.measurements.nodes = {name: each for name, each in known.items() if name in names}
-        return survey(nodes, self.measurements.nodes, own)
+        profiled = chain.from_iterable(self.device_profiles.records.values())
+        return survey(nodes, self.measurements.nodes, own, profiled)
 
-    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+    def _resurvey(self, old: object, new: object) -> None:
         self.measurements_changed()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:

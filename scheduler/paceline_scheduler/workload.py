@@ -1,10 +1,13 @@
 """What is known of a kind of work: first its hints, then what its runs showed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from paceline_scheduler.ratings import CPU, rating
+from paceline_scheduler.accelerators import ratings
+
+CPU = "cpu"
+"""Stands for the device model of work that asks for no GPU."""
 
 # With no hints, assume a mid-sized model for which both compute and links matter.
 _STEP_SECONDS = 1.0
@@ -31,7 +34,9 @@ class Workload:
     def exchanged_bytes(self) -> float:
         return _GRADIENT_BYTES if self.gradient_bytes is None else self.gradient_bytes
 
-    def seconds_on(self, model: str, typical: float) -> float:
+    def seconds_on(
+        self, model: str, typical: float, rating: Callable[[str], float] = ratings.rating
+    ) -> float:
         """`typical` is the rating of the device that a hint speaks of, in GPUs or in cores."""
         if model in self.seconds:
             return self.seconds[model]

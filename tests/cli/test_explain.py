@@ -6,6 +6,7 @@ from rich.console import Console
 
 from paceline_cli import explain, report, views
 from paceline_cli.readings import Node, Rank
+from paceline_scheduler.accelerators.record import Accelerator
 from tests.support import training_job
 
 NODES = [Node("a", link=1.25e9), Node("b", link=1.25e8)]
@@ -47,5 +48,5 @@ def test_a_users_text_stays_text_on_a_page_and_a_terminal():
     parser.feed(report.page(text, [explain.Finding(text, text)], {text: series, "empty": {}}))
     assert "script" not in tags and tags.count("polyline") == 1
     console = Console(width=200, record=True)
-    console.print(views.nodes([Node("a", gpus=1, gpu_model=text)]))
+    console.print(views.nodes([Node("a", accelerators=(Accelerator(model=text),))]))
     assert text in console.export_text()

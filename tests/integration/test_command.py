@@ -6,9 +6,12 @@ import subprocess
 
 import pytest
 
+from lab.api import Api
 from lab.paths import BIN, ROOT
 from paceline_cli.convert import convert_file
 from paceline_cli.output import as_yaml
+from paceline_core.contract import device_profiles
+from paceline_core.contract.device_profiles import DeviceProfile
 from tests.cli.test_convert import MPI, PYTORCH, converted
 from tests.cli.test_run import PACELINE
 from tests.support import public_data
@@ -97,3 +100,37 @@ def test_converted_jobs_pass_a_server_side_dry_run(plane, space, tmp_path, sourc
     apply = ["apply", "--dry-run=server", f"--namespace={space.name}", "--filename=-"]
     answer = plane.kubectl(*apply, stdin=as_yaml(objects))
     assert answer.count("server dry run") == len(objects) > 0
+
+
+def test_labels_and_a_profile_give_the_command_and_the_scheduler_one_view(command, space, plane):
+    space.node("nvidia", gpus=3, model="NVIDIA-H100-80GB-HBM3")
+    nodes = {}
+    for model in ("MI300X", "MI210"):
+        nodes[model] = space.node(model.lower(), gpus=0, **{"amd.com/gpu.product-name": model})
+        room = {"amd.com/gpu": "4"}
+        status = {"capacity": room, "allocatable": room}
+        space.api.patch(f"nodes/{nodes[model]}/status", {"status": status})
+
+    def listed():
+        return " ".join(command("nodes").split())
+
+    def placed(name):
+        space.apply(name, workers=1, trainer={"resources": {"limits": {"amd.com/gpu": 1}}})
+        return space.bound(1, name)[0]["spec"]["nodeName"]
+
+    before = listed()
+    assert "3 NVIDIA H100 80GB HBM3 5.5 (table)" in before and "4 MI300X 5.5 (table)" in before
+    assert "Prometheus cannot be read" in before
+    assert placed("before") == nodes["MI300X"]
+    rates = {"matmul_flops": 45e12, "memory_bandwidth": 400e9}
+    slow = DeviceProfile(model="MI300X", device_type="cuda", dtype="bfloat16", **rates)
+    home, name = Api(plane, "paceline"), device_profiles.CONFIG_MAP
+    data = {device_profiles.KEY: device_profiles.with_profile(None, slow)}
+    home.create("configmaps", {"metadata": {"name": name}, "data": data})
+    try:
+        assert "4 MI300X 0.5 (measured)" in listed()
+        assert placed("after") == nodes["MI210"]
+        home.patch(f"configmaps/{name}", {"data": {device_profiles.KEY: "damaged"}})
+        assert placed("damaged") == nodes["MI300X"]
+    finally:
+        home.delete(f"configmaps/{name}")

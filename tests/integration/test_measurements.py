@@ -14,6 +14,7 @@ from paceline_agent.collectors import Collectors, Reading
 from paceline_agent.collectors.gpu import Gpus
 from paceline_core.contract import node, worker
 from paceline_core.prometheus import Prometheus, PrometheusError, Source
+from paceline_scheduler.accelerators.telemetry import DeviceGroup, Telemetry
 from paceline_scheduler.measurements import Measurements
 from tests.agent.recorded import SAMPLE, RecordedNvml
 from tests.support import eventually, need_programs
@@ -25,12 +26,31 @@ PROBED = [
     Reading(node.LINK_BANDWIDTH, 1e8, {node.PEER_LABEL: "b"}),
     Reading(node.LINK_ROUND_TRIP, 1e-4, {node.PEER_LABEL: "b"}),
 ]
+SLICE = """<mig_device>
+  <fb_memory_usage><total>4864 MiB</total><used>0</used></fb_memory_usage>
+</mig_device>"""
+A100 = """<product_name>A100</product_name>
+  <fb_memory_usage><total>40960 MiB</total><used>0</used></fb_memory_usage>"""
+MIXED = f"""<log>
+  <gpu>{A100}</gpu>
+  <gpu>{A100}
+    <ecc_errors><volatile><dram_uncorrectable>2</dram_uncorrectable></volatile></ecc_errors></gpu>
+  <gpu><product_name>A100</product_name>{SLICE * 7}</gpu>
+  <gpu><product_name>T4</product_name>
+    <clocks_event_reasons><hw_slowdown>Active</hw_slowdown></clocks_event_reasons></gpu>
+</log>"""
+MIXED_GROUPS = (
+    DeviceGroup(model="A100", count=2, memory=40 << 30, memory_errors=2),
+    DeviceGroup(model="A100", mig_instances=7, mig_memory=4864 << 20),
+    DeviceGroup(model="T4", health=0.5),
+)
 
 
 @pytest.fixture
 def prometheus(tmp_path):
     need_programs("prometheus")
-    agent, trainer = CollectorRegistry(), CollectorRegistry()
+    agent, mixed, trainer = CollectorRegistry(), CollectorRegistry(), CollectorRegistry()
+    mixed.register(Collectors({"gpu": Gpus(RecordedNvml(MIXED)).collect}))
     agent.register(
         Collectors({"gpu": Gpus(RecordedNvml(SAMPLE)).collect, "probes": lambda: PROBED})
     )
@@ -40,12 +60,20 @@ def prometheus(tmp_path):
     speed = Gauge(worker.SPEED, "", ["rank"], registry=trainer)
     speed.labels("0").set(10)
     speed.labels("1").set(5)
-    servers, jobs = [], []
-    for name, registry in {"paceline-agent": agent, "paceline-worker": trainer}.items():
+    servers, targets = [], {"paceline-agent": [], "paceline-worker": []}
+    for job, name, registry in [
+        ("paceline-agent", "a", agent),
+        ("paceline-agent", "mixed", mixed),
+        ("paceline-worker", "a", trainer),
+    ]:
         servers.append(start_http_server(0, "127.0.0.1", registry)[0])
-        labels = {"node": "a", "namespace": "team", "pod": "p"}
+        labels = {"node": name, "namespace": "team", "pod": "p"}
         target = {"targets": [f"127.0.0.1:{servers[-1].server_port}"], "labels": labels}
-        jobs.append({"job_name": name, "scrape_interval": "1s", "static_configs": [target]})
+        targets[job].append(target)
+    jobs = [
+        {"job_name": job, "scrape_interval": "1s", "static_configs": each}
+        for job, each in targets.items()
+    ]
     (tmp_path / "config.json").write_text(json.dumps({"scrape_configs": jobs}))
     (port,) = free_ports(1)
     flags = [f"--config.file={tmp_path}/config.json", f"--storage.tsdb.path={tmp_path}/data"]
@@ -75,7 +103,8 @@ def test_measurements_arrive_and_outlast_prometheus(prometheus):
     process, url = prometheus
     measurements = Measurements()
     eventually(
-        lambda: poll(measurements, url) and measurements.nodes and measurements.reports, every=0.5
+        lambda: poll(measurements, url) and len(measurements.nodes) == 2 and measurements.reports,
+        every=0.5,
     )
     assert poll(measurements, url)
     process.kill()
@@ -87,13 +116,17 @@ def test_measurements_arrive_and_outlast_prometheus(prometheus):
         {"b": 1e8},
         1e-4,
     )
-    assert (measured.gpu_model, measured.gpu_capability, measured.gpu_memory) == (
-        "NVIDIA L4",
-        8.9,
-        23034 << 20,
-    )
     assert measured.core_flops == 3e10
-    assert (measured.gpu_health, measured.gpu_link) == (0.5, 50e9)
+    hot = DeviceGroup(
+        model="NVIDIA L4",
+        capability=8.9,
+        driver="580.65.06",
+        memory=23034 << 20,
+        link=50e9,
+        health=0.5,
+    )
+    assert measured.gpus == Telemetry((hot,), lost=1)
+    assert measurements.nodes["mixed"].gpus == Telemetry(MIXED_GROUPS)
     report = measurements.reports["team", "p"]
     assert (report.step, report.step_seconds, measurements.speeds) == (
         42,

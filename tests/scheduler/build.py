@@ -1,5 +1,7 @@
 """Short ways to write down a cluster and its gangs."""
 
+from paceline_scheduler.accelerators.ratings import rating
+from paceline_scheduler.accelerators.record import Accelerator
 from paceline_scheduler.ledger import Ledger
 from paceline_scheduler.profile import Profile, Survey
 from paceline_scheduler.records import Claim, Demand, Devices, Footprint, Gang, Node
@@ -17,11 +19,15 @@ LAB = {
 
 
 def ledger_of(nodes, running=(), **survey):
-    """`nodes` maps a name to its profile's fields, and `gpus`."""
+    """`nodes` maps a name to its profile's fields, `gpus`, `model` and `gpu_` + a GPU's field."""
     records, profiles = [], {}
     for name, fields in nodes.items():
         fields = {"cores": 8, "model": "V100", "measured": True} | fields
+        model = fields.pop("model")
+        gpu = {key[4:]: fields.pop(key) for key in list(fields) if key.startswith("gpu_")}
         gpus = {GPU: fields.pop("gpus")} if "gpus" in fields else {}
+        if gpus:
+            fields["gpus"] = {GPU: Accelerator(model=model, rating=rating(model), **gpu)}
         records.append(Node(name, {"cpu": 8000, "pods": 110, **gpus}))
         profiles[name] = Profile(**fields)
     ledger = Ledger(records, Survey(profiles, **survey))

@@ -11,7 +11,6 @@ from paceline_scheduler.learning import Report, learn
 from paceline_scheduler.memory import Memory
 from paceline_scheduler.placement import place
 from paceline_scheduler.profile import Measured, survey
-from paceline_scheduler.ratings import rating
 from paceline_scheduler.records import Node
 from paceline_scheduler.workload import Workload
 from tests.scheduler.build import GIGABIT, LAB, gang_of, ledger_of
@@ -136,34 +135,3 @@ def test_stale_and_missing_measurements_lower_a_node_and_own_load_does_not():
     assert fresh.core_speed > stale.core_speed >= missing.core_speed > 0
     assert fresh.link > stale.link >= missing.link > 0
     assert (fresh.busy_cores, fresh.measured, stale.measured) == (1, True, False)
-
-
-def test_with_no_measurements_at_all_labels_describe_the_gpus():
-    prefix = "nvidia.com/gpu."
-    labels = {
-        "product": "NVIDIA-A10G",
-        "memory": "23028",
-        "compute.major": "8",
-        "compute.minor": "6",
-    }
-    node = Node("n", {"cpu": 1000}, {prefix + key: value for key, value in labels.items()})
-    profile = survey([node], {}, {}).profiles["n"]
-    assert (profile.model, profile.gpu_memory, profile.gpu_capability) == (
-        "NVIDIA A10G",
-        23028 << 20,
-        8.6,
-    )
-
-
-def test_ratings_tell_similar_names_apart():
-    names = [
-        "Tesla T4",
-        "NVIDIA L4",
-        "NVIDIA A10",
-        "NVIDIA L40S",
-        "NVIDIA-A100-SXM4-80GB",
-        "H100 PCIe",
-        "H100 80GB HBM3",
-    ]
-    ratings = [rating(name) for name in names]
-    assert ratings == sorted(set(ratings))

@@ -116,15 +116,39 @@ def test_rdma_counts_only_for_pods_that_request_it_within_one_fabric():
     assert chosen(nodes, gang_of(rdma=True)) == ["d", "e"]
 
 
+NVLINK = {"gpus": 8, "gpu_link": 300e9}
+HEAVY = Workload(gradient_bytes=2e9)
+
+
 def test_nvlink_wins_among_equal_gpus():
+    nodes = {"a": {"gpus": 8}, "b": {"gpus": 8}, "c": {"gpus": 8}, "d": NVLINK}
+    assert chosen(nodes, gang_of(size=1, gpus=4, workload=HEAVY)) == ["d"]
+
+
+def test_pods_on_one_node_get_no_nvlink_and_are_advised_to_be_one():
+    ledger = ledger_of({"a": NVLINK})
+    apart, together = gang_of(size=4, workload=HEAVY), gang_of(size=1, gpus=4, workload=HEAVY)
+    slow, fast = place(ledger, apart), place(ledger, together)
+    assert slow.prediction.exchange == pytest.approx(1.5)
+    assert fast.prediction.exchange == pytest.approx(0.01)
+    assert "limited by sockets between pods on a" in explain.placed(ledger, apart, slow)
+    assert "one pod a node" in explain.placed(ledger, apart, slow)
+    assert "one pod a node" not in explain.placed(ledger, together, fast)
+
+
+def test_pods_stay_on_one_node_however_fast_the_network():
+    nodes = {name: NVLINK | {"link": 100 * GIGABIT} for name in "ab"}
+    assert len(set(chosen(nodes, gang_of(workload=HEAVY)))) == 1
+
+
+def test_a_gpu_with_memory_errors_is_the_last_resort():
     nodes = {
-        "a": {"gpus": 8},
-        "b": {"gpus": 8},
-        "c": {"gpus": 8},
-        "d": {"gpus": 8, "gpu_link": 300e9},
+        "a": {"gpus": 2, "model": "H100", "gpu_memory_errors": True},
+        "b": {"gpus": 1, "model": "T4"},
     }
-    gang = gang_of(size=4, workload=Workload(gradient_bytes=2e9))
-    assert set(chosen(nodes, gang)) == {"d"}
+    assert chosen(nodes, gang_of(size=1)) == ["b"]
+    ledger, gang = ledger_of(nodes), gang_of()
+    assert "on a has memory errors" in explain.placed(ledger, gang, place(ledger, gang))
 
 
 def test_an_elastic_gang_takes_as_many_as_fit():

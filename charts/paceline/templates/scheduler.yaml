@@ -54,6 +54,10 @@ rules:
     verbs: [get, update]
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-workloads], verbs: [get, patch]}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [paceline-device-profiles]
+    verbs: [list, watch]
 ---
 apiVersion: v1
 kind: ConfigMap
