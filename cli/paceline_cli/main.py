@@ -12,10 +12,12 @@ from typer import Option
 
 from paceline_cli import bench, commands
 from paceline_cli.errors import CliError
+from paceline_cli.profile.command import profile
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(commands.app)
 app.add_typer(bench.app, name="bench")
+app.command()(profile)
 
 Namespace = Annotated[str, Option(help="The namespace in which Paceline is installed.")]
 Port = Annotated[int, Option(min=1, max=65535, help="Serves /healthz, /readyz and /metrics.")]
