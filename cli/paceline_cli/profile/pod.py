@@ -104,7 +104,8 @@ def _container(target: Candidate, settings: PodSettings) -> Json:
         "resources": {
             # With so small a request, the kernel serves the node's other pods first.
             "requests": {"cpu": "100m", "memory": "1Gi"},
-            "limits": {"cpu": threads, "memory": "4Gi", **device},
+            # A CPU limit would be measured in place of the node.
+            "limits": {"memory": "4Gi", **device},
         },
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
