@@ -85,6 +85,9 @@ class Measurements:
             measured.busy_cores = min(
                 measured.busy_cores, self._busy.get(name, measured.busy_cores)
             )
+            # A driver that stops answering must not turn a known GPU into an average one.
+            if measured.gpus == Telemetry() and name in self.nodes:
+                measured.gpus = Telemetry(self.nodes[name].gpus.groups)
         self.nodes = self.nodes | fresh
         self.reports, self.speeds, self._busy, self.up = reports, speeds, busy, True
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import aiohttp
+import pynvml
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
@@ -17,6 +18,7 @@ from paceline_core.prometheus import Prometheus, PrometheusError, Source
 from paceline_scheduler.accelerators.telemetry import DeviceGroup, Telemetry
 from paceline_scheduler.measurements import Measurements
 from tests.agent.recorded import SAMPLE, RecordedNvml
+from tests.agent.test_collectors import failing
 from tests.support import eventually, need_programs
 
 PROBED = [
@@ -47,10 +49,15 @@ MIXED_GROUPS = (
 
 
 @pytest.fixture
-def prometheus(tmp_path):
+def nvml():
+    return RecordedNvml(MIXED)
+
+
+@pytest.fixture
+def prometheus(tmp_path, nvml):
     need_programs("prometheus")
     agent, mixed, trainer = CollectorRegistry(), CollectorRegistry(), CollectorRegistry()
-    mixed.register(Collectors({"gpu": Gpus(RecordedNvml(MIXED)).collect}))
+    mixed.register(Collectors({"gpu": Gpus(nvml).collect, "probes": lambda: PROBED}))
     agent.register(
         Collectors({"gpu": Gpus(RecordedNvml(SAMPLE)).collect, "probes": lambda: PROBED})
     )
@@ -99,13 +106,16 @@ def poll(measurements, url):
     return True
 
 
-def test_measurements_arrive_and_outlast_prometheus(prometheus):
+def test_measurements_arrive_and_outlast_a_driver_and_prometheus(prometheus, nvml):
     process, url = prometheus
     measurements = Measurements()
     eventually(
         lambda: poll(measurements, url) and len(measurements.nodes) == 2 and measurements.reports,
         every=0.5,
     )
+    assert poll(measurements, url)
+    nvml.nvmlInit = failing(pynvml.NVML_ERROR_UNKNOWN)
+    eventually(lambda: poll(later := Measurements(), url) and not later.nodes["mixed"].gpus.groups)
     assert poll(measurements, url)
     process.kill()
     process.wait()
