@@ -26,7 +26,7 @@ class Listing:
 
 async def read(cluster: Cluster) -> Listing:
     """Without Prometheus, GPUs can still be listed. With none of those either, it is an error."""
-    listing, listed, ratings = Listing(), {}, Ratings()
+    listing, listed, profiles = Listing(), {}, []
     try:
         listed = {n.name: n for n in map(objects.read_node, await cluster.items(path("nodes")))}
     except ApiError as error:
@@ -35,7 +35,7 @@ async def read(cluster: Cluster) -> Listing:
         stored = await cluster.kube.find(
             path("configmaps", cluster.home, device_profiles.CONFIG_MAP)
         )
-        ratings = Ratings(objects.read_device_profiles(stored or {}))
+        profiles = objects.read_device_profiles(stored or {})
     except ApiError as error:
         listing.warnings.append(f"ratings leave out what `paceline profile` measured: {error}")
     figures: dict[str, Json] = {}
@@ -46,7 +46,10 @@ async def read(cluster: Cluster) -> Listing:
         if not any(count for n in listed.values() for count in gpus_in(n.allocatable).values()):
             raise
         listing.warnings.append(f"nothing is measured, since Prometheus cannot be read: {error}")
-    inventory = Inventory(ratings)
+    for profile in sorted(profiles, key=lambda profile: profile.measured_at):
+        if profile.device_type == "cpu" and profile.node in listed.keys() | figures.keys():
+            figures.setdefault(profile.node, {})["profiled_cpu_flops"] = profile.matmul_flops
+    inventory = Inventory(Ratings(profiles))
     for name in sorted(listed.keys() | figures.keys()):
         node = listed.get(name) or records.Node(name, {})
         accelerators = inventory.of(node.allocatable, node.labels, gpus[name])

@@ -45,6 +45,8 @@ class Node:
     gpu_model: str | None = None
     gpus_lost: int = 0
     accelerators: tuple[Accelerator, ...] = ()
+    profiled_cpu_flops: float | None = None
+    """What `paceline profile` reached on the node's cores."""
 
 
 def selector(job: Json) -> str:

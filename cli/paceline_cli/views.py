@@ -48,7 +48,7 @@ def nodes(found: Iterable[Node]) -> Table:
             _number(node.link, 1.25e8),
             _number(node.rdma, 1.25e8),
             _gpus(node),
-            ", ".join(f"{each.rating:.3g} ({each.basis})" for each in node.accelerators) or "-",
+            _ratings(node),
         )
     return table
 
@@ -85,6 +85,13 @@ def duration(seconds: float | None) -> str:
 def _gpus(node: Node) -> str:
     lost = [f"{node.gpus_lost} lost"] if node.gpus_lost else []
     return ", ".join([*map(_accelerator, node.accelerators), *lost]) or "-"
+
+
+def _ratings(node: Node) -> str:
+    if node.accelerators:
+        return ", ".join(f"{each.rating:.3g} ({each.basis})" for each in node.accelerators)
+    flops = node.profiled_cpu_flops
+    return f"{_number(flops, 1e9)} GFLOP/s (measured)" if flops else "-"
 
 
 def _accelerator(gpu: Accelerator) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from lab.paths import BIN, ROOT
 from paceline_cli.convert import convert_file
 from paceline_cli.output import as_yaml
 from paceline_core.contract import device_profiles
-from paceline_core.contract.device_profiles import DeviceProfile
+from paceline_core.contract.device_profiles import DeviceProfile, with_profile
 from tests.cli.test_convert import MPI, PYTORCH, converted
 from tests.cli.test_run import PACELINE
 from tests.support import public_data
@@ -125,10 +126,12 @@ def test_labels_and_a_profile_give_the_command_and_the_scheduler_one_view(comman
     rates = {"matmul_flops": 45e12, "memory_bandwidth": 400e9}
     slow = DeviceProfile(model="MI300X", device_type="cuda", dtype="bfloat16", **rates)
     home, name = Api(plane, "paceline"), device_profiles.CONFIG_MAP
-    data = {device_profiles.KEY: device_profiles.with_profile(None, slow)}
+    cores = replace(slow, model="cpu", device_type="cpu", node=space.node("cpu", gpus=0))
+    data = {device_profiles.KEY: with_profile(with_profile(None, slow), cores)}
     home.create("configmaps", {"metadata": {"name": name}, "data": data})
     try:
-        assert "4 MI300X 0.5 (measured)" in listed()
+        after = listed()
+        assert "4 MI300X 0.5 (measured)" in after and "45000 GFLOP/s (measured)" in after
         assert placed("after") == nodes["MI210"]
         home.patch(f"configmaps/{name}", {"data": {device_profiles.KEY: "damaged"}})
         assert placed("damaged") == nodes["MI300X"]
