@@ -14,6 +14,9 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation --root /installed 
 
 FROM ${BASE} AS dependencies
 ENV PYTHONUNBUFFERED=1
+# GKE mounts NVIDIA's driver here, and leaves it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+    PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=builder /requirements.txt /tmp/paceline.txt
 RUN pip install --no-cache-dir -r /tmp/paceline.txt && useradd --uid 65532 --create-home paceline
 
@@ -23,12 +26,23 @@ USER 65532
 ENTRYPOINT ["paceline"]
 
 FROM dependencies AS train
-# Names an index with another build of torch, such as PyTorch's own for CPUs.
+# Triton and torch.compile build C and C++ against Python's headers while a job runs. The official
+# Python images have the headers already. Without libibverbs and its providers, NCCL uses TCP.
+RUN headers=$(python -c "import sysconfig; print(sysconfig.get_config_var('INCLUDEPY'))") && \
+    apt-get update && \
+    apt-get install --yes --no-install-recommends gcc g++ libibverbs1 ibverbs-providers \
+        $(test -e "$headers/Python.h" || echo python3-dev) && \
+    rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /var/cache/apt/*.bin
+# The build of torch, such as cu126 or cpu. docs/install.md says which GPUs each serves.
+ARG TORCH_FLAVOUR
+# Where that build is, if not in PyTorch's own index.
 ARG PIP_EXTRA_INDEX_URL
-COPY requirements/train.txt /tmp/train.txt
-RUN pip install --no-cache-dir -r /tmp/train.txt
+COPY requirements/pin_torch.py requirements/train.txt /tmp/
+RUN python /tmp/pin_torch.py > /tmp/torch.txt && \
+    pip install --no-cache-dir -r /tmp/torch.txt -r /tmp/train.txt
 COPY requirements/image.txt /tmp/image.txt
-RUN pip install --no-cache-dir -r /tmp/image.txt && ldconfig
+# torch is named again, so that no package here can replace it.
+RUN pip install --no-cache-dir -r /tmp/torch.txt -r /tmp/image.txt && ldconfig
 COPY --from=builder /installed /
 COPY examples /examples
 USER 65532

@@ -20,7 +20,8 @@ PAUSE = "localhost/pause:lab"
 KUBE_SCHEDULER = f"localhost/kube-scheduler:v{KUBERNETES_VERSION}"
 PROMETHEUS = "localhost/prometheus:lab"
 ALL = [*TARGETS.values(), PAUSE, KUBE_SCHEDULER, PROMETHEUS]
-_BASE = "localhost/python:lab"
+# Built once for each name, so the number goes up when `_bootstrap` changes.
+_BASE = "localhost/python:lab-2"
 # In a mount namespace of its own, so that no crash leaves a mount below `build/`.
 BUILDAH = [
     "unshare",
@@ -90,7 +91,8 @@ def build_target(target: str) -> None:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
         _buildah(
-            *["build", "--layers", "--pull-never", "--isolation=chroot", *_pip_mounts()],
+            *["build", "--layers", "--pull-never", "--isolation=chroot"],
+            *[*_pip_mounts(), _apt_mount()],
             *[f"--build-arg=BASE={_BASE}", f"--target={target}", f"--tag={TARGETS[target]}"],
             f"--file={ROOT / 'Dockerfile'}",
             context,
@@ -116,17 +118,29 @@ def _bootstrap(archive: Path) -> list[str | Path]:
     if not official:
         raise LabError("apt knows no Debian or Ubuntu mirror; run `apt-get update`")
     origin, release, mirror = official[0]
-    fetching = run("apt-config", "dump", "--no-empty", "Acquire").splitlines()
     return [
-        *["unshare", "--mount", "mmdebstrap", "--variant=essential"],
+        *["unshare", "--mount", "mmdebstrap", "--variant=apt"],
         "--components=main,universe" if origin == "Ubuntu" else "--components=main",
         "--include=python3,python3-pip,python-is-python3,ca-certificates,passwd,libstdc++6",
-        *[f"--aptopt={line}" for line in fetching if re.search("Proxy|Check-", line)],
+        *[f"--aptopt={line}" for line in _apt_settings()],
         *[f"--dpkgopt=path-exclude=/usr/share/{unread}/*" for unread in ("doc", "man", "locale")],
         '--customize-hook=rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED',
         '--customize-hook=rm -f "$1"/etc/apt/apt.conf.d/99mmdebstrap',
         *[release, str(archive), mirror],
     ]
+
+
+def _apt_settings() -> list[str]:
+    """Those of this machine that it takes to reach its mirror."""
+    fetching = run("apt-config", "dump", "--no-empty", "Acquire").splitlines()
+    return [line for line in fetching if re.search("Proxy|Check-", line)]
+
+
+def _apt_mount() -> str:
+    config = IMAGES / "apt.conf"
+    config.touch(0o600)
+    config.write_text("".join(f"{line}\n" for line in _apt_settings()))
+    return f"--volume={config}:/etc/apt/apt.conf:ro"
 
 
 def _pip_mounts() -> list[str]:
