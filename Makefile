@@ -42,8 +42,9 @@ check: $(VENV)/dev.done
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-lab-up: $(VENV)/lab.done
-	@$(PY) -m lab up
+# GPUS=simulated gives three of the nodes simulated GPUs.
+lab-up: $(VENV)/lab.done $(if $(filter simulated,$(GPUS)),$(VENV)/gpus.done)
+	@$(PY) -m lab --gpus='$(GPUS)' up
 
 lab-down: $(VENV)/lab.done
 	@$(PY) -m lab down
@@ -72,12 +73,17 @@ $(VENV)/lab.done: pyproject.toml requirements/lab.txt | $(PY)
 	@$(PIP) --editable . --requirement requirements/lab.txt
 	@touch $@
 
+$(VENV)/gpus.done: $(VENV)/lab.done requirements/gpus.txt
+	@echo 'Installing gRPC into $(VENV), for the simulated GPUs.'
+	@$(PIP) --requirement requirements/gpus.txt
+	@touch $@
+
 $(VENV)/train.done: $(VENV)/lab.done requirements/train.txt
 	@echo 'Installing PyTorch and scikit-learn into $(VENV).'
 	@$(PIP) --requirement requirements/train.txt
 	@touch $@
 
-$(VENV)/dev.done: $(VENV)/train.done requirements/dev.txt
+$(VENV)/dev.done: $(VENV)/train.done requirements/dev.txt requirements/gpus.txt
 	@echo 'Installing the checkers and test packages into $(VENV).'
 	@$(PIP) --requirement requirements/dev.txt
 	@touch $@

@@ -15,10 +15,12 @@ def setup() -> None:
         cluster.choose().backend.install()
     if sys.platform == "linux":
         programs.install_conda(programs.CONTROL_PLANE)
-        try:
-            programs.install_promtool()
-        except LabError as error:
-            print(f"Going on without promtool: {error}", file=sys.stderr)
+        optional = {"promtool": programs.install_promtool, "cc": programs.install_compiler}
+        for name, install in optional.items():
+            try:
+                install()
+            except LabError as error:
+                print(f"Going on without {name}: {error}", file=sys.stderr)
 
 
 def images() -> None:
@@ -27,9 +29,14 @@ def images() -> None:
         cluster.choose().backend.build_images()
 
 
-def up() -> None:
-    cluster.choose().up()
-    print("The lab is up. Try: lab/exec kubectl get nodes")
+def up(gpus: str) -> None:
+    if gpus not in ("", "simulated"):
+        raise LabError(f"GPUS is {gpus!r}; it must be 'simulated', or unset for a lab without GPUs")
+    cluster.choose().up(simulated_gpus=bool(gpus))
+    if gpus:
+        print("The lab is up, with simulated GPUs. Try: lab/exec paceline nodes")
+    else:
+        print("The lab is up. Try: lab/exec kubectl get nodes")
 
 
 def down() -> None:
@@ -51,14 +58,17 @@ def execute(command: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m lab")
+    parser.add_argument("--gpus", default="", help="'simulated' makes `up` add simulated GPUs")
     parser.add_argument("action", choices=["setup", "images", "up", "down", "exec"])
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     try:
         if arguments.action == "exec":
             execute(arguments.command)
+        elif arguments.action == "up":
+            up(arguments.gpus)
         else:
-            {"setup": setup, "images": images, "up": up, "down": down}[arguments.action]()
+            {"setup": setup, "images": images, "down": down}[arguments.action]()
     except LabError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

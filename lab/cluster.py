@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 
 from lab import images
 from lab.backend import Backend
+from lab.gpus.simulation import Simulation
 from lab.kind import Kind
 from lab.namespaces import Namespaces
 from lab.paths import BIN, CHART, KUBECONFIG, NAMESPACE, RUN
@@ -88,12 +89,13 @@ class Lab:
         ask = [str(BIN / "kubectl"), f"--kubeconfig={KUBECONFIG}", "get", "--raw=/readyz"]
         return self.backend.is_started() and succeeds(*self.backend.command(ask))
 
-    def up(self, *, brisk: bool = True) -> None:
+    def up(self, *, brisk: bool = True, simulated_gpus: bool = False) -> None:
         """Leave a healthy lab with current images alone; replace any other.
 
         Unless `brisk` is false it measures every few seconds, since nobody wants to wait minutes
-        for a lab to notice a change.
+        for a lab to notice a change. Simulated GPUs are added to a running lab, or taken from it.
         """
+        gpus = Simulation(self) if simulated_gpus else None
         self.backend.install()
         current = images.fingerprint()
         if not (_FINGERPRINT.exists() and _FINGERPRINT.read_text() == current and self.is_up()):
@@ -104,10 +106,17 @@ class Lab:
                 wait_until(self.nodes_ready, f"the nodes; the logs are in {RUN}", timeout=180)
             _FINGERPRINT.write_text(current)
         self.reshape(STANDARD)
+        if gpus:
+            with step("adding simulated GPUs"):
+                gpus.add()
+        elif isinstance(self.backend, Namespaces):
+            Simulation(self).remove()
         with step("helm install paceline charts/paceline"):
             self._install_chart(brisk)
         with step("waiting for the agents' first measurements"):
             wait_until(self._measured, "the scheduler to have measurements of every node")
+            if gpus:
+                wait_until(gpus.are_measured, "the agents to report the simulated GPUs")
             # Five agents that start together on a few cores first measure each other.
             with suppress(LabError):
                 wait_until(self._settled, "the measurements to settle", timeout=20)

@@ -43,7 +43,7 @@ class Namespaces:
             "prometheus.image.tag": images.PROMETHEUS.partition(":")[2],
         }
         self._network = Network(NAME)
-        self._nodes = {name: Node(name, self._network.host(i)) for i, name in enumerate(STANDARD)}
+        self.nodes = {name: Node(name, self._network.host(i)) for i, name in enumerate(STANDARD)}
 
     def obstacle(self) -> str | None:
         if sys.platform != "linux":
@@ -94,10 +94,10 @@ class Namespaces:
         (RUN / "shared").chmod(0o1777)
         self._connect()
         with step("starting the control plane"), ThreadPoolExecutor(1) as pool:
-            prepared = pool.map(Node.prepare, self._nodes.values())
+            prepared = pool.map(Node.prepare, self.nodes.values())
             plane = self._start_control_plane(root.child("hub").create())
             list(prepared)
-        for node in self._nodes.values():
+        for node in self.nodes.values():
             node.start(root.child(f"node-{node.name}").create())
         plane.wait_until_ready()
 
@@ -115,10 +115,10 @@ class Namespaces:
         pods = self.cgroup().only_cpu().child(f"node-{node}").child("kubepods")
         wait_until(pods.exists, f"the kubelet of {node}; its logs are in {RUN / node / 'log'}")
         pods.limit_cpu(limits.cores)
-        self._network.shape(self._nodes[node].host, limits.bits_per_second)
+        self._network.shape(self.nodes[node].host, limits.bits_per_second)
 
     def cut_off(self, node: str, cut: bool) -> None:
-        self._network.plug(self._nodes[node].host, not cut)
+        self._network.plug(self.nodes[node].host, not cut)
 
     def kill(self, node: str, container: str) -> None:
         pid, _ = self.cgroup().child(f"node-{node}").find("containerd")
@@ -139,14 +139,14 @@ class Namespaces:
         return cgroups.Cgroup(tuple(map(Path, json.loads(_RECORD.read_text()))))
 
     def _connect(self) -> None:
-        for host in [self._network.hub, *self._network.create(len(self._nodes))]:
-            for node in self._nodes.values():
+        for host in [self._network.hub, *self._network.create(len(self.nodes))]:
+            for node in self.nodes.values():
                 if node.host != host:
                     host.run("ip", "route", "add", node.pod_subnet, "via", node.host.address)
 
     def _start_control_plane(self, cgroup: cgroups.Cgroup) -> ControlPlane:
         plane = ControlPlane(RUN, HUB_ADDRESS, wrap=lambda argv: cgroup.command(self.command(argv)))
-        kubelets = {name: (f"system:node:{name}", "system:nodes") for name in self._nodes}
+        kubelets = {name: (f"system:node:{name}", "system:nodes") for name in self.nodes}
         plane.launch({"kube-proxy": ("system:kube-proxy", "lab"), **kubelets})
         (RUN / "Corefile").write_text(_COREFILE.format(kubeconfig=json.dumps(str(KUBECONFIG))))
         plane.spawn("coredns", ["-conf", RUN / "Corefile"])

@@ -29,7 +29,7 @@ class Node:
         return RUN / self.name
 
     def prepare(self) -> None:
-        for name in ("lib", "log", "cni"):
+        for name in ("bin", "lib", "log", "cni"):
             (self.folder / name).mkdir(parents=True)
         image_store.clone(self.folder / "lib" / "containerd")
         (self.folder / "containerd.toml").write_text(self._containerd())

@@ -32,7 +32,8 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
 done
 mount --make-rshared /
 
-containerd --config "$folder/containerd.toml" > /var/log/containerd.log 2>&1 &
+# Simulated GPUs put a wrapper of runc into the node's own bin.
+PATH=$folder/bin:$PATH containerd --config "$folder/containerd.toml" > /var/log/containerd.log 2>&1 &
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.1; done
 "$bin/kubelet" --config "$folder/kubelet.json" --kubeconfig "$folder/../$name.kubeconfig" \
     --node-ip "$address" > /var/log/kubelet.log 2>&1 &

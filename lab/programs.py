@@ -65,10 +65,20 @@ def install_conda(packages: Iterable[str]) -> None:
 
 def install_debian() -> None:
     if missing := missing_debian():
-        with step(f"installing with apt: {', '.join(missing)}"):
-            run("apt-get", "update")
-            install = ["apt-get", "install", "--yes", "--no-install-recommends", *missing]
-            run(*install, env={"DEBIAN_FRONTEND": "noninteractive"})
+        _apt_install(missing)
+
+
+def has_compiler() -> bool:
+    return succeeds("cc", "-E", "-x", "c", "-include", "stdio.h", os.devnull)
+
+
+def install_compiler() -> None:
+    """For the library of the simulated GPUs."""
+    if has_compiler():
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        raise LabError("simulated GPUs need a C compiler; install gcc and the C library's headers")
+    _apt_install(["gcc", "libc6-dev"])
 
 
 def promtool() -> str | None:
@@ -87,6 +97,13 @@ def install_promtool() -> None:
         run("dpkg-deb", "--extract", next(Path(folder).glob("*.deb")), folder)
         BIN.mkdir(parents=True, exist_ok=True)
         shutil.copy(Path(folder) / "usr/bin/promtool", BIN)
+
+
+def _apt_install(packages: list[str]) -> None:
+    with step(f"installing with apt: {', '.join(packages)}"):
+        run("apt-get", "update")
+        install = ["apt-get", "install", "--yes", "--no-install-recommends", *packages]
+        run(*install, env={"DEBIAN_FRONTEND": "noninteractive"})
 
 
 def _prefix(package: str) -> Path:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from lab import cgroups, kind
+from lab.cluster import Lab
 from lab.namespaces import Namespaces
 from lab.network import Network
 from lab.paths import ROOT
@@ -70,6 +71,17 @@ def test_an_unknown_back_end_is_refused():
     command = [sys.executable, "-m", "lab", "up"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "must be 'kind' or 'namespaces'" in done.stderr
+
+
+def test_an_unknown_kind_of_gpus_is_refused():
+    command = [sys.executable, "-m", "lab", "--gpus=8", "up"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1 and "GPUS is '8'; it must be 'simulated'" in done.stderr
+
+
+def test_kind_refuses_simulated_gpus_before_it_starts_anything():
+    with pytest.raises(LabError, match="the kind back end cannot simulate GPUs"):
+        Lab(kind.Kind()).up(simulated_gpus=True)
 
 
 def test_a_passing_failure_is_tried_again_and_a_lasting_one_is_not_for_ever(tmp_path):

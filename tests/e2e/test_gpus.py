@@ -1,0 +1,130 @@
+"""Simulated GPUs, from the device plugin and the agents to the scheduler and the command."""
+
+import itertools
+
+import pytest
+
+from lab import jobs
+from lab.gpus.driver import VERSION
+from lab.gpus.models import SIMULATED
+from lab.gpus.simulation import RESOURCE, Simulation
+from lab.shell import LabError
+from tests.support import eventually
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def simulation(lab):
+    try:
+        simulation = Simulation(lab)
+    except LabError as error:
+        pytest.skip(str(error))
+    try:
+        simulation.add()
+        eventually(simulation.are_measured, timeout=120, every=0.5)
+        yield simulation
+    finally:
+        simulation.remove()
+
+
+@pytest.fixture
+def h100s(simulation, user):
+    """The devices of `medium`, once the scheduler prefers them again after the last test."""
+    wait_for_placement(user, "medium")
+    return simulation.node("medium").driver.gpus
+
+
+def apply(user, command, gpus=1):
+    name = f"job-{next(_numbers)}"
+    trainer = {"resources": {"limits": {RESOURCE: gpus}}}
+    user.apply(name, command, 1, trainer, runPolicy={"backoffLimit": 0})
+    return name
+
+
+def wait_for_placement(user, node, gpus=1):
+    """Return the first job that runs on the node. The scheduler reads Prometheus now and then, so
+    the jobs before it may have been placed by older measurements."""
+
+    def run_one():
+        job = user.wait(apply(user, ["printenv", "NVIDIA_VISIBLE_DEVICES"], gpus), "Succeeded")
+        assert jobs.workers(job)[0]["node"] == node, jobs.condition(job, "Scheduled")["message"]
+        return job
+
+    return eventually(run_one)
+
+
+def wait_for_metric(lab, query, expected):
+    """`expected` has a value for each node and device index."""
+
+    def probe():
+        rows = lab.query(query)
+        assert {(labels["node"], int(labels["gpu"])): value for labels, value in rows} == expected
+        return True
+
+    eventually(probe, every=0.5)
+
+
+def listed(lab):
+    """The lines of `paceline nodes`, by node."""
+    return {line.split()[0]: line for line in lab.run("paceline", "nodes").splitlines()[1:]}
+
+
+def test_the_agents_find_the_models_on_nodes_without_labels(lab, simulation):
+    reported = {
+        (labels["node"], int(labels["gpu"])): (labels["model"], labels["driver_version"])
+        for labels, _ in lab.query('paceline_gpu_info{job="paceline-agent"}')
+    }
+    assert reported == {
+        (node, index): (model.name, VERSION)
+        for node, models in SIMULATED.items()
+        for index, model in enumerate(models)
+    }
+    labels = [label for node in lab.get("nodes")["items"] for label in node["metadata"]["labels"]]
+    assert not [label for label in labels if "gpu" in label]
+    lines = listed(lab)
+    assert {node for node, line in lines.items() if "simulated" in line} == SIMULATED.keys()
+    assert "H100" in lines["medium"] and "A100" in lines["fast"] and "T4" in lines["far"]
+
+
+def test_a_job_gets_devices_of_the_fastest_model(simulation, user):
+    job = wait_for_placement(user, "medium", gpus=2)
+    given = user.logs(job).strip().split(",")
+    assert sorted(given) == [gpu.uuid for gpu in simulation.node("medium").driver.gpus]
+
+
+def test_a_job_that_cannot_use_its_gpu_fails_and_says_so(simulation, user):
+    name = apply(user, ["python", "-c", "import paceline; paceline.init()"])
+    message = jobs.condition(user.wait(name, "Failed"), "Failed")["message"]
+    assert "was given 1 GPU" in message and "can use none" in message
+
+
+def test_jobs_avoid_hot_devices(lab, user, h100s):
+    with h100s[0].overheated(), h100s[1].overheated():
+        hot = {("medium", 0): 1, ("medium", 1): 1}
+        wait_for_metric(lab, 'paceline_gpu_throttled{reason="thermal"} > 0', hot)
+        wait_for_placement(user, "fast")
+
+
+def test_jobs_avoid_a_device_with_memory_errors(lab, user, h100s):
+    with h100s[1].with_memory_errors(3):
+        wait_for_metric(lab, "paceline_gpu_uncorrected_errors_total > 0", {("medium", 1): 3})
+        wait_for_placement(user, "fast", gpus=2)
+
+
+def test_a_device_that_falls_off_the_bus_is_given_to_no_job(lab, user, h100s):
+    with h100s[0].off_the_bus():
+        wait_for_metric(lab, "paceline_gpu_up == 0", {("medium", 0): 0})
+        eventually(lambda: lab.get("node", "medium")["status"]["allocatable"][RESOURCE] == "1")
+        wait_for_placement(user, "fast", gpus=2)
+        assert user.logs(wait_for_placement(user, "medium")).strip() == h100s[1].uuid
+
+
+def test_an_agent_that_is_older_than_the_driver_restarts_once_to_get_it(lab, simulation):
+    simulation.remove(["fast"])
+    wait_for_metric(lab, 'paceline_gpu_up{node="fast"}', {})
+    simulation.install(["fast"])
+    eventually(simulation.are_measured, timeout=180, every=0.5)
+    assert "A100" in listed(lab)["fast"]
+    (agent,) = simulation.agents(["fast"])
+    assert agent["status"]["containerStatuses"][0]["restartCount"] == 1
