@@ -192,8 +192,8 @@ def test_the_pod_gives_way_to_one_that_takes_a_sibling_replica(space, start):
     process = start("-ojson")
     pod = measuring(space, name)
     add_pod(space, "sibling", nodeName=name)
-    assert results(process)["Tesla T4"]["outcome"] == "skipped"
     space.finish_deleting([pod])
+    assert results(process)["Tesla T4"]["outcome"] == "skipped"
 
 
 @pytest.mark.parametrize(
@@ -207,8 +207,8 @@ def test_an_interrupted_run_deletes_its_pod_and_keeps_what_it_had(space, home, s
     pod = measuring(space, slow)
     eventually(lambda: home.items("configmaps", fieldSelector=f"metadata.name={CONFIG_MAP}"))
     process.send_signal(number)
-    finish(process, code)
     space.finish_deleting([pod])
+    finish(process, code)
     assert [profile.model for profile in stored(home)] == ["Tesla T4"]
 
 

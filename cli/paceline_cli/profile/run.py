@@ -24,7 +24,7 @@ from paceline_core.pods import Json
 from paceline_core.times import format_time
 
 T = TypeVar("T")
-_POLL_SECONDS = 1
+_POLL_SECONDS, _LEAVE_SECONDS = 1, 10
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,11 @@ class Profiler:
         try:
             if body := await self._find(target, token):
                 await self._delete(body)
+            # Until it has gone, the next run would find the device taken.
+            deadline = time.monotonic() + _LEAVE_SECONDS
+            while body and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL_SECONDS / 4)
+                body = await self._find(target, token)
         except ApiError as error:
             name = f"{self._settings.namespace}/{pod.pod_name(target.node.name)}"
             print(f"warning: the pod {name} may be left: {error}", file=sys.stderr)
