@@ -6,14 +6,14 @@ import time
 from bench.scale import fleet
 from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_core.service import collect_garbage_seldom
-from paceline_scheduler import explain
-from paceline_scheduler.cycle import Cycle, Start
-from paceline_scheduler.ledger import Ledger
-from paceline_scheduler.ordering import Policy
-from paceline_scheduler.profile import survey
-from paceline_scheduler.records import Claim, Demand, Footprint, Gang, Node
-from paceline_scheduler.rules import NodeRules
-from paceline_scheduler.workload import Workload
+from paceline_scheduler.model.records import Claim, Demand, Footprint, Gang, Node
+from paceline_scheduler.model.rules import NodeRules
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.profiles import survey
+from paceline_scheduler.queue import explain
+from paceline_scheduler.queue.cycle import Cycle, Start
+from paceline_scheduler.queue.ordering import Policy
 
 NODES, GANG, SAMPLES = 5000, 64, 200
 

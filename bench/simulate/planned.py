@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from bench.simulate.engine import RESTART_SECONDS, Cluster, Job
 from paceline_core.contract.gang import GPU_RESOURCE
-from paceline_scheduler.cycle import Cycle, Evict, Start
-from paceline_scheduler.learning import Report, learn
-from paceline_scheduler.ledger import Ledger
-from paceline_scheduler.ordering import Policy
-from paceline_scheduler.placement import Placement, place
-from paceline_scheduler.profile import survey
-from paceline_scheduler.records import Demand, Footprint, Gang, Node
+from paceline_scheduler.learning.reports import Report, learn
+from paceline_scheduler.model.records import Demand, Footprint, Gang, Node
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.profiles import survey
+from paceline_scheduler.placement.search import Placement, place
+from paceline_scheduler.queue.cycle import Cycle, Evict, Start
+from paceline_scheduler.queue.ordering import Policy
 
 LEARN_SECONDS = 120
 _ONE_GPU = Demand(Footprint({GPU_RESOURCE: 1}, threads=1), gpus=1)

@@ -99,8 +99,8 @@ def scheduler(
     from paceline_core import service
     from paceline_core.prometheus import Source
     from paceline_scheduler import main
-    from paceline_scheduler.ordering import Order, Policy
     from paceline_scheduler.planner import Options
+    from paceline_scheduler.queue.ordering import Order, Policy
 
     policy = Policy(Order(queue_order), restart_seconds=restart_seconds, bind_seconds=bind_seconds)
     settings = main.Settings(

@@ -10,10 +10,11 @@ from paceline_core.gpu_resources import gpus_in
 from paceline_core.kube import ApiError, path
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
-from paceline_scheduler import objects, records
-from paceline_scheduler.accelerators.inventory import Inventory
-from paceline_scheduler.accelerators.ratings import Ratings
-from paceline_scheduler.accelerators.telemetry import Telemetry
+from paceline_scheduler.cluster import objects
+from paceline_scheduler.model import records
+from paceline_scheduler.model.accelerators.inventory import Inventory
+from paceline_scheduler.model.accelerators.ratings import Ratings
+from paceline_scheduler.model.accelerators.telemetry import Telemetry
 
 
 @dataclass

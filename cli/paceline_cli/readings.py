@@ -10,11 +10,11 @@ from paceline_cli.cluster import Cluster
 from paceline_core.contract import node, worker
 from paceline_core.pods import Json
 from paceline_core.prometheus import Sample
-from paceline_scheduler.accelerators import queries as gpu_queries
-from paceline_scheduler.accelerators.inventory import Inventory
-from paceline_scheduler.accelerators.ratings import Ratings
-from paceline_scheduler.accelerators.record import Accelerator
-from paceline_scheduler.accelerators.telemetry import Telemetry
+from paceline_scheduler.cluster import gpu_queries
+from paceline_scheduler.model.accelerators.inventory import Inventory
+from paceline_scheduler.model.accelerators.ratings import Ratings
+from paceline_scheduler.model.accelerators.record import Accelerator
+from paceline_scheduler.model.accelerators.telemetry import Telemetry
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rich.text import Text
 from paceline_cli.readings import Node, Rank
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
-from paceline_scheduler.accelerators.record import Accelerator
+from paceline_scheduler.model.accelerators.record import Accelerator
 
 
 def jobs(found: Sequence[Json]) -> Table:

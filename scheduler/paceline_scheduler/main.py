@@ -11,12 +11,13 @@ from paceline_core import service
 from paceline_core.kube import ApiError, Kube, connect, path
 from paceline_core.lease import Lease
 from paceline_core.prometheus import Prometheus, Source
-from paceline_scheduler import memory, metrics
-from paceline_scheduler.extender import Extender
-from paceline_scheduler.measurements import Measurements
+from paceline_scheduler.cluster import metrics
+from paceline_scheduler.cluster.extender import Extender
+from paceline_scheduler.cluster.measurements import Measurements
+from paceline_scheduler.cluster.state import State
+from paceline_scheduler.cluster.writer import Writer
+from paceline_scheduler.learning import store
 from paceline_scheduler.planner import Options, Planner
-from paceline_scheduler.state import State
-from paceline_scheduler.writer import Writer
 
 CONFIG_MAP = "paceline-workloads"
 _log = logging.getLogger(__name__)
@@ -66,9 +67,9 @@ async def serve(settings: Settings) -> None:
 
 
 async def _lead(kube: Kube, state: State, settings: Settings) -> None:
-    learned = memory.Memory()
+    learned = store.Memory()
     stored = await kube.find(path("configmaps", settings.namespace, CONFIG_MAP)) or {}
-    learned.load(stored.get("data", {}).get(memory.KEY, "{}"))
+    learned.load(stored.get("data", {}).get(store.KEY, "{}"))
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(
             Planner(state, learned, Writer(kube, state, tasks), settings.options).run()
@@ -84,7 +85,7 @@ async def _lead(kube: Kube, state: State, settings: Settings) -> None:
 
 
 async def _store(kube: Kube, namespace: str, text: str) -> None:
-    body = {"metadata": {"name": CONFIG_MAP}, "data": {memory.KEY: text}}
+    body = {"metadata": {"name": CONFIG_MAP}, "data": {store.KEY: text}}
     try:
         await kube.patch(path("configmaps", namespace, CONFIG_MAP), body)
     except ApiError as error:

@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from paceline_core.contract import gang as contract
-from paceline_scheduler import explain, history, metrics
-from paceline_scheduler.cycle import INCOMPLETE, MOVED, Cycle, Evict, Start, Wait
-from paceline_scheduler.gangs import Group
-from paceline_scheduler.hold_back import HoldBack
-from paceline_scheduler.ledger import Ledger
-from paceline_scheduler.memory import Memory
-from paceline_scheduler.ordering import Policy
-from paceline_scheduler.state import Assumed, Snapshot, State
-from paceline_scheduler.writer import Writer
+from paceline_scheduler.cluster import metrics, runs
+from paceline_scheduler.cluster.backoff import HoldBack
+from paceline_scheduler.cluster.gangs import Group
+from paceline_scheduler.cluster.state import Assumed, Snapshot, State
+from paceline_scheduler.cluster.writer import Writer
+from paceline_scheduler.learning.store import Memory
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.queue import explain
+from paceline_scheduler.queue.cycle import INCOMPLETE, MOVED, Cycle, Evict, Start, Wait
+from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 5
@@ -94,13 +95,13 @@ class Planner:
     def _learn(self, snapshot: Snapshot, tick: bool, now: float) -> None:
         state, memory, ledger = self._state, self._memory, snapshot.ledger
         for group in snapshot.groups.values() if tick else ():
-            history.learn_from_running(group, ledger, memory, state.measurements, now)
+            runs.learn_from_running(group, ledger, memory, state.measurements, now)
         while state.ended:
             name, workers = state.ended.popitem()
             booked = [claim for w in state.workers_of(name) if (claim := state.claim_of(w.pod))]
-            history.learn_from_ended(workers, booked, ledger, memory, now)
+            runs.learn_from_ended(workers, booked, ledger, memory, now)
         for group in snapshot.groups.values():
-            history.inform(group, memory, state.measurements, now)
+            runs.inform(group, memory, state.measurements, now)
 
     def _start(self, start: Start, group: Group, ledger: Ledger, now: float) -> None:
         gang, placement = start.gang, start.placement

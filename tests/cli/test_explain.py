@@ -6,7 +6,7 @@ from rich.console import Console
 
 from paceline_cli import explain, report, views
 from paceline_cli.readings import Node, Rank
-from paceline_scheduler.accelerators.record import Accelerator
+from paceline_scheduler.model.accelerators.record import Accelerator
 from tests.support import training_job
 
 NODES = [Node("a", link=1.25e9), Node("b", link=1.25e8)]

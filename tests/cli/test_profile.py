@@ -13,8 +13,8 @@ from paceline_cli.profile.installation import training_image
 from paceline_cli.profile.pod import NotMeasuredError, PodSettings, SkippedError
 from paceline_cli.profile.run import as_profile
 from paceline_core.times import format_time
-from paceline_scheduler.records import Node
-from paceline_scheduler.rules import Taint
+from paceline_scheduler.model.records import Node
+from paceline_scheduler.model.rules import Taint
 
 GPU = "nvidia.com/gpu"
 SETTINGS = PodSettings(namespace="n", image="train:1", timeout_seconds=900)

@@ -15,8 +15,8 @@ from paceline_agent.collectors import Collectors, Reading
 from paceline_agent.collectors.gpu import Gpus
 from paceline_core.contract import node, worker
 from paceline_core.prometheus import Prometheus, PrometheusError, Source
-from paceline_scheduler.accelerators.telemetry import DeviceGroup, Telemetry
-from paceline_scheduler.measurements import Measurements
+from paceline_scheduler.cluster.measurements import Measurements
+from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
 from tests.agent.recorded import SAMPLE, RecordedNvml
 from tests.agent.test_collectors import failing
 from tests.support import eventually, need_programs

@@ -1,12 +1,12 @@
 """Short ways to write down a cluster and its gangs."""
 
-from paceline_scheduler.accelerators.ratings import rating
-from paceline_scheduler.accelerators.record import Accelerator
-from paceline_scheduler.ledger import Ledger
-from paceline_scheduler.profile import Profile, Survey
-from paceline_scheduler.records import Claim, Demand, Devices, Footprint, Gang, Node
-from paceline_scheduler.rules import Repulsion, Requirement
-from paceline_scheduler.workload import Workload
+from paceline_scheduler.model.accelerators.ratings import rating
+from paceline_scheduler.model.accelerators.record import Accelerator
+from paceline_scheduler.model.records import Claim, Demand, Devices, Footprint, Gang, Node
+from paceline_scheduler.model.rules import Repulsion, Requirement
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.profiles import Profile, Survey
 
 GPU = "nvidia.com/gpu"
 GIGABIT = 1.25e8

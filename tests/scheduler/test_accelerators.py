@@ -8,17 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract.device_profiles import KEY, DeviceProfile
-from paceline_scheduler import explain, objects
-from paceline_scheduler.accelerators.catalogue import GIB, guess
-from paceline_scheduler.accelerators.inventory import Inventory
-from paceline_scheduler.accelerators.ratings import Ratings, rating
-from paceline_scheduler.accelerators.telemetry import DeviceGroup, Telemetry
-from paceline_scheduler.learning import Report, learn
-from paceline_scheduler.ledger import Ledger
-from paceline_scheduler.placement import place
-from paceline_scheduler.profile import Measured, survey
-from paceline_scheduler.records import Node
-from paceline_scheduler.workload import Workload
+from paceline_scheduler.cluster import objects
+from paceline_scheduler.learning.reports import Report, learn
+from paceline_scheduler.model.accelerators.catalogue import GIB, guess
+from paceline_scheduler.model.accelerators.inventory import Inventory
+from paceline_scheduler.model.accelerators.ratings import Ratings, rating
+from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
+from paceline_scheduler.model.records import Node
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.profiles import Measured, survey
+from paceline_scheduler.placement.search import place
+from paceline_scheduler.queue import explain
 from tests.scheduler.build import GPU, gang_of
 
 AMD, MIG, SHARED = "amd.com/gpu", "nvidia.com/mig-1g.5gb", "nvidia.com/gpu.shared"

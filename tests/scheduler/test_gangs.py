@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract import gang
-from paceline_scheduler.gangs import Worker, form
-from paceline_scheduler.hold_back import HoldBack
-from paceline_scheduler.objects import read_pod
+from paceline_scheduler.cluster.backoff import HoldBack
+from paceline_scheduler.cluster.gangs import Worker, form
+from paceline_scheduler.cluster.objects import read_pod
 
 TIME = "2026-01-01T00:00:00Z"
 RELEASED = ["planned", "running", "succeeded", "failed", "terminating"]

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline_scheduler import memory
-from paceline_scheduler.learning import Report, learn
-from paceline_scheduler.memory import Memory
-from paceline_scheduler.placement import place
-from paceline_scheduler.profile import Measured, survey
-from paceline_scheduler.records import Node
-from paceline_scheduler.workload import Workload
+from paceline_scheduler.learning import store
+from paceline_scheduler.learning.reports import Report, learn
+from paceline_scheduler.learning.store import Memory
+from paceline_scheduler.model.records import Node
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.profiles import Measured, survey
+from paceline_scheduler.placement.search import place
 from tests.scheduler.build import GIGABIT, LAB, gang_of, ledger_of
 
 
@@ -102,7 +102,7 @@ def test_a_flood_is_bounded_and_crowds_out_nobody_else():
     kept = Memory()
     kept.remember("team", "model", KNOWN, 0)
     for namespace in range(40):
-        for name in range(memory.PER_NAMESPACE + 5):
+        for name in range(store.PER_NAMESPACE + 5):
             kept.remember(f"n{namespace}", f"{name:063}", KNOWN, 1)
     assert len(kept.dump()) < 1 << 20
     assert kept.recall("team", "model", Workload(), 0) == KNOWN

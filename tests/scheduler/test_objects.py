@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract import gang
-from paceline_scheduler import objects, rules
-from paceline_scheduler.resources import pod_requests
+from paceline_scheduler.cluster import objects
+from paceline_scheduler.model import rules
+from paceline_scheduler.model.resources import pod_requests
 
 
 def wants(cpu, **more):

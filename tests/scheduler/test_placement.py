@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline_scheduler import explain
-from paceline_scheduler.cost import CostModel
-from paceline_scheduler.placement import place
-from paceline_scheduler.workload import Workload
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.search import place
+from paceline_scheduler.queue import explain
 from tests.scheduler.build import GIGABIT, LAB, gang_of, ledger_of
 
 MIB = 1 << 20

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline_scheduler.cycle import Cycle, Evict, Start, Wait
-from paceline_scheduler.ordering import Order, Policy
-from paceline_scheduler.workload import Workload
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.queue.cycle import Cycle, Evict, Start, Wait
+from paceline_scheduler.queue.ordering import Order, Policy
 from tests.scheduler.build import GPU, gang_of, ledger_of
 
 NOW = 10_000

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paceline_core.gpu_resources import vendor_of
-from paceline_scheduler.records import Node
-from paceline_scheduler.rules import Taint
+from paceline_scheduler.model.records import Node
+from paceline_scheduler.model.rules import Taint
 
 _NEVER_TOLERATED = {
     "node.kubernetes.io/unschedulable": "it is cordoned",

@@ -13,12 +13,12 @@ from paceline_core.contract import node as metrics
 from paceline_core.gpu_resources import NVIDIA, gpus_in
 from paceline_core.kube import path
 from paceline_core.pods import Json
-from paceline_scheduler.accelerators.inventory import Inventory
-from paceline_scheduler.accelerators.ratings import Ratings
-from paceline_scheduler.accelerators.record import UNKNOWN_GPU, Accelerator
-from paceline_scheduler.objects import read_node
-from paceline_scheduler.records import Node
-from paceline_scheduler.resources import pod_requests
+from paceline_scheduler.cluster.objects import read_node
+from paceline_scheduler.model.accelerators.inventory import Inventory
+from paceline_scheduler.model.accelerators.ratings import Ratings
+from paceline_scheduler.model.accelerators.record import UNKNOWN_GPU, Accelerator
+from paceline_scheduler.model.records import Node
+from paceline_scheduler.model.resources import pod_requests
 
 _AGENTS = '{job="paceline-agent"}'
 _LOAD = {

@@ -1,0 +1,1 @@
+"""All that touches Kubernetes or Prometheus: watches, measurements, writes and the extender."""

@@ -1,0 +1,103 @@
+"""Answers kube-scheduler's `filter` and `prioritize`, from memory and without waiting."""
+
+import time
+from dataclasses import replace
+
+import orjson
+from aiohttp import web
+
+from paceline_core.contract import gang as contract
+from paceline_core.pods import Json
+from paceline_scheduler.cluster import metrics, objects
+from paceline_scheduler.cluster.state import Assumed, State
+from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.search import place
+
+_MAX_SCORE = 10
+_MAX_REQUEST_BYTES = 16 << 20
+# Scores need not be exact, and a ledger of a large cluster is slow to make.
+_LEDGER_SECONDS = 1.0
+
+
+class Extender:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._recent: tuple[float, Ledger] | None = None
+
+    def app(self) -> web.Application:
+        app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+        app.add_routes([web.post("/{verb:filter|prioritize}", self._answer)])
+        return app
+
+    def filter(self, pod: Json, offered: list[str]) -> Json:
+        if not objects.is_member(pod):
+            promised = self._promised(pod, offered)
+            kept = [name for name in offered if name not in promised]
+            return {"NodeNames": kept, "FailedNodes": dict.fromkeys(promised, "promised to a gang")}
+        planned = pod["metadata"].get("annotations", {}).get(contract.PLANNED_NODE)
+        chosen = planned if planned in offered else planned and self._swap(pod, offered)
+        if chosen:
+            return {"NodeNames": [chosen]}
+        why = (
+            "no room beside what is promised to gangs" if planned else "waiting for its whole gang"
+        )
+        return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(offered, why)}
+
+    def prioritize(self, pod: Json, offered: list[str]) -> list[Json]:
+        if self._recent is None or time.monotonic() > self._recent[0]:
+            self._recent = time.monotonic() + _LEDGER_SECONDS, self._state.ledger()
+        ledger = self._recent[1]
+        model = CostModel(_alone(pod), ledger.survey)
+        rates = {name: model.rate(ledger.hosts[name]) for name in offered if name in ledger.hosts}
+        best = max(rates.values(), default=1)
+        return [{"Host": n, "Score": round(_MAX_SCORE * rates.get(n, 0) / best)} for n in offered]
+
+    async def _answer(self, request: web.Request) -> web.Response:
+        if not self._state.loaded:
+            raise web.HTTPServiceUnavailable(text="the extender has not read the cluster yet")
+        try:
+            asked = orjson.loads(await request.read())
+            pod, offered = asked["Pod"], list(asked["NodeNames"])
+        except (ValueError, KeyError, TypeError):
+            raise web.HTTPBadRequest(
+                text="expected Pod and NodeNames; set nodeCacheCapable"
+            ) from None
+        verb = self.filter if request.match_info["verb"] == "filter" else self.prioritize
+        return web.Response(body=orjson.dumps(verb(pod, offered)), content_type="application/json")
+
+    def _promised(self, pod: Json, offered: list[str]) -> set[str]:
+        """Nodes whose room is planned for pods that kube-scheduler has not bound yet."""
+        state = self._state
+        claims = (state.claim_of(state.pods.records[uid]) for uid in state.pending)
+        if not (nodes := {claim.node for claim in claims if claim}.intersection(offered)):
+            return nodes
+        hosts, footprint = state.ledger().hosts, objects.read_footprint(pod, worker=False)
+        return {name for name in nodes if name in hosts and not hosts[name].slots(footprint)}
+
+    def _swap(self, body: Json, offered: list[str]) -> str | None:
+        """kube-scheduler knows of something that the planner does not. Take its best offer."""
+        state, pod = self._state, objects.read_pod(body)
+        if pod is None or pod.member is None or pod.member.planned is None:
+            return None
+        ledger, known = state.ledger(), state.pods.records.get(pod.uid)
+        if known and (claim := state.claim_of(known)):
+            ledger.release([claim])
+        # The planned node stands for the gang's GPU model.
+        gang = replace(_alone(body), claims=(Claim(pod.member.planned, pod.footprint),))
+        usable = ledger.like(gang)
+        placement = place(ledger, gang, [usable[name] for name in offered if name in usable])
+        if placement is None:
+            return None
+        if known:
+            plan = Assumed(placement.nodes[0], pod.member.world_size, pod.member.planned_at)
+            state.assumed[pod.uid] = plan
+        metrics.SWAPS.inc()
+        return placement.nodes[0]
+
+
+def _alone(pod: Json) -> Gang:
+    devices = objects.read_wishes(pod["metadata"].get("annotations", {})).devices
+    demand = objects.read_demand(pod, objects.read_footprint(pod, worker=True), devices)
+    return Gang(name=pod["metadata"]["name"], demand=demand, size=1, min_size=1)

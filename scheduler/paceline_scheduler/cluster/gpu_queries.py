@@ -1,0 +1,75 @@
+"""Asks Prometheus what the agents see of their nodes' GPUs, and reads its answers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from paceline_core.contract import node
+from paceline_core.prometheus import Sample
+from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
+
+
+def _series(metric: str, *matchers: str) -> str:
+    return metric + "{" + ",".join(('job="paceline-agent"', *matchers)) + "}"
+
+
+def _per_gpu(metric: str, *matchers: str, operator: str = "max") -> str:
+    return f"{operator} by (node, gpu) ({_series(metric, *matchers)})"
+
+
+_SPLIT = "split"
+_IDENTITY = f"node, {node.MODEL_LABEL}, {node.CAPABILITY_LABEL}, {node.DRIVER_LABEL}"
+_INFO = f"max by (gpu, {_IDENTITY}) ({_series(node.GPU_INFO)})"
+_MIG = _per_gpu(node.GPU_MIG_MEMORY, operator="min")
+_DEVICES = (
+    f'(label_replace({_INFO} and on (node, gpu) {_MIG}, "{_SPLIT}", "true", "gpu", ".*")'
+    f" or on (node, gpu) {_INFO})"
+)
+# Any busy GPU meets its power cap, so only heat and faults count as ill health.
+_THROTTLED = _per_gpu(node.GPU_THROTTLED, 'reason!="power_cap"') + " == 1"
+_CLOCK = f"{_per_gpu(node.GPU_CLOCK)} / {_per_gpu(node.GPU_MAX_CLOCK)}"
+
+
+def _per_group(operator: str, per_gpu: str) -> str:
+    """Prometheus reduces the devices to groups, so the answers stay small in a large cluster."""
+    joined = f"{_DEVICES} * on (node, gpu) group_left () ({per_gpu})"
+    return f"{operator} by ({_IDENTITY}, {_SPLIT}) ({joined})"
+
+
+QUERIES = {
+    "count": f"count by ({_IDENTITY}, {_SPLIT}) ({_DEVICES})",
+    "memory": _per_group("min", _per_gpu(node.GPU_MEMORY_TOTAL)),
+    "link": _per_group(
+        "min", f"{_per_gpu(node.GPU_NVLINK_SPEED)} or {_per_gpu(node.GPU_PCIE_SPEED)}"
+    ),
+    # A throttled GPU never counts as well, and as half as fast if its clocks are unknown.
+    "health": _per_group(
+        "min", f"clamp({_CLOCK}, 0.05, 0.9) and ({_THROTTLED}) or 0.5 * ({_THROTTLED})"
+    ),
+    "memory_errors": _per_group("max", f"{_per_gpu(node.GPU_ERRORS)} > 0"),
+    "mig_instances": _per_group("sum", _per_gpu(node.GPU_MIG_MEMORY, operator="count")),
+    "mig_memory": _per_group("min", _MIG),
+    "lost": f"count by (node) ({_per_gpu(node.GPU_UP)} == 0)",
+}
+
+
+def read(answers: Mapping[str, Iterable[Sample]]) -> dict[str, Telemetry]:
+    """By node. `answers` has the keys of `QUERIES`."""
+    fields: defaultdict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
+    lost: dict[str, int] = {}
+    keys = ("node", node.MODEL_LABEL, node.CAPABILITY_LABEL, node.DRIVER_LABEL, _SPLIT)
+    for field, samples in answers.items():
+        for sample in samples:
+            if sample.value <= 0 or "node" not in sample.labels:
+                continue
+            if field == "lost":
+                lost[sample.labels["node"]] = int(sample.value)
+            else:
+                fields[tuple(sample.labels.get(key, "") for key in keys)][field] = sample.value
+    groups: dict[str, list[DeviceGroup]] = {name: [] for name in lost}
+    for (name, model, version, driver, _), figures in sorted(fields.items()):
+        capability = float(version) if re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", version) else 0
+        group = DeviceGroup(model=model, capability=capability, driver=driver, **figures)
+        groups.setdefault(name, []).append(group)
+    return {name: Telemetry(tuple(each), lost.get(name, 0)) for name, each in groups.items()}

@@ -1,0 +1,125 @@
+"""Reads the agents' and the workers' metrics in the background.
+
+Decisions never wait for Prometheus. While it is down, the last values stand.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from paceline_core.contract import node, worker
+from paceline_core.prometheus import Prometheus, PrometheusError, Sample
+from paceline_scheduler.cluster import gpu_queries
+from paceline_scheduler.learning.reports import Report
+from paceline_scheduler.model.accelerators.telemetry import Telemetry
+from paceline_scheduler.placement.profiles import Measured
+
+_log = logging.getLogger(__name__)
+_NODE_FIELDS = {
+    node.CPU_CORE_FLOPS: "core_flops",
+    node.CPU_STOLEN: "stolen",
+    node.CPU_USABLE_CORES: "usable_cores",
+    node.MEMORY_FREE: "memory_free",
+}
+_JOB_FIELDS = {
+    worker.STEP: "step",
+    worker.TOTAL_STEPS: "total_steps",
+    worker.SAVED_STEP: "saved_step",
+    worker.RESUMED_STEP: "resumed_step",
+    worker.STEP_SECONDS: "step_seconds",
+    worker.GLOBAL_BATCH: "global_batch",
+    worker.GRADIENT_BYTES: "gradient_bytes",
+    worker.BALANCED: "balanced",
+}
+_AGENTS = '{job="paceline-agent"}'
+# Prometheus reduces each to one figure a node, so the answers stay small in a large cluster.
+NODE_QUERIES = {
+    **{field: f"max by (node) ({name}{_AGENTS})" for name, field in _NODE_FIELDS.items()},
+    "busy_cores": f"max by (node) (irate({node.CPU_BUSY}{_AGENTS}[5m]))",
+    "rdma": f"sum by (node) ({node.RDMA_SPEED}{_AGENTS})",
+    "round_trip": f"quantile by (node) (0.5, {node.LINK_ROUND_TRIP}{_AGENTS})",
+    "bandwidth": f"max by (node, peer) ({node.LINK_BANDWIDTH}{_AGENTS})",
+}
+_WORKERS = 'job="paceline-worker"'
+JOB_QUERY = f'{{__name__=~"{"|".join(_JOB_FIELDS)}",{_WORKERS}}}'
+SPEED_QUERY = f"sum by (namespace, pod) ({worker.SPEED}{{{_WORKERS}}})"
+
+PodKey = tuple[str, str]
+
+
+class Measurements:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Measured] = {}
+        self.reports: dict[PodKey, Report] = {}
+        self.speeds: dict[PodKey, float] = {}
+        self.asked = asyncio.Event()
+        """Prometheus has answered or failed once."""
+        self.up = False
+        self._busy: dict[str, float] = {}
+
+    async def follow(
+        self, prometheus: Prometheus, interval: float, changed: Callable[[], None]
+    ) -> None:
+        while True:
+            try:
+                await self.poll(prometheus)
+                changed()
+            except PrometheusError as error:
+                if self.up or not self.asked.is_set():
+                    _log.warning("going on with the last measurements: %s", error)
+                self.up = False
+            self.asked.set()
+            await asyncio.sleep(interval)
+
+    async def poll(self, prometheus: Prometheus) -> None:
+        answers = {key: await prometheus.query(query) for key, query in NODE_QUERIES.items()}
+        gpus = {key: await prometheus.query(query) for key, query in gpu_queries.QUERIES.items()}
+        reports = _reports(await prometheus.query(JOB_QUERY))
+        speeds = {_pod(s): s.value for s in await prometheus.query(SPEED_QUERY) if s.value > 0}
+        fresh = read_nodes(answers, gpu_queries.read(gpus), time.time())
+        busy = {name: measured.busy_cores for name, measured in fresh.items()}
+        for name, measured in fresh.items():
+            # Load counts once it is seen twice: starting a container is a spike, not a tenant.
+            measured.busy_cores = min(
+                measured.busy_cores, self._busy.get(name, measured.busy_cores)
+            )
+            # A driver that stops answering must not turn a known GPU into an average one.
+            if measured.gpus == Telemetry() and name in self.nodes:
+                measured.gpus = Telemetry(self.nodes[name].gpus.groups)
+        self.nodes = self.nodes | fresh
+        self.reports, self.speeds, self._busy, self.up = reports, speeds, busy, True
+
+
+def read_nodes(
+    answers: dict[str, list[Sample]], gpus: dict[str, Telemetry], now: float
+) -> dict[str, Measured]:
+    found: dict[str, dict[str, Any]] = {name: {"at": now, "gpus": g} for name, g in gpus.items()}
+    for key, samples in answers.items():
+        for sample in samples:
+            if sample.value <= 0 or "node" not in sample.labels:
+                continue
+            fields, labels = found.setdefault(sample.labels["node"], {"at": now}), sample.labels
+            if key == "bandwidth":
+                fields.setdefault("bandwidth_from", {})[labels.get(node.PEER_LABEL)] = sample.value
+            else:
+                fields[key] = sample.value
+    for fields in found.values():
+        if (stolen := fields.pop("stolen", None)) and "core_flops" in fields:
+            fields["core_flops"] *= max(0.01, 1 - stolen)
+    return {name: Measured(**fields) for name, fields in found.items()}
+
+
+def _reports(samples: Iterable[Sample]) -> dict[PodKey, Report]:
+    reports: dict[PodKey, Report] = {}
+    for sample in samples:
+        if 0 <= sample.value < 2**63:
+            field = _JOB_FIELDS[sample.labels["__name__"]]
+            value = bool(sample.value) if field == "balanced" else sample.value
+            setattr(reports.setdefault(_pod(sample), Report()), field, value)
+    return reports
+
+
+def _pod(sample: Sample) -> PodKey:
+    return sample.labels.get("namespace", ""), sample.labels.get("pod", "")

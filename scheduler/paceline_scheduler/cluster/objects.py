@@ -1,0 +1,265 @@
+"""Reads the API's pods, nodes and disruption budgets into slim records."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from paceline_core import pods
+from paceline_core.contract import device_profiles, gang
+from paceline_core.contract.device_profiles import DeviceProfile
+from paceline_core.contract.worker import Summary, parse_summary
+from paceline_core.gpu_resources import gpus_in
+from paceline_core.pods import Json
+from paceline_core.quantity import parse_quantity
+from paceline_core.times import parse_time
+from paceline_scheduler.model import rules
+from paceline_scheduler.model.records import Demand, Devices, Footprint, Node
+from paceline_scheduler.model.resources import pod_requests, read_resources
+
+T = TypeVar("T")
+_INDEX_LABELS = (gang.INDEX, "batch.kubernetes.io/job-completion-index")
+# Tell Cluster Autoscaler and Karpenter not to evict a worker to save a node.
+KEEP = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wishes:
+    """What a controller's annotations say of the whole gang."""
+
+    size: int = 1
+    min_size: int = 1
+    workload: str = ""
+    gradient_bytes: float | None = None
+    step_seconds: float | None = None
+    devices: Devices = field(default_factory=Devices)
+    queued_at: float | None = None
+    service_seconds: float = 0
+    steps_left: float | None = None
+    mistake: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Member:
+    """What only a gang's pods have."""
+
+    gang: str
+    index: int | None
+    wishes: Wishes
+    demand: Demand
+    priority: int
+    may_preempt: bool
+    created_at: float
+    gated: bool
+    foreign_gate: str | None
+    narrowable: bool
+    """Its node affinity is ours to set."""
+    keep: tuple[str, ...]
+    """The keys of `KEEP` that its owner has not set."""
+    planned: str | None = None
+    planned_at: float = 0
+    world_size: int = 0
+    waiting: str = ""
+    summary: Summary | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pod:
+    uid: str
+    namespace: str
+    name: str
+    node: str | None
+    footprint: Footprint
+    terminating: bool = False
+    succeeded: bool = False
+    failed: bool = False
+    member: Member | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.succeeded or self.failed
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    namespace: str
+    selector: rules.Selector
+    allowed: int
+
+
+def read_node(body: Json) -> Node:
+    spec, status = body.get("spec", {}), body.get("status", {})
+    taints = [
+        rules.Taint(taint["key"], taint.get("value", ""), taint["effect"])
+        for taint in spec.get("taints", ())
+        if taint["effect"] != "PreferNoSchedule"
+    ]
+    # The node controller adds these taints, but only a moment later.
+    if spec.get("unschedulable"):
+        taints.append(rules.Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"))
+    if any(c["type"] == "Ready" and c["status"] != "True" for c in status.get("conditions", ())):
+        taints.append(rules.Taint("node.kubernetes.io/not-ready", "", "NoSchedule"))
+    metadata = body["metadata"]
+    allocatable = read_resources(status.get("allocatable"))
+    return Node(sys.intern(metadata["name"]), allocatable, _labels(metadata), tuple(taints))
+
+
+def read_device_profiles(body: Json) -> list[DeviceProfile]:
+    """Empty for a store that is damaged, or that has only a later release's format."""
+    return device_profiles.parse_profiles((body.get("data") or {}).get(device_profiles.KEY))
+
+
+def read_budget(body: Json) -> Budget | None:
+    if (selector := body["spec"].get("selector")) is None:
+        return None
+    allowed = body.get("status", {}).get("disruptionsAllowed", 0)
+    return Budget(body["metadata"]["namespace"], rules.read_selector(selector), allowed)
+
+
+def read_pod(body: Json) -> Pod | None:
+    """None for a pod that holds nothing and is in no gang."""
+    metadata, spec = body["metadata"], body["spec"]
+    phase, node = body.get("status", {}).get("phase"), spec.get("nodeName")
+    in_gang = is_member(body)
+    if not in_gang and (node is None or phase in ("Succeeded", "Failed")):
+        return None
+    footprint = read_footprint(body, worker=in_gang)
+    return Pod(
+        uid=metadata["uid"],
+        namespace=footprint.namespace,
+        name=metadata["name"],
+        node=node and sys.intern(node),
+        footprint=footprint,
+        terminating="deletionTimestamp" in metadata,
+        succeeded=phase == "Succeeded",
+        failed=phase == "Failed",
+        member=_member(body, footprint) if in_gang else None,
+    )
+
+
+def is_member(body: Json) -> bool:
+    ours = body["spec"].get("schedulerName") == gang.SCHEDULER_NAME
+    return ours and gang.GANG in body["metadata"].get("labels", {})
+
+
+def read_footprint(body: Json, *, worker: bool) -> Footprint:
+    metadata, spec = body["metadata"], body["spec"]
+    namespace = sys.intern(metadata["namespace"])
+    return Footprint(
+        pod_requests(body),
+        namespace,
+        _labels(metadata),
+        rules.read_repulsions(spec, namespace),
+        pods.threads_of(pods.trainer_of(spec)) if worker else 0,
+    )
+
+
+def read_demand(body: Json, footprint: Footprint, devices: Devices) -> Demand:
+    rdma = pods.wants_rdma(footprint.requests)
+    gpus = gpus_in(footprint.requests)
+    # A pod that asks for several kinds gets them all, and is rated by the one it has most of.
+    resource = max(sorted(gpus), key=gpus.__getitem__, default=gang.GPU_RESOURCE)
+    narrowed = gang.NARROWED in body["metadata"].get("annotations", {})
+    node_rules = rules.read_node_rules(body["spec"], narrowed=narrowed)
+    return Demand(footprint, sum(gpus.values()), (node_rules,), devices, rdma, resource)
+
+
+def read_wishes(notes: Mapping[str, str]) -> Wishes:
+    def read(key: str, convert: Callable[[str], T], default: T) -> T:
+        try:
+            return convert(notes[key]) if key in notes else default
+        except ValueError as error:
+            raise ValueError(f"the annotation {key} is wrong: {str(error)[:200]}") from None
+
+    try:
+        if not (size := read(gang.SIZE, _between(1, gang.MAX_SIZE, int), 0)):
+            raise ValueError(f"the pods lack the annotation {gang.SIZE}")
+        return Wishes(
+            size=size,
+            min_size=read(gang.MIN_SIZE, _between(1, size, int), size),
+            workload=notes.get(gang.WORKLOAD, "")[:63],
+            gradient_bytes=read(gang.GRADIENT_SIZE, _bytes, None),
+            step_seconds=read(gang.STEP_SECONDS, _between(1e-9, 86400, float), None),
+            devices=Devices(
+                read(gang.MIN_DEVICE_MEMORY, _bytes, 0.0),
+                read(gang.MIN_COMPUTE_CAPABILITY, _between(0, 100, float), 0),
+                read(gang.MIX_DEVICES, _mix, "auto"),
+            ),
+            queued_at=read(gang.QUEUED_AT, parse_time, None),
+            service_seconds=read(gang.SERVICE_SECONDS, _between(0, 1e10, float), 0),
+            steps_left=read(gang.STEPS_LEFT, _between(0, 2**63, float), None),
+        )
+    except ValueError as error:
+        return Wishes(mistake=str(error))
+
+
+def _member(body: Json, footprint: Footprint) -> Member:
+    metadata, spec = body["metadata"], body["spec"]
+    labels, notes = footprint.labels, metadata.get("annotations", {})
+    gates = [gate["name"] for gate in spec.get("schedulingGates", ())]
+    index = next((labels[key] for key in _INDEX_LABELS if labels.get(key, "").isdecimal()), None)
+    wishes = read_wishes(notes)
+    return Member(
+        gang=labels[gang.GANG],
+        index=None if index is None else int(index),
+        wishes=wishes,
+        demand=read_demand(body, footprint, wishes.devices),
+        priority=spec.get("priority", 0),
+        may_preempt=spec.get("preemptionPolicy") != "Never",
+        created_at=parse_time(metadata["creationTimestamp"]),
+        gated=gang.GATE in gates,
+        foreign_gate=next((gate for gate in gates if gate != gang.GATE), None),
+        narrowable=bool(gates)
+        and rules.required_terms(spec) is None
+        and rules.fully_modelled(spec),
+        keep=tuple(key for key in KEEP if key not in notes),
+        waiting=notes.get(gang.WAITING, ""),
+        summary=_summary(body),
+        **({} if gates else _plan(notes)),
+    )
+
+
+def _plan(notes: Mapping[str, str]) -> dict[str, Any]:
+    """A plan that cannot be read was not written by us, and counts as none."""
+    try:
+        return {
+            "planned": sys.intern(notes[gang.PLANNED_NODE]),
+            "planned_at": parse_time(notes[gang.PLANNED_AT]),
+            "world_size": _between(1, gang.MAX_SIZE, int)(notes[gang.WORLD_SIZE]),
+        }
+    except (KeyError, ValueError):
+        return {}
+
+
+def _summary(body: Json) -> Summary | None:
+    name = pods.trainer_of(body["spec"])["name"]
+    for container in body.get("status", {}).get("containerStatuses", ()):
+        if container["name"] == name and (ended := container["state"].get("terminated")):
+            return parse_summary(ended.get("message"))
+    return None
+
+
+def _labels(metadata: Json) -> dict[str, str]:
+    return {sys.intern(k): sys.intern(v) for k, v in metadata.get("labels", {}).items()}
+
+
+def _between(low: float, high: float, convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        if not low <= (value := convert(text)) <= high:
+            raise ValueError(f"{text} is not between {low:g} and {high:g}")
+        return value
+
+    return checked
+
+
+def _bytes(text: str) -> float:
+    return float(parse_quantity(text))
+
+
+def _mix(text: str) -> str:
+    if text not in ("auto", "always", "never"):
+        raise ValueError(f"{text!r} is not auto, always or never")
+    return text

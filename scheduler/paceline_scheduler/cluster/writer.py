@@ -1,0 +1,100 @@
+"""Carries out decisions: writes plans on pods, lifts their gates, and evicts gangs."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any
+
+from paceline_core.contract import gang as contract
+from paceline_core.kube import STRATEGIC, ApiError, Kube, path
+from paceline_core.pods import Json
+from paceline_core.times import format_time
+from paceline_scheduler.cluster.gangs import Worker
+from paceline_scheduler.cluster.objects import KEEP, Pod
+from paceline_scheduler.cluster.state import Assumed, State
+from paceline_scheduler.model import rules
+
+_log = logging.getLogger(__name__)
+_AT_ONCE = 16
+_LIFT = {"schedulingGates": [{"name": contract.GATE, "$patch": "delete"}]}
+
+
+class Writer:
+    """Each call records its effect in the state at once, and writes in the background. A write
+    that fails is forgotten, and the next cycle decides again."""
+
+    def __init__(self, kube: Kube, state: State, tasks: asyncio.TaskGroup) -> None:
+        self._kube, self._state, self._tasks = kube, state, tasks
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    def release(
+        self, worker: Worker, plan: Assumed, notes: Mapping[str, str], spares: Sequence[str] | None
+    ) -> None:
+        """With `spares`, kube-scheduler looks at only those nodes and the planned one."""
+        annotations = {
+            **notes,
+            **{key: KEEP[key] for key in worker.member.keep},
+            contract.PLANNED_NODE: plan.node,
+            contract.PLANNED_AT: format_time(plan.at),
+            contract.WORLD_SIZE: str(plan.world_size),
+            contract.WAITING: None,
+        }
+        spec: Json = dict(_LIFT) if worker.member.gated else {}
+        if spares is not None and worker.member.narrowable:
+            annotations[contract.NARROWED] = "true"
+            spec["affinity"] = {"nodeAffinity": rules.narrowed_to([plan.node, *spares])}
+        if worker.pod.uid in self._state.pods.records:
+            self._state.assumed[worker.pod.uid] = plan
+            self._spawn(worker.pod, self._release(worker.pod, annotations, spec))
+
+    def say(self, worker: Worker, message: str) -> None:
+        self._spawn(worker.pod, self._patch(worker.pod, {contract.WAITING: message}))
+
+    def show_unschedulable(self, worker: Worker) -> None:
+        """Lift the gate with no plan. The extender then refuses the pod, which autoscalers see."""
+        self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))
+
+    def evict(self, worker: Worker, message: str) -> None:
+        self._spawn(worker.pod, self._evict(worker.pod, message))
+
+    async def _release(self, pod: Pod, annotations: Mapping[str, str | None], spec: Json) -> None:
+        try:
+            await self._patch(pod, annotations, spec)
+        except ApiError:
+            # The write may have landed all the same. Give the watch time to show it.
+            asyncio.get_running_loop().call_later(2, self._forget, pod.uid)
+            raise
+
+    def _forget(self, uid: str) -> None:
+        self._state.assumed.pop(uid, None)
+        self._state.changed.set()
+
+    async def _evict(self, pod: Pod, message: str) -> None:
+        await self._patch(pod, {contract.EVICTED: message})
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        await self._kube.create(path("pods", pod.namespace, pod.name, "eviction"), eviction)
+
+    async def _patch(
+        self, pod: Pod, annotations: Mapping[str, str | None], spec: Json | None = None
+    ) -> None:
+        # With the UID, a pod that was replaced under the same name is refused and not patched.
+        body = {"metadata": {"uid": pod.uid, "annotations": dict(annotations)}, "spec": spec or {}}
+        await self._kube.patch(path("pods", pod.namespace, pod.name), body, STRATEGIC)
+
+    def _spawn(self, pod: Pod, write: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                async with self._slots:
+                    await write
+            except ApiError as error:
+                if error.status != 404:
+                    _log.warning("writing to the pod %s/%s: %s", pod.namespace, pod.name, error)
+            finally:
+                write.close()
+
+        self._tasks.create_task(guarded())

@@ -1,0 +1,1 @@
+"""What runs report of their workloads, and the store that keeps it."""

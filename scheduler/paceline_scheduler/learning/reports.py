@@ -1,0 +1,111 @@
+"""Turns what a run reported into knowledge that carries over to other nodes."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median_low
+
+from paceline_scheduler.model.records import Gang
+from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.cost import BACKWARD, CostModel
+from paceline_scheduler.placement.ledger import Host, Ledger
+
+# Reports come from users' code. These bounds keep a wild one from overflowing a prediction.
+_SECONDS = (1e-6, 1e7)
+_FACTOR = (0.1, 10.0)
+_LEAST_SENT = 1 / 16
+_MAX_MODELS = 16
+
+
+@dataclass(slots=True, kw_only=True)
+class Report:
+    """From a gang's metrics, or from its final summary. Anything may be missing."""
+
+    step: float | None = None
+    total_steps: float | None = None
+    saved_step: float | None = None
+    resumed_step: float | None = None
+    step_seconds: float | None = None
+    global_batch: float | None = None
+    gradient_bytes: float | None = None
+    balanced: bool | None = None
+    speeds: dict[int, float] = field(default_factory=dict)
+    """Samples for each second of compute, by worker."""
+    out_of_memory_on: str | None = None
+    """A node."""
+
+
+def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: Report) -> Workload:
+    """`nodes` has one for each worker. The gang's own claims must not be booked."""
+    known = gang.workload
+    known = replace(
+        known,
+        gradient_bytes=known.gradient_bytes
+        if report.gradient_bytes is None
+        else report.gradient_bytes,
+        balanced=known.balanced if report.balanced is None else report.balanced,
+        total_steps=int(report.total_steps) if report.total_steps else known.total_steps,
+        resumes=known.resumes or bool(report.resumed_step),
+    )
+    if gang.demand.gpus and (host := ledger.hosts.get(report.out_of_memory_on or "")):
+        known = replace(known, too_small=known.too_small | {host.model_for(gang)})
+    if not report.step_seconds or not nodes or any(node not in ledger.hosts for node in nodes):
+        return known
+    hosts = [ledger.hosts[node] for node in nodes]
+    workers = Counter(hosts)
+    model = CostModel(replace(gang, workload=known), ledger.survey)
+    if seconds := _from_speeds(model, hosts, workers, report):
+        gang = replace(gang, workload=_with_seconds(known, seconds))
+        return _with_exchange(ledger, gang, workers, report.step_seconds)
+    # Only the whole step is known: what the exchange does not explain is compute.
+    predicted = model.predict(workers)
+    compute = max(report.step_seconds - predicted.exchange, report.step_seconds / 5)
+    limiting = workers if known.balanced else [ledger.hosts[predicted.slowest]]
+    names = {host.model_for(gang) for host in limiting}
+    return _with_seconds(
+        known, {n: model.seconds_on(n) * compute / predicted.compute for n in names}
+    )
+
+
+def _with_exchange(
+    ledger: Ledger, gang: Gang, workers: Mapping[Host, int], step_seconds: float
+) -> Workload:
+    """What compute does not explain of a step is the exchange."""
+    known, model = gang.workload, CostModel(gang, ledger.survey)
+    exchange, compute = model.exchange(workers)[0], model.predict(workers).compute
+    # Within one node the exchange is too small a part of a step to calibrate anything.
+    if len(workers) == 1 or not exchange:
+        return known
+    shown = max(step_seconds - compute, 0)
+    if (sent := (shown + BACKWARD * compute) / exchange) < 1:
+        # Quicker than the links allow, so it sends less: it accumulates, or narrows the gradients.
+        # In halves, so that noise does not keep changing what is stored.
+        part = 2.0 ** math.floor(math.log2(max(sent, _LEAST_SENT)))
+        known, exchange = (
+            replace(known, gradient_bytes=known.exchanged_bytes * part),
+            exchange * part,
+        )
+    return replace(known, exchange_factor=_clamp(shown / exchange, _FACTOR))
+
+
+def _from_speeds(
+    model: CostModel, hosts: Sequence[Host], workers: Mapping[Host, int], report: Report
+) -> dict[str, float]:
+    samples: dict[str, list[float]] = {}
+    for index, host in enumerate(hosts):
+        if report.global_batch and (speed := report.speeds.get(index)):
+            seconds = report.global_batch / speed * model.devices(host, workers[host])
+            samples.setdefault(host.model_for(model.gang), []).append(seconds)
+    # The lower median, since whatever the agents did not see can only have slowed a worker.
+    return {name: median_low(values) for name, values in samples.items()}
+
+
+def _with_seconds(known: Workload, seconds: Mapping[str, float]) -> Workload:
+    older = [(name, value) for name, value in known.seconds.items() if name not in seconds]
+    newer = [(name, _clamp(value, _SECONDS)) for name, value in seconds.items()]
+    return replace(known, seconds=dict((older + newer)[-_MAX_MODELS:]))
+
+
+def _clamp(value: float, bounds: tuple[float, float]) -> float:
+    return min(max(value, bounds[0]), bounds[1])

@@ -1,0 +1,134 @@
+"""What was learned of each workload, and its stored form.
+
+It is kept by namespace, and bounded for each, so that no one can spoil or crowd out another's.
+"""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Annotated
+
+import orjson
+from pydantic import BaseModel, Field, ValidationError
+
+from paceline_scheduler.model.workload import Workload
+
+FORMAT = 1
+KEY = f"workloads.v{FORMAT}.json"
+"""A later format gets a key of its own, so that going back a release finds this one."""
+PER_NAMESPACE = 200
+# A ConfigMap holds 1 MiB.
+_MAX_BYTES = 900_000
+# Speeds wander. Smaller changes are used, but are not worth a write.
+_WORTH_SAVING = 0.1
+# A retry with a smaller batch may fit, and would otherwise never get the chance.
+_TOO_SMALL_SECONDS = 7 * 86400
+_log = logging.getLogger(__name__)
+_Positive = Annotated[float, Field(gt=0, lt=1e30)]
+
+
+class _Entry(BaseModel):
+    used: int
+    seconds: dict[str, _Positive] = {}
+    gradient_bytes: Annotated[float, Field(ge=0, lt=1e30)] | None = None
+    exchange_factor: _Positive = 1.0
+    balanced: bool = False
+    total_steps: int | None = None
+    resumes: bool = False
+    too_small: dict[str, int] = {}
+    """When it ran out of memory on each model."""
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._entries: dict[str, dict[str, _Entry]] = {}
+        self._saved: dict[tuple[str, str], _Entry] = {}
+        self.dirty = False
+
+    def recall(self, namespace: str, name: str, hints: Workload, now: float) -> Workload:
+        entry = self._entries.get(namespace, {}).get(name)
+        if entry is None:
+            return hints
+        return replace(
+            hints,
+            seconds=entry.seconds,
+            gradient_bytes=hints.gradient_bytes
+            if entry.gradient_bytes is None
+            else entry.gradient_bytes,
+            exchange_factor=entry.exchange_factor,
+            balanced=entry.balanced,
+            total_steps=entry.total_steps,
+            resumes=entry.resumes,
+            too_small=frozenset(
+                m for m, at in entry.too_small.items() if now < at + _TOO_SMALL_SECONDS
+            ),
+        )
+
+    def remember(self, namespace: str, name: str, workload: Workload, now: float) -> None:
+        entries = self._entries.setdefault(namespace, {})
+        old = entries.pop(name, _Entry(used=0))
+        recent = {m: at for m, at in old.too_small.items() if now < at + _TOO_SMALL_SECONDS}
+        entries[name] = entry = _Entry(
+            used=int(now),
+            seconds={model: float(f"{value:.4g}") for model, value in workload.seconds.items()},
+            gradient_bytes=workload.gradient_bytes,
+            exchange_factor=round(workload.exchange_factor, 3),
+            balanced=workload.balanced,
+            total_steps=workload.total_steps,
+            resumes=workload.resumes,
+            too_small={model: recent.get(model, int(now)) for model in sorted(workload.too_small)},
+        )
+        while len(entries) > PER_NAMESPACE:
+            del entries[next(iter(entries))]
+        self.dirty |= _differs(self._saved.get((namespace, name)), entry)
+
+    def dump(self) -> str:
+        """Over the limit, the namespace that takes the most forgets its oldest."""
+        self.dirty = False
+        while True:
+            stored = {
+                namespace: {
+                    name: e.model_dump(exclude_defaults=True) for name, e in entries.items()
+                }
+                for namespace, entries in self._entries.items()
+                if entries
+            }
+            text = orjson.dumps(stored)
+            if len(text) <= _MAX_BYTES:
+                break
+            for _ in range(1 + (len(text) - _MAX_BYTES) // 1000):
+                largest = max(self._entries.values(), key=len)
+                largest.pop(next(iter(largest), ""), None)
+        self._saved = {
+            (ns, n): e for ns, entries in self._entries.items() for n, e in entries.items()
+        }
+        return text.decode()
+
+    def load(self, text: str) -> None:
+        """Keep every entry that can be read."""
+        try:
+            rows = [
+                (ns, n, e) for ns, entries in orjson.loads(text).items() for n, e in entries.items()
+            ]
+        except (ValueError, AttributeError):
+            _log.warning("what was learned of workloads cannot be read; starting afresh")
+            return
+        for namespace, name, stored in rows:
+            try:
+                entry = _Entry.model_validate(stored)
+            except ValidationError:
+                _log.warning("what was learned of %s/%s cannot be read", namespace, name)
+            else:
+                self._entries.setdefault(namespace, {})[name] = self._saved[namespace, name] = entry
+
+
+def _differs(saved: _Entry | None, entry: _Entry) -> bool:
+    if saved is None or saved.seconds.keys() != entry.seconds.keys():
+        return True
+    wandering = {"used", "seconds", "exchange_factor"}
+    if saved.model_dump(exclude=wandering) != entry.model_dump(exclude=wandering):
+        return True
+    pairs = [(saved.seconds[model], value) for model, value in entry.seconds.items()]
+    return abs(saved.exchange_factor - entry.exchange_factor) > 0.5 or any(
+        not math.isclose(old, new, rel_tol=_WORTH_SAVING) for old, new in pairs
+    )

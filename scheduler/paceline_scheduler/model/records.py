@@ -1,0 +1,115 @@
+"""The plain records on which the scheduler decides. Nothing here knows of the Kubernetes API."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from paceline_core.contract.gang import GPU_RESOURCE
+from paceline_scheduler.model.resources import Resources
+from paceline_scheduler.model.rules import NodeRules, Repulsion, Taint
+from paceline_scheduler.model.workload import Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    allocatable: Resources
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    """Those that bar a pod. A cordoned or unready node has one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a pod takes from a node."""
+
+    requests: Resources
+    namespace: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    repulsions: tuple[Repulsion, ...] = ()
+    threads: int = 0
+    """How many threads a worker keeps busy. 0 for a pod that is no worker."""
+
+    def repels(self, other: "Footprint") -> bool:
+        return any(each.hits(other.namespace, other.labels) for each in self.repulsions)
+
+
+class Claim(NamedTuple):
+    node: str
+    footprint: Footprint
+
+
+@dataclass(frozen=True, slots=True)
+class Devices:
+    min_memory: float = 0
+    min_capability: float = 0
+    mix: str = "auto"
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What each worker of a gang needs."""
+
+    footprint: Footprint
+    gpus: int = 0
+    rules: tuple[NodeRules, ...] = ()
+    """One for each kind of pod in the gang. A node must suit them all."""
+    devices: Devices = Devices()
+    rdma: bool = False
+    gpu_resource: str = GPU_RESOURCE
+    """What its GPUs are asked for as."""
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Gang:
+    name: str
+    namespace: str = ""
+    demand: Demand
+    size: int
+    min_size: int
+    workload: Workload = field(default_factory=Workload)
+    priority: int = 0
+    may_preempt: bool = True
+    queued_at: float = 0
+    service_seconds: float = 0
+    """How long it has run, earlier attempts included."""
+    steps_left: float | None = None
+
+    # Once it is released:
+    claims: tuple[Claim, ...] = ()
+    released_at: float | None = None
+    unplanned: int = 0
+    """Workers that should run with the others, but have no node planned."""
+    unbound_since: float | None = None
+    """Since when it has held room without all of its workers being on a node."""
+    leaving: bool = False
+    """A pod of it is being deleted, so the rest will be."""
+    resumable: bool = False
+    """It has shown that it saves and resumes."""
+    unsaved_seconds: float = 0
+    protected: bool = False
+    """A PodDisruptionBudget forbids evicting it."""
+
+    @property
+    def mixes(self) -> bool:
+        mix = self.demand.devices.mix
+        return mix == "always" or (mix == "auto" and self.workload.balanced)
+
+    @property
+    def needs_equal_gpus(self) -> bool:
+        """It has several GPUs, and forbids mixing models outright."""
+        return self.demand.devices.mix == "never" and self.size * self.demand.gpus > 1
+
+    @property
+    def eligibility(self) -> Hashable:
+        """Equal for gangs that may use the same nodes, whatever is on them."""
+        demand = self.demand
+        gpus = demand.gpu_resource if demand.gpus else None
+        return demand.rules, gpus, demand.devices, self.workload.too_small, self.needs_equal_gpus
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for gangs of which the same number of workers would fit."""
+        footprint = self.demand.footprint
+        own = self.name if footprint.repulsions else None
+        return self.eligibility, tuple(footprint.requests.items()), self.mixes, self.namespace, own

@@ -1,0 +1,47 @@
+"""What is known of a kind of work: first its hints, then what its runs showed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+
+from paceline_scheduler.model.accelerators import ratings
+
+CPU = "cpu"
+"""Stands for the device model of work that asks for no GPU."""
+
+# With no hints, assume a mid-sized model for which both compute and links matter.
+_STEP_SECONDS = 1.0
+_GRADIENT_BYTES = 100 << 20
+# A smaller model is taken to compute less in proportion, down to this.
+_SHORTEST_STEP_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """Compute for one global batch on one healthy device, by model. For `cpu`, on one core."""
+    gradient_bytes: float | None = None
+    exchange_factor: float = 1.0
+    """How much of the predicted exchange really shows: overlap hides some, overheads add."""
+    balanced: bool = False
+    total_steps: int | None = None
+    resumes: bool = False
+    too_small: frozenset[str] = frozenset()
+    """GPU models on which it ran out of memory."""
+    hinted_seconds: float | None = None
+
+    @property
+    def exchanged_bytes(self) -> float:
+        return _GRADIENT_BYTES if self.gradient_bytes is None else self.gradient_bytes
+
+    def seconds_on(
+        self, model: str, typical: float, rating: Callable[[str], float] = ratings.rating
+    ) -> float:
+        """`typical` is the rating of the device that a hint speaks of, in GPUs or in cores."""
+        if model in self.seconds:
+            return self.seconds[model]
+        known = [s * rating(m) for m, s in self.seconds.items() if CPU not in (m, model)]
+        guess = _STEP_SECONDS * min(1, self.exchanged_bytes / _GRADIENT_BYTES)
+        hint = self.hinted_seconds or max(guess, _SHORTEST_STEP_SECONDS)
+        work = geometric_mean(known) if known else hint * typical
+        return work / rating(model)

@@ -1,0 +1,1 @@
+"""Where one gang should run: what each node can do, what is booked on it, and what a step costs."""

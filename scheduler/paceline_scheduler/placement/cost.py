@@ -1,0 +1,155 @@
+"""Predicts a step's time on a set of nodes: compute, then the gradient exchange."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from paceline_scheduler.model.records import Gang
+from paceline_scheduler.model.workload import CPU
+from paceline_scheduler.placement.ledger import Host
+from paceline_scheduler.placement.profiles import Survey
+
+BACKWARD = 2 / 3
+"""Of a step's compute. Only this part can hide an exchange."""
+_BETWEEN_PROCESSES = 2e9
+_INSIDE = "the links inside the node"
+# A node whose memory is spoken for beyond what its pods requested will swap, or kill something.
+_SHORT_OF_MEMORY = 0.5
+# A GPU with memory errors is as fast as any, but work on it is likely to be lost.
+_MEMORY_ERRORS = 0.5
+
+
+class Prediction(NamedTuple):
+    compute: float
+    exchange: float
+    slowest: str
+    """The node whose workers compute slowest."""
+    narrowest: str
+    """The link that bounds the exchange, in words."""
+
+    @property
+    def step(self) -> float:
+        return self.compute + self.exchange
+
+
+class CostModel:
+    """For one gang. Hosts must not have the gang's own claims booked."""
+
+    def __init__(self, gang: Gang, survey: Survey) -> None:
+        self.gang, self.survey = gang, survey
+        self._memory = gang.demand.footprint.requests.get("memory", 0)
+        self._seconds: dict[str, float] = {}
+        self._work: dict[str, float] = {}
+
+    def seconds_on(self, model: str) -> float:
+        if model not in self._seconds:
+            threads = max(1, self.gang.demand.footprint.threads)
+            typical = threads if model == CPU else self.survey.typical_gpu
+            self._seconds[model] = self.gang.workload.seconds_on(model, typical, self.survey.rating)
+        return self._seconds[model]
+
+    def devices(self, host: Host, workers: int = 1) -> float:
+        """How many healthy GPUs, or median cores, each of so many workers gets on the node."""
+        profile, demand = host.profile, self.gang.demand
+        if demand.gpus:
+            gpu = host.gpu_for(self.gang)
+            # Nodes with the same model can be rated apart, by profiles under different drivers.
+            return demand.gpus * gpu.health * gpu.rating / self.survey.rating(gpu.name)
+        wanted = workers * max(1, demand.footprint.threads)
+        idle = profile.cores - profile.busy_cores - host.threads
+        if idle < wanted:
+            # With no idle core left, the kernel shares what there is among the running threads.
+            rivals = host.threads + profile.busy_cores / min(1, profile.cores)
+            wanted_or_fair = min(wanted, profile.cores * wanted / (wanted + rivals))
+            return max(idle, wanted_or_fair) * profile.core_speed / workers
+        return wanted * profile.core_speed / workers
+
+    def rate(self, host: Host, workers: int = 1) -> float:
+        """Global batches a second that each of so many workers would compute on the node."""
+        demand, profile = self.gang.demand, host.profile
+        if demand.gpus:  # spelled out, as this runs for every node
+            gpu = host.gpu_for(self.gang)
+            work = self._work.get(gpu.name) or self._work_on(gpu.name)
+            rate = demand.gpus * gpu.health * gpu.rating / work
+            if gpu.memory_errors:
+                rate *= _MEMORY_ERRORS
+        else:
+            rate = self.devices(host, workers) / self.seconds_on(CPU)
+        if not host.threads and (profile.memory_free or math.inf) < self._memory:
+            return rate * _SHORT_OF_MEMORY
+        return rate
+
+    def link(self, host: Host) -> float:
+        """The node's link, if the gang stays within one fabric."""
+        profile = host.profile
+        return (self.gang.demand.rdma and profile.fabric and profile.rdma) or profile.link
+
+    def predict(self, workers: Mapping[Host, int]) -> Prediction:
+        total, lowest, slowest = 0.0, float("inf"), ""
+        for host, count in workers.items():
+            rate = self.rate(host, count)
+            total += rate * count
+            if rate < lowest:
+                lowest, slowest = rate, host.node.name
+        speed = total if self.gang.workload.balanced else lowest * sum(workers.values())
+        exchange, narrowest = self.exchange(workers)
+        # An exchange that was hidden on a fast link does not stay hidden on any slower one.
+        shown = max(exchange * self.gang.workload.exchange_factor, exchange - BACKWARD / speed)
+        return Prediction(1 / speed, shown, slowest, narrowest)
+
+    def exchange(self, workers: Mapping[Host, int]) -> tuple[float, str]:
+        """Without the workload's own factor."""
+        ring = self._over_nccl if self.gang.demand.gpus else self._between_cpus
+        per_byte, narrowest = ring(workers)
+        delay = (len(workers) - 1) * max(host.profile.round_trip for host in workers)
+        return self.gang.workload.exchanged_bytes * per_byte + delay, narrowest
+
+    def _between_cpus(self, workers: Mapping[Host, int]) -> tuple[float, str]:
+        """A ring within each node, and one between nodes."""
+        inside = _ring(max(workers.values())) / _BETWEEN_PROCESSES
+        if len(workers) == 1:
+            return inside, _INSIDE
+        bandwidth, narrowest = self._between(list(workers))
+        return inside + _ring(len(workers)) / bandwidth, narrowest
+
+    def _over_nccl(self, workers: Mapping[Host, int]) -> tuple[float, str]:
+        """A ring within each pod, and one between pods. NCCL tells hosts apart by their names, so
+        pods on one node use the network stack as any others do, and never NVLink."""
+        gang, pods = self.gang, sum(workers.values())
+        inside = _ring(gang.demand.gpus) / min(host.gpu_for(gang).link for host in workers)
+        if pods == 1:
+            return inside, _INSIDE
+        limits = [
+            # With no wire in the way, that is at least as fast as the node's link.
+            (max(_BETWEEN_PROCESSES, self.link(host)), f"sockets between pods on {host.node.name}")
+            for host, count in workers.items()
+            if count > 1
+        ]
+        if len(workers) > 1:
+            limits.insert(0, self._between(list(workers)))
+        bandwidth, narrowest = min(limits, key=lambda limit: limit[0])
+        return inside + _ring(pods) / bandwidth, narrowest
+
+    def _work_on(self, model: str) -> float:
+        """The seconds that it would take on a GPU of this model, if that were rated 1."""
+        self._work[model] = self.seconds_on(model) * self.survey.rating(model)
+        return self._work[model]
+
+    def _between(self, hosts: list[Host]) -> tuple[float, str]:
+        profiles, first = [host.profile for host in hosts], hosts[0].profile
+        if self.gang.demand.rdma and all(
+            p.rdma and p.fabric == first.fabric != "" for p in profiles
+        ):
+            return min(profile.rdma for profile in profiles), f"RDMA in {first.fabric}"
+        weakest = min(hosts, key=lambda host: host.profile.link)
+        limits = [(weakest.profile.link, f"the link of {weakest.node.name}")]
+        if any(profile.zone != first.zone for profile in profiles):
+            limits.append((self.survey.across_zones, "the links between zones"))
+        elif any(profile.rack != first.rack for profile in profiles):
+            limits.append((self.survey.across_racks, "the links between racks"))
+        return min(limits)
+
+
+def _ring(members: int) -> float:
+    """How many times a ring allreduce pushes the buffer through each link."""
+    return 2 * (members - 1) / members

@@ -1,0 +1,181 @@
+"""What is booked on each node, and so how many of a gang's workers each could take."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from paceline_scheduler.model.accelerators.record import EITHER, Accelerator
+from paceline_scheduler.model.records import Claim, Footprint, Gang, Node
+from paceline_scheduler.model.resources import HOST_PORT, Resources
+from paceline_scheduler.model.workload import CPU
+from paceline_scheduler.placement.profiles import Profile, Survey
+
+_UNLIMITED = 1 << 30
+_UNKNOWN = Accelerator()
+
+
+@dataclass(slots=True, eq=False)
+class Host:
+    node: Node
+    profile: Profile
+    free: Resources
+    tenants: list[Footprint] = field(default_factory=list)
+    threads: int = 0
+    """Of the workers that are booked here."""
+    repelling: int = 0
+    """How many tenants have anti-affinity."""
+
+    def slots(self, footprint: Footprint) -> int:
+        """How many more pods with this footprint fit."""
+        count, free = _UNLIMITED, self.free
+        for name, amount in footprint.requests.items():
+            fit = (free[name] if name in free else name.startswith(HOST_PORT)) // amount
+            if fit < count:
+                if fit <= 0:
+                    return 0
+                count = fit
+        if footprint.repulsions or self.repelling:
+            if any(footprint.repels(other) or other.repels(footprint) for other in self.tenants):
+                return 0
+            if footprint.repels(footprint):
+                return 1
+        return count
+
+    def shortage(self, footprint: Footprint) -> str:
+        """Why no more fit, to follow a count of nodes."""
+        for name, amount in footprint.requests.items():
+            if self.free.get(name, name.startswith(HOST_PORT)) < amount:
+                return f"short of {name}"
+        return "barred by anti-affinity"
+
+    def objection(self, gang: Gang) -> str:
+        """Why the gang could not use this node even if it were empty. Empty if it could."""
+        node, demand = self.node, gang.demand
+        for rules in demand.rules:
+            if (node.taints or rules.choices) and (
+                objection := rules.objection(node.name, node.labels, node.taints)
+            ):
+                return objection
+        return self._gpu_objection(gang) if demand.gpus else ""
+
+    def gpu_for(self, gang: Gang) -> Accelerator:
+        """A running gang's node may have stopped offering what the gang holds."""
+        return self.profile.gpus.get(gang.demand.gpu_resource, _UNKNOWN)
+
+    def model_for(self, gang: Gang) -> str:
+        return self.gpu_for(gang).name if gang.demand.gpus else CPU
+
+    def _gpu_objection(self, gang: Gang) -> str:
+        demand, gpus = gang.demand, self.profile.gpus
+        if (gpu := gpus.get(demand.gpu_resource)) is None:
+            return f"with GPUs, but no {demand.gpu_resource}" if gpus else "without GPUs"
+        if gpu.lost:
+            return "that still offer a GPU which the driver has lost"
+        # Drivers keep a little back: an "80 GB" card reports as little as 79.2 GiB.
+        if gpu.memory < demand.devices.min_memory * 0.98:
+            return "whose GPU memory is unknown or below devices.minMemory"
+        if gpu.capability < demand.devices.min_capability:
+            return "whose GPUs are unknown or below devices.minComputeCapability"
+        if (small := gang.workload.too_small) and small & {gpu.name, *gpu.name.split(EITHER)}:
+            return "on whose GPU model this workload ran out of memory"
+        if EITHER in gpu.model and gang.needs_equal_gpus:
+            return "with GPUs of several models, which devices.mix forbids"
+        return ""
+
+
+class Ledger:
+    """Booking does not check for room: a reservation may overdraw a node that is still in use."""
+
+    def __init__(self, nodes: Iterable[Node], survey: Survey) -> None:
+        self.survey = survey
+        self.hosts = {
+            node.name: Host(
+                node, survey.profiles.get(node.name) or Profile(), dict(node.allocatable)
+            )
+            for node in sorted(nodes, key=lambda node: node.name)
+        }
+        self._eligible: dict[Hashable, dict[str, Host]] = {}
+
+    def book(self, claims: Iterable[Claim]) -> None:
+        for name, footprint in claims:
+            if host := self.hosts.get(name):
+                host.tenants.append(footprint)
+                self._count(host, footprint, 1)
+
+    def release(self, claims: Iterable[Claim]) -> None:
+        for name, footprint in claims:
+            if host := self.hosts.get(name):
+                host.tenants.remove(footprint)
+                self._count(host, footprint, -1)
+
+    @contextmanager
+    def without(self, claims: Iterable[Claim]) -> Iterator[None]:
+        """As it would be if these were gone."""
+        claims = list(claims)
+        self.release(claims)
+        try:
+            yield
+        finally:
+            self.book(claims)
+
+    def eligible(self, gang: Gang) -> dict[str, Host]:
+        key = gang.eligibility
+        if key not in self._eligible:
+            hosts = self.hosts.items()
+            self._eligible[key] = {name: host for name, host in hosts if not host.objection(gang)}
+        return self._eligible[key]
+
+    def like(self, gang: Gang) -> dict[str, Host]:
+        """The nodes that could take more workers of a gang that already has some."""
+        hosts = self.eligible(gang)
+        models = {self.hosts[n].model_for(gang) for n, _ in gang.claims if n in self.hosts}
+        if gang.mixes or not models:
+            return hosts
+        return {name: host for name, host in hosts.items() if host.model_for(gang) in models}
+
+    def copy(self) -> "Ledger":
+        other = Ledger((), self.survey)
+        other.hosts = {
+            name: Host(h.node, h.profile, dict(h.free), list(h.tenants), h.threads, h.repelling)
+            for name, h in self.hosts.items()
+        }
+        return other
+
+    @staticmethod
+    def _count(host: Host, footprint: Footprint, sign: int) -> None:
+        free = host.free
+        for name, amount in footprint.requests.items():
+            free[name] = (
+                free[name] if name in free else name.startswith(HOST_PORT)
+            ) - sign * amount
+        host.threads += sign * footprint.threads
+        host.repelling += sign * bool(footprint.repulsions)
+
+
+class Room:
+    """How many of one gang's workers fit, kept up to date as claims come and go."""
+
+    def __init__(self, ledger: Ledger, gang: Gang) -> None:
+        self._gang, self._hosts = gang, ledger.eligible(gang)
+        self._slots: dict[str, int] = {}
+        self._by_model: Counter[str] = Counter()
+        self.recount(self._hosts)
+
+    @property
+    def workers(self) -> int:
+        counts = self._by_model.values()
+        return sum(counts) if self._gang.mixes else max(counts, default=0)
+
+    @property
+    def enough(self) -> bool:
+        return self.workers >= self._gang.min_size
+
+    def recount(self, nodes: Iterable[str]) -> None:
+        gang, footprint = self._gang, self._gang.demand.footprint
+        for name in nodes:
+            if (host := self._hosts.get(name)) and (
+                change := host.slots(footprint) - self._slots.get(name, 0)
+            ):
+                self._slots[name] = self._slots.get(name, 0) + change
+                self._by_model[host.model_for(gang)] += change

@@ -1,0 +1,103 @@
+"""The order of the queue: priority, then fair shares between namespaces, then shortest first."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import groupby
+
+from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.model.workload import CPU
+from paceline_scheduler.placement.ledger import Ledger
+
+
+class Order(StrEnum):
+    SHORTEST = "shortest"
+    FIFO = "fifo"
+
+
+@dataclass(frozen=True)
+class Policy:
+    order: Order = Order.SHORTEST
+    ageing: float = 0.05
+    """Each second in the system counts as this many less to run, so that nobody starves."""
+    restart_seconds: float = 60
+    """What stopping a gang and starting it again is taken to cost."""
+    bind_seconds: float = 60
+    """How long a released gang may hold room before all of its workers are on nodes."""
+
+
+def remaining(gang: Gang) -> float | None:
+    """Seconds of compute left at full size on the best device that it has run on."""
+    if gang.steps_left is None or not gang.workload.seconds:
+        return None
+    demand, seconds = gang.demand, gang.workload.seconds
+    if CPU in seconds:
+        on_gpus = (value for model, value in seconds.items() if model != CPU)
+        best = min(on_gpus, default=None) if demand.gpus else seconds[CPU]
+    else:
+        best = min(seconds.values()) if demand.gpus else None
+    devices = gang.size * (demand.gpus or demand.footprint.threads or 1)
+    return None if best is None else gang.steps_left * best / devices
+
+
+def length(gang: Gang) -> float:
+    """A gang of unknown length is taken to be half-way, so a new one gets an early start."""
+    known = remaining(gang)
+    return gang.service_seconds if known is None else known
+
+
+def rank(gang: Gang, policy: Policy) -> float:
+    """Lower goes first. Ageing favours early arrivals, so the order holds as time passes."""
+    if policy.order is Order.FIFO:
+        return gang.queued_at
+    return length(gang) + policy.ageing * gang.queued_at
+
+
+def standing(gang: Gang, policy: Policy) -> tuple[float, float]:
+    """Lower goes first, leaving fair shares aside."""
+    return -gang.priority, rank(gang, policy)
+
+
+class Shares:
+    """Each namespace's largest part of the cluster's cores, memory or GPUs of any one kind."""
+
+    def __init__(self, ledger: Ledger, running: Iterable[Gang]) -> None:
+        self._ledger = ledger
+        self._running = running
+        self._totals: dict[str, int] = {}
+        self._used: Counter[tuple[str, str]] = Counter()
+
+    def add(self, namespace: str, claims: Iterable[Claim]) -> None:
+        for _, footprint in claims:
+            for name, amount in footprint.requests.items():
+                self._used[namespace, name] += amount
+
+    def of(self, namespace: str) -> float:
+        if not self._totals:  # counted only once two namespaces compete
+            hosts = self._ledger.hosts.values()
+            shared = {"cpu", "memory"}.union(*(host.profile.gpus for host in hosts))
+            self._totals = {r: sum(h.node.allocatable.get(r, 0) for h in hosts) for r in shared}
+            for gang in self._running:
+                self.add(gang.namespace, gang.claims)
+        return max(self._used[namespace, r] / (total or 1) for r, total in self._totals.items())
+
+
+def in_order(waiting: Iterable[Gang], shares: Shares, policy: Policy) -> Iterator[Gang]:
+    """Lazy: what the caller adds to `shares` between two gangs decides who is next."""
+    ranked = sorted(waiting, key=lambda gang: (standing(gang, policy), gang.name))
+    for _, peers in groupby(ranked, key=lambda gang: gang.priority):
+        queues: dict[str, list[tuple[int, Gang]]] = {}
+        for position, gang in reversed(list(enumerate(peers))):
+            queues.setdefault(gang.namespace, []).append((position, gang))
+        fair = len(queues) > 1
+        heap = [
+            (shares.of(name) if fair else 0, queue[-1][0], name) for name, queue in queues.items()
+        ]
+        heapq.heapify(heap)
+        while heap:
+            name = heapq.heappop(heap)[2]
+            yield queues[name].pop()[1]
+            if queue := queues[name]:
+                heapq.heappush(heap, (shares.of(name) if fair else 0, queue[-1][0], name))
