@@ -22,8 +22,11 @@ from paceline_scheduler.model.resources import pod_requests
 
 _AGENTS = '{job="paceline-agent"}'
 _LOAD = {
-    # Between the last two scrapes, so that work that has just begun or ended counts rightly.
-    "busy_cores_now": f"max by (node) (irate({metrics.CPU_BUSY}{_AGENTS}[5m]))",
+    # Long enough to even out the agent's own probes, or else between the last two scrapes.
+    "busy_cores_now": (
+        f"max by (node) (rate({metrics.CPU_BUSY}{_AGENTS}[15s])"
+        f" or irate({metrics.CPU_BUSY}{_AGENTS}[5m]))"
+    ),
     # The driver itself keeps up to about 900 MiB. A job between two steps shows only in memory.
     "busy_gpus": (
         f"count by (node) ({metrics.GPU_UTILISATION}{_AGENTS} > 0.05"

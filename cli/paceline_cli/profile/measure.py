@@ -117,7 +117,7 @@ def _allotted_accelerator() -> torch.device:
     """The one device that the pod was given. There is no falling back on the CPU."""
     device = torch.accelerator.current_accelerator()
     if device is None:
-        raise RuntimeError("it is built without CUDA or ROCm; name another image with --image")
+        raise RuntimeError("CUDA cannot start: this torch is built for CPUs only (see --image)")
     if device.type == "cuda":
         try:
             torch.cuda.init()  # `is_available` would hide the reason

@@ -119,7 +119,7 @@ def read_figures(pod: Json, waited_seconds: float) -> Json | None:
     if "terminated" in state:
         return _read_report(state["terminated"])
     if state.get("waiting", {}).get("reason") in _CANNOT_START:
-        failure = f"cannot start {pod['spec']['containers'][0]['image']}, the --image"
+        failure = f"cannot start {pod['spec']['containers'][0]['image']} (see --image)"
         raise NotMeasuredError(_because(failure, state["waiting"]))
     if not pod["spec"].get("nodeName") and waited_seconds > _BIND_SECONDS:
         conditions = status.get("conditions", ())
