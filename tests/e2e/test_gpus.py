@@ -6,7 +6,7 @@ import pytest
 
 from lab import jobs
 from lab.gpus.driver import VERSION
-from lab.gpus.models import SIMULATED
+from lab.gpus.models import H100, SIMULATED
 from lab.gpus.simulation import RESOURCE, Simulation
 from lab.shell import LabError
 from tests.support import eventually
@@ -84,7 +84,9 @@ def test_the_agents_find_the_models_on_nodes_without_labels(lab, simulation):
     assert not [label for label in labels if "gpu" in label]
     lines = listed(lab)
     assert {node for node, line in lines.items() if "simulated" in line} == SIMULATED.keys()
-    assert "H100" in lines["medium"] and "A100" in lines["fast"] and "T4" in lines["far"]
+    for node, models in SIMULATED.items():
+        assert f"{len(models)} {models[0].name}" in lines[node]
+        assert "(table)" in lines[node], "the model was not recognised"
 
 
 def test_a_job_gets_devices_of_the_fastest_model(simulation, user):
@@ -103,12 +105,14 @@ def test_jobs_avoid_hot_devices(lab, user, h100s):
     with h100s[0].overheated(), h100s[1].overheated():
         hot = {("medium", 0): 1, ("medium", 1): 1}
         wait_for_metric(lab, 'paceline_gpu_throttled{reason="thermal"} > 0', hot)
+        assert "(throttled)" in listed(lab)["medium"]
         wait_for_placement(user, "fast")
 
 
 def test_jobs_avoid_a_device_with_memory_errors(lab, user, h100s):
     with h100s[1].with_memory_errors(3):
         wait_for_metric(lab, "paceline_gpu_uncorrected_errors_total > 0", {("medium", 1): 3})
+        assert "(memory errors)" in listed(lab)["medium"]
         wait_for_placement(user, "fast", gpus=2)
 
 
@@ -116,6 +120,7 @@ def test_a_device_that_falls_off_the_bus_is_given_to_no_job(lab, user, h100s):
     with h100s[0].off_the_bus():
         wait_for_metric(lab, "paceline_gpu_up == 0", {("medium", 0): 0})
         eventually(lambda: lab.get("node", "medium")["status"]["allocatable"][RESOURCE] == "1")
+        assert f"1 {H100.name}, 1 lost" in listed(lab)["medium"]
         wait_for_placement(user, "fast", gpus=2)
         assert user.logs(wait_for_placement(user, "medium")).strip() == h100s[1].uuid
 
