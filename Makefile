@@ -4,9 +4,11 @@ PYTHON ?= python3
 unexport PYTHONDONTWRITEBYTECODE
 VENV := .venv
 PY := $(VENV)/bin/python
+# A GPU machine may be able to install nothing, so its own Python serves if there is no $(VENV).
+GPU_PY := PYTHONPATH=agent:core:runtime$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(PY)),$(PYTHON))
 PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check
 
-.PHONY: demo test test-units test-integration test-long setup programs images check lab-up lab-down bench generate dist
+.PHONY: demo test test-units test-integration test-long test-gpu gpus setup programs images check lab-up lab-down bench generate dist
 
 demo: $(VENV)/lab.done
 	@$(PY) -m lab.demo
@@ -26,6 +28,12 @@ test-integration: images setup
 # Every fault, and every unmodified script under every launcher.
 test-long: setup
 	$(PY) -m pytest -m long
+
+test-gpu: gpus
+	$(GPU_PY) -m pytest -m gpu tests/devices
+
+gpus:
+	@$(GPU_PY) -m bench.gpu.machine
 
 setup: $(VENV)/dev.done programs
 	@$(PY) -m lab.mpi
@@ -49,10 +57,15 @@ lab-up: $(VENV)/lab.done $(if $(filter simulated,$(GPUS)),$(VENV)/gpus.done)
 lab-down: $(VENV)/lab.done
 	@$(PY) -m lab down
 
+ifeq ($(NAME),gpu)
+bench: gpus
+	@$(GPU_PY) -m bench.gpu
+else
 bench: setup
 	@test -f 'bench/$(NAME).py' -o -f 'bench/$(NAME)/__main__.py' || \
 		{ echo 'usage: make bench NAME=x, where bench/x.py is a benchmark' >&2; exit 2; }
 	@$(PY) -m 'bench.$(NAME)'
+endif
 
 generate: $(VENV)/dev.done
 	$(PY) -m paceline_core.api.crd > crds/trainingjobs.yaml

@@ -12,7 +12,16 @@ settings.register_profile(
 )
 settings.load_profile("paceline")
 
-# Or every rank that a test starts would spend seconds on these imports.
-multiprocessing.set_forkserver_preload(
-    ["paceline.training.replica", "paceline.graph", "torch._dynamo", "pytest", "hypothesis"]
-)
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("timeout"):  # A GPU machine may lack pytest-timeout.
+        parser.addini("timeout", "unused: the jobs in tests/devices have deadlines of their own")
+
+
+def pytest_collection_finish(session):
+    """Ranks are forked from a server, or each would spend seconds on these imports."""
+    modules = ["paceline.training.replica", "paceline.graph", "torch._dynamo"]
+    if any(item.get_closest_marker("gpu") for item in session.items):
+        # A fork cannot use CUDA if its parent has started it, as any import but torch's own might.
+        modules = ["torch"]
+    multiprocessing.set_forkserver_preload([*modules, "pytest", "hypothesis"])

@@ -1,22 +1,28 @@
-"""What several tiers of tests share."""
+"""What several tiers of tests share. Importing it needs only pytest, as a GPU machine has."""
 
 import os
+import socket
 import time
 from pathlib import Path
 
 import pytest
 
-from lab import jobs, programs
-from lab.control_plane import free_ports
+from lab import programs
 
-training_job = jobs.manifest
 # What Pod Security `restricted` asks of a container, and of its pod.
 LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 UNPRIVILEGED = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 
 
 def free_port():
-    return free_ports(1)[0]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def training_job(*args, **kwargs):
+    from lab import jobs  # It needs pydantic.
+
+    return jobs.manifest(*args, **kwargs)
 
 
 def skip_tier(reason):

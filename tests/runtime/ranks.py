@@ -45,6 +45,7 @@ def launch(size, function, *args, env=None, per_pod=1, **kwargs):
             "MASTER_PORT": port,
             "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
             "PACELINE_BACKEND": "gloo",
+            "CUDA_VISIBLE_DEVICES": "",
             **((env(rank) if callable(env) else env) or {}),
         }
         reader, writer = _context.Pipe(duplex=False)
