@@ -11,12 +11,12 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from statistics import median
-
-from rich.console import Console
-from rich.table import Table
+from typing import TypeVar
 
 OUTPUT = Path(__file__).resolve().parents[1] / "build" / "bench"
 FORMAT_VERSION = 1
+
+Sample = TypeVar("Sample")
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Result:
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], float]], *, rounds: int, warmup: int = 1
-) -> dict[str, list[float]]:
+    contenders: Mapping[str, Callable[[], Sample]], *, rounds: int, warmup: int = 1
+) -> dict[str, list[Sample]]:
     """Sample each contender once a round; each returns its own measurement.
 
     Every other round runs backwards, so that neither drift nor position favours one.
     """
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     for index in range(warmup + rounds):
         for name in reversed(samples) if index % 2 else samples:
             samples[name].append(contenders[name]())
@@ -105,16 +105,17 @@ def stolen_fraction() -> float:
     return stolen / max(1, used + stolen)
 
 
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def publish(name: str, results: Sequence[Result], samples: Mapping[str, object]) -> Path:
     """Print the table and write `build/bench/NAME.json`."""
-    table = Table("key", "value", "target", "case", title=name, box=None)
-    for result in results:
-        table.add_row(result.key, f"{result.value:.3g}", result.verdict, result.case)
-    console = Console()
-    console.width = max(console.width, 120)
-    console.print(table)
+    rows = [(r.key, f"{r.value:.3g}", r.verdict, r.case) for r in results]
+    print(name, _table([("key", "value", "target", "case"), *rows]), sep="\n")
     if (stolen := stolen_fraction()) > 0.05:
-        console.print(f"The hypervisor withheld {stolen:.0%} of the processor time: expect noise.")
+        print(f"The hypervisor withheld {stolen:.0%} of the processor time: expect noise.")
     record = {
         "version": FORMAT_VERSION,
         "name": name,
@@ -126,5 +127,5 @@ def publish(name: str, results: Sequence[Result], samples: Mapping[str, object])
     OUTPUT.mkdir(parents=True, exist_ok=True)
     path = OUTPUT / f"{name}.json"
     path.write_text(json.dumps(record, indent=1) + "\n")
-    console.print(f"Every sample is in {path}")
+    print(f"Every sample is in {path}")
     return path

@@ -9,6 +9,7 @@ Each rank gets torchrun's environment, or MPI's, and hands back its figures with
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -140,6 +141,32 @@ def cluster(nodes: Sequence[Node]) -> Iterator[Cluster]:
             for index, node in enumerate(nodes):
                 quotas.child(str(index)).create().limit_cpu(node.cores)
         yield Cluster(name, nodes, quotas)
+
+
+def run_here(arguments: Argv, envs: Sequence[Mapping[str, str]], timeout: float) -> list[Any]:
+    """Like `Cluster.run`, but over this machine's loopback, with a rank for each of `envs`.
+
+    It needs no root.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        reports = [Path(folder, f"{rank}.json") for rank in range(len(envs))]
+        commands = []
+        for rank, env in enumerate(envs):
+            own = {"RANK": rank, "LOCAL_RANK": rank, _REPORT: reports[rank], **env}
+            settings = [f"{name}={value}" for name, value in own.items()]
+            commands.append(["env", *settings, sys.executable, *arguments])
+        shared = {
+            **os.environ,
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(len(envs))),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+            "OMP_NUM_THREADS": "1",
+        }
+        run_together(commands, shared, timeout)
+        return [json.loads(path.read_text()) if path.exists() else None for path in reports]
 
 
 def run_together(commands: Sequence[Argv], env: Mapping[str, str], timeout: float) -> None:
