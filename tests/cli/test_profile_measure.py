@@ -1,4 +1,4 @@
-"""The measuring program, on whatever device exists. It needs only torch, as do these tests."""
+"""The measuring program's choices. tests/devices runs it on a device."""
 
 import json
 import subprocess
@@ -11,23 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_cli.profile import measure
-from paceline_core.contract.device_profiles import read_profile
-
-HAS_GPU = torch.accelerator.is_available()
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 
 
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
-def test_a_device_gives_figures_that_can_be_stored(kind):
-    profile = read_profile(measure.measure(torch.device(kind), seconds=0.05) | {"model": "any"})
-    assert profile.device_type == kind
-    # Timed without waiting for the device, these would pass what any hardware can do.
-    assert profile.matmul_flops < 1e16 and profile.memory_bandwidth < 2e13
-    for copy in (profile.host_to_device, profile.device_to_host):
-        assert copy is None if kind == "cpu" else copy < 1e12
-
-
-@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
 def test_without_its_gpu_the_program_says_why_and_measures_nothing_else(tmp_path):
     blocked = ("paceline", "paceline_cli", "paceline_core", "pydantic", "kubernetes", "typer")
     only_torch = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
