@@ -10,7 +10,7 @@ from lab.api import Api
 from paceline_core.contract import gang, node
 from paceline_core.pods import Json
 from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
-from paceline_scheduler.placement.profiles import Measured
+from paceline_scheduler.placement.profiles import NodeMeasurement
 
 T = TypeVar("T")
 GPUS, RACK_SIZE = 8, 20
@@ -30,13 +30,13 @@ def labels(index: int) -> dict[str, str]:
     }
 
 
-def measured(index: int, nodes: int) -> Measured:
+def measured(index: int, nodes: int) -> NodeMeasurement:
     """Noisy, with one link in twenty degraded and one node in fifty too hot."""
     chance = random.Random(index)
     own = 1.25e9 if chance.random() < 0.05 else 12.5e9
     peers = {1: 1, 2: 1, 3 * RACK_SIZE: 0.5, 6 * RACK_SIZE: 0.5, RACK_SIZE: 0.1, 2 * RACK_SIZE: 0.1}
     gpus = DeviceGroup(model=labels(index)["nvidia.com/gpu.product"], count=GPUS)
-    return Measured(
+    return NodeMeasurement(
         core_flops=chance.uniform(4e10, 5e10),
         usable_cores=64,
         busy_cores=chance.uniform(0, 8),

@@ -6,14 +6,14 @@ import time
 from bench.scale import fleet
 from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_core.service import collect_garbage_seldom
-from paceline_scheduler.model.records import Claim, Demand, Footprint, Gang, Node
+from paceline_scheduler.model.records import Booking, Demand, Footprint, Node, WaitingGang
 from paceline_scheduler.model.rules import NodeRules
 from paceline_scheduler.model.workload import Workload
-from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.queue import explain
 from paceline_scheduler.queue.cycle import Cycle, Start
 from paceline_scheduler.queue.ordering import Policy
+from paceline_scheduler.queue.snapshot import Snapshot
 
 NODES, GANG, SAMPLES = 5000, 64, 200
 
@@ -26,22 +26,22 @@ def sample() -> dict[str, list[float]]:
     footprint = Footprint({"cpu": 2000, "memory": 4 << 30, "pods": 1, GPU_RESOURCE: 1}, threads=2)
     chance = random.Random(0)
     tenants = [
-        Claim(n.name, footprint) for n in nodes for _ in range(chance.randint(0, fleet.GPUS))
+        Booking(n.name, footprint) for n in nodes for _ in range(chance.randint(0, fleet.GPUS))
     ]
     samples: dict[str, list[float]] = {"plan_ms": [], "ledger_ms": []}
     collect_garbage_seldom()
     for index in range(SAMPLES):
-        began = time.perf_counter()
-        ledger = Ledger(nodes, surveyed)  # afresh, so that no sample gains from the one before
-        ledger.book(tenants)
-        booked = time.perf_counter()
         workload = Workload(gradient_bytes=10 ** chance.uniform(7, 10), balanced=bool(index % 2))
         demand = Demand(footprint, 1, (NodeRules(),))
-        gang = Gang(name="gang", demand=demand, size=GANG, min_size=GANG, workload=workload)
-        (start,) = Cycle(ledger, [gang], Policy(), 0).decide()
+        gang = WaitingGang(name="gang", demand=demand, size=GANG, min_size=GANG, workload=workload)
+        snapshot = Snapshot(now=0, nodes=nodes, survey=surveyed, bookings=tenants, waiting=[gang])
+        began = time.perf_counter()
+        cycle = Cycle(snapshot, Policy())  # afresh, so that no sample gains from the one before
+        booked = time.perf_counter()
+        (start,) = cycle.decide()
         assert isinstance(start, Start)
-        explain.placed(ledger, gang, start.placement)
+        explain.placed(cycle.ledger, gang, start.placement)
         samples["plan_ms"].append(1000 * (time.perf_counter() - booked))
         samples["ledger_ms"].append(1000 * (booked - began))
-        del ledger
+        del cycle
     return samples

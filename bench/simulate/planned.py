@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from bench.simulate.engine import RESTART_SECONDS, Cluster, Job
 from paceline_core.contract.gang import GPU_RESOURCE
-from paceline_scheduler.learning.reports import Report, learn
-from paceline_scheduler.model.records import Demand, Footprint, Gang, Node
+from paceline_scheduler.learning.reports import RunReport, learn
+from paceline_scheduler.model.records import Demand, Footprint, Gang, Node, RunningGang, WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.placement.search import Placement, place
 from paceline_scheduler.queue.cycle import Cycle, Evict, Start
 from paceline_scheduler.queue.ordering import Policy
+from paceline_scheduler.queue.snapshot import Snapshot
 
 LEARN_SECONDS = 120
 _ONE_GPU = Demand(Footprint({GPU_RESOURCE: 1}, threads=1), gpus=1)
@@ -24,22 +25,23 @@ class _Planned:
     """Keeps a ledger and a gang for each job in step with the cluster."""
 
     def __init__(self, cluster: Cluster) -> None:
-        nodes = [
+        self.nodes = [
             Node(name, {GPU_RESOURCE: size}, {"nvidia.com/gpu.product": cluster.kind[name]})
             for name, size in cluster.size.items()
         ]
-        self.ledger = Ledger(nodes, survey(nodes, {}, {}))
-        self.gangs: dict[str, Gang] = {}
+        self.ledger = Ledger(self.nodes, survey(self.nodes, {}, {}))
+        self.gangs: dict[str, WaitingGang | RunningGang] = {}
         self._unlearned: set[str] = set()
 
     def catch_up(self, cluster: Cluster) -> None:
         for name in self.gangs.keys() - cluster.active.keys():
-            self.ledger.release(self.gangs.pop(name).claims)
+            if isinstance(gang := self.gangs.pop(name), RunningGang):
+                self.ledger.release(gang.bookings)
             self._unlearned.discard(name)
         for name in sorted(cluster.active.keys() - self.gangs.keys()):
             trace = cluster.active[name].trace
             size = trace.gpus
-            self.gangs[name] = Gang(
+            self.gangs[name] = WaitingGang(
                 name=name,
                 demand=_ONE_GPU,
                 size=size,
@@ -48,32 +50,48 @@ class _Planned:
                 resumable=True,
             )
         for job in list(cluster.running.values()):
-            gang = self.gangs[job.name]
             if job.name in self._unlearned and cluster.now >= job.working_from + LEARN_SECONDS:
-                self._learn(cluster, job, gang)
-            gang.service_seconds = job.service
-            if gang.workload.total_steps:
-                gang.steps_left = job.steps_left
+                self._learn(cluster, job)
+            gang = self.gangs[job.name]
+            steps_left = job.steps_left if gang.workload.total_steps else None
+            self.gangs[job.name] = replace(gang, service_seconds=job.service, steps_left=steps_left)
 
     def start(self, cluster: Cluster, gang: Gang, placement: Placement) -> None:
-        """The claims are booked already."""
-        job = cluster.active[gang.name]
+        job, bookings = cluster.active[gang.name], placement.bookings(gang)
         cluster.start(job, placement.nodes, balanced=True)
         cluster.alarm(job, job.working_from + LEARN_SECONDS)
-        gang.claims, gang.released_at = placement.claims(gang), cluster.now
+        self.ledger.book(bookings)
+        self.gangs[gang.name] = self.gangs[gang.name].running(bookings, cluster.now)
         self._unlearned.add(gang.name)
 
-    def stop(self, cluster: Cluster, gang: Gang) -> None:
-        cluster.stop(cluster.active[gang.name])
-        self.ledger.release(gang.claims)
-        gang.claims, gang.released_at = (), None
-        self._unlearned.discard(gang.name)
+    def stop(self, cluster: Cluster, name: str) -> None:
+        gang = self._running(name)
+        cluster.stop(cluster.active[name])
+        self.ledger.release(gang.bookings)
+        self.gangs[name] = gang.waiting()
+        self._unlearned.discard(name)
 
-    def _learn(self, cluster: Cluster, job: Job, gang: Gang) -> None:
+    def snapshot(self, now: float) -> Snapshot:
+        running = [gang for gang in self.gangs.values() if isinstance(gang, RunningGang)]
+        return Snapshot(
+            now=now,
+            nodes=self.nodes,
+            survey=self.ledger.survey,
+            bookings=[booking for gang in running for booking in gang.bookings],
+            waiting=[gang for gang in self.gangs.values() if isinstance(gang, WaitingGang)],
+            running=running,
+        )
+
+    def _running(self, name: str) -> RunningGang:
+        gang = self.gangs[name]
+        assert isinstance(gang, RunningGang)
+        return gang
+
+    def _learn(self, cluster: Cluster, job: Job) -> None:
         self._unlearned.remove(job.name)
-        speeds = cluster.gpu_speeds(job, spread=False)
+        gang, speeds = self._running(job.name), cluster.gpu_speeds(job, spread=False)
         if job.speed:
-            report = Report(
+            report = RunReport(
                 total_steps=math.ceil(job.trace.steps),
                 step_seconds=1 / job.speed,
                 global_batch=1,
@@ -81,11 +99,12 @@ class _Planned:
                 speeds=dict(enumerate(speeds)),
             )
         else:
-            report = Report(out_of_memory_on=job.nodes[speeds.index(0)])
-        with self.ledger.without(gang.claims):
-            gang.workload = learn(self.ledger, gang, job.nodes, report)
+            report = RunReport(out_of_memory_on=job.nodes[speeds.index(0)])
+        with self.ledger.without(gang.bookings):
+            learned = learn(self.ledger, gang, job.nodes, report)
+        self.gangs[job.name] = replace(gang, workload=learned)
         if not job.speed:
-            self.stop(cluster, gang)
+            self.stop(cluster, job.name)
 
 
 class Paceline(_Planned):
@@ -96,15 +115,14 @@ class Paceline(_Planned):
     def decide(self, cluster: Cluster) -> None:
         self.catch_up(cluster)
         while True:
-            cycle = Cycle(self.ledger, list(self.gangs.values()), self._policy, cluster.now)
-            decisions = list(cycle.decide())
+            decisions = Cycle(self.snapshot(cluster.now), self._policy).decide()
             for decision in decisions:
                 if isinstance(decision, Start):
                     self.start(cluster, decision.gang, decision.placement)
             if not (evicted := [each.gang for each in decisions if isinstance(each, Evict)]):
                 return
             for gang in evicted:
-                self.stop(cluster, gang)
+                self.stop(cluster, gang.name)
 
 
 class LeastAttainedService(_Planned):
@@ -123,12 +141,11 @@ class LeastAttainedService(_Planned):
                 room -= job.trace.gpus
                 chosen.add(job)
         for job in [job for job in cluster.running.values() if job not in chosen]:
-            self.stop(cluster, self.gangs[job.name])
+            self.stop(cluster, job.name)
         free = sum(cluster.free.values())
         for job in queue:
             gang = self.gangs[job.name]
             if not job.nodes and gang.size <= free and (placement := place(self.ledger, gang)):
-                self.ledger.book(placement.claims(gang))
                 self.start(cluster, gang, placement)
                 free -= gang.size
         if running := list(cluster.running.values()):

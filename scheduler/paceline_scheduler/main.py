@@ -14,7 +14,7 @@ from paceline_core.prometheus import Prometheus, Source
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.extender import Extender
 from paceline_scheduler.cluster.measurements import Measurements
-from paceline_scheduler.cluster.state import State
+from paceline_scheduler.cluster.state import ClusterState
 from paceline_scheduler.cluster.writer import Writer
 from paceline_scheduler.learning import store
 from paceline_scheduler.planner import Options, Planner
@@ -27,6 +27,8 @@ _FIRST_MEASUREMENTS_SECONDS = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """What the command line says."""
+
     namespace: str
     port: int
     extender_port: int
@@ -39,7 +41,9 @@ async def serve(settings: Settings) -> None:
         measurements = Measurements()
         metrics.PROMETHEUS_UP.set_function(lambda: measurements.up)
         source = settings.source
-        state = State(kube, measurements, source.poll_seconds if source else 0, settings.namespace)
+        state = ClusterState(
+            kube, measurements, source.poll_seconds if source else 0, settings.namespace
+        )
         status = service.status_app(
             alive=lambda: all(mirror.fresh for mirror in state.mirrors), ready=lambda: state.loaded
         )
@@ -66,8 +70,8 @@ async def serve(settings: Settings) -> None:
             await lease.lead(lambda: _lead(kube, state, settings))
 
 
-async def _lead(kube: Kube, state: State, settings: Settings) -> None:
-    learned = store.Memory()
+async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:
+    learned = store.WorkloadStore()
     stored = await kube.find(path("configmaps", settings.namespace, CONFIG_MAP)) or {}
     learned.load(stored.get("data", {}).get(store.KEY, "{}"))
     async with asyncio.TaskGroup() as tasks:

@@ -9,21 +9,20 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from paceline_core.contract import gang as contract
-from paceline_scheduler.cluster import metrics, runs
-from paceline_scheduler.cluster.backoff import HoldBack
-from paceline_scheduler.cluster.gangs import Group
-from paceline_scheduler.cluster.state import Assumed, Snapshot, State
+from paceline_scheduler.cluster import metrics
+from paceline_scheduler.cluster.gangs import PodGroup
+from paceline_scheduler.cluster.snapshots import SnapshotBuilder
+from paceline_scheduler.cluster.state import ClusterState, ClusterView, PodPlan
 from paceline_scheduler.cluster.writer import Writer
-from paceline_scheduler.learning.store import Memory
+from paceline_scheduler.learning.store import WorkloadStore
+from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain
-from paceline_scheduler.queue.cycle import INCOMPLETE, MOVED, Cycle, Evict, Start, Wait
+from paceline_scheduler.queue.cycle import MOVED, Cycle, Evict, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 5
-# An eviction that has not shown by now was refused, by a budget say.
-_EVICTION_SECONDS = 30
 # A gang that was moved must be back in the queue before its new room is offered to another.
 _BETWEEN_MOVES = 60
 _RETELL_SECONDS, _TOLD_A_CYCLE = 5, 50
@@ -33,16 +32,21 @@ _NARROW_ABOVE_NODES, _SPARES = 100, 3
 
 @dataclass(frozen=True)
 class Options:
+    """How the leader plans."""
+
     policy: Policy = field(default_factory=Policy)
     autoscaling: bool = False
 
 
 class Planner:
-    def __init__(self, state: State, memory: Memory, writer: Writer, options: Options) -> None:
-        self._state, self._memory, self._writer, self._options = state, memory, writer, options
-        self._evicted: dict[str, float] = {}
+    """Runs a cycle when pods or nodes change, and every few seconds."""
+
+    def __init__(
+        self, state: ClusterState, store: WorkloadStore, writer: Writer, options: Options
+    ) -> None:
+        self._state, self._writer, self._options = state, writer, options
+        self._snapshots = SnapshotBuilder(store, options.policy.bind_seconds)
         self._told: dict[str, float] = {}
-        self._hold_back = HoldBack(options.policy.bind_seconds)
         self._moved = self._ticked = 0.0
 
     async def run(self) -> None:
@@ -54,10 +58,10 @@ class Planner:
             began, spent = time.monotonic(), 0.0
             tick = began >= self._ticked + _TICK_SECONDS
             if tick or self._state.ended or self._anyone_waits():
-                snapshot = self._state.snapshot()
+                view = self._state.view()
                 spent = time.monotonic() - began
                 with metrics.CYCLE_SECONDS.time():
-                    await self._cycle(snapshot, tick)
+                    await self._cycle(view, tick)
             if tick:
                 self._ticked = began
             # Pods change in bursts, and the extender shares this thread.
@@ -66,19 +70,15 @@ class Planner:
     def _anyone_waits(self) -> bool:
         state = self._state
         pods = (state.pods.records[uid] for uid in state.pending)
-        return any(state.claim_of(pod) is None for pod in pods)
+        return any(state.booking_of(pod) is None for pod in pods)
 
-    async def _cycle(self, snapshot: Snapshot, tick: bool) -> None:
-        now, ledger, groups = time.time(), snapshot.ledger, snapshot.groups
-        self._learn(snapshot, tick, now)
-        self._evicted = {n: at for n, at in self._evicted.items() if now < at + _EVICTION_SECONDS}
+    async def _cycle(self, view: ClusterView, tick: bool) -> None:
+        now = time.time()
+        snapshot, groups = self._snapshots.build(view, now, learn_live=tick)
         self._told = {name: at for name, at in self._told.items() if name in groups}
-        self._hold_back.apply(groups.values(), now)
-        gangs = [group.gang for group in groups.values() if group.gang]
-        for gang in gangs:
-            gang.leaving |= gang.name in self._evicted and gang.released_at is not None
         waits: list[Wait] = []
-        cycle = Cycle(ledger, gangs, self._options.policy, now, snapshot.leaving)
+        cycle = Cycle(snapshot, self._options.policy)
+        ledger = cycle.ledger
         for decision in cycle.decide(move=tick and now >= self._moved + _BETWEEN_MOVES):
             if isinstance(decision, Wait):
                 waits.append(decision)
@@ -88,22 +88,11 @@ class Planner:
             else:
                 self._evict(decision, groups[decision.gang.name], now)
             await asyncio.sleep(0)
-        self._tell(waits, snapshot, now)
+        self._tell(waits, groups, ledger, now)
         metrics.WAITING.set(len(waits))
         metrics.MEASURED.set(sum(host.profile.measured for host in ledger.hosts.values()))
 
-    def _learn(self, snapshot: Snapshot, tick: bool, now: float) -> None:
-        state, memory, ledger = self._state, self._memory, snapshot.ledger
-        for group in snapshot.groups.values() if tick else ():
-            runs.learn_from_running(group, ledger, memory, state.measurements, now)
-        while state.ended:
-            name, workers = state.ended.popitem()
-            booked = [claim for w in state.workers_of(name) if (claim := state.claim_of(w.pod))]
-            runs.learn_from_ended(workers, booked, ledger, memory, now)
-        for group in snapshot.groups.values():
-            runs.inform(group, memory, state.measurements, now)
-
-    def _start(self, start: Start, group: Group, ledger: Ledger, now: float) -> None:
+    def _start(self, start: Start, group: PodGroup, ledger: Ledger, now: float) -> None:
         gang, placement = start.gang, start.placement
         message = explain.placed(ledger, gang, placement)
         _log.info("%s starts on %s", gang.name, message)
@@ -120,34 +109,36 @@ class Planner:
             contract.PREDICTED_STEP: f"{placement.prediction.step:.4g}",
         }
         for worker, node in zip(group.unplanned, placement.nodes, strict=False):
-            plan = Assumed(node, group.world_size or len(placement.nodes), now)
-            self._writer.release(worker, plan, notes if gang.released_at is None else {}, spares)
+            plan = PodPlan(node, group.world_size or len(placement.nodes), now)
+            self._writer.release(
+                worker, plan, notes if isinstance(gang, WaitingGang) else {}, spares
+            )
             notes = {}
-        if gang.released_at is None:
+        if isinstance(gang, WaitingGang):
             metrics.STARTS.inc()
             metrics.WAIT_SECONDS.observe(max(0, now - group.unplanned[0].member.created_at))
 
-    def _evict(self, evict: Evict, group: Group, now: float) -> None:
+    def _evict(self, evict: Evict, group: PodGroup, now: float) -> None:
         _log.info("%s is evicted %s", evict.gang.name, evict.message)
-        self._evicted[evict.gang.name] = now
+        self._snapshots.note_eviction(evict, group, now)
         if evict.reason == MOVED:
             self._moved = now
-        elif evict.reason == INCOMPLETE:
-            self._hold_back.add(group, now)
         for worker in group.workers:
             if worker.live and worker.node:
                 self._writer.evict(worker, f"{evict.reason}: {evict.message}")
         metrics.EVICTIONS.labels(evict.reason).inc()
 
-    def _tell(self, waits: list[Wait], snapshot: Snapshot, now: float) -> None:
+    def _tell(
+        self, waits: list[Wait], groups: dict[str, PodGroup], ledger: Ledger, now: float
+    ) -> None:
         """Those told longest ago come first, so that a long queue costs few writes."""
         waiting = {wait.gang.name: wait for wait in waits}
-        names = [*waiting, *(name for name, group in snapshot.groups.items() if group.obstacle)]
+        names = [*waiting, *(name for name, group in groups.items() if group.obstacle)]
         pause = max(_RETELL_SECONDS, len(names) / 10)
         due = (name for name in names if now >= self._told.get(name, 0) + pause)
         shortages: dict[Hashable, str] = {}
         for name in sorted(due, key=lambda name: self._told.get(name, 0))[:_TOLD_A_CYCLE]:
-            group, wait = snapshot.groups[name], waiting.get(name)
+            group, wait = groups[name], waiting.get(name)
             first = next(worker for worker in group.workers if worker.live)
             if wait is None and now < first.member.created_at + _RETELL_SECONDS:
                 continue  # its pods are probably still being created
@@ -155,7 +146,7 @@ class Planner:
             if wait:
                 key = (wait.gang.shape, wait.gang.min_size)
                 if key not in shortages:
-                    shortages[key] = explain.shortage(snapshot.ledger, wait.gang)
+                    shortages[key] = explain.shortage(ledger, wait.gang)
                 message = explain.waiting(wait, shortages[key])
                 for worker in group.unplanned[: wait.gang.min_size]:
                     if self._options.autoscaling and worker.member.gated and not wait.clearing:

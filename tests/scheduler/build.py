@@ -2,11 +2,20 @@
 
 from paceline_scheduler.model.accelerators.ratings import rating
 from paceline_scheduler.model.accelerators.record import Accelerator
-from paceline_scheduler.model.records import Claim, Demand, Devices, Footprint, Gang, Node
-from paceline_scheduler.model.rules import Repulsion, Requirement
+from paceline_scheduler.model.records import (
+    Booking,
+    Demand,
+    DeviceRules,
+    Footprint,
+    Node,
+    RunningGang,
+    WaitingGang,
+)
+from paceline_scheduler.model.rules import PodSelector, Requirement
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.placement.profiles import Profile, Survey
+from paceline_scheduler.placement.profiles import NodeProfile, Survey
+from paceline_scheduler.queue.snapshot import Snapshot
 
 GPU = "nvidia.com/gpu"
 GIGABIT = 1.25e8
@@ -29,22 +38,40 @@ def ledger_of(nodes, running=(), **survey):
         if gpus:
             fields["gpus"] = {GPU: Accelerator(model=model, rating=rating(model), **gpu)}
         records.append(Node(name, {"cpu": 8000, "pods": 110, **gpus}))
-        profiles[name] = Profile(**fields)
+        profiles[name] = NodeProfile(**fields)
     ledger = Ledger(records, Survey(profiles, **survey))
-    ledger.book(claim for gang in running for claim in gang.claims)
+    ledger.book(booking for gang in running for booking in gang.bookings)
     return ledger
+
+
+def snapshot_of(nodes, gangs, now=0, **more):
+    ledger = ledger_of(nodes)
+    running = [gang for gang in gangs if isinstance(gang, RunningGang)]
+    return Snapshot(
+        now=now,
+        nodes=[host.node for host in ledger.hosts.values()],
+        survey=ledger.survey,
+        bookings=[booking for gang in running for booking in gang.bookings],
+        waiting=[gang for gang in gangs if isinstance(gang, WaitingGang)],
+        running=running,
+        **more,
+    )
 
 
 def gang_of(name="g", size=2, *, gpus=1, on=None, apart=False, rdma=False, devices=None, **fields):
     """`on` lists the nodes of a gang that runs. `left` is its seconds to run on V100s."""
-    repulsions = (Repulsion((Requirement("job", "In", (name,)),), None),) if apart else ()
+    anti_affinity = (PodSelector((Requirement("job", "In", (name,)),), None),) if apart else ()
     requests = {"pods": 1, **({GPU: gpus} if gpus else {"cpu": 1000})}
-    footprint = Footprint(requests, "", {"job": name}, repulsions, threads=1)
+    footprint = Footprint(requests, "", {"job": name}, anti_affinity, threads=1)
     size = len(on) if on and "min_size" not in fields else size
     if (left := fields.pop("left", None)) is not None:
         workload = Workload({"V100": float(size)}, gradient_bytes=0, balanced=True)
         fields = {"workload": workload, "steps_left": left} | fields
     if on:
-        fields = {"claims": tuple(Claim(node, footprint) for node in on), "released_at": 0} | fields
-    demand = Demand(footprint, gpus, (), Devices(**devices or {}), rdma)
-    return Gang(name=name, demand=demand, size=size, **{"min_size": size} | fields)
+        fields = {
+            "bookings": tuple(Booking(node, footprint) for node in on),
+            "released_at": 0,
+        } | fields
+    demand = Demand(footprint, gpus, (), DeviceRules(**devices or {}), rdma)
+    kind = RunningGang if on else WaitingGang
+    return kind(name=name, demand=demand, size=size, **{"min_size": size} | fields)

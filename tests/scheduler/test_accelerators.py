@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from paceline_core.contract.device_profiles import KEY, DeviceProfile
 from paceline_scheduler.cluster import objects
-from paceline_scheduler.learning.reports import Report, learn
+from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.model.accelerators.catalogue import GIB, guess
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings, rating
@@ -17,7 +17,7 @@ from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemet
 from paceline_scheduler.model.records import Node
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.placement.profiles import Measured, survey
+from paceline_scheduler.placement.profiles import NodeMeasurement, survey
 from paceline_scheduler.placement.search import place
 from paceline_scheduler.queue import explain
 from tests.scheduler.build import GPU, gang_of
@@ -135,14 +135,14 @@ def test_the_guess_would_have_been_near_for_listed_models(name, capability, gibi
 def cluster(profiles=(), lost=0, **nodes):
     """Each node is what it offers, its labels, and the groups that its agent sees."""
     records = [Node(name, {"pods": 9, **n[0]}, n[1]) for name, n in nodes.items()]
-    measured = {name: Measured(gpus=Telemetry(n[2:], lost)) for name, n in nodes.items()}
+    measured = {name: NodeMeasurement(gpus=Telemetry(n[2:], lost)) for name, n in nodes.items()}
     return Ledger(records, survey(records, measured, {}, profiles))
 
 
 def chosen(ledger, resource=GPU, size=1, **options):
     gang = gang_of(size=size, **options)
     footprint = replace(gang.demand.footprint, requests={resource: gang.demand.gpus})
-    gang.demand = replace(gang.demand, footprint=footprint, gpu_resource=resource)
+    gang = replace(gang, demand=replace(gang.demand, footprint=footprint, gpu_resource=resource))
     placement = place(ledger, gang)
     return placement and placement.nodes[0]
 
@@ -184,7 +184,7 @@ def test_of_two_models_in_a_node_a_pod_counts_on_the_worse():
 
 def test_a_run_on_a_slice_is_not_learned_as_one_on_the_whole_gpu():
     ledger = cluster(a=({GPU: 7}, {}, SLICED))
-    report = Report(step_seconds=7, global_batch=7, speeds={0: 1})
+    report = RunReport(step_seconds=7, global_batch=7, speeds={0: 1})
     known = learn(ledger, gang_of(size=1), ["a"], report)
     assert known.seconds_on("NVIDIA A100 SXM4 40GB", 1) == pytest.approx(1)
 

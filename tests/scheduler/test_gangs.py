@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract import gang
-from paceline_scheduler.cluster.backoff import HoldBack
-from paceline_scheduler.cluster.gangs import Worker, form
+from paceline_scheduler.cluster.backoff import BindBackoff
+from paceline_scheduler.cluster.gangs import GangPod, form
 from paceline_scheduler.cluster.objects import read_pod
 
 TIME = "2026-01-01T00:00:00Z"
@@ -28,7 +28,7 @@ def worker(index, state, size, world_size=0, cpu="1"):
         spec |= {} if state == "planned" else {"nodeName": "a"}
     metadata |= {"deletionTimestamp": TIME} if state == "terminating" else {}
     pod = read_pod({"metadata": metadata, "spec": spec, "status": {"phase": state.title()}})
-    return Worker(pod, pod.member)
+    return GangPod(pod, pod.member)
 
 
 @given(
@@ -51,14 +51,12 @@ def test_a_gang_is_planned_only_when_all_its_pods_exist():
 
 def test_a_gang_that_could_not_bind_is_held_back_for_longer_each_time():
     def held(now):
-        group = form([worker(0, "gated", 1)], [])
-        hold_back.apply([group], now)
-        return group.gang is None
+        return backoff.holds(form([worker(0, "gated", 1)], []), now)
 
-    hold_back, evicted = HoldBack(60), form([worker(0, "planned", 1, 1)], [])
-    hold_back.add(evicted, 0)
+    backoff, evicted = BindBackoff(60), form([worker(0, "planned", 1, 1)], [])
+    backoff.add(evicted, 0)
     assert (held(119), held(120)) == (True, False)
-    hold_back.add(evicted, 180)
+    backoff.add(evicted, 180)
     assert (held(419), held(420)) == (True, False)
 
 

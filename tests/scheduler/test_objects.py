@@ -88,5 +88,7 @@ VALUES = st.text(max_size=8) | st.sampled_from(
 
 @given(st.sampled_from(KEYS), VALUES)
 def test_any_annotation_is_read_or_named(key, value):
-    wishes = objects.read_wishes({gang.SIZE: "2", key: value})
-    assert key in wishes.mistake or (not wishes.mistake and 1 <= wishes.min_size <= wishes.size)
+    annotations = objects.read_annotations({gang.SIZE: "2", key: value})
+    assert key in annotations.mistake or (
+        not annotations.mistake and 1 <= annotations.min_size <= annotations.size
+    )

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.queue.cycle import Cycle, Evict, Start, Wait
 from paceline_scheduler.queue.ordering import Order, Policy
-from tests.scheduler.build import GPU, gang_of, ledger_of
+from tests.scheduler.build import GPU, gang_of, snapshot_of
 
 NOW = 10_000
 FOUR = {"a": {"gpus": 4}}
@@ -16,7 +17,7 @@ HOUR = 3600
 
 
 def decide(nodes, *gangs, now=NOW, **policy):
-    return list(Cycle(ledger_of(nodes, gangs), gangs, Policy(**policy), now).decide())
+    return Cycle(snapshot_of(nodes, gangs, now), Policy(**policy)).decide()
 
 
 def names(decisions, kind):
@@ -138,6 +139,14 @@ def test_part_of_a_gang_is_completed_or_evicted():
     assert names(decide({"a": {"gpus": 3}}, part), Evict) == ["g"]
 
 
+def test_deciding_leaves_the_snapshot_as_it_was():
+    gangs = [gang_of("x", on="aa"), gang_of("fits", 1), gang_of("urgent", 4, priority=1)]
+    snapshot = snapshot_of(FOUR, gangs, NOW)
+    before = repr(snapshot)
+    assert Cycle(snapshot, Policy()).decide() == Cycle(snapshot, Policy()).decide()
+    assert repr(snapshot) == before
+
+
 submissions = st.lists(
     st.fixed_dictionaries(
         {
@@ -154,23 +163,25 @@ submissions = st.lists(
 UNEVEN = {"a": {"gpus": 4}, "b": {"gpus": 2}, "c": {"gpus": 2, "model": "A100"}}
 
 
+def held(gang):
+    return gang.bookings if isinstance(gang, RunningGang) else ()
+
+
 def replay(arrivals, rounds):
     """Each round is 100 s. Yields the gangs after each cycle. A gang runs for four rounds."""
     gangs, ran = {}, Counter()
     for turn in range(rounds):
         now = turn * 100
         gangs |= {g.name: replace(g, queued_at=now) for g in arrivals(turn)}
-        ledger = ledger_of(UNEVEN, gangs.values())
-        for decision in Cycle(ledger, list(gangs.values()), Policy(), now).decide():
+        cycle = Cycle(snapshot_of(UNEVEN, gangs.values(), now), Policy())
+        for decision in cycle.decide():
             gang = decision.gang
             if isinstance(decision, Start):
-                gangs[gang.name] = replace(
-                    gang, claims=decision.placement.claims(gang), released_at=now
-                )
+                gangs[gang.name] = gang.running(decision.placement.bookings(gang), now)
             elif isinstance(decision, Evict):
-                gangs[gang.name] = replace(gang, claims=(), released_at=None)
-        yield gangs, ledger
-        ran.update(name for name, gang in gangs.items() if gang.claims)
+                gangs[gang.name] = gang.waiting()
+        yield gangs, cycle.ledger
+        ran.update(name for name, gang in gangs.items() if held(gang))
         gangs = {name: gang for name, gang in gangs.items() if ran[name] < 4}
 
 
@@ -178,16 +189,20 @@ def replay(arrivals, rounds):
 def test_no_node_is_overbooked_no_gang_is_partial_and_all_that_fit_finish(submitted):
     made = [gang_of(f"g{i}", **fields) for i, fields in enumerate(submitted)]
     for gangs, ledger in replay(lambda turn: made[turn : turn + 1], 80):
-        used = Counter(claim.node for gang in gangs.values() for claim in gang.claims)
+        used = Counter(booking.node for gang in gangs.values() for booking in held(gang))
         assert all(count <= UNEVEN[node]["gpus"] for node, count in used.items())
         assert all(host.free[GPU] >= 0 for host in ledger.hosts.values())
         for gang in gangs.values():
-            assert len(gang.claims) in (0, gang.size)
-            if gang.demand.footprint.repulsions:
-                assert len({claim.node for claim in gang.claims}) == len(gang.claims)
+            assert len(held(gang)) in (0, gang.size)
+            if gang.demand.footprint.anti_affinity:
+                assert len({booking.node for booking in held(gang)}) == len(held(gang))
     for gang in gangs.values():
         limit = (
-            (3 if gang.mixes else 2) if gang.demand.footprint.repulsions else 8 if gang.mixes else 6
+            (3 if gang.mixes else 2)
+            if gang.demand.footprint.anti_affinity
+            else 8
+            if gang.mixes
+            else 6
         )
         assert gang.size > limit
 
@@ -203,4 +218,4 @@ def test_a_large_gang_does_not_starve_behind_an_endless_stream(size, left, small
         small = [gang_of(f"s{turn}-{i}", 1, left=small_left, namespace=namespace) for i in range(2)]
         return small + [gang_of("large", size, left=left, namespace="x")] * (turn == 5)
 
-    assert any("large" in gangs and gangs["large"].claims for gangs, _ in replay(arrivals, 150))
+    assert any("large" in gangs and held(gangs["large"]) for gangs, _ in replay(arrivals, 150))

@@ -1,7 +1,6 @@
 """Answers kube-scheduler's `filter` and `prioritize`, from memory and without waiting."""
 
 import time
-from dataclasses import replace
 
 import orjson
 from aiohttp import web
@@ -9,8 +8,8 @@ from aiohttp import web
 from paceline_core.contract import gang as contract
 from paceline_core.pods import Json
 from paceline_scheduler.cluster import metrics, objects
-from paceline_scheduler.cluster.state import Assumed, State
-from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.cluster.state import ClusterState, PodPlan
+from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.search import place
@@ -22,7 +21,9 @@ _LEDGER_SECONDS = 1.0
 
 
 class Extender:
-    def __init__(self, state: State) -> None:
+    """The HTTP extender of the kube-scheduler in the same pod."""
+
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._recent: tuple[float, Ledger] | None = None
 
@@ -70,8 +71,8 @@ class Extender:
     def _promised(self, pod: Json, offered: list[str]) -> set[str]:
         """Nodes whose room is planned for pods that kube-scheduler has not bound yet."""
         state = self._state
-        claims = (state.claim_of(state.pods.records[uid]) for uid in state.pending)
-        if not (nodes := {claim.node for claim in claims if claim}.intersection(offered)):
+        bookings = (state.booking_of(state.pods.records[uid]) for uid in state.pending)
+        if not (nodes := {booking.node for booking in bookings if booking}.intersection(offered)):
             return nodes
         hosts, footprint = state.ledger().hosts, objects.read_footprint(pod, worker=False)
         return {name for name in nodes if name in hosts and not hosts[name].slots(footprint)}
@@ -82,22 +83,24 @@ class Extender:
         if pod is None or pod.member is None or pod.member.planned is None:
             return None
         ledger, known = state.ledger(), state.pods.records.get(pod.uid)
-        if known and (claim := state.claim_of(known)):
-            ledger.release([claim])
+        if known and (booking := state.booking_of(known)):
+            ledger.release([booking])
         # The planned node stands for the gang's GPU model.
-        gang = replace(_alone(body), claims=(Claim(pod.member.planned, pod.footprint),))
+        gang = _alone(body).running(
+            (Booking(pod.member.planned, pod.footprint),), pod.member.planned_at
+        )
         usable = ledger.like(gang)
         placement = place(ledger, gang, [usable[name] for name in offered if name in usable])
         if placement is None:
             return None
         if known:
-            plan = Assumed(placement.nodes[0], pod.member.world_size, pod.member.planned_at)
+            plan = PodPlan(placement.nodes[0], pod.member.world_size, pod.member.planned_at)
             state.assumed[pod.uid] = plan
         metrics.SWAPS.inc()
         return placement.nodes[0]
 
 
 def _alone(pod: Json) -> Gang:
-    devices = objects.read_wishes(pod["metadata"].get("annotations", {})).devices
+    devices = objects.read_annotations(pod["metadata"].get("annotations", {})).devices
     demand = objects.read_demand(pod, objects.read_footprint(pod, worker=True), devices)
     return Gang(name=pod["metadata"]["name"], demand=demand, size=1, min_size=1)

@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
-from paceline_scheduler.cluster.objects import Budget, Member, Pod
+from paceline_scheduler.cluster.objects import DisruptionBudget, Membership, Pod
 from paceline_scheduler.model import resources
-from paceline_scheduler.model.records import Claim, Demand, Gang
+from paceline_scheduler.model.records import Booking, Demand, RunningGang, WaitingGang
 from paceline_scheduler.model.rules import matches
 
 
-class Worker(NamedTuple):
+class GangPod(NamedTuple):
+    """A pod that is known to belong to a gang."""
+
     pod: Pod
-    member: Member
+    member: Membership
 
     @property
     def live(self) -> bool:
@@ -26,62 +28,59 @@ class Worker(NamedTuple):
         return self.pod.node or (None if self.pod.terminating else self.member.planned)
 
 
-@dataclass
-class Group:
-    """The pods that carry one gang label, in order of index."""
+@dataclass(frozen=True)
+class PodGroup:
+    """The pods that carry one gang label, in order of index, and the gang that they make."""
 
-    workers: list[Worker]
-    gang: Gang | None = None
+    workers: Sequence[GangPod]
+    gang: WaitingGang | RunningGang | None = None
     """None if there is nothing to decide yet."""
-    unplanned: Sequence[Worker] = ()
+    unplanned: Sequence[GangPod] = ()
     """Those that a start would release, in this order."""
     world_size: int = 0
     obstacle: str = ""
     """Why the gang is not even in the queue."""
 
 
-def form(workers: list[Worker], budgets: Iterable[Budget]) -> Group:
-    workers.sort(key=lambda w: (w.member.index is None, w.member.index, w.pod.name))
-    group = Group(workers)
+def form(pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget]) -> PodGroup:
+    workers = sorted(pods, key=lambda w: (w.member.index is None, w.member.index, w.pod.name))
     live = [worker for worker in workers if worker.live]
     # Once a worker has succeeded the gang's size is settled, and its spares must never start.
     done = [worker.member.world_size for worker in workers if worker.pod.succeeded]
     if settled := max(done, default=0):
         live = [worker for worker in live if worker.node or (worker.member.index or 0) < settled]
     if not live or (settled and len(done) >= settled):
-        return group
-    placed = [worker for worker in live if worker.node]
-    wishes = live[0].member.wishes
-    if placed:
-        group.gang = _released(group, live, placed, budgets)
-    elif wishes.mistake:
-        group.obstacle = wishes.mistake
-    elif gate := next(filter(None, (worker.member.foreign_gate for worker in live)), None):
-        group.obstacle = f"the pods wait for another scheduling gate, {gate}"
-    elif len(live) >= (wanted := settled - len(done) if settled else wishes.size):
-        group.unplanned, group.world_size = live[:wanted], settled
-        group.gang = _gang(group.unplanned)
-        if settled:  # another controller retries the workers that failed
-            group.gang.size = group.gang.min_size = wanted
-    else:
-        group.obstacle = f"only {len(live)} of its {wishes.size} pods exist"
-    return group
+        return PodGroup(workers)
+    if any(worker.node for worker in live):
+        return _released(workers, live, budgets)
+    annotations = live[0].member.annotations
+    if annotations.mistake:
+        return PodGroup(workers, obstacle=annotations.mistake)
+    if gate := next(filter(None, (worker.member.foreign_gate for worker in live)), None):
+        return PodGroup(workers, obstacle=f"the pods wait for another scheduling gate, {gate}")
+    wanted = settled - len(done) if settled else annotations.size
+    if len(live) < wanted:
+        return PodGroup(workers, obstacle=f"only {len(live)} of its {annotations.size} pods exist")
+    gang = _gang(live[:wanted])
+    if settled:  # another controller retries the workers that failed
+        gang = replace(gang, size=wanted, min_size=wanted)
+    return PodGroup(workers, gang, live[:wanted], settled)
 
 
-def _gang(workers: Sequence[Worker]) -> Gang:
+def _gang(workers: Sequence[GangPod]) -> WaitingGang:
     pod, first = workers[0]
-    wishes = first.wishes
-    return Gang(
+    annotations = first.annotations
+    return WaitingGang(
         name=f"{pod.namespace}/{first.gang}",
         namespace=pod.namespace,
         demand=_demand([worker.member.demand for worker in workers]),
-        size=wishes.size,
-        min_size=wishes.min_size,
+        size=annotations.size,
+        min_size=annotations.min_size,
         priority=min(worker.member.priority for worker in workers),
         may_preempt=first.may_preempt,
-        queued_at=min(first.created_at, wishes.queued_at or first.created_at),
-        service_seconds=wishes.service_seconds,
-        steps_left=wishes.steps_left,
+        queued_at=min(first.created_at, annotations.queued_at or first.created_at),
+        service_seconds=annotations.service_seconds,
+        steps_left=annotations.steps_left,
     )
 
 
@@ -104,29 +103,30 @@ def _demand(demands: list[Demand]) -> Demand:
 
 
 def _released(
-    group: Group, live: list[Worker], placed: list[Worker], budgets: Iterable[Budget]
-) -> Gang:
-    group.world_size = size = max(worker.member.world_size for worker in placed) or len(placed)
-    lacking = size - len(placed) - sum(worker.pod.succeeded for worker in group.workers)
-    group.unplanned = [
+    workers: list[GangPod], live: list[GangPod], budgets: Iterable[DisruptionBudget]
+) -> PodGroup:
+    placed = [worker for worker in live if worker.node]
+    size = max(worker.member.world_size for worker in placed) or len(placed)
+    lacking = size - len(placed) - sum(worker.pod.succeeded for worker in workers)
+    unplanned = [
         worker
         for worker in live
         if not worker.node and not worker.member.foreign_gate and (worker.member.index or 0) < size
     ][: max(0, lacking)]
-    gang = _gang(group.unplanned or placed)
-    gang.claims = tuple(Claim(worker.node or "", worker.pod.footprint) for worker in placed)
-    gang.released_at = min(
-        worker.member.planned_at or worker.member.created_at for worker in placed
-    )
-    gang.unplanned = len(group.unplanned)
-    if unbound := [worker for worker in (*placed, *group.unplanned) if not worker.pod.node]:
-        gang.unbound_since = max(gang.released_at, *(w.member.created_at for w in unbound))
-    gang.leaving = lacking > gang.unplanned and any(w.pod.terminating for w in group.workers)
+    bookings = tuple(Booking(worker.node or "", worker.pod.footprint) for worker in placed)
+    released_at = min(worker.member.planned_at or worker.member.created_at for worker in placed)
+    unbound = [w.member.created_at for w in (*placed, *unplanned) if not w.pod.node]
     covered = Counter(
         budget
         for budget in budgets
         for worker in placed
         if matches(budget.selector, worker.pod.footprint.labels)
     )
-    gang.protected = any(count > budget.allowed for budget, count in covered.items())
-    return gang
+    gang = replace(
+        _gang(unplanned or placed).running(bookings, released_at),
+        unplanned=len(unplanned),
+        unbound_since=max(released_at, *unbound) if unbound else None,
+        leaving=lacking > len(unplanned) and any(worker.pod.terminating for worker in workers),
+        protected=any(count > budget.allowed for budget, count in covered.items()),
+    )
+    return PodGroup(workers, gang, unplanned, size)

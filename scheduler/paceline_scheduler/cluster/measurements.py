@@ -6,15 +6,15 @@ Decisions never wait for Prometheus. While it is down, the last values stand.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from paceline_core.contract import node, worker
 from paceline_core.prometheus import Prometheus, PrometheusError, Sample
 from paceline_scheduler.cluster import gpu_queries
-from paceline_scheduler.learning.reports import Report
+from paceline_scheduler.learning.reports import RunReport
 from paceline_scheduler.model.accelerators.telemetry import Telemetry
-from paceline_scheduler.placement.profiles import Measured
+from paceline_scheduler.placement.profiles import NodeMeasurement
 
 _log = logging.getLogger(__name__)
 _NODE_FIELDS = {
@@ -49,10 +49,19 @@ SPEED_QUERY = f"sum by (namespace, pod) ({worker.SPEED}{{{_WORKERS}}})"
 PodKey = tuple[str, str]
 
 
+class LiveReports(NamedTuple):
+    """What running workers said at one poll, by namespace and pod."""
+
+    reports: Mapping[PodKey, RunReport]
+    speeds: Mapping[PodKey, float]
+
+
 class Measurements:
+    """The latest that Prometheus said of nodes and of running workers."""
+
     def __init__(self) -> None:
-        self.nodes: dict[str, Measured] = {}
-        self.reports: dict[PodKey, Report] = {}
+        self.nodes: dict[str, NodeMeasurement] = {}
+        self.reports: dict[PodKey, RunReport] = {}
         self.speeds: dict[PodKey, float] = {}
         self.asked = asyncio.Event()
         """Prometheus has answered or failed once."""
@@ -94,7 +103,7 @@ class Measurements:
 
 def read_nodes(
     answers: dict[str, list[Sample]], gpus: dict[str, Telemetry], now: float
-) -> dict[str, Measured]:
+) -> dict[str, NodeMeasurement]:
     found: dict[str, dict[str, Any]] = {name: {"at": now, "gpus": g} for name, g in gpus.items()}
     for key, samples in answers.items():
         for sample in samples:
@@ -108,16 +117,16 @@ def read_nodes(
     for fields in found.values():
         if (stolen := fields.pop("stolen", None)) and "core_flops" in fields:
             fields["core_flops"] *= max(0.01, 1 - stolen)
-    return {name: Measured(**fields) for name, fields in found.items()}
+    return {name: NodeMeasurement(**fields) for name, fields in found.items()}
 
 
-def _reports(samples: Iterable[Sample]) -> dict[PodKey, Report]:
-    reports: dict[PodKey, Report] = {}
+def _reports(samples: Iterable[Sample]) -> dict[PodKey, RunReport]:
+    reports: dict[PodKey, RunReport] = {}
     for sample in samples:
         if 0 <= sample.value < 2**63:
             field = _JOB_FIELDS[sample.labels["__name__"]]
             value = bool(sample.value) if field == "balanced" else sample.value
-            setattr(reports.setdefault(_pod(sample), Report()), field, value)
+            setattr(reports.setdefault(_pod(sample), RunReport()), field, value)
     return reports
 
 

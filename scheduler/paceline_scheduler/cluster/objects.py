@@ -14,7 +14,7 @@ from paceline_core.pods import Json
 from paceline_core.quantity import parse_quantity
 from paceline_core.times import parse_time
 from paceline_scheduler.model import rules
-from paceline_scheduler.model.records import Demand, Devices, Footprint, Node
+from paceline_scheduler.model.records import Demand, DeviceRules, Footprint, Node
 from paceline_scheduler.model.resources import pod_requests, read_resources
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ KEEP = {
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Wishes:
+class GangAnnotations:
     """What a controller's annotations say of the whole gang."""
 
     size: int = 1
@@ -35,7 +35,7 @@ class Wishes:
     workload: str = ""
     gradient_bytes: float | None = None
     step_seconds: float | None = None
-    devices: Devices = field(default_factory=Devices)
+    devices: DeviceRules = field(default_factory=DeviceRules)
     queued_at: float | None = None
     service_seconds: float = 0
     steps_left: float | None = None
@@ -43,12 +43,12 @@ class Wishes:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Member:
+class Membership:
     """What only a gang's pods have."""
 
     gang: str
     index: int | None
-    wishes: Wishes
+    annotations: GangAnnotations
     demand: Demand
     priority: int
     may_preempt: bool
@@ -68,6 +68,8 @@ class Member:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pod:
+    """A pod that holds room on a node, or belongs to a gang."""
+
     uid: str
     namespace: str
     name: str
@@ -76,7 +78,7 @@ class Pod:
     terminating: bool = False
     succeeded: bool = False
     failed: bool = False
-    member: Member | None = None
+    member: Membership | None = None
 
     @property
     def ended(self) -> bool:
@@ -84,7 +86,9 @@ class Pod:
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class DisruptionBudget:
+    """A PodDisruptionBudget, and how many evictions it allows now."""
+
     namespace: str
     selector: rules.Selector
     allowed: int
@@ -112,11 +116,11 @@ def read_device_profiles(body: Json) -> list[DeviceProfile]:
     return device_profiles.parse_profiles((body.get("data") or {}).get(device_profiles.KEY))
 
 
-def read_budget(body: Json) -> Budget | None:
+def read_budget(body: Json) -> DisruptionBudget | None:
     if (selector := body["spec"].get("selector")) is None:
         return None
     allowed = body.get("status", {}).get("disruptionsAllowed", 0)
-    return Budget(body["metadata"]["namespace"], rules.read_selector(selector), allowed)
+    return DisruptionBudget(body["metadata"]["namespace"], rules.read_selector(selector), allowed)
 
 
 def read_pod(body: Json) -> Pod | None:
@@ -152,12 +156,12 @@ def read_footprint(body: Json, *, worker: bool) -> Footprint:
         pod_requests(body),
         namespace,
         _labels(metadata),
-        rules.read_repulsions(spec, namespace),
+        rules.read_anti_affinity(spec, namespace),
         pods.threads_of(pods.trainer_of(spec)) if worker else 0,
     )
 
 
-def read_demand(body: Json, footprint: Footprint, devices: Devices) -> Demand:
+def read_demand(body: Json, footprint: Footprint, devices: DeviceRules) -> Demand:
     rdma = pods.wants_rdma(footprint.requests)
     gpus = gpus_in(footprint.requests)
     # A pod that asks for several kinds gets them all, and is rated by the one it has most of.
@@ -167,7 +171,7 @@ def read_demand(body: Json, footprint: Footprint, devices: Devices) -> Demand:
     return Demand(footprint, sum(gpus.values()), (node_rules,), devices, rdma, resource)
 
 
-def read_wishes(notes: Mapping[str, str]) -> Wishes:
+def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
     def read(key: str, convert: Callable[[str], T], default: T) -> T:
         try:
             return convert(notes[key]) if key in notes else default
@@ -177,13 +181,13 @@ def read_wishes(notes: Mapping[str, str]) -> Wishes:
     try:
         if not (size := read(gang.SIZE, _between(1, gang.MAX_SIZE, int), 0)):
             raise ValueError(f"the pods lack the annotation {gang.SIZE}")
-        return Wishes(
+        return GangAnnotations(
             size=size,
             min_size=read(gang.MIN_SIZE, _between(1, size, int), size),
             workload=notes.get(gang.WORKLOAD, "")[:63],
             gradient_bytes=read(gang.GRADIENT_SIZE, _bytes, None),
             step_seconds=read(gang.STEP_SECONDS, _between(1e-9, 86400, float), None),
-            devices=Devices(
+            devices=DeviceRules(
                 read(gang.MIN_DEVICE_MEMORY, _bytes, 0.0),
                 read(gang.MIN_COMPUTE_CAPABILITY, _between(0, 100, float), 0),
                 read(gang.MIX_DEVICES, _mix, "auto"),
@@ -193,20 +197,20 @@ def read_wishes(notes: Mapping[str, str]) -> Wishes:
             steps_left=read(gang.STEPS_LEFT, _between(0, 2**63, float), None),
         )
     except ValueError as error:
-        return Wishes(mistake=str(error))
+        return GangAnnotations(mistake=str(error))
 
 
-def _member(body: Json, footprint: Footprint) -> Member:
+def _member(body: Json, footprint: Footprint) -> Membership:
     metadata, spec = body["metadata"], body["spec"]
     labels, notes = footprint.labels, metadata.get("annotations", {})
     gates = [gate["name"] for gate in spec.get("schedulingGates", ())]
     index = next((labels[key] for key in _INDEX_LABELS if labels.get(key, "").isdecimal()), None)
-    wishes = read_wishes(notes)
-    return Member(
+    annotations = read_annotations(notes)
+    return Membership(
         gang=labels[gang.GANG],
         index=None if index is None else int(index),
-        wishes=wishes,
-        demand=read_demand(body, footprint, wishes.devices),
+        annotations=annotations,
+        demand=read_demand(body, footprint, annotations.devices),
         priority=spec.get("priority", 0),
         may_preempt=spec.get("preemptionPolicy") != "Never",
         created_at=parse_time(metadata["creationTimestamp"]),

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline_core.contract.worker import Outcome, Summary
-from paceline_scheduler.cluster.gangs import Group, Worker
-from paceline_scheduler.cluster.measurements import Measurements
-from paceline_scheduler.learning.reports import Report, learn
-from paceline_scheduler.learning.store import Memory
-from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.cluster.gangs import GangPod, PodGroup
+from paceline_scheduler.cluster.measurements import LiveReports
+from paceline_scheduler.learning.reports import RunReport, learn
+from paceline_scheduler.learning.store import WorkloadStore
+from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.ledger import Ledger
 
@@ -16,42 +16,61 @@ from paceline_scheduler.placement.ledger import Ledger
 _STEPS_TO_SETTLE = 10
 
 
-def inform(group: Group, memory: Memory, measurements: Measurements, now: float) -> None:
-    """Set what the pods alone do not say."""
-    if (gang := group.gang) is None:
-        return
-    gang.workload = _recall(group.workers[0], memory, now)
-    if gang.steps_left is None:
-        gang.steps_left = gang.workload.total_steps
-    if gang.released_at is None:
-        gang.resumable = gang.workload.resumes
-        return
-    gang.service_seconds += now - gang.released_at
-    gang.unsaved_seconds = now - gang.released_at
-    report = _live_report(_placed(group.workers), measurements)
-    if report is None or report.step is None:
-        return
-    if report.total_steps:
-        gang.steps_left = max(0, report.total_steps - report.step)
-    saved = max(report.saved_step or 0, report.resumed_step or 0)
-    if saved and report.step_seconds:
-        gang.unsaved_seconds = max(0, report.step - saved) * report.step_seconds
-        gang.resumable = gang.workload.resumes
+def recall_waiting(
+    gang: WaitingGang, first: GangPod, store: WorkloadStore, now: float
+) -> WaitingGang:
+    """With what earlier runs showed."""
+    workload = _recall(first, store, now)
+    steps_left = workload.total_steps if gang.steps_left is None else gang.steps_left
+    return replace(gang, workload=workload, steps_left=steps_left, resumable=workload.resumes)
+
+
+def recall_running(
+    gang: RunningGang,
+    workers: Sequence[GangPod],
+    store: WorkloadStore,
+    live: LiveReports,
+    now: float,
+) -> RunningGang:
+    """With what earlier runs showed, and how far this one has come."""
+    workload, ran = _recall(workers[0], store, now), now - gang.released_at
+    steps_left = workload.total_steps if gang.steps_left is None else gang.steps_left
+    unsaved, resumable = ran, False
+    report = _live_report(_placed(workers), live)
+    if report and report.step is not None:
+        if report.total_steps:
+            steps_left = max(0, report.total_steps - report.step)
+        saved = max(report.saved_step or 0, report.resumed_step or 0)
+        if saved and report.step_seconds:
+            unsaved, resumable = max(0, report.step - saved) * report.step_seconds, workload.resumes
+    return replace(
+        gang,
+        workload=workload,
+        steps_left=steps_left,
+        service_seconds=gang.service_seconds + ran,
+        unsaved_seconds=unsaved,
+        resumable=resumable,
+    )
 
 
 def learn_from_running(
-    group: Group, ledger: Ledger, memory: Memory, measurements: Measurements, now: float
+    group: PodGroup, ledger: Ledger, store: WorkloadStore, live: LiveReports, now: float
 ) -> None:
-    workers = _placed(group.workers)
-    report = _live_report(workers, measurements)
-    if report and group.gang and len(group.gang.claims) == len(workers) == group.world_size:
-        _learn(workers, group.gang.claims, report, ledger, memory, now)
+    if isinstance(gang := group.gang, RunningGang):
+        workers = _placed(group.workers)
+        report = _live_report(workers, live)
+        if report and len(gang.bookings) == len(workers) == group.world_size:
+            _learn(workers, gang.bookings, report, ledger, store, now)
 
 
 def learn_from_ended(
-    workers: Sequence[Worker], booked: Sequence[Claim], ledger: Ledger, memory: Memory, now: float
+    workers: Sequence[GangPod],
+    booked: Sequence[Booking],
+    ledger: Ledger,
+    store: WorkloadStore,
+    now: float,
 ) -> None:
-    """`booked` are the claims that the gang still has in the ledger."""
+    """`booked` are the bookings that the gang still has in the ledger."""
     workers = _placed(workers)
     ends = [(worker, worker.member.summary) for worker in workers if worker.member.summary]
     if not ends:
@@ -62,59 +81,59 @@ def learn_from_ended(
     report.out_of_memory_on = next(starved, None)
     if len(workers) != workers[0].member.world_size:
         report.step_seconds = None
-    _learn(workers, booked, report, ledger, memory, now)
+    _learn(workers, booked, report, ledger, store, now)
 
 
 def _learn(
-    workers: Sequence[Worker],
-    booked: Sequence[Claim],
-    report: Report,
+    workers: Sequence[GangPod],
+    booked: Sequence[Booking],
+    report: RunReport,
     ledger: Ledger,
-    memory: Memory,
+    store: WorkloadStore,
     now: float,
 ) -> None:
     first = workers[0]
     if (report.step or 0) - (report.resumed_step or 0) < _STEPS_TO_SETTLE:
         report = replace(report, step_seconds=None)
     size = len(workers)
-    known = _recall(first, memory, now, hinted=False)
-    gang = Gang(name="", demand=first.member.demand, size=size, min_size=size, workload=known)
+    known = _recall(first, store, now, hinted=False)
     if report.gradient_bytes is None and known.gradient_bytes is None:
-        gang.workload = replace(known, gradient_bytes=first.member.wishes.gradient_bytes)
+        known = replace(known, gradient_bytes=first.member.annotations.gradient_bytes)
+    gang = Gang(name="", demand=first.member.demand, size=size, min_size=size, workload=known)
     with ledger.without(booked):
         learned = learn(ledger, gang, [worker.node or "" for worker in workers], report)
-    memory.remember(first.pod.namespace, _name(first), learned, now)
+    store.remember(first.pod.namespace, _name(first), learned, now)
 
 
-def _recall(worker: Worker, memory: Memory, now: float, *, hinted: bool = True) -> Workload:
-    wishes = worker.member.wishes
-    hints = Workload(gradient_bytes=wishes.gradient_bytes, hinted_seconds=wishes.step_seconds)
-    return memory.recall(worker.pod.namespace, _name(worker), hints if hinted else Workload(), now)
+def _recall(worker: GangPod, store: WorkloadStore, now: float, *, hinted: bool = True) -> Workload:
+    annotations = worker.member.annotations
+    hints = Workload(
+        gradient_bytes=annotations.gradient_bytes, hinted_seconds=annotations.step_seconds
+    )
+    return store.recall(worker.pod.namespace, _name(worker), hints if hinted else Workload(), now)
 
 
-def _name(worker: Worker) -> str:
-    return worker.member.wishes.workload or worker.member.gang
+def _name(worker: GangPod) -> str:
+    return worker.member.annotations.workload or worker.member.gang
 
 
-def _placed(workers: Sequence[Worker]) -> list[Worker]:
+def _placed(workers: Sequence[GangPod]) -> list[GangPod]:
     return sorted((w for w in workers if w.node), key=lambda w: (w.member.index or 0, w.pod.name))
 
 
-def _live_report(workers: Sequence[Worker], measurements: Measurements) -> Report | None:
+def _live_report(workers: Sequence[GangPod], live: LiveReports) -> RunReport | None:
     keys = [(worker.pod.namespace, worker.pod.name) for worker in workers]
-    report = next((measurements.reports[key] for key in keys if key in measurements.reports), None)
-    speeds = {
-        i: measurements.speeds[key] for i, key in enumerate(keys) if key in measurements.speeds
-    }
+    report = next((live.reports[key] for key in keys if key in live.reports), None)
+    speeds = {i: live.speeds[key] for i, key in enumerate(keys) if key in live.speeds}
     return report and replace(report, speeds=speeds)
 
 
-def _from_summary(summary: Summary, workers: int) -> Report:
+def _from_summary(summary: Summary, workers: int) -> RunReport:
     processes = max(1, summary.world_size // workers)
     speeds: dict[int, list[float]] = {}
     for rank in summary.ranks:
         speeds.setdefault(rank.rank // processes, []).append(rank.samples_per_second)
-    return Report(
+    return RunReport(
         step=summary.step,
         total_steps=summary.total_steps
         or (summary.step if summary.outcome == Outcome.FINISHED else None),

@@ -3,37 +3,49 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
 from paceline_core.mirror import Mirror
-from paceline_scheduler.cluster import gangs, objects
-from paceline_scheduler.cluster.gangs import Group, Worker
-from paceline_scheduler.cluster.measurements import Measurements
+from paceline_scheduler.cluster import objects
+from paceline_scheduler.cluster.gangs import GangPod
+from paceline_scheduler.cluster.measurements import LiveReports, Measurements
 from paceline_scheduler.cluster.objects import Pod
-from paceline_scheduler.model.records import Claim, Node
+from paceline_scheduler.model.records import Booking, Node
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import Survey, survey
 
 
 @dataclass(frozen=True)
-class Assumed:
+class PodPlan:
+    """What is written on a pod to release it."""
+
     node: str
     world_size: int
     at: float
 
 
-@dataclass
-class Snapshot:
-    ledger: Ledger
-    groups: dict[str, Group]
-    leaving: list[Claim]
-    """Of pods that are being deleted."""
+@dataclass(frozen=True, kw_only=True)
+class ClusterView:
+    """A copy of what the watches show, which later events do not change."""
+
+    nodes: Sequence[Node]
+    survey: Survey
+    bookings: Sequence[Booking]
+    terminating: Sequence[Booking]
+    gangs: Mapping[str, Sequence[GangPod]]
+    ended: Mapping[str, Sequence[GangPod]]
+    """Gangs as they were when a worker left a summary. Each is in one view only."""
+    budgets: Sequence[objects.DisruptionBudget]
+    live: LiveReports
 
 
-class State:
+class ClusterState:
+    """The watch caches, indexed by gang. Only the event loop may touch it."""
+
     def __init__(
         self,
         kube: Kube,
@@ -56,9 +68,9 @@ class State:
             fieldSelector=f"metadata.name={device_profiles.CONFIG_MAP}",
         )
         """Not among `mirrors`: without it the scheduler is still ready, and goes by the table."""
-        self.assumed: dict[str, Assumed] = {}
+        self.assumed: dict[str, PodPlan] = {}
         """By pod UID, until the pod is bound or gone."""
-        self.ended: dict[str, list[Worker]] = {}
+        self.ended: dict[str, list[GangPod]] = {}
         """Gangs as they were when a worker left a summary, until it is learned from."""
         self.pending: set[str] = set()
         """UIDs of gangs' pods that have no node yet."""
@@ -69,7 +81,7 @@ class State:
         self._echoes: list[tuple[float, str, int]] = []
 
     @property
-    def mirrors(self) -> tuple[Mirror[Pod], Mirror[Node], Mirror[objects.Budget]]:
+    def mirrors(self) -> tuple[Mirror[Pod], Mirror[Node], Mirror[objects.DisruptionBudget]]:
         return self.pods, self.nodes, self.budgets
 
     @property
@@ -82,24 +94,31 @@ class State:
 
     def ledger(self) -> Ledger:
         """With every bound or planned pod booked."""
+        return Ledger(self.nodes.records.values(), self._surveyed(), self._bookings())
+
+    def view(self) -> ClusterView:
+        going = (pod for pod in self.pods.records.values() if pod.terminating)
+        ended, self.ended = self.ended, {}
+        return ClusterView(
+            nodes=list(self.nodes.records.values()),
+            survey=self._surveyed(),
+            bookings=self._bookings(),
+            terminating=list(filter(None, map(self.booking_of, going))),
+            gangs={name: self.workers_of(name) for name in self._members},
+            ended=ended,
+            budgets=list(self.budgets.records.values()),
+            live=LiveReports(self.measurements.reports, self.measurements.speeds),
+        )
+
+    def _bookings(self) -> list[Booking]:
+        return list(filter(None, map(self.booking_of, self.pods.records.values())))
+
+    def _surveyed(self) -> Survey:
         if self._survey is None:
             self._survey = self._take_survey()
-        ledger = Ledger(self.nodes.records.values(), self._survey)
-        ledger.book(filter(None, map(self.claim_of, self.pods.records.values())))
-        return ledger
+        return self._survey
 
-    def snapshot(self) -> Snapshot:
-        budgets: dict[str, list[objects.Budget]] = {}
-        for budget in self.budgets.records.values():
-            budgets.setdefault(budget.namespace, []).append(budget)
-        groups = {
-            name: gangs.form(self.workers_of(name), budgets.get(name.partition("/")[0], ()))
-            for name in self._members
-        }
-        going = (pod for pod in self.pods.records.values() if pod.terminating)
-        return Snapshot(self.ledger(), groups, list(filter(None, map(self.claim_of, going))))
-
-    def workers_of(self, gang: str) -> list[Worker]:
+    def workers_of(self, gang: str) -> list[GangPod]:
         workers = []
         for pod in self._members.get(gang, {}).values():
             if member := pod.member:
@@ -107,14 +126,14 @@ class State:
                     member = replace(
                         member, planned=plan.node, planned_at=plan.at, world_size=plan.world_size
                     )
-                workers.append(Worker(pod, member))
+                workers.append(GangPod(pod, member))
         return workers
 
-    def claim_of(self, pod: Pod) -> Claim | None:
+    def booking_of(self, pod: Pod) -> Booking | None:
         node = pod.node
         if node is None and pod.member and not pod.terminating:
             node = plan.node if (plan := self.assumed.get(pod.uid)) else pod.member.planned
-        return Claim(node, pod.footprint) if node and not pod.ended else None
+        return Booking(node, pod.footprint) if node and not pod.ended else None
 
     def _take_survey(self) -> Survey:
         now, nodes = time.monotonic(), self.nodes.records.values()

@@ -9,9 +9,9 @@ from paceline_core.contract import gang as contract
 from paceline_core.kube import STRATEGIC, ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_core.times import format_time
-from paceline_scheduler.cluster.gangs import Worker
+from paceline_scheduler.cluster.gangs import GangPod
 from paceline_scheduler.cluster.objects import KEEP, Pod
-from paceline_scheduler.cluster.state import Assumed, State
+from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model import rules
 
 _log = logging.getLogger(__name__)
@@ -23,12 +23,12 @@ class Writer:
     """Each call records its effect in the state at once, and writes in the background. A write
     that fails is forgotten, and the next cycle decides again."""
 
-    def __init__(self, kube: Kube, state: State, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, kube: Kube, state: ClusterState, tasks: asyncio.TaskGroup) -> None:
         self._kube, self._state, self._tasks = kube, state, tasks
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def release(
-        self, worker: Worker, plan: Assumed, notes: Mapping[str, str], spares: Sequence[str] | None
+        self, worker: GangPod, plan: PodPlan, notes: Mapping[str, str], spares: Sequence[str] | None
     ) -> None:
         """With `spares`, kube-scheduler looks at only those nodes and the planned one."""
         annotations = {
@@ -47,14 +47,14 @@ class Writer:
             self._state.assumed[worker.pod.uid] = plan
             self._spawn(worker.pod, self._release(worker.pod, annotations, spec))
 
-    def say(self, worker: Worker, message: str) -> None:
+    def say(self, worker: GangPod, message: str) -> None:
         self._spawn(worker.pod, self._patch(worker.pod, {contract.WAITING: message}))
 
-    def show_unschedulable(self, worker: Worker) -> None:
+    def show_unschedulable(self, worker: GangPod) -> None:
         """Lift the gate with no plan. The extender then refuses the pod, which autoscalers see."""
         self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))
 
-    def evict(self, worker: Worker, message: str) -> None:
+    def evict(self, worker: GangPod, message: str) -> None:
         self._spawn(worker.pod, self._evict(worker.pod, message))
 
     async def _release(self, pod: Pod, annotations: Mapping[str, str | None], spec: Json) -> None:

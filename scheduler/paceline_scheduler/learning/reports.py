@@ -19,7 +19,7 @@ _MAX_MODELS = 16
 
 
 @dataclass(slots=True, kw_only=True)
-class Report:
+class RunReport:
     """From a gang's metrics, or from its final summary. Anything may be missing."""
 
     step: float | None = None
@@ -36,8 +36,8 @@ class Report:
     """A node."""
 
 
-def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: Report) -> Workload:
-    """`nodes` has one for each worker. The gang's own claims must not be booked."""
+def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -> Workload:
+    """`nodes` has one for each worker. The gang's own bookings must not be booked."""
     known = gang.workload
     known = replace(
         known,
@@ -90,7 +90,7 @@ def _with_exchange(
 
 
 def _from_speeds(
-    model: CostModel, hosts: Sequence[Host], workers: Mapping[Host, int], report: Report
+    model: CostModel, hosts: Sequence[Host], workers: Mapping[Host, int], report: RunReport
 ) -> dict[str, float]:
     samples: dict[str, list[float]] = {}
     for index, host in enumerate(hosts):

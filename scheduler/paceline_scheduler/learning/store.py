@@ -28,6 +28,8 @@ _Positive = Annotated[float, Field(gt=0, lt=1e30)]
 
 
 class _Entry(BaseModel):
+    """One workload, as it is stored."""
+
     used: int
     seconds: dict[str, _Positive] = {}
     gradient_bytes: Annotated[float, Field(ge=0, lt=1e30)] | None = None
@@ -39,7 +41,9 @@ class _Entry(BaseModel):
     """When it ran out of memory on each model."""
 
 
-class Memory:
+class WorkloadStore:
+    """Workloads by namespace and name. `dirty` says that a change is worth saving."""
+
     def __init__(self) -> None:
         self._entries: dict[str, dict[str, _Entry]] = {}
         self._saved: dict[tuple[str, str], _Entry] = {}

@@ -1,17 +1,19 @@
 """The plain records on which the scheduler decides. Nothing here knows of the Kubernetes API."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_scheduler.model.resources import Resources
-from paceline_scheduler.model.rules import NodeRules, Repulsion, Taint
+from paceline_scheduler.model.rules import NodeRules, PodSelector, Taint
 from paceline_scheduler.model.workload import Workload
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A Kubernetes node, as far as placing pods goes."""
+
     name: str
     allocatable: Resources
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -26,21 +28,25 @@ class Footprint:
     requests: Resources
     namespace: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
-    repulsions: tuple[Repulsion, ...] = ()
+    anti_affinity: tuple[PodSelector, ...] = ()
     threads: int = 0
     """How many threads a worker keeps busy. 0 for a pod that is no worker."""
 
     def repels(self, other: "Footprint") -> bool:
-        return any(each.hits(other.namespace, other.labels) for each in self.repulsions)
+        return any(each.selects(other.namespace, other.labels) for each in self.anti_affinity)
 
 
-class Claim(NamedTuple):
+class Booking(NamedTuple):
+    """One pod's footprint, on the node where it runs or is planned to."""
+
     node: str
     footprint: Footprint
 
 
 @dataclass(frozen=True, slots=True)
-class Devices:
+class DeviceRules:
+    """Which GPUs a gang accepts: a TrainingJob's `devices`."""
+
     min_memory: float = 0
     min_capability: float = 0
     mix: str = "auto"
@@ -54,14 +60,16 @@ class Demand:
     gpus: int = 0
     rules: tuple[NodeRules, ...] = ()
     """One for each kind of pod in the gang. A node must suit them all."""
-    devices: Devices = Devices()
+    devices: DeviceRules = DeviceRules()
     rdma: bool = False
     gpu_resource: str = GPU_RESOURCE
     """What its GPUs are asked for as."""
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Gang:
+    """Workers that start together or not at all: what they need, and what is known of the work."""
+
     name: str
     namespace: str = ""
     demand: Demand
@@ -74,21 +82,8 @@ class Gang:
     service_seconds: float = 0
     """How long it has run, earlier attempts included."""
     steps_left: float | None = None
-
-    # Once it is released:
-    claims: tuple[Claim, ...] = ()
-    released_at: float | None = None
-    unplanned: int = 0
-    """Workers that should run with the others, but have no node planned."""
-    unbound_since: float | None = None
-    """Since when it has held room without all of its workers being on a node."""
-    leaving: bool = False
-    """A pod of it is being deleted, so the rest will be."""
     resumable: bool = False
     """It has shown that it saves and resumes."""
-    unsaved_seconds: float = 0
-    protected: bool = False
-    """A PodDisruptionBudget forbids evicting it."""
 
     @property
     def mixes(self) -> bool:
@@ -111,5 +106,36 @@ class Gang:
     def shape(self) -> Hashable:
         """Equal for gangs of which the same number of workers would fit."""
         footprint = self.demand.footprint
-        own = self.name if footprint.repulsions else None
+        own = self.name if footprint.anti_affinity else None
         return self.eligibility, tuple(footprint.requests.items()), self.mixes, self.namespace, own
+
+    def waiting(self) -> "WaitingGang":
+        return WaitingGang(**self._common())
+
+    def running(self, bookings: tuple[Booking, ...], released_at: float) -> "RunningGang":
+        return RunningGang(**self._common(), bookings=bookings, released_at=released_at)
+
+    def _common(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Gang)}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class WaitingGang(Gang):
+    """A gang in the queue. It holds no room."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class RunningGang(Gang):
+    """A gang that was released, and holds room whether or not its pods have started."""
+
+    bookings: tuple[Booking, ...]
+    released_at: float
+    unplanned: int = 0
+    """Workers that should run with the others, but have no node planned."""
+    unbound_since: float | None = None
+    """Since when it has held room without all of its workers being on a node."""
+    leaving: bool = False
+    """A pod of it is being deleted, so the rest will be."""
+    unsaved_seconds: float = 0
+    protected: bool = False
+    """A PodDisruptionBudget forbids evicting it."""

@@ -15,6 +15,8 @@ REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class Requirement(NamedTuple):
+    """One expression of a label selector."""
+
     key: str
     operator: str
     values: tuple[str, ...] = ()
@@ -54,12 +56,16 @@ def read_selector(selector: Json, expressions: str = "matchExpressions") -> Sele
 
 
 class Taint(NamedTuple):
+    """A node's taint."""
+
     key: str
     value: str
     effect: str
 
 
 class Toleration(NamedTuple):
+    """A pod's toleration."""
+
     key: str
     value: str | None
     """None for any."""
@@ -74,24 +80,28 @@ class Toleration(NamedTuple):
 
 
 class Term(NamedTuple):
+    """A node selector term: both its labels and its fields must match."""
+
     labels: Selector
     fields: Selector = ()
 
 
-class Repulsion(NamedTuple):
-    """No pod that matches may share the node."""
+class PodSelector(NamedTuple):
+    """Picks pods by their labels, within some namespaces."""
 
     selector: Selector
     namespaces: frozenset[str] | None
     """None for all."""
 
-    def hits(self, namespace: str, labels: Mapping[str, str]) -> bool:
+    def selects(self, namespace: str, labels: Mapping[str, str]) -> bool:
         in_scope = self.namespaces is None or namespace in self.namespaces
         return in_scope and matches(self.selector, labels)
 
 
 @dataclass(frozen=True, slots=True)
 class NodeRules:
+    """A pod's node selector, required node affinity and tolerations."""
+
     choices: tuple[tuple[Term, ...], ...] = ()
     """The node must satisfy one term of each."""
     tolerations: tuple[Toleration, ...] = ()
@@ -139,9 +149,9 @@ def narrowed_to(nodes: list[str]) -> Json:
     return {REQUIRED: {"nodeSelectorTerms": terms}}
 
 
-def read_repulsions(spec: Json, namespace: str) -> tuple[Repulsion, ...]:
+def read_anti_affinity(spec: Json, namespace: str) -> tuple[PodSelector, ...]:
     return tuple(
-        Repulsion(
+        PodSelector(
             read_selector(term["labelSelector"]),
             None if "namespaceSelector" in term else frozenset(term.get("namespaces", [namespace])),
         )

@@ -18,6 +18,8 @@ _SHORTEST_STEP_SECONDS = 0.25
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """What the cost model knows of one script and model, across its runs."""
+
     seconds: Mapping[str, float] = field(default_factory=dict)
     """Compute for one global batch on one healthy device, by model. For `cpu`, on one core."""
     gradient_bytes: float | None = None

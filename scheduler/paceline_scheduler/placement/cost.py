@@ -20,6 +20,8 @@ _MEMORY_ERRORS = 0.5
 
 
 class Prediction(NamedTuple):
+    """The seconds of one training step, and what limits it."""
+
     compute: float
     exchange: float
     slowest: str
@@ -33,7 +35,7 @@ class Prediction(NamedTuple):
 
 
 class CostModel:
-    """For one gang. Hosts must not have the gang's own claims booked."""
+    """For one gang. Hosts must not have the gang's own bookings booked."""
 
     def __init__(self, gang: Gang, survey: Survey) -> None:
         self.gang, self.survey = gang, survey

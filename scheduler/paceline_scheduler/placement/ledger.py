@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from paceline_scheduler.model.accelerators.record import EITHER, Accelerator
-from paceline_scheduler.model.records import Claim, Footprint, Gang, Node
+from paceline_scheduler.model.records import Booking, Footprint, Gang, Node, RunningGang
 from paceline_scheduler.model.resources import HOST_PORT, Resources
 from paceline_scheduler.model.workload import CPU
-from paceline_scheduler.placement.profiles import Profile, Survey
+from paceline_scheduler.placement.profiles import NodeProfile, Survey
 
 _UNLIMITED = 1 << 30
 _UNKNOWN = Accelerator()
@@ -17,8 +17,10 @@ _UNKNOWN = Accelerator()
 
 @dataclass(slots=True, eq=False)
 class Host:
+    """A node in the ledger: what it can do, and what is booked on it."""
+
     node: Node
-    profile: Profile
+    profile: NodeProfile
     free: Resources
     tenants: list[Footprint] = field(default_factory=list)
     threads: int = 0
@@ -35,7 +37,7 @@ class Host:
                 if fit <= 0:
                     return 0
                 count = fit
-        if footprint.repulsions or self.repelling:
+        if footprint.anti_affinity or self.repelling:
             if any(footprint.repels(other) or other.repels(footprint) for other in self.tenants):
                 return 0
             if footprint.repels(footprint):
@@ -87,37 +89,40 @@ class Host:
 class Ledger:
     """Booking does not check for room: a reservation may overdraw a node that is still in use."""
 
-    def __init__(self, nodes: Iterable[Node], survey: Survey) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], survey: Survey, bookings: Iterable[Booking] = ()
+    ) -> None:
         self.survey = survey
         self.hosts = {
             node.name: Host(
-                node, survey.profiles.get(node.name) or Profile(), dict(node.allocatable)
+                node, survey.profiles.get(node.name) or NodeProfile(), dict(node.allocatable)
             )
             for node in sorted(nodes, key=lambda node: node.name)
         }
         self._eligible: dict[Hashable, dict[str, Host]] = {}
+        self.book(bookings)
 
-    def book(self, claims: Iterable[Claim]) -> None:
-        for name, footprint in claims:
+    def book(self, bookings: Iterable[Booking]) -> None:
+        for name, footprint in bookings:
             if host := self.hosts.get(name):
                 host.tenants.append(footprint)
                 self._count(host, footprint, 1)
 
-    def release(self, claims: Iterable[Claim]) -> None:
-        for name, footprint in claims:
+    def release(self, bookings: Iterable[Booking]) -> None:
+        for name, footprint in bookings:
             if host := self.hosts.get(name):
                 host.tenants.remove(footprint)
                 self._count(host, footprint, -1)
 
     @contextmanager
-    def without(self, claims: Iterable[Claim]) -> Iterator[None]:
+    def without(self, bookings: Iterable[Booking]) -> Iterator[None]:
         """As it would be if these were gone."""
-        claims = list(claims)
-        self.release(claims)
+        bookings = list(bookings)
+        self.release(bookings)
         try:
             yield
         finally:
-            self.book(claims)
+            self.book(bookings)
 
     def eligible(self, gang: Gang) -> dict[str, Host]:
         key = gang.eligibility
@@ -126,10 +131,10 @@ class Ledger:
             self._eligible[key] = {name: host for name, host in hosts if not host.objection(gang)}
         return self._eligible[key]
 
-    def like(self, gang: Gang) -> dict[str, Host]:
+    def like(self, gang: RunningGang) -> dict[str, Host]:
         """The nodes that could take more workers of a gang that already has some."""
         hosts = self.eligible(gang)
-        models = {self.hosts[n].model_for(gang) for n, _ in gang.claims if n in self.hosts}
+        models = {self.hosts[n].model_for(gang) for n, _ in gang.bookings if n in self.hosts}
         if gang.mixes or not models:
             return hosts
         return {name: host for name, host in hosts.items() if host.model_for(gang) in models}
@@ -150,11 +155,11 @@ class Ledger:
                 free[name] if name in free else name.startswith(HOST_PORT)
             ) - sign * amount
         host.threads += sign * footprint.threads
-        host.repelling += sign * bool(footprint.repulsions)
+        host.repelling += sign * bool(footprint.anti_affinity)
 
 
 class Room:
-    """How many of one gang's workers fit, kept up to date as claims come and go."""
+    """How many of one gang's workers fit, kept up to date as bookings come and go."""
 
     def __init__(self, ledger: Ledger, gang: Gang) -> None:
         self._gang, self._hosts = gang, ledger.eligible(gang)

@@ -20,7 +20,7 @@ _LINK, _ROUND_TRIP = 1.25e9, 2e-4
 
 
 @dataclass(slots=True)
-class Measured:
+class NodeMeasurement:
     """One agent's last word."""
 
     at: float = 0
@@ -35,7 +35,7 @@ class Measured:
 
 
 @dataclass(frozen=True, slots=True)
-class Profile:
+class NodeProfile:
     """What the planner takes one node to be capable of."""
 
     measured: bool = False
@@ -59,7 +59,7 @@ class Profile:
 class Survey:
     """The nodes' profiles, and what holds for the cluster as a whole."""
 
-    profiles: Mapping[str, Profile]
+    profiles: Mapping[str, NodeProfile]
     across_racks: float = float("inf")
     """The bandwidth usual between racks of one zone."""
     across_zones: float = float("inf")
@@ -74,7 +74,7 @@ class Survey:
 
 def survey(
     nodes: Collection[Node],
-    measured: Mapping[str, Measured],
+    measured: Mapping[str, NodeMeasurement],
     own_threads: Mapping[str, int],
     device_profiles: Iterable[DeviceProfile] = (),
 ) -> Survey:
@@ -83,7 +83,7 @@ def survey(
     links = _links(measured)
     flops = [each.core_flops for each in known if each.core_flops]
     newest = max((each.at for each in known), default=0)
-    worst = Measured(
+    worst = NodeMeasurement(
         core_flops=min(flops, default=1) * _DOUBT,
         usable_cores=min((u for m in known if (u := m.usable_cores or 1) < 1), default=None),
     )
@@ -95,7 +95,7 @@ def survey(
         trust = _DOUBT if known and (seen is worst or newest - seen.at > _STALE_SECONDS) else 1
         cores = seen.usable_cores or node.allocatable.get("cpu", 1000) / 1000
         labels = node.labels
-        profiles[node.name] = Profile(
+        profiles[node.name] = NodeProfile(
             measured=trust == 1 and seen.core_flops is not None and node.name in links,
             core_speed=trust * (seen.core_flops or worst.core_flops or 1) / median_flops,
             cores=max(cores, 0.01),
@@ -122,7 +122,7 @@ def _by_resource(accelerators: Iterable[Accelerator], trust: float) -> dict[str,
     return {resource: worst_of(each) for resource, each in behind.items()}
 
 
-def _ratings(profiles: Iterable[Profile]) -> tuple[float, dict[str, float]]:
+def _ratings(profiles: Iterable[NodeProfile]) -> tuple[float, dict[str, float]]:
     by_name: dict[str, list[float]] = {}
     for profile in profiles:
         for gpu in profile.gpus.values():
@@ -131,7 +131,7 @@ def _ratings(profiles: Iterable[Profile]) -> tuple[float, dict[str, float]]:
     return median(every or [1]), {name: median(ratings) for name, ratings in by_name.items()}
 
 
-def _links(measured: Mapping[str, Measured]) -> dict[str, float]:
+def _links(measured: Mapping[str, NodeMeasurement]) -> dict[str, float]:
     """A probe shows the slower of two nodes, so each node's own link is at least its best probe."""
     best: dict[str, float] = {}
     for name, peer, bandwidth in _probes(measured):
@@ -142,7 +142,7 @@ def _links(measured: Mapping[str, Measured]) -> dict[str, float]:
 
 
 def _tiers(
-    profiles: Mapping[str, Profile], measured: Mapping[str, Measured]
+    profiles: Mapping[str, NodeProfile], measured: Mapping[str, NodeMeasurement]
 ) -> tuple[float, float]:
     racks, zones = [], []
     for name, peer, bandwidth in _probes(measured):
@@ -159,7 +159,7 @@ def _usual(bandwidths: list[float]) -> float:
     return sorted(bandwidths)[len(bandwidths) * 3 // 4] if bandwidths else float("inf")
 
 
-def _probes(measured: Mapping[str, Measured]) -> Iterable[tuple[str, str, float]]:
+def _probes(measured: Mapping[str, NodeMeasurement]) -> Iterable[tuple[str, str, float]]:
     for name, each in measured.items():
         for peer, bandwidth in each.bandwidth_from.items():
             if bandwidth > 0:

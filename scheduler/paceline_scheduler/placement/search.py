@@ -14,7 +14,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.model.workload import CPU
 from paceline_scheduler.placement.cost import CostModel, Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
@@ -32,7 +32,7 @@ _MAX_DOMAINS = 6
 
 
 class Offer(NamedTuple):
-    """In the order in which they are taken: faster first, then roomier."""
+    """One node's room for a gang. Offers sort as they are taken: faster first, then roomier."""
 
     slowness: int
     tightness: int
@@ -51,13 +51,15 @@ Choice = dict[Host, int]
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a gang's workers would go, and how fast it would run there."""
+
     nodes: tuple[str, ...]
     """One for each worker, in order of index. Neighbours in the ring are near each other."""
     prediction: Prediction
     runner_up: "Placement | None" = None
 
-    def claims(self, gang: Gang) -> tuple[Claim, ...]:
-        return tuple(Claim(node, gang.demand.footprint) for node in self.nodes)
+    def bookings(self, gang: Gang) -> tuple[Booking, ...]:
+        return tuple(Booking(node, gang.demand.footprint) for node in self.nodes)
 
 
 def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Placement | None:

@@ -1,19 +1,20 @@
 """One pass over the queue: records in, decisions out, the clock passed in.
 
-Every start is booked in the ledger before it is yielded, so no node is overbooked and no gang
-starts in part. The caller may act on each decision before asking for the next.
+A cycle books each start in a ledger of its own, so no node is overbooked and no gang starts in
+part.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.placement.ledger import Ledger, Room
 from paceline_scheduler.placement.search import Placement, place
 from paceline_scheduler.queue import moves, reclaim
-from paceline_scheduler.queue.ordering import Policy, Shares, in_order, remaining, standing
+from paceline_scheduler.queue.ordering import FairShares, Policy, in_order, remaining, standing
+from paceline_scheduler.queue.snapshot import Snapshot
 
 PREEMPTED, YIELDED, MOVED, INCOMPLETE = "Preempted", "Yielded", "Moved", "Incomplete"
 # Only the head of the queue evicts and reserves, which bounds a cycle however long the queue is.
@@ -24,6 +25,8 @@ _BACKFILL_MARGIN = 1.2
 
 @dataclass(frozen=True)
 class Start:
+    """Release a gang's pods to these nodes."""
+
     gang: Gang
     placement: Placement
     """For a gang that is already released in part, only its unplanned workers."""
@@ -31,14 +34,18 @@ class Start:
 
 @dataclass(frozen=True)
 class Evict:
-    gang: Gang
+    """Evict all of a gang's pods."""
+
+    gang: RunningGang
     reason: str
     message: str
 
 
 @dataclass(frozen=True)
 class Wait:
-    gang: Gang
+    """Leave a gang in the queue, behind `ahead` others."""
+
+    gang: WaitingGang
     ahead: int
     clearing: bool = False
     """Other gangs are leaving, or were evicted, to make room."""
@@ -53,34 +60,35 @@ Decision = Start | Evict | Wait
 
 @dataclass(frozen=True)
 class _Reservation:
-    claims: tuple[Claim, ...]
+    """Room that is kept for a waiting gang, until the cycle ends."""
+
+    bookings: tuple[Booking, ...]
     seconds: float
     """Until the room is expected to be free."""
 
 
 class Cycle:
-    """`ledger` has every pod booked. `leaving` are the claims that will soon be given up."""
+    """Decides once on one snapshot. Afterwards `ledger` has the gangs that start booked too."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        gangs: Sequence[Gang],
-        policy: Policy,
-        now: float,
-        leaving: Iterable[Claim] = (),
-    ) -> None:
-        self._ledger, self._policy, self._now = ledger, policy, now
-        self._waiting = [gang for gang in gangs if gang.released_at is None]
-        self._running = [g for g in gangs if g.released_at is not None and not g.leaving]
-        self._leaving = [*leaving, *(claim for g in gangs if g.leaving for claim in g.claims)]
+    def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
+        self.ledger = Ledger(snapshot.nodes, snapshot.survey, snapshot.bookings)
+        self._policy, self._now, self._waiting = policy, snapshot.now, snapshot.waiting
+        self._running = [gang for gang in snapshot.running if not gang.leaving]
+        self._leaving = [
+            *snapshot.terminating,
+            *(booking for gang in snapshot.running if gang.leaving for booking in gang.bookings),
+        ]
         self._reservations: list[_Reservation] = []
         self._room: dict[Hashable, int] = {}
         self._nowhere: dict[tuple[Hashable, int], bool] = {}
 
-    def decide(self, *, move: bool = True) -> Iterator[Decision]:
-        for gang in list(self._running):
-            yield from self._repair(gang)
-        shares = Shares(self._ledger, list(self._running))
+    def decide(self, *, move: bool = True) -> list[Decision]:
+        return list(self._decisions(move))
+
+    def _decisions(self, move: bool) -> Iterator[Decision]:
+        for running in list(self._running):
+            yield from self._repair(running)
+        shares = FairShares(self.ledger, list(self._running))
         blocked: list[Gang] = []
         leaving = len(self._leaving)
         for gang in in_order(self._waiting, shares, self._policy):
@@ -98,23 +106,25 @@ class Cycle:
             blocked.append(gang)
         if move and len(self._leaving) == leaving:  # nobody was evicted just now
             yield from self._move(blocked)
-        self._ledger.release(claim for each in self._reservations for claim in each.claims)
+        self.ledger.release(booking for each in self._reservations for booking in each.bookings)
 
-    def _start(self, gang: Gang, placement: Placement) -> tuple[Claim, ...]:
-        claims = placement.claims(gang)
-        self._ledger.book(claims)
+    def _start(self, gang: Gang, placement: Placement) -> tuple[Booking, ...]:
+        bookings = placement.bookings(gang)
+        self.ledger.book(bookings)
         # Those behind it in this cycle may wait for it to end, but not evict it.
-        self._running.append(replace(gang, claims=claims, released_at=self._now, protected=True))
+        self._running.append(replace(gang.running(bookings, self._now), protected=True))
         self._room.clear()
-        return claims
+        return bookings
 
-    def _repair(self, gang: Gang) -> Iterator[Decision]:
+    def _repair(self, gang: RunningGang) -> Iterator[Decision]:
         """A gang must not hold room with only some of its workers."""
         if gang.unplanned:
             rest = replace(gang, size=gang.unplanned, min_size=gang.unplanned)
-            if placement := place(self._ledger, rest, self._ledger.like(gang).values()):
-                self._ledger.book(placement.claims(gang))
-                whole = replace(gang, claims=gang.claims + placement.claims(gang), protected=True)
+            if placement := place(self.ledger, rest, self.ledger.like(gang).values()):
+                self.ledger.book(placement.bookings(gang))
+                whole = replace(
+                    gang, bookings=gang.bookings + placement.bookings(gang), protected=True
+                )
                 self._running[self._running.index(gang)] = whole
                 yield Start(gang, placement)
                 return
@@ -127,9 +137,9 @@ class Cycle:
     def _fit(self, gang: Gang) -> Placement | None:
         shape = gang.shape
         if self._room.get(shape, gang.min_size) >= gang.min_size:
-            if placement := place(self._ledger, gang):
+            if placement := place(self.ledger, gang):
                 return placement
-            self._room[shape] = Room(self._ledger, gang).workers
+            self._room[shape] = Room(self.ledger, gang).workers
         return self._backfill(gang)
 
     def _backfill(self, gang: Gang) -> Placement | None:
@@ -143,9 +153,9 @@ class Cycle:
         key = (gang.shape, len(lendable), len(self._reservations))
         if self._room.get(key, gang.min_size) < gang.min_size:
             return None
-        with self._ledger.without(claim for each in lendable for claim in each.claims):
-            self._room[key] = Room(self._ledger, gang).workers
-            placement = place(self._ledger, gang)
+        with self.ledger.without(booking for each in lendable for booking in each.bookings):
+            self._room[key] = Room(self.ledger, gang).workers
+            placement = place(self.ledger, gang)
         if placement is None:
             return None
         seconds = gang.steps_left * placement.prediction.step + self._policy.restart_seconds
@@ -161,20 +171,20 @@ class Cycle:
     @cached_property
     def _emptied(self) -> Ledger:
         """The cluster without any gang."""
-        held = [claim for gang in self._running for claim in gang.claims]
-        held += [claim for each in self._reservations for claim in each.claims]
-        with self._ledger.without([*held, *self._leaving]):
-            return self._ledger.copy()
+        held = [booking for gang in self._running for booking in gang.bookings]
+        held += [booking for each in self._reservations for booking in each.bookings]
+        with self.ledger.without([*held, *self._leaving]):
+            return self.ledger.copy()
 
-    def _make_room(self, gang: Gang, ahead: int) -> Iterator[Decision]:
+    def _make_room(self, gang: WaitingGang, ahead: int) -> Iterator[Decision]:
         if ahead >= _HEAD:
             yield Wait(gang, ahead)
             return
         candidates = reclaim.evictable(gang, self._running, self._policy, self._now)
         victims = None
         if candidates or self._leaving:
-            with self._ledger.without(self._leaving):
-                victims = reclaim.fewest(self._ledger, gang, candidates)
+            with self.ledger.without(self._leaving):
+                victims = reclaim.fewest(self.ledger, gang, candidates)
         if victims is not None:
             for victim in victims:
                 lesser = victim.priority < gang.priority
@@ -191,12 +201,12 @@ class Cycle:
 
     def _may_reserve(self, gang: Gang) -> bool:
         """One gang waits in this way for each set of nodes: more would only idle them."""
-        usable = self._ledger.eligible(gang)
-        held = (claim for each in self._reservations if each.seconds for claim in each.claims)
-        return not any(claim.node in usable for claim in held)
+        usable = self.ledger.eligible(gang)
+        held = (booking for each in self._reservations if each.seconds for booking in each.bookings)
+        return not any(booking.node in usable for booking in held)
 
     def _reserve_as_gangs_end(self, gang: Gang) -> bool:
-        ledger = self._ledger
+        ledger = self.ledger
         ends = {other: reclaim.seconds_left(ledger, other) for other in self._running}
         by_end = sorted(ends, key=lambda other: (ends[other], other.released_at, other.name))
         with ledger.without(self._leaving):
@@ -205,23 +215,23 @@ class Cycle:
             self._reserve(gang, ending, max(ends[ending[-1]], 1))
         return bool(ending)
 
-    def _reserve(self, gang: Gang, ending: Sequence[Gang], seconds: float) -> None:
-        gone = [*self._leaving, *(claim for other in ending for claim in other.claims)]
-        with self._ledger.without(gone):
-            placement = place(self._ledger, replace(gang, size=gang.min_size))
+    def _reserve(self, gang: Gang, ending: Sequence[RunningGang], seconds: float) -> None:
+        gone = [*self._leaving, *(booking for other in ending for booking in other.bookings)]
+        with self.ledger.without(gone):
+            placement = place(self.ledger, replace(gang, size=gang.min_size))
         if placement:
-            self._reservations.append(_Reservation(placement.claims(gang), seconds))
-            self._ledger.book(placement.claims(gang))
+            self._reservations.append(_Reservation(placement.bookings(gang), seconds))
+            self.ledger.book(placement.bookings(gang))
             self._room.clear()
 
-    def _evict(self, gang: Gang, reason: str, message: str) -> Evict:
+    def _evict(self, gang: RunningGang, reason: str, message: str) -> Evict:
         self._running.remove(gang)
-        self._leaving.extend(gang.claims)
+        self._leaving.extend(gang.bookings)
         return Evict(gang, reason, message)
 
     def _move(self, blocked: Sequence[Gang]) -> Iterator[Evict]:
         # A gang that is behind a waiting one would lose its room altogether.
         first = min((standing(gang, self._policy) for gang in blocked), default=(math.inf, 0))
         ahead = (gang for gang in self._running if standing(gang, self._policy) < first)
-        if found := moves.find(self._ledger, ahead, self._policy, self._now):
+        if found := moves.find(self.ledger, ahead, self._policy, self._now):
             yield self._evict(found[0], MOVED, found[1])

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Hashable, Iterable
 
-from paceline_scheduler.model.records import Gang
+from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.search import place
@@ -18,37 +18,37 @@ _TRIES = 4
 
 
 def find(
-    ledger: Ledger, running: Iterable[Gang], policy: Policy, now: float
-) -> tuple[Gang, str] | None:
+    ledger: Ledger, running: Iterable[RunningGang], policy: Policy, now: float
+) -> tuple[RunningGang, str] | None:
     """The gang, and what it gains in words."""
     settled = now - _SETTLE_RESTARTS * policy.restart_seconds
     best_free: dict[Hashable, list[Host]] = {}
-    hopeful: dict[Gang, float] = {}
+    hopeful: dict[RunningGang, float] = {}
     for gang in running:
-        if not gang.resumable or gang.protected or (gang.released_at or 0) > settled:
+        if not gang.resumable or gang.protected or gang.released_at > settled:
             continue
         if (shape := gang.shape) not in best_free:
             best_free[shape] = _best_free(ledger, gang)
         if best_free[shape] and (present := predict(ledger, gang)):
             model = CostModel(gang, ledger.survey)
             at_best = 1 / (gang.size * max(map(model.rate, best_free[shape])))
-            if len(gang.claims) < gang.size or _worth(
+            if len(gang.bookings) < gang.size or _worth(
                 gang, policy, present.step, min(at_best, present.compute)
             ):
                 hopeful[gang] = present.step
     tried = random.Random(now).sample(list(hopeful), min(_TRIES, len(hopeful)))
     for gang in sorted(tried, key=lambda gang: rank(gang, policy)):
-        with ledger.without(gang.claims):
+        with ledger.without(gang.bookings):
             better = place(ledger, gang)
         if better and _worth(gang, policy, hopeful[gang], better.prediction.step):
             return gang, (
                 f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
-                f" not {len(gang.claims)} at {hopeful[gang]:.3g} s"
+                f" not {len(gang.bookings)} at {hopeful[gang]:.3g} s"
             )
     return None
 
 
-def _best_free(ledger: Ledger, gang: Gang) -> list[Host]:
+def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
     """For each device model, the node with room on which a worker would get the most of one."""
     model, best = CostModel(gang, ledger.survey), dict[str, Host]()
     for host in ledger.eligible(gang).values():
@@ -58,7 +58,7 @@ def _best_free(ledger: Ledger, gang: Gang) -> list[Host]:
     return list(best.values())
 
 
-def _worth(gang: Gang, policy: Policy, present: float, better: float) -> bool:
+def _worth(gang: RunningGang, policy: Policy, present: float, better: float) -> bool:
     saved = (gang.steps_left or 0) * (present - better)
     cost = _WORTH_RESTARTS * policy.restart_seconds + gang.unsaved_seconds
     return present >= _GAIN * better and saved >= cost

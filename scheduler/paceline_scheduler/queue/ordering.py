@@ -7,18 +7,22 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby
 
-from paceline_scheduler.model.records import Claim, Gang
+from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.model.workload import CPU
 from paceline_scheduler.placement.ledger import Ledger
 
 
 class Order(StrEnum):
+    """How gangs of one priority and namespace are ordered."""
+
     SHORTEST = "shortest"
     FIFO = "fifo"
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The queue's settings."""
+
     order: Order = Order.SHORTEST
     ageing: float = 0.05
     """Each second in the system counts as this many less to run, so that nobody starves."""
@@ -60,17 +64,17 @@ def standing(gang: Gang, policy: Policy) -> tuple[float, float]:
     return -gang.priority, rank(gang, policy)
 
 
-class Shares:
+class FairShares:
     """Each namespace's largest part of the cluster's cores, memory or GPUs of any one kind."""
 
-    def __init__(self, ledger: Ledger, running: Iterable[Gang]) -> None:
+    def __init__(self, ledger: Ledger, running: Iterable[RunningGang]) -> None:
         self._ledger = ledger
         self._running = running
         self._totals: dict[str, int] = {}
         self._used: Counter[tuple[str, str]] = Counter()
 
-    def add(self, namespace: str, claims: Iterable[Claim]) -> None:
-        for _, footprint in claims:
+    def add(self, namespace: str, bookings: Iterable[Booking]) -> None:
+        for _, footprint in bookings:
             for name, amount in footprint.requests.items():
                 self._used[namespace, name] += amount
 
@@ -80,15 +84,17 @@ class Shares:
             shared = {"cpu", "memory"}.union(*(host.profile.gpus for host in hosts))
             self._totals = {r: sum(h.node.allocatable.get(r, 0) for h in hosts) for r in shared}
             for gang in self._running:
-                self.add(gang.namespace, gang.claims)
+                self.add(gang.namespace, gang.bookings)
         return max(self._used[namespace, r] / (total or 1) for r, total in self._totals.items())
 
 
-def in_order(waiting: Iterable[Gang], shares: Shares, policy: Policy) -> Iterator[Gang]:
+def in_order(
+    waiting: Iterable[WaitingGang], shares: FairShares, policy: Policy
+) -> Iterator[WaitingGang]:
     """Lazy: what the caller adds to `shares` between two gangs decides who is next."""
     ranked = sorted(waiting, key=lambda gang: (standing(gang, policy), gang.name))
     for _, peers in groupby(ranked, key=lambda gang: gang.priority):
-        queues: dict[str, list[tuple[int, Gang]]] = {}
+        queues: dict[str, list[tuple[int, WaitingGang]]] = {}
         for position, gang in reversed(list(enumerate(peers))):
             queues.setdefault(gang.namespace, []).append((position, gang))
         fair = len(queues) > 1

@@ -1,0 +1,22 @@
+"""All that one cycle may know."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline_scheduler.model.records import Booking, Node, RunningGang, WaitingGang
+from paceline_scheduler.placement.profiles import Survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """The cluster at one moment. Deciding changes nothing in it."""
+
+    now: float
+    nodes: Sequence[Node]
+    survey: Survey
+    bookings: Sequence[Booking]
+    """Of every pod that is bound or planned, in a gang or not."""
+    terminating: Sequence[Booking] = ()
+    """Those of the bookings whose pods are being deleted."""
+    waiting: Sequence[WaitingGang] = ()
+    running: Sequence[RunningGang] = ()
