@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from paceline_scheduler.planner import Options, Planner
 CONFIG_MAP = "paceline-workloads"
 _log = logging.getLogger(__name__)
 _SAVE_SECONDS = 5
+# During a cycle the event loop waits this long for the interpreter after each system call.
+_SWITCH_SECONDS = 0.0005
 _FIRST_MEASUREMENTS_SECONDS = 5
 
 
@@ -37,6 +40,7 @@ class Settings:
 
 
 async def serve(settings: Settings) -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
     async with connect("paceline-scheduler") as kube, aiohttp.ClientSession() as session:
         measurements = Measurements()
         metrics.PROMETHEUS_UP.set_function(lambda: measurements.up)
@@ -82,7 +86,7 @@ async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:
             await asyncio.sleep(_SAVE_SECONDS)
             if learned.dirty:
                 try:
-                    await _store(kube, settings.namespace, learned.dump())
+                    await _store(kube, settings.namespace, await asyncio.to_thread(learned.dump))
                 except ApiError as error:
                     _log.warning("cannot store what was learned: %s", error)
                     learned.dirty = True

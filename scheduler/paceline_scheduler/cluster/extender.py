@@ -1,6 +1,4 @@
-"""Answers kube-scheduler's `filter` and `prioritize`, from memory and without waiting."""
-
-import time
+"""Answers kube-scheduler's `filter` and `prioritize`, from memory, and never waits for a cycle."""
 
 import orjson
 from aiohttp import web
@@ -11,13 +9,10 @@ from paceline_scheduler.cluster import metrics, objects
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.placement.cost import CostModel
-from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.search import place
 
 _MAX_SCORE = 10
 _MAX_REQUEST_BYTES = 16 << 20
-# Scores need not be exact, and a ledger of a large cluster is slow to make.
-_LEDGER_SECONDS = 1.0
 
 
 class Extender:
@@ -25,20 +20,19 @@ class Extender:
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._recent: tuple[float, Ledger] | None = None
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
         app.add_routes([web.post("/{verb:filter|prioritize}", self._answer)])
         return app
 
-    def filter(self, pod: Json, offered: list[str]) -> Json:
+    async def filter(self, pod: Json, offered: list[str]) -> Json:
         if not objects.is_member(pod):
-            promised = self._promised(pod, offered)
+            promised = await self._promised(pod, offered)
             kept = [name for name in offered if name not in promised]
             return {"NodeNames": kept, "FailedNodes": dict.fromkeys(promised, "promised to a gang")}
         planned = pod["metadata"].get("annotations", {}).get(contract.PLANNED_NODE)
-        chosen = planned if planned in offered else planned and self._swap(pod, offered)
+        chosen = planned if planned in offered else planned and await self._swap(pod, offered)
         if chosen:
             return {"NodeNames": [chosen]}
         why = (
@@ -46,10 +40,8 @@ class Extender:
         )
         return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(offered, why)}
 
-    def prioritize(self, pod: Json, offered: list[str]) -> list[Json]:
-        if self._recent is None or time.monotonic() > self._recent[0]:
-            self._recent = time.monotonic() + _LEDGER_SECONDS, self._state.ledger()
-        ledger = self._recent[1]
+    async def prioritize(self, pod: Json, offered: list[str]) -> list[Json]:
+        ledger = await self._state.ledger(offered)
         model = CostModel(_alone(pod), ledger.survey)
         rates = {name: model.rate(ledger.hosts[name]) for name in offered if name in ledger.hosts}
         best = max(rates.values(), default=1)
@@ -66,24 +58,28 @@ class Extender:
                 text="expected Pod and NodeNames; set nodeCacheCapable"
             ) from None
         verb = self.filter if request.match_info["verb"] == "filter" else self.prioritize
-        return web.Response(body=orjson.dumps(verb(pod, offered)), content_type="application/json")
+        answer = await verb(pod, offered)
+        return web.Response(body=orjson.dumps(answer), content_type="application/json")
 
-    def _promised(self, pod: Json, offered: list[str]) -> set[str]:
+    async def _promised(self, pod: Json, offered: list[str]) -> set[str]:
         """Nodes whose room is planned for pods that kube-scheduler has not bound yet."""
         state = self._state
-        bookings = (state.booking_of(state.pods.records[uid]) for uid in state.pending)
+        bookings = map(state.bookings.get, state.pending)
         if not (nodes := {booking.node for booking in bookings if booking}.intersection(offered)):
             return nodes
-        hosts, footprint = state.ledger().hosts, objects.read_footprint(pod, worker=False)
+        hosts, footprint = (
+            (await state.ledger(nodes)).hosts,
+            objects.read_footprint(pod, worker=False),
+        )
         return {name for name in nodes if name in hosts and not hosts[name].slots(footprint)}
 
-    def _swap(self, body: Json, offered: list[str]) -> str | None:
+    async def _swap(self, body: Json, offered: list[str]) -> str | None:
         """kube-scheduler knows of something that the planner does not. Take its best offer."""
         state, pod = self._state, objects.read_pod(body)
         if pod is None or pod.member is None or pod.member.planned is None:
             return None
-        ledger, known = state.ledger(), state.pods.records.get(pod.uid)
-        if known and (booking := state.booking_of(known)):
+        ledger = await state.ledger([*offered, pod.member.planned])
+        if booking := state.bookings.get(pod.uid):
             ledger.release([booking])
         # The planned node stands for the gang's GPU model.
         gang = _alone(body).running(
@@ -93,9 +89,8 @@ class Extender:
         placement = place(ledger, gang, [usable[name] for name in offered if name in usable])
         if placement is None:
             return None
-        if known:
-            plan = PodPlan(placement.nodes[0], pod.member.world_size, pod.member.planned_at)
-            state.assumed[pod.uid] = plan
+        plan = PodPlan(placement.nodes[0], pod.member.world_size, pod.member.planned_at)
+        state.assume(pod.uid, plan)
         metrics.SWAPS.inc()
         return placement.nodes[0]
 

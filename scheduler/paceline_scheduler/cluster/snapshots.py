@@ -1,10 +1,11 @@
 """The one place where a cycle's snapshot is built: from pods, past runs and recent evictions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from paceline_scheduler.cluster import backoff, gangs, runs
-from paceline_scheduler.cluster.gangs import PodGroup
+from paceline_scheduler.cluster.gangs import GangPod, PodGroup
 from paceline_scheduler.cluster.objects import DisruptionBudget
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.learning.store import WorkloadStore
@@ -17,6 +18,14 @@ from paceline_scheduler.queue.snapshot import Snapshot
 _EVICTION_SECONDS = 30
 
 
+class _Formed(NamedTuple):
+    """A group, and what it was formed from."""
+
+    pods: Sequence[GangPod]
+    budgets: Sequence[DisruptionBudget]
+    group: PodGroup
+
+
 class SnapshotBuilder:
     """Keeps what must outlast a cycle, and the API server does not hold."""
 
@@ -24,6 +33,7 @@ class SnapshotBuilder:
         self._store = store
         self._backoff = backoff.BindBackoff(bind_seconds)
         self._evicted: dict[str, float] = {}
+        self._formed: dict[str, _Formed] = {}
 
     def build(
         self, view: ClusterView, now: float, *, learn_live: bool
@@ -60,13 +70,17 @@ class SnapshotBuilder:
             self._backoff.add(group, now)
 
     def _groups(self, view: ClusterView) -> dict[str, PodGroup]:
+        """Only the gangs that changed are formed anew."""
         budgets: dict[str, list[DisruptionBudget]] = {}
         for budget in view.budgets:
             budgets.setdefault(budget.namespace, []).append(budget)
-        return {
-            name: gangs.form(pods, budgets.get(pods[0].pod.namespace, ()))
-            for name, pods in view.gangs.items()
-        }
+        before, self._formed = self._formed, {}
+        for name, pods in view.gangs.items():
+            formed, own = before.get(name), budgets.get(pods[0].pod.namespace, ())
+            if formed is None or formed.pods is not pods or formed.budgets != own:
+                formed = _Formed(pods, own, gangs.form(pods, own))
+            self._formed[name] = formed
+        return {name: formed.group for name, formed in self._formed.items()}
 
     def _learn(
         self, view: ClusterView, groups: Mapping[str, PodGroup], now: float, learn_live: bool

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -37,6 +37,7 @@ class ClusterView:
     bookings: Sequence[Booking]
     terminating: Sequence[Booking]
     gangs: Mapping[str, Sequence[GangPod]]
+    """For a gang that has not changed, the very object that the last view had."""
     ended: Mapping[str, Sequence[GangPod]]
     """Gangs as they were when a worker left a summary. Each is in one view only."""
     budgets: Sequence[objects.DisruptionBudget]
@@ -68,14 +69,21 @@ class ClusterState:
             fieldSelector=f"metadata.name={device_profiles.CONFIG_MAP}",
         )
         """Not among `mirrors`: without it the scheduler is still ready, and goes by the table."""
-        self.assumed: dict[str, PodPlan] = {}
-        """By pod UID, until the pod is bound or gone."""
         self.ended: dict[str, list[GangPod]] = {}
         """Gangs as they were when a worker left a summary, until it is learned from."""
         self.pending: set[str] = set()
         """UIDs of gangs' pods that have no node yet."""
-        self._members: dict[str, dict[str, Pod]] = {}
-        self._survey: Survey | None = None
+        self.bookings: dict[str, Booking] = {}
+        """By UID, for each pod that is bound or planned."""
+        self._terminating: dict[str, Booking] = {}
+        self._assumed: dict[str, PodPlan] = {}
+        """By UID, until the pod is bound or gone."""
+        self._members: dict[str, dict[str, GangPod]] = {}
+        self._gangs: dict[str, tuple[GangPod, ...]] = {}
+        self._changed_gangs: set[str] = set()
+        self._surveyed: tuple[Sequence[Node], Survey] = (), Survey({})
+        self._survey_is_old = True
+        self._surveying = asyncio.Lock()
         # A worker's load stays in the measurements for a scrape or two after it has ended.
         self._echo_seconds = 3 * poll_seconds
         self._echoes: list[tuple[float, str, int]] = []
@@ -88,55 +96,62 @@ class ClusterState:
     def loaded(self) -> bool:
         return all(mirror.loaded.is_set() for mirror in self.mirrors)
 
+    @property
+    def anyone_waits(self) -> bool:
+        return any(uid not in self.bookings for uid in self.pending)
+
     def measurements_changed(self) -> None:
-        self._survey = None
+        self._survey_is_old = True
         self.changed.set()
 
-    def ledger(self) -> Ledger:
-        """With every bound or planned pod booked."""
-        return Ledger(self.nodes.records.values(), self._surveyed(), self._bookings())
+    def assume(self, uid: str, plan: PodPlan | None) -> None:
+        """Take the pod to have this plan, whatever the watch shows. None takes that back."""
+        if (pod := self.pods.records.get(uid)) and not pod.node:
+            self._assumed.pop(uid, None)
+            if plan:
+                self._assumed[uid] = plan
+            self._pod_changed(pod, pod)
 
-    def view(self) -> ClusterView:
-        going = (pod for pod in self.pods.records.values() if pod.terminating)
+    async def ledger(self, names: Collection[str]) -> Ledger:
+        """Of just these nodes, with every bound or planned pod booked."""
+        nodes, surveyed = await self._survey()
+        wanted = set(names)
+        bookings = (each for each in self.bookings.values() if each.node in wanted)
+        return Ledger((node for node in nodes if node.name in wanted), surveyed, bookings)
+
+    async def view(self) -> ClusterView:
+        nodes, surveyed = await self._survey()
+        while self._changed_gangs:
+            name = self._changed_gangs.pop()
+            self._gangs[name] = tuple(self._members[name].values())
         ended, self.ended = self.ended, {}
         return ClusterView(
-            nodes=list(self.nodes.records.values()),
-            survey=self._surveyed(),
-            bookings=self._bookings(),
-            terminating=list(filter(None, map(self.booking_of, going))),
-            gangs={name: self.workers_of(name) for name in self._members},
+            nodes=nodes,
+            survey=surveyed,
+            bookings=list(self.bookings.values()),
+            terminating=list(self._terminating.values()),
+            gangs=dict(self._gangs),
             ended=ended,
             budgets=list(self.budgets.records.values()),
             live=LiveReports(self.measurements.reports, self.measurements.speeds),
         )
 
-    def _bookings(self) -> list[Booking]:
-        return list(filter(None, map(self.booking_of, self.pods.records.values())))
+    async def _survey(self) -> tuple[Sequence[Node], Survey]:
+        """The nodes and their profiles. That is slow in a large cluster, so a thread does it."""
+        async with self._surveying:
+            if self._survey_is_old:
+                self._survey_is_old = False
+                nodes = list(self.nodes.records.values())
+                names, known = {node.name for node in nodes}, self.measurements.nodes
+                self.measurements.nodes = measured = {n: known[n] for n in known if n in names}
+                profiled = list(chain.from_iterable(self.device_profiles.records.values()))
+                taken = await asyncio.to_thread(survey, nodes, measured, self._threads(), profiled)
+                self._surveyed = nodes, taken
+        return self._surveyed
 
-    def _surveyed(self) -> Survey:
-        if self._survey is None:
-            self._survey = self._take_survey()
-        return self._survey
-
-    def workers_of(self, gang: str) -> list[GangPod]:
-        workers = []
-        for pod in self._members.get(gang, {}).values():
-            if member := pod.member:
-                if plan := self.assumed.get(pod.uid):
-                    member = replace(
-                        member, planned=plan.node, planned_at=plan.at, world_size=plan.world_size
-                    )
-                workers.append(GangPod(pod, member))
-        return workers
-
-    def booking_of(self, pod: Pod) -> Booking | None:
-        node = pod.node
-        if node is None and pod.member and not pod.terminating:
-            node = plan.node if (plan := self.assumed.get(pod.uid)) else pod.member.planned
-        return Booking(node, pod.footprint) if node and not pod.ended else None
-
-    def _take_survey(self) -> Survey:
-        now, nodes = time.monotonic(), self.nodes.records.values()
+    def _threads(self) -> Counter[str]:
+        """By node, those of the workers that the last measurements may show."""
+        now = time.monotonic()
         self._echoes = [echo for echo in self._echoes if echo[0] > now]
         own: Counter[str] = Counter()
         for _, node, threads in self._echoes:
@@ -144,37 +159,58 @@ class ClusterState:
         for pod in self.pods.records.values():
             if pod.member and pod.node and not pod.ended:
                 own[pod.node] += pod.footprint.threads
-        names, known = {node.name for node in nodes}, self.measurements.nodes
-        self.measurements.nodes = {name: each for name, each in known.items() if name in names}
-        profiled = chain.from_iterable(self.device_profiles.records.values())
-        return survey(nodes, self.measurements.nodes, own, profiled)
+        return own
 
     def _resurvey(self, old: object, new: object) -> None:
         self.measurements_changed()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         self.changed.set()
-        if old and old.member:
-            name = _gang_name(old)
-            self._members[name].pop(old.uid)
-            self.pending.discard(old.uid)
-            if not self._members[name]:
-                del self._members[name]
+        if old:
+            self._remove(old)
             if new is None or new.node:
-                self.assumed.pop(old.uid, None)
-            if old.node and not old.ended and (new is None or new.ended):
+                self._assumed.pop(old.uid, None)
+            if old.member and old.node and not old.ended and (new is None or new.ended):
                 until = time.monotonic() + self._echo_seconds
                 self._echoes.append((until, old.node, old.footprint.threads))
-        if new and new.member:
-            name = _gang_name(new)
-            self._members.setdefault(name, {})[new.uid] = new
-            if not new.node and not new.ended:
-                self.pending.add(new.uid)
-            if new.member.summary and old and old.member and not old.member.summary:
+        if new:
+            self._add(new)
+            if new.member and new.member.summary and old and old.member and not old.member.summary:
                 # Pods of the gang that are gone by now were there for an earlier summary.
+                name = _gang_name(new)
                 earlier = {worker.pod.uid: worker for worker in self.ended.get(name, ())}
-                now = {worker.pod.uid: worker for worker in self.workers_of(name)}
-                self.ended[name] = list((earlier | now).values())
+                self.ended[name] = list((earlier | self._members[name]).values())
+
+    def _add(self, pod: Pod) -> None:
+        node = pod.node
+        if member := pod.member:
+            if plan := self._assumed.get(pod.uid):
+                member = replace(
+                    member, planned=plan.node, planned_at=plan.at, world_size=plan.world_size
+                )
+            name, worker = _gang_name(pod), GangPod(pod, member)
+            self._members.setdefault(name, {})[pod.uid] = worker
+            self._changed_gangs.add(name)
+            node = worker.node
+            if not pod.node and not pod.ended:
+                self.pending.add(pod.uid)
+        if node and not pod.ended:
+            self.bookings[pod.uid] = Booking(node, pod.footprint)
+            if pod.terminating:
+                self._terminating[pod.uid] = self.bookings[pod.uid]
+
+    def _remove(self, pod: Pod) -> None:
+        self.bookings.pop(pod.uid, None)
+        self._terminating.pop(pod.uid, None)
+        self.pending.discard(pod.uid)
+        if pod.member:
+            name = _gang_name(pod)
+            del self._members[name][pod.uid]
+            self._changed_gangs.add(name)
+            if not self._members[name]:
+                del self._members[name]
+                self._gangs.pop(name, None)
+                self._changed_gangs.remove(name)
 
 
 def _gang_name(pod: Pod) -> str:

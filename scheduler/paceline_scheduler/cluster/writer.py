@@ -10,6 +10,7 @@ from paceline_core.kube import STRATEGIC, ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_core.times import format_time
 from paceline_scheduler.cluster.gangs import GangPod
+from paceline_scheduler.cluster.notices import Notice
 from paceline_scheduler.cluster.objects import KEEP, Pod
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model import rules
@@ -44,15 +45,16 @@ class Writer:
             annotations[contract.NARROWED] = "true"
             spec["affinity"] = {"nodeAffinity": rules.narrowed_to([plan.node, *spares])}
         if worker.pod.uid in self._state.pods.records:
-            self._state.assumed[worker.pod.uid] = plan
+            self._state.assume(worker.pod.uid, plan)
             self._spawn(worker.pod, self._release(worker.pod, annotations, spec))
 
-    def say(self, worker: GangPod, message: str) -> None:
-        self._spawn(worker.pod, self._patch(worker.pod, {contract.WAITING: message}))
-
-    def show_unschedulable(self, worker: GangPod) -> None:
-        """Lift the gate with no plan. The extender then refuses the pod, which autoscalers see."""
-        self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))
+    def notify(self, notice: Notice) -> None:
+        pod, member = notice.first
+        if notice.message != member.waiting:
+            self._spawn(pod, self._patch(pod, {contract.WAITING: notice.message}))
+        # With no gate and no plan, the extender refuses a pod, and autoscalers see that.
+        for worker in notice.ungate:
+            self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))
 
     def evict(self, worker: GangPod, message: str) -> None:
         self._spawn(worker.pod, self._evict(worker.pod, message))
@@ -62,12 +64,8 @@ class Writer:
             await self._patch(pod, annotations, spec)
         except ApiError:
             # The write may have landed all the same. Give the watch time to show it.
-            asyncio.get_running_loop().call_later(2, self._forget, pod.uid)
+            asyncio.get_running_loop().call_later(2, self._state.assume, pod.uid, None)
             raise
-
-    def _forget(self, uid: str) -> None:
-        self._state.assumed.pop(uid, None)
-        self._state.changed.set()
 
     async def _evict(self, pod: Pod, message: str) -> None:
         await self._patch(pod, {contract.EVICTED: message})

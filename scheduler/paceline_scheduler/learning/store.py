@@ -5,6 +5,7 @@ It is kept by namespace, and bounded for each, so that no one can spoil or crowd
 
 import logging
 import math
+import threading
 from dataclasses import replace
 from typing import Annotated
 
@@ -48,6 +49,8 @@ class WorkloadStore:
         self._entries: dict[str, dict[str, _Entry]] = {}
         self._saved: dict[tuple[str, str], _Entry] = {}
         self.dirty = False
+        # A cycle learns in its thread while the store may be being saved.
+        self._lock = threading.Lock()
 
     def recall(self, namespace: str, name: str, hints: Workload, now: float) -> Workload:
         entry = self._entries.get(namespace, {}).get(name)
@@ -69,6 +72,10 @@ class WorkloadStore:
         )
 
     def remember(self, namespace: str, name: str, workload: Workload, now: float) -> None:
+        with self._lock:
+            self._remember(namespace, name, workload, now)
+
+    def _remember(self, namespace: str, name: str, workload: Workload, now: float) -> None:
         entries = self._entries.setdefault(namespace, {})
         old = entries.pop(name, _Entry(used=0))
         recent = {m: at for m, at in old.too_small.items() if now < at + _TOO_SMALL_SECONDS}
@@ -88,6 +95,10 @@ class WorkloadStore:
 
     def dump(self) -> str:
         """Over the limit, the namespace that takes the most forgets its oldest."""
+        with self._lock:
+            return self._dump()
+
+    def _dump(self) -> str:
         self.dirty = False
         while True:
             stored = {

@@ -103,11 +103,9 @@ class Gang:
         return demand.rules, gpus, demand.devices, self.workload.too_small, self.needs_equal_gpus
 
     @property
-    def shape(self) -> Hashable:
-        """Equal for gangs of which the same number of workers would fit."""
-        footprint = self.demand.footprint
-        own = self.name if footprint.anti_affinity else None
-        return self.eligibility, tuple(footprint.requests.items()), self.mixes, self.namespace, own
+    def needs(self) -> Hashable:
+        """Equal for gangs of which as many workers would fit, if no pod had anti-affinity."""
+        return self.eligibility, tuple(self.demand.footprint.requests.items()), self.mixes
 
     def waiting(self) -> "WaitingGang":
         return WaitingGang(**self._common())

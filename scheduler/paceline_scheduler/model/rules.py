@@ -43,7 +43,10 @@ Selector = tuple[Requirement, ...]
 
 
 def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
-    return all(requirement.holds(labels) for requirement in selector)
+    for requirement in selector:  # noqa: SIM110 (twice as fast as `all`, and it runs for each node)
+        if not requirement.holds(labels):
+            return False
+    return True
 
 
 def read_selector(selector: Json, expressions: str = "matchExpressions") -> Selector:

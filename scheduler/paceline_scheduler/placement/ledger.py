@@ -100,15 +100,20 @@ class Ledger:
             for node in sorted(nodes, key=lambda node: node.name)
         }
         self._eligible: dict[Hashable, dict[str, Host]] = {}
+        self._suited: dict[Hashable, list[str]] = {}
+        """The names of the eligible nodes, which copies share."""
+        self._vacant: dict[str, list[Host]] = {}
         self.book(bookings)
 
     def book(self, bookings: Iterable[Booking]) -> None:
+        self._vacant.clear()
         for name, footprint in bookings:
             if host := self.hosts.get(name):
                 host.tenants.append(footprint)
                 self._count(host, footprint, 1)
 
     def release(self, bookings: Iterable[Booking]) -> None:
+        self._vacant.clear()
         for name, footprint in bookings:
             if host := self.hosts.get(name):
                 host.tenants.remove(footprint)
@@ -127,9 +132,32 @@ class Ledger:
     def eligible(self, gang: Gang) -> dict[str, Host]:
         key = gang.eligibility
         if key not in self._eligible:
-            hosts = self.hosts.items()
-            self._eligible[key] = {name: host for name, host in hosts if not host.objection(gang)}
+            if key not in self._suited:
+                self._suited[key] = [
+                    n for n, host in self.hosts.items() if not host.objection(gang)
+                ]
+            self._eligible[key] = {name: self.hosts[name] for name in self._suited[key]}
         return self._eligible[key]
+
+    def vacant(self, gang: Gang) -> list[Host]:
+        """The eligible nodes that may have room. In a full cluster, few have a GPU free."""
+        eligible, resource = self.eligible(gang), gang.demand.gpu_resource
+        if not gang.demand.gpus:
+            return list(eligible.values())
+        if resource not in self._vacant:
+            self._vacant[resource] = [h for h in self.hosts.values() if h.free.get(resource, 0) > 0]
+        return [host for host in self._vacant[resource] if host.node.name in eligible]
+
+    def could_hold(self, gang: Gang) -> bool:
+        """Whether the gang's least size fits. It stops counting as soon as it knows."""
+        counts: Counter[str] = Counter()
+        for host in self.eligible(gang).values():
+            if slots := host.slots(gang.demand.footprint):
+                pool = "" if gang.mixes else host.model_for(gang)
+                counts[pool] += slots
+                if counts[pool] >= gang.min_size:
+                    return True
+        return False
 
     def like(self, gang: RunningGang) -> dict[str, Host]:
         """The nodes that could take more workers of a gang that already has some."""
@@ -145,6 +173,7 @@ class Ledger:
             name: Host(h.node, h.profile, dict(h.free), list(h.tenants), h.threads, h.repelling)
             for name, h in self.hosts.items()
         }
+        other._suited = self._suited
         return other
 
     @staticmethod
@@ -165,7 +194,7 @@ class Room:
         self._gang, self._hosts = gang, ledger.eligible(gang)
         self._slots: dict[str, int] = {}
         self._by_model: Counter[str] = Counter()
-        self.recount(self._hosts)
+        self.recount(host.node.name for host in ledger.vacant(gang))
 
     @property
     def workers(self) -> int:

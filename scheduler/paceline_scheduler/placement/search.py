@@ -68,7 +68,7 @@ def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Pl
     GPUs with memory errors are used only if the gang cannot start without them.
     """
     model = CostModel(gang, ledger.survey)
-    offers = _offers(model, ledger.eligible(gang).values() if among is None else among)
+    offers = _offers(model, ledger.vacant(gang) if among is None else among)
     if gang.demand.gpus:
         sound = [offer for offer in offers if not offer.host.gpu_for(gang).memory_errors]
         if len(sound) < len(offers) and (placement := _best(model, sound)):

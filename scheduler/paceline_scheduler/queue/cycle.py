@@ -1,7 +1,7 @@
 """One pass over the queue: records in, decisions out, the clock passed in.
 
 A cycle books each start in a ledger of its own, so no node is overbooked and no gang starts in
-part.
+part. Room is counted once for each shape of gang, so a gang that cannot start costs a look-up.
 """
 
 import math
@@ -14,6 +14,7 @@ from paceline_scheduler.placement.ledger import Ledger, Room
 from paceline_scheduler.placement.search import Placement, place
 from paceline_scheduler.queue import moves, reclaim
 from paceline_scheduler.queue.ordering import FairShares, Policy, in_order, remaining, standing
+from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
 
 PREEMPTED, YIELDED, MOVED, INCOMPLETE = "Preempted", "Yielded", "Moved", "Incomplete"
@@ -21,6 +22,8 @@ PREEMPTED, YIELDED, MOVED, INCOMPLETE = "Preempted", "Yielded", "Moved", "Incomp
 _HEAD = 8
 # Lengths are predictions: a backfilled gang must look as if it ends well in time.
 _BACKFILL_MARGIN = 1.2
+# A start looks at every node. After this many looks the snapshot is old, and a new cycle goes on.
+_NODES_A_CYCLE = 500_000
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,27 @@ class Cycle:
             *(booking for gang in snapshot.running if gang.leaving for booking in gang.bookings),
         ]
         self._reservations: list[_Reservation] = []
+        self._shapes = Shapes(snapshot.bookings)
         self._room: dict[Hashable, int] = {}
+        """By shape, the most workers that may fit. Room only shrinks during a cycle."""
         self._nowhere: dict[tuple[Hashable, int], bool] = {}
 
     def decide(self, *, move: bool = True) -> list[Decision]:
-        return list(self._decisions(move))
+        decisions = list(self._decisions(move))
+        self.ledger.release(booking for each in self._reservations for booking in each.bookings)
+        self._reservations.clear()
+        return decisions
+
+    def shape(self, gang: Gang) -> Hashable:
+        """Equal for gangs of which the same number of workers fit."""
+        return self._shapes.of(gang)
 
     def _decisions(self, move: bool) -> Iterator[Decision]:
         for running in list(self._running):
             yield from self._repair(running)
         shares = FairShares(self.ledger, list(self._running))
         blocked: list[Gang] = []
-        leaving = len(self._leaving)
+        leaving, looks = len(self._leaving), 0
         for gang in in_order(self._waiting, shares, self._policy):
             if gang.workload.too_small and self._fits_nowhere(gang):
                 # Better to try again, and fail with a reason, than to wait for ever.
@@ -98,6 +110,8 @@ class Cycle:
             if placement := self._fit(gang):
                 shares.add(gang.namespace, self._start(gang, placement))
                 yield Start(gang, placement)
+                if (looks := looks + len(self.ledger.hosts)) >= _NODES_A_CYCLE:
+                    return
                 continue
             if self._fits_nowhere(gang):
                 yield Wait(gang, len(blocked), fits_nowhere=True)
@@ -106,14 +120,16 @@ class Cycle:
             blocked.append(gang)
         if move and len(self._leaving) == leaving:  # nobody was evicted just now
             yield from self._move(blocked)
-        self.ledger.release(booking for each in self._reservations for booking in each.bookings)
+
+    def _book(self, bookings: Sequence[Booking]) -> None:
+        self.ledger.book(bookings)
+        self._shapes.add(bookings)
 
     def _start(self, gang: Gang, placement: Placement) -> tuple[Booking, ...]:
         bookings = placement.bookings(gang)
-        self.ledger.book(bookings)
+        self._book(bookings)
         # Those behind it in this cycle may wait for it to end, but not evict it.
         self._running.append(replace(gang.running(bookings, self._now), protected=True))
-        self._room.clear()
         return bookings
 
     def _repair(self, gang: RunningGang) -> Iterator[Decision]:
@@ -121,7 +137,7 @@ class Cycle:
         if gang.unplanned:
             rest = replace(gang, size=gang.unplanned, min_size=gang.unplanned)
             if placement := place(self.ledger, rest, self.ledger.like(gang).values()):
-                self.ledger.book(placement.bookings(gang))
+                self._book(placement.bookings(gang))
                 whole = replace(
                     gang, bookings=gang.bookings + placement.bookings(gang), protected=True
                 )
@@ -135,11 +151,10 @@ class Cycle:
             yield self._evict(gang, INCOMPLETE, message)
 
     def _fit(self, gang: Gang) -> Placement | None:
-        shape = gang.shape
-        if self._room.get(shape, gang.min_size) >= gang.min_size:
+        if not self._room or self._room.get(self.shape(gang), math.inf) >= gang.min_size:
             if placement := place(self.ledger, gang):
                 return placement
-            self._room[shape] = Room(self.ledger, gang).workers
+            self._room[self.shape(gang)] = Room(self.ledger, gang).workers
         return self._backfill(gang)
 
     def _backfill(self, gang: Gang) -> Placement | None:
@@ -150,7 +165,7 @@ class Cycle:
         lendable = [r for r in self._reservations if left * _BACKFILL_MARGIN < r.seconds < math.inf]
         if not lendable:
             return None
-        key = (gang.shape, len(lendable), len(self._reservations))
+        key = (self.shape(gang), len(lendable), len(self._reservations))
         if self._room.get(key, gang.min_size) < gang.min_size:
             return None
         with self.ledger.without(booking for each in lendable for booking in each.bookings):
@@ -163,13 +178,13 @@ class Cycle:
         return placement if in_time else None
 
     def _fits_nowhere(self, gang: Gang) -> bool:
-        key = (gang.shape, gang.min_size)
+        key = (self.shape(gang), gang.min_size)
         if key not in self._nowhere:
-            self._nowhere[key] = not Room(self._emptied, gang).enough
+            self._nowhere[key] = not self.emptied.could_hold(gang)
         return self._nowhere[key]
 
     @cached_property
-    def _emptied(self) -> Ledger:
+    def emptied(self) -> Ledger:
         """The cluster without any gang."""
         held = [booking for gang in self._running for booking in gang.bookings]
         held += [booking for each in self._reservations for booking in each.bookings]
@@ -221,8 +236,7 @@ class Cycle:
             placement = place(self.ledger, replace(gang, size=gang.min_size))
         if placement:
             self._reservations.append(_Reservation(placement.bookings(gang), seconds))
-            self.ledger.book(placement.bookings(gang))
-            self._room.clear()
+            self._book(placement.bookings(gang))
 
     def _evict(self, gang: RunningGang, reason: str, message: str) -> Evict:
         self._running.remove(gang)

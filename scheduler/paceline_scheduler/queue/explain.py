@@ -1,13 +1,18 @@
 """Puts the scheduler's decisions into words that a person can act on."""
 
+import heapq
 from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.placement.ledger import Ledger, Room
 from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.queue.cycle import Wait
+from paceline_scheduler.queue.cycle import Cycle, Wait
 
 _NODES_NAMED = 6
+# Counts of nodes and places change with every job that ends, and each change is a write. So only
+# this many gangs are told them. The rest are told what stays true.
+_IN_DETAIL = 5
 
 
 def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
@@ -28,28 +33,61 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
 
 def shortage(ledger: Ledger, gang: Gang) -> str:
     footprint, causes = gang.demand.footprint, Counter[str]()
-    for host in ledger.hosts.values():
-        if cause := host.objection(gang):
-            causes[cause] += 1
+    usable = ledger.eligible(gang)
+    for name, host in ledger.hosts.items():
+        if name not in usable:
+            causes[host.objection(gang)] += 1
         else:
             slots = min(host.slots(footprint), gang.min_size)
             causes[f"with room for {slots}" if slots else host.shortage(footprint)] += 1
-    fit = Room(ledger, gang).workers
     nodes = ", ".join(f"{count} {cause}" for cause, count in causes.most_common(6)) or "none"
-    models = "" if gang.mixes or not gang.demand.gpus else " on one GPU model"
-    return f"{fit} of {gang.min_size} workers fit{models}. Nodes: {nodes}"
+    return f"{_fit(ledger, gang)}. Nodes: {nodes}"
 
 
-def waiting(wait: Wait, shortage: str) -> str:
-    if wait.fits_nowhere:
-        return f"{shortage}. It would not fit even if every other gang ended."
-    # Rounded far back, or each start would rewrite every waiting gang.
-    ahead = wait.ahead
-    place = str(ahead + 1) if ahead < 10 else f"beyond {10 ** (len(str(ahead)) - 1)}"
-    text = f"{shortage}. Place in the queue: {place}."
+def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
+    """The message for each gang that the cycle left waiting."""
+    hopeless = (wait.gang for wait in waits if wait.fits_nowhere)
+    newest = heapq.nlargest(_IN_DETAIL, hopeless, key=lambda gang: (gang.queued_at, gang.name))
+    outlines: dict[Hashable, str] = {}
+    messages = {}
+    for wait in waits:
+        gang = wait.gang
+        if not wait.fits_nowhere:
+            messages[wait] = _queued(cycle.ledger, wait)
+            continue
+        if gang in newest:
+            text = shortage(cycle.emptied, gang)
+        else:
+            key = cycle.shape(gang), gang.min_size
+            text = outlines[key] = outlines.get(key) or _outline(cycle.emptied, gang)
+        messages[wait] = f"{text}. It would not fit even if every other gang ended."
+    return messages
+
+
+def _queued(ledger: Ledger, wait: Wait) -> str:
+    if wait.ahead < _IN_DETAIL:
+        text = f"{shortage(ledger, wait.gang)}. Place in the queue: {wait.ahead + 1}."
+    else:
+        text = f"It waits for other gangs to end. Place in the queue: beyond {_IN_DETAIL}."
     if wait.clearing:
         return f"{text} Room is being cleared for it."
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
+
+
+def _outline(ledger: Ledger, gang: Gang) -> str:
+    """A shortage without counts, and without the nodes that are of no use to the gang."""
+    footprint = gang.demand.footprint
+    if not (usable := ledger.eligible(gang).values()):
+        return (
+            f"0 of {gang.min_size} workers fit. No node suits its tolerations, selectors and GPUs"
+        )
+    causes = sorted({host.shortage(footprint) for host in usable if not host.slots(footprint)})
+    return _fit(ledger, gang) + (f". Some nodes are {' or '.join(causes)}" if causes else "")
+
+
+def _fit(ledger: Ledger, gang: Gang) -> str:
+    models = "" if gang.mixes or not gang.demand.gpus else " on one GPU model"
+    return f"{Room(ledger, gang).workers} of {gang.min_size} workers fit{models}"
 
 
 def _advice(ledger: Ledger, gang: Gang, placement: Placement) -> str:

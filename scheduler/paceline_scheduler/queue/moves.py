@@ -3,7 +3,7 @@
 import random
 from collections.abc import Hashable, Iterable
 
-from paceline_scheduler.model.records import RunningGang
+from paceline_scheduler.model.records import Footprint, RunningGang
 from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.search import place
@@ -27,11 +27,11 @@ def find(
     for gang in running:
         if not gang.resumable or gang.protected or gang.released_at > settled:
             continue
-        if (shape := gang.shape) not in best_free:
-            best_free[shape] = _best_free(ledger, gang)
-        if best_free[shape] and (present := predict(ledger, gang)):
+        if (needs := gang.needs) not in best_free:
+            best_free[needs] = _best_free(ledger, gang)
+        if best_free[needs] and (present := predict(ledger, gang)):
             model = CostModel(gang, ledger.survey)
-            at_best = 1 / (gang.size * max(map(model.rate, best_free[shape])))
+            at_best = 1 / (gang.size * max(map(model.rate, best_free[needs])))
             if len(gang.bookings) < gang.size or _worth(
                 gang, policy, present.step, min(at_best, present.compute)
             ):
@@ -51,8 +51,10 @@ def find(
 def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
     """For each device model, the node with room on which a worker would get the most of one."""
     model, best = CostModel(gang, ledger.survey), dict[str, Host]()
-    for host in ledger.eligible(gang).values():
-        if host.slots(gang.demand.footprint):
+    # Without its labels and anti-affinity, so that the answer serves all gangs of equal needs.
+    requests = Footprint(gang.demand.footprint.requests)
+    for host in ledger.vacant(gang):
+        if host.slots(requests):
             name = host.model_for(gang)
             best[name] = max(best.get(name, host), host, key=model.devices)
     return list(best.values())
