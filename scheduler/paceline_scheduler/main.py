@@ -5,12 +5,14 @@ import logging
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 
 from paceline_core import service
 from paceline_core.kube import ApiError, Kube, connect, path
 from paceline_core.lease import Lease
+from paceline_core.mirror import Mirror
 from paceline_core.prometheus import Prometheus, Source
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.extender import Extender
@@ -22,7 +24,7 @@ from paceline_scheduler.planner import Options, Planner
 
 CONFIG_MAP = "paceline-workloads"
 _log = logging.getLogger(__name__)
-_SAVE_SECONDS = 5
+_SAVE_SECONDS, _RETRY_SECONDS = 5, 60
 # During a cycle the event loop waits this long for the interpreter after each system call.
 _SWITCH_SECONDS = 0.0005
 _FIRST_MEASUREMENTS_SECONDS = 5
@@ -56,14 +58,7 @@ async def serve(settings: Settings) -> None:
             service.serving(Extender(state).app(), "127.0.0.1", settings.extender_port),
             asyncio.TaskGroup() as tasks,
         ):
-            for mirror in (*state.mirrors, state.device_profiles):
-                tasks.create_task(mirror.run())
-            for needed in state.mirrors:
-                await needed.loaded.wait()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    state.device_profiles.loaded.wait(), _FIRST_MEASUREMENTS_SECONDS
-                )
+            await _start_watches(state, tasks)
             if source:
                 prometheus = Prometheus(session, source)
                 changed = state.measurements_changed
@@ -72,6 +67,29 @@ async def serve(settings: Settings) -> None:
                     await asyncio.wait_for(measurements.asked.wait(), _FIRST_MEASUREMENTS_SECONDS)
             lease = Lease(kube, settings.namespace, "paceline-planner")
             await lease.lead(lambda: _lead(kube, state, settings))
+
+
+async def _start_watches(state: ClusterState, tasks: asyncio.TaskGroup) -> None:
+    for mirror in state.mirrors:
+        tasks.create_task(mirror.run())
+    for optional in state.optional_mirrors:
+        tasks.create_task(_run_optional(optional))
+    for mirror in state.mirrors:
+        await mirror.loaded.wait()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FIRST_MEASUREMENTS_SECONDS):
+            for optional in state.optional_mirrors:
+                await optional.loaded.wait()
+
+
+async def _run_optional(mirror: Mirror[Any]) -> None:
+    """Gangs can be scheduled without it, so no answer to it may end the process."""
+    while True:
+        try:
+            await mirror.run()
+        except Exception:
+            _log.exception("a watch failed; going on without it for now")
+            await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:

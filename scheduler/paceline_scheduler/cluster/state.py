@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
@@ -68,7 +69,6 @@ class ClusterState:
             self._resurvey,
             fieldSelector=f"metadata.name={device_profiles.CONFIG_MAP}",
         )
-        """Not among `mirrors`: without it the scheduler is still ready, and goes by the table."""
         self.ended: dict[str, list[GangPod]] = {}
         """Gangs as they were when a worker left a summary, until it is learned from."""
         self.pending: set[str] = set()
@@ -91,6 +91,11 @@ class ClusterState:
     @property
     def mirrors(self) -> tuple[Mirror[Pod], Mirror[Node], Mirror[objects.DisruptionBudget]]:
         return self.pods, self.nodes, self.budgets
+
+    @property
+    def optional_mirrors(self) -> tuple[Mirror[Any], ...]:
+        """Without these the scheduler is still ready, and goes by what else it knows."""
+        return (self.device_profiles,)
 
     @property
     def loaded(self) -> bool:
