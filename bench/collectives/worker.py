@@ -13,9 +13,9 @@ from torch.profiler import ProfilerActivity, profile
 from bench.harness import interleave
 from bench.ranks import report
 from paceline import collectives, world
+from paceline._compat import reduce_scatter_single
 from paceline.collectives.communicator import shared
 from paceline.collectives.survey import settle, time_calls
-from paceline.collectives.transports.gloo import reduce_scatter_single
 
 Call = Callable[[], object]
 

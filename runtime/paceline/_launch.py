@@ -10,9 +10,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Literal
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from paceline import _addresses
+from paceline._compat import HashStore, Store, TCPStore
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -186,6 +186,9 @@ class Gpu(Device):
         torch.accelerator.reset_peak_memory_stats(self.place)
 
 
+HOST = Device(torch.device("cpu"))
+
+
 @functools.cache
 def of(place: torch.device) -> Device:
     return Gpu(place) if is_gpu(place) else Device(place)

@@ -2,15 +2,13 @@
 
 import math
 import random
-from itertools import accumulate, combinations, pairwise
+from itertools import combinations, pairwise
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import devices
-from paceline.collectives.buckets import cut_from_the_end
 from paceline.collectives.cost import CostModel
 from paceline.collectives.links import Links, fair_shares, pairings
 from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY, MIB, Pin, Plan
@@ -192,13 +190,13 @@ def test_a_round_is_scored_only_once_every_rank_can_read_its_timings():
     class Peers:
         rank, late = 0, math.nan
 
-        def gather(self, row):
-            return [row, [1.0, self.late]]
+        def start_gather(self, row):
+            return lambda: [row, [1.0, self.late]]
 
     peers = Peers()
     trials = Trials(peers, ["library", "a"], max)
     for _ in range(2):
-        trials.record(Stopwatch(devices.of(torch.device("cpu"))).stop())
+        trials.record(Stopwatch(devices.HOST).stop())
         trials.settle()
     assert (trials.up_next(), trials.race.leader) == (None, "library")
     peers.late = 0.5
@@ -254,11 +252,3 @@ def test_a_logged_plan_reads_back_the_same(data, algorithm, size, bits):
 def test_a_bad_pin_names_its_fault(text, cause):
     with pytest.raises(ValueError, match=cause):
         Pin.parse(text, 3)
-
-
-@examples
-@given(st.lists(st.integers(1, 300), min_size=1, max_size=20), st.integers(1, 400))
-def test_only_the_bucket_that_travels_last_may_be_small(sizes, least):
-    buckets = cut_from_the_end(sizes, least)
-    assert set(accumulate(buckets)) <= set(accumulate(sizes)) and sum(buckets) == sum(sizes)
-    assert all(least <= nbytes < least + max(sizes) for nbytes in buckets[1:])

@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lab.mpi import OPEN_MPI
 from paceline import collectives, world
-from paceline.collectives.gradients import wrap
 from tests.collectives.ranks import forked, under_mpiexec
 
 WIDTH = 128
@@ -118,26 +117,6 @@ def summed_over_averaged():
 
 def test_an_exchange_sums_unless_told_to_average(ranks):
     assert ranks.run(summed_over_averaged) == pytest.approx([ranks.size] * ranks.size)
-
-
-def buckets_in_order_of_travel():
-    """A small first layer, a wide one, and a small head, as in most CNNs."""
-    net = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 8))
-    net.to(world.init().device)
-    exchange, seen = collectives.GradientExchange(net), []
-
-    def hook(_, bucket):
-        seen.append(len(bucket.parameters()))
-        return exchange.hook(bucket)
-
-    ddp = wrap(net, exchange, find_unused_parameters=True)
-    ddp.register_comm_hook(None, hook)
-    ddp(torch.ones(1, 8, device=world.init().device)).sum().backward()
-    return seen
-
-
-def test_a_wide_layer_does_not_wait_for_the_backward_of_those_before_it(ranks):
-    assert ranks.run(buckets_in_order_of_travel) == [[4, 2]] * ranks.size
 
 
 def call_during_backward():

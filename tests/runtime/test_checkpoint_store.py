@@ -130,7 +130,7 @@ def write_without_room(root):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
     saved = []
     for step, size in ((1, 10), (2, 100_000), (3, 10)):
-        writer.submit({"value": torch.full((size,), step)}, step)
+        writer.submit({"value": torch.full((size,), step)}.copy, step)
         writer.wait()
         saved.append((record.saved_step, sorted(path.name for path in root.glob("**/state.pt"))))
     return saved
@@ -153,7 +153,7 @@ def fill_a_small_disk(root):
     store = Store(root)
     writer, kept = Writer(store, progress(), keep=3), []
     for step, size in ((1, 50_000), (2, 50_000), (3, 50_000), (4, 100_000)):
-        writer.submit({"value": torch.full((size,), step)}, step)
+        writer.submit({"value": torch.full((size,), step)}.copy, step)
         writer.wait()
         kept.append([step for step, _ in store.steps()])
     with pytest.raises(OSError, match="No space"):
@@ -183,7 +183,7 @@ def test_a_slow_disk_holds_up_neither_training_nor_the_newest_save(tmp_path):
     store = Slow(tmp_path)
     writer = Writer(store, progress(), keep=9)
     for step in (1, 2, 3, 4):
-        writer.submit({"value": torch.tensor([step])}, step)
+        writer.submit({"value": torch.tensor([step])}.copy, step)
         assert writing.wait(60) and writer.busy
     release.set()
     writer.wait()
@@ -228,7 +228,7 @@ def test_a_snapshot_is_a_copy_that_loads_without_code(tmp_path):
     weight = torch.nn.Parameter(torch.ones(3))
     live = {"a": weight, "tied": weight.detach(), "rate": np.float64(0.5), "at": Counter([3])}
     live["more"] = [(1, None, "x"), {2}, torch.bfloat16, torch.eye(2).to_sparse()]
-    copy = snapshot(live, "state")
+    copy = snapshot(live, "state").result()
     weight.data += 1
     back = format.read(Store(tmp_path).add(copy, step=1, world_size=1, keep=1))
     assert back["a"].tolist() == [1, 1, 1] and back["a"] is back["tied"]

@@ -28,8 +28,6 @@ from paceline.training.memory import UNLIMITED, Memory, room
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, batches_of, fit, mlp, with_paceline
 
-CPU = devices.of(torch.device("cpu"))
-
 
 def step(model, optimizer, x, y):
     optimizer.zero_grad()
@@ -276,7 +274,7 @@ def room_in_a_container(folder, name, mapped=None):
         resting = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_text(f"{int(2 * (resting + 1e9) / 0.9)}\n")
-    memory = Memory(CPU, sharers=2, cgroup=folder)
+    memory = Memory(devices.HOST, sharers=2, cgroup=folder)
     memory.before_training()
     if mapped:
         (folder / "rows").write_bytes(bytes(1 << 20) * 300)
@@ -303,4 +301,4 @@ def test_a_growing_table_is_not_taken_for_memory_that_samples_need(tmp_path, map
 @pytest.mark.parametrize("text", ["max\n", f"{2**63 - 4096}\n"])
 def test_no_limit_means_no_bound(tmp_path, text):
     (tmp_path / "memory.max").write_text(text)
-    assert Memory(CPU, sharers=1, cgroup=tmp_path).after_step(5) == UNLIMITED
+    assert Memory(devices.HOST, sharers=1, cgroup=tmp_path).after_step(5) == UNLIMITED

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -100,8 +100,9 @@ class Keeper:
         tables = shards.tables_in(self._state)
         draft = shards.write(tables, loop.peers, self._writer, loop.step) if tables else None
         if self._writer and (draft or not tables):
-            contents = {"state": read_state(self._state), "loop": snapshot(place, "the loader")}
-            self._writer.submit(contents | shards.describe(tables), loop.step, draft)
+            state, rest = read_state(self._state), snapshot(place, "the loader").result()
+            others = {"loop": rest, **shards.describe(tables)}
+            self._writer.submit(lambda: {"state": state(), **others}, loop.step, draft)
         self._saved_at, self._saved_step = time.monotonic(), loop.step
 
     def _settle(self) -> None:
@@ -154,8 +155,10 @@ class Keeper:
         return any(id(p) in own for group in optimiser.param_groups for p in group["params"])
 
 
-def read_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {
+def read_state(state: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Start copying the state as it is now. The function returned waits for the copy."""
+    copies = {
         name: snapshot(item if isinstance(item, dict) else item.state_dict(), name)
         for name, item in state.items()
     }
+    return lambda: {name: copy.result() for name, copy in copies.items()}

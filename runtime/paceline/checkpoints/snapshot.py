@@ -2,23 +2,49 @@
 
 Only what loads without running code is let through, so that a checkpoint which could not be read
 back is refused before it is needed.
+
+A GPU's tensors go to pinned memory, and the host does not wait for them. They are copied in
+training's own stream: in another, any later kernel that changes one could tear the checkpoint.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from paceline import devices
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
-def snapshot(value: Any, name: str) -> Any:
-    return _copy(value, name, {})
+_Copies = dict[Any, tuple[torch.Tensor, torch.Tensor]]
 
 
-def _copy(value: Any, where: str, tensors: dict[Any, tuple[torch.Tensor, torch.Tensor]]) -> Any:
+@dataclass(frozen=True)
+class Snapshot:
+    """Data whose tensors may still be on their way to the host."""
+
+    _value: Any
+    _arrivals: list[devices.Mark]
+
+    def result(self) -> Any:
+        """From any thread. It waits until the data is whole."""
+        for arrival in self._arrivals:
+            arrival.wait()
+        return self._value
+
+
+def snapshot(value: Any, name: str) -> Snapshot:
+    copies: _Copies = {}
+    copy = _copy(value, name, copies)
+    places = {original.device for original, _ in copies.values()}
+    return Snapshot(copy, [devices.of(place).mark() for place in places])
+
+
+def _copy(value: Any, where: str, tensors: _Copies) -> Any:
     if type(value) in _PLAIN:
         return value
     if type(value) in (torch.Tensor, torch.nn.Parameter):
@@ -44,14 +70,12 @@ def _copy(value: Any, where: str, tensors: dict[Any, tuple[torch.Tensor, torch.T
     )
 
 
-def _copy_tensor(
-    tensor: torch.Tensor, tensors: dict[Any, tuple[torch.Tensor, torch.Tensor]]
-) -> torch.Tensor:
+def _copy_tensor(tensor: torch.Tensor, tensors: _Copies) -> torch.Tensor:
     """Tied weights are copied, and so stored, once."""
     if tensor.layout is not torch.strided:
         return tensor.detach().to("cpu", copy=True)
     key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     if key not in tensors:
         # Holding the original keeps its address from being used again.
-        tensors[key] = tensor, tensor.detach().to("cpu", copy=True)
+        tensors[key] = tensor, devices.of(tensor.device).to_host(tensor)
     return tensors[key][1]

@@ -1,12 +1,16 @@
 """Writing checkpoints on another thread, so that training never waits for the disk."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from paceline.checkpoints.store import Draft, Store, SupersededError
 from paceline.reporting.log import logger
 from paceline.reporting.progress import Progress
+
+Contents = Callable[[], dict[str, Any]]
+"""Waits until a snapshot has reached the host, and returns it."""
 
 
 class Writer:
@@ -38,7 +42,7 @@ class Writer:
             self._note_failure(later, step)
         return False
 
-    def submit(self, contents: dict[str, Any], step: int, draft: Draft | None = None) -> None:
+    def submit(self, contents: Contents, step: int, draft: Draft | None = None) -> None:
         if self._last is not None:
             self._last.cancel()
         # A cancelled call stays in the executor's queue, so it must not hold its snapshot.
@@ -50,10 +54,10 @@ class Writer:
         if self._last is not None:
             self._last.result()
 
-    def _write(self, contents: dict[str, Any], step: int, draft: Draft | None) -> None:
+    def _write(self, contents: Contents, step: int, draft: Draft | None) -> None:
         ranks = self._progress.world_size
         try:
-            self._store.add(contents, step=step, world_size=ranks, keep=self._keep, draft=draft)
+            self._store.add(contents(), step=step, world_size=ranks, keep=self._keep, draft=draft)
         except Exception as error:  # A failed write must not cost the training that it protects.
             self._note_failure(error, step)
         else:

@@ -6,6 +6,7 @@ and dtype. All end with the same bits. A call that fails raises RuntimeError.
 
 from torch import Tensor
 
+from paceline import devices
 from paceline.collectives.communicator import shared
 from paceline.collectives.gradients import GradientExchange, register_hook
 
@@ -15,22 +16,22 @@ __all__ = ["GradientExchange", "all_reduce", "broadcast", "reduce_scatter", "reg
 def all_reduce(tensor: Tensor) -> Tensor:
     """Replace `tensor` with its sum over all ranks, and return it."""
     if not (type(tensor) is Tensor and tensor.is_cpu and shared(False).shortcut(tensor)):
-        shared(_on_cuda(tensor)).all_reduce(tensor)
+        shared(_on_gpu(tensor)).all_reduce(tensor)
     return tensor
 
 
 def broadcast(tensor: Tensor, *, src: int = 0) -> Tensor:
     """Replace `tensor` with rank `src`'s, and return it."""
-    shared(_on_cuda(tensor)).broadcast(tensor, src)
+    shared(_on_gpu(tensor)).broadcast(tensor, src)
     return tensor
 
 
 def reduce_scatter(tensor: Tensor) -> Tensor:
     """Return this rank's rows of the sum over all ranks, cut as by `torch.tensor_split`."""
-    return shared(_on_cuda(tensor)).reduce_scatter(tensor)
+    return shared(_on_gpu(tensor)).reduce_scatter(tensor)
 
 
-def _on_cuda(tensor: Tensor) -> bool:
+def _on_gpu(tensor: Tensor) -> bool:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-    return tensor.is_cuda
+    return devices.of(tensor.device).lags

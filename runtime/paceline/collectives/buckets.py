@@ -1,48 +1,40 @@
 """Chooses the gradient bucket size.
 
-DDP cannot change its own once built. So it is given small buckets, and the hook merges neighbours
-up to the size that timing whole backward passes shows to be best.
+Gradients are cut into small buckets once. Neighbours then travel together, up to the size that
+timing whole backward passes shows to be best.
 """
 
 import math
-from collections.abc import Sequence
 from statistics import fmean
 
 from paceline.collectives.communicator import Communicator
 from paceline.collectives.plan import MIB
 from paceline.collectives.tuner import LARGE_BYTES, Trials
 
+USUAL_BYTES = 25 * MIB
+"""DDP's default, which suits NCCL: each call costs the host time, and the device a kernel."""
+
 _LARGEST = 256 * MIB
 
 
-def cut_from_the_end(sizes: Sequence[int], least: int) -> list[int]:
-    """The bytes of each bucket, for parameters of these sizes in the model's order.
-
-    Backward reaches the last parameters first. Filling from that end leaves the remainder in the
-    bucket that travels last, which is the one that nothing can hide.
-    """
-    buckets = [0]
-    for size in reversed(sizes):
-        if buckets[-1] >= least:
-            buckets.append(0)
-        buckets[-1] += size
-    return buckets[::-1]
+def smallest_bucket(gradient_bytes: int) -> int:
+    """Small enough to leave a choice, yet a large model has only a few dozen."""
+    least = min(max(1 << (gradient_bytes // 8).bit_length(), LARGE_BYTES), MIB)
+    return min(max(1 << (gradient_bytes // 32).bit_length(), least), 16 * MIB)
 
 
 class BucketTuner:
-    """Constructing it is collective."""
+    """Constructing it is collective. `adjoining` buckets can travel together without a copy."""
 
-    def __init__(self, comm: Communicator, ddp_size: int, gradient_bytes: int) -> None:
-        self._comm = comm
+    def __init__(
+        self, comm: Communicator, ddp_size: int, gradient_bytes: int, *, adjoining: bool
+    ) -> None:
+        self._comm, self._gradient_bytes, self._adjoining = comm, gradient_bytes, adjoining
         self.ddp_size = ddp_size
-        self._sizes = [comm.pin.bucket_bytes or ddp_size] if comm.pin else [ddp_size]
-        if not comm.pin and comm.transport.size > 1:
-            merged = (4 * ddp_size, 16 * ddp_size)
-            self._sizes += [size for size in merged if size < min(4 * gradient_bytes, _LARGEST + 1)]
-            if gradient_bytes >= LARGE_BYTES:
-                # Now, while no backward pass competes for the cores.
-                comm.lane.join()
-                comm.tuner.links()
+        if not comm.pin and comm.transport.size > 1 and gradient_bytes >= LARGE_BYTES:
+            # Now, while no backward pass competes for the cores.
+            comm.lane.join()
+            comm.tuner.survey_links()
         self._step = comm.transport.stopwatch()
         # A small model may do best with a single exchange, which a ramp would rule out.
         self._first = self._ramp = ddp_size if gradient_bytes > 4 * ddp_size else math.inf
@@ -50,10 +42,28 @@ class BucketTuner:
         self._restart()
 
     def _restart(self) -> None:
+        sizes = self._candidates()
         # Ranks begin backward at different moments and end together, so the mean follows the end.
-        self._trials = Trials(self._comm.transport, self._sizes, fmean)
+        self._trials = Trials(self._comm.transport, sizes, fmean)
         self._generation = self._comm.tuner.generation
-        self.size = self._sizes[0]
+        self.size = sizes[0]
+
+    def _candidates(self) -> list[int]:
+        """The incumbent comes first."""
+        comm, own = self._comm, self.ddp_size
+        if comm.pin:
+            return [comm.pin.bucket_bytes or own]
+        if comm.transport.size == 1:
+            return [own]
+        largest = min(4 * self._gradient_bytes - 1, _LARGEST)
+        merged = [size for size in (4 * own, 16 * own) if size <= largest]
+        if not comm.transport.grouped:
+            return [own, *merged]
+        if not self._adjoining:
+            return [own]
+        if comm.tuner.library_suffices(self._gradient_bytes):
+            return [USUAL_BYTES]
+        return [USUAL_BYTES, own, *merged[1:]]
 
     def release(self, nbytes: int) -> bool:
         """Whether the waiting buckets, of this total size, leave now.
@@ -82,7 +92,7 @@ class BucketTuner:
                 trials.record(self._step.stop())
             trials.settle()
             self.size = trials.up_next() or trials.race.leader
-        tuner.check_links()
+        tuner.end_step()
         if tuner.generation != self._generation:
             self._restart()
         return settled and finished

@@ -205,10 +205,10 @@ def _restore(tensor: Tensor, flat: Tensor) -> None:
 
 
 @cache
-def shared(cuda: bool) -> Communicator:
-    """This process's communicator for CUDA tensors, or for CPU ones. Collective at first."""
+def shared(gpu: bool) -> Communicator:
+    """This process's communicator for tensors on a GPU, or on the host. Collective at first."""
     place = world.init()
-    if cuda and place.backend != "nccl":
+    if gpu and place.backend != "nccl":
         return shared(False)
     transport: Transport
     if place.backend == "mpi":
@@ -217,8 +217,17 @@ def shared(cuda: bool) -> Communicator:
 
         transport = Mpi(comm, place.device, place.timeout)
     else:
-        transport = Nccl(place.device, place.timeout) if cuda else Gloo(place.timeout)
+        transport = Nccl(place.device, place.timeout) if gpu else Gloo(place.timeout)
     return Communicator(transport, _agreed_pin(transport))
+
+
+def for_tensors(tensors: Sequence[Tensor]) -> Communicator:
+    """The communicator that carries these tensors."""
+    places = {tensor.device for tensor in tensors}
+    comm = shared(any(devices.of(place).lags for place in places))
+    for place in places:
+        comm.check_device(place)
+    return comm
 
 
 def _agreed_pin(transport: Transport) -> Pin | None:

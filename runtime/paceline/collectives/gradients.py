@@ -1,48 +1,23 @@
-"""The DDP communication hook."""
+"""The communication hook, for a DDP model that the script made itself."""
 
-import inspect
-import logging
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline import devices
+from paceline._compat import GradBucket
 from paceline.collectives import communicator
-from paceline.collectives.buckets import BucketTuner, cut_from_the_end
-from paceline.collectives.execute import Staging
-from paceline.collectives.plan import MIB, format_bytes
+from paceline.collectives.buckets import USUAL_BYTES, BucketTuner, smallest_bucket
+from paceline.collectives.pipeline import BucketPipeline, Choice, check_wire_dtype
+from paceline.collectives.plan import MIB
 from paceline.collectives.transports.base import Stopwatch
-from paceline.collectives.tuner import LARGE_BYTES
-
-log = logging.getLogger("paceline.collectives")
-
-_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
-
-
-@dataclass(frozen=True)
-class Choice:
-    """How the largest exchange of the latest step travelled, or would have but for a trial."""
-
-    algorithm: str
-    segment_bytes: int
-    depth: int
-    bucket_bytes: int
-
-
-@dataclass
-class _Batch:
-    """Buckets that travel together."""
-
-    done: Future[list[Tensor]]
-    buffers: list[Tensor] = field(default_factory=list)
-    nbytes: int = 0
 
 
 class GradientExchange:
@@ -59,26 +34,26 @@ class GradientExchange:
         average: bool = False,
         wire_dtype: torch.dtype | None = None,
     ) -> None:
-        if wire_dtype not in (None, torch.float16, torch.bfloat16):
-            raise ValueError(
-                f"wire_dtype must be torch.float16 or torch.bfloat16, not {wire_dtype}"
-            )
+        check_wire_dtype(wire_dtype)
         trained = [p for p in model.parameters() if p.requires_grad]
         total = sum(p.numel() * p.itemsize for p in trained)
-        self._comm = comm = communicator.shared(any(p.is_cuda for p in trained))
-        for device in {p.device for p in trained}:
-            comm.check_device(device)
+        comm = communicator.for_tensors(trained)
+        self._transport = comm.transport
         self._divisor = comm.transport.size if average else 1
-        self._wire_dtype = wire_dtype
-        self._buckets = BucketTuner(comm, _ddp_bucket_bytes(model, total), total)
-        self._batch: _Batch | None = None
-        self._staging = Staging()
+        self._buckets = BucketTuner(comm, self._ddp_bytes(model, total), total, adjoining=False)
+        self._pipeline = BucketPipeline(comm, self._buckets, wire_dtype)
+        self._waiting: list[tuple[Tensor, Future[Tensor]]] = []
         self._timings: deque[Stopwatch] = deque()
-        self._largest = (0, comm.last_plan)
         self.seconds = 0.0
         """Spent exchanging so far, waits for late peers included."""
-        self.tuning = comm.pin is None and comm.transport.size > 1
-        self.choice = Choice("library", 0, 1, self._buckets.size)
+
+    @property
+    def tuning(self) -> bool:
+        return self._pipeline.tuning
+
+    @property
+    def choice(self) -> Choice:
+        return self._pipeline.choice
 
     def ddp_options(self) -> dict[str, Any]:
         """Keyword arguments with which to construct DDP."""
@@ -88,110 +63,63 @@ class GradientExchange:
 
     def hook(self, bucket: GradBucket) -> Future[Tensor]:
         """Pass every bucket. A future may not complete until the step's last one has come."""
-        buffer, last = bucket.buffer(), bucket.is_last()
         if bucket.index() == 0:
-            self._batch = None
-            self._buckets.begin_step()
-        if self._batch:
-            other = self._batch.buffers[0]
+            self._waiting = []
+            self._pipeline.begin_step()
+        buffer = bucket.buffer()
+        summed = self._sum_sparse(buffer) if buffer.is_sparse else self._sum_dense(buffer)
+        if bucket.is_last():
+            self._flush()
+            # DDP may next sum its map of used parameters, and NCCL needs that ordered behind ours.
+            self._pipeline.end_step()
+        return summed
+
+    def _sum_dense(self, buffer: Tensor) -> Future[Tensor]:
+        if self._waiting:
+            other = self._waiting[0][0]
             if (other.dtype, other.device) != (buffer.dtype, buffer.device):
-                self._flush(other.device, last=False)
-        if buffer.is_sparse:
-            if last:
-                self._flush(buffer.device, last=True)
-            return self._exchange_sparse(buffer)
+                self._flush()
         if self._divisor > 1:
             buffer.div_(self._divisor)  # before the sum, which half precision may not hold
-        batch = self._batch = self._batch or _Batch(_future(buffer.device))
-        index = len(batch.buffers)
-        batch.buffers.append(buffer)
-        batch.nbytes += buffer.nbytes
-        # DDP sees an exception only if a callback raises it; set on a future, it is just a value.
-        result: Future[Tensor] = batch.done.then(lambda done: done.value()[index])
-        if last or self._buckets.release(batch.nbytes):
-            self._flush(buffer.device, last=last)
-        return result
+        # Told the device, a future makes whoever waits on it wait for the exchange's stream. It is
+        # completed directly, since `then` would take a stream from torch's pool and hold it up.
+        place = buffer.device
+        summed: Future[Tensor] = Future(devices=[place] if devices.is_gpu(place) else None)
+        self._waiting.append((buffer, summed))
+        if self._buckets.release(sum(waiting.nbytes for waiting, _ in self._waiting)):
+            self._flush()
+        return summed
 
-    def _exchange_sparse(self, buffer: Tensor) -> Future[Tensor]:
+    def _sum_sparse(self, buffer: Tensor) -> Future[Tensor]:
         """As DDP would: only Gloo can add sparse tensors."""
         work = dist.all_reduce(buffer / self._divisor, async_op=True)
         result: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return result
 
-    def _flush(self, device: torch.device, *, last: bool) -> None:
-        batch, self._batch = self._batch or _Batch(_future(device)), None
+    def _flush(self) -> None:
+        leaving, self._waiting = self._waiting, []
 
-        def job() -> None:
-            try:
-                if batch.buffers:
-                    self._exchange(batch)
-                if last:
-                    self._end_step()
-            except Exception as error:
-                batch.done.set_exception(self._comm.fail("the gradient exchange", error))  # type: ignore[arg-type]
-            else:
-                batch.done.set_result(batch.buffers)
+        def time_and_complete(add_up: Callable[[], None]) -> None:
+            stopwatch = self._transport.stopwatch()
+            add_up()
+            self._timings.append(stopwatch.stop())
+            while self._timings and not math.isnan(seconds := self._timings[0].read()):
+                self._timings.popleft()
+                self.seconds += seconds
+            for buffer, summed in leaving:
+                summed.set_result(buffer)
 
-        self._comm.lane.submit(job, device)
-        if not batch.buffers:
-            self._comm.lane.join()  # DDP has no future to wait on, and the step must end first
+        if leaving:
+            self._pipeline.send([buffer for buffer, _ in leaving], time_and_complete)
 
-    def _exchange(self, batch: _Batch) -> None:
-        stopwatch = self._comm.transport.stopwatch()
-        dtype = batch.buffers[0].dtype
-        if self._wire_dtype and dtype.itemsize > self._wire_dtype.itemsize:
-            dtype = self._wire_dtype
-        self._comm.all_reduce_in_lane(batch.buffers, dtype, self._staging)
-        if batch.nbytes > self._largest[0]:
-            self._largest = (batch.nbytes, self._comm.last_plan)
-        self._timings.append(stopwatch.stop())
-        while self._timings and not math.isnan(seconds := self._timings[0].read()):
-            self._timings.popleft()
-            self.seconds += seconds
-
-    def _end_step(self) -> None:
-        """Runs before the last future completes, so the next backward sees what is decided."""
-        buckets, was_tuning = self._buckets, self.tuning
-        plan, self._largest = self._largest[1], (0, self._largest[1])
-        self.choice = Choice(plan.algorithm, plan.segment_bytes, plan.depth, buckets.size)
-        self.tuning = not buckets.end_step()
-        if was_tuning and not self.tuning:
-            self._staging.release()  # it may be sized for a loser
-            if self._comm.transport.rank == 0:
-                size = format_bytes(buckets.size)
-                log.info("gradients: %s='%s bucket=%s'", communicator.PIN, plan, size)
-
-
-def _future(device: torch.device) -> Future[list[Tensor]]:
-    # Told the device, a future makes whoever waits on it wait for the exchange's stream.
-    return Future(devices=[device] if device.type == "cuda" else None)
-
-
-def wrap(
-    module: torch.nn.Module, exchange: GradientExchange, *, find_unused_parameters: bool
-) -> DistributedDataParallel:
-    """DDP with the buckets that suit `exchange`, and no hook yet."""
-    options = exchange.ddp_options()
-    # DDP sorts its buckets by the order of backward only if it does not look for unused parameters.
-    if find_unused_parameters and "bucket_cap_mb_list" in _DDP_OPTIONS:
-        sizes = [p.numel() * p.itemsize for p in module.parameters() if p.requires_grad]
-        buckets = cut_from_the_end(sizes, exchange._buckets.ddp_size)
-        options["bucket_cap_mb_list"] = [nbytes / MIB for nbytes in buckets]
-    ddp = DistributedDataParallel(module, find_unused_parameters=find_unused_parameters, **options)
-    ddp.bucket_bytes_cap = options["bucket_cap_mb"] * MIB  # Where torch.compile cuts its graph.
-    return ddp
-
-
-def _ddp_bucket_bytes(model: torch.nn.Module, total: int) -> int:
-    if not isinstance(model, DistributedDataParallel):
-        # Small enough to leave a choice, yet a large model makes only a few dozen hook calls.
-        least = min(max(1 << (total // 8).bit_length(), LARGE_BYTES), MIB)
-        return min(max(1 << (total // 32).bit_length(), least), 16 * MIB)
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise ValueError(
-            "skip_all_reduce_unused_params hides buckets from the hook; build DDP without it"
-        )
-    return int(model.bucket_bytes_cap)
+    def _ddp_bytes(self, model: torch.nn.Module, total: int) -> int:
+        if not isinstance(model, DistributedDataParallel):
+            return USUAL_BYTES if self._transport.grouped else smallest_bucket(total)
+        if getattr(model, "skip_all_reduce_unused_params", False):
+            raise ValueError(
+                "skip_all_reduce_unused_params hides buckets from the hook; build DDP without it"
+            )
+        return int(model.bucket_bytes_cap)
 
 
 def register_hook(

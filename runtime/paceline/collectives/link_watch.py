@@ -19,7 +19,7 @@ class LinkWatch:
         self.links: Links | None = None
         self.confirmed = False
         """Whether a second measurement has agreed with `links`."""
-        self.suspect = False
+        self._suspect = False
         self._due = False
         self._rested_at = 0.0
 
@@ -27,7 +27,7 @@ class LinkWatch:
         """Collective. Say whether the links differ from an earlier measurement."""
         started = time.monotonic()
         known, links = self.links, probe.measure(self._transport)
-        self.suspect = self._due = False
+        self._suspect = self._due = False
         if known is not None:
             self._rested_at = started + (time.monotonic() - started) / _BUDGET
         changed = known is not None and links.differs_from(known)
@@ -40,11 +40,14 @@ class LinkWatch:
                 )
         return changed
 
-    def review(self) -> None:
-        """Collective. Agree on whether a suspicion may be followed up yet."""
-        if self.suspect:
-            rested = self._transport.gather([time.monotonic() >= self._rested_at])
-            self._due = all(row[0] for row in rested)
+    def rested(self) -> bool:
+        """Whether, by this rank's clock, the budget allows another measurement."""
+        return time.monotonic() >= self._rested_at
+
+    def review(self, suspect: bool, all_rested: bool) -> None:
+        """A suspicion stands until it can be followed up. All ranks must pass the same."""
+        self._suspect |= suspect
+        self._due = self._suspect and all_rested
 
     def refresh(self) -> bool:
         """Collective. Measure if that is due, and say whether the links have changed."""

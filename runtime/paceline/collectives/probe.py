@@ -16,6 +16,8 @@ _MAX_ROUNDS = 15
 _FIRST_BYTES = 256 * KIB
 # Shorter transfers measure a shaper's burst allowance, or the scheduler.
 _LONG_ENOUGH = 0.02
+# Bytes a second, as over PCIe 4.
+_INSIDE_A_POD = 25e9
 _PINGS = 5
 _OVERHEAD_MESSAGES = 96
 
@@ -26,7 +28,12 @@ def measure(transport: Transport) -> Links:
     buffer = torch.zeros(largest, dtype=torch.uint8, device=transport.device)
     rates: dict[Pair, float] = {}
     latencies = []
-    for pairs in pairings(transport.size, _MAX_ROUNDS):
+    pods = transport.pods if len(set(transport.pods)) > 1 else range(transport.size)
+    inside: list[Pair] = []
+    for meeting in pairings(transport.size, _MAX_ROUNDS):
+        # NVLink is too fast for this clock, and NCCL keeps buffers for each pair that has talked.
+        inside += [(a, b) for a, b in meeting if pods[a] == pods[b]]
+        pairs = [(a, b) for a, b in meeting if pods[a] != pods[b]]
         peers = [sum(pair) - transport.rank for pair in pairs if transport.rank in pair]
         ping = [(peer, buffer[:8]) for peer in peers], [(peer, buffer[8:16]) for peer in peers]
         quickest = min(_timed(transport, *ping) for _ in range(_PINGS))
@@ -35,7 +42,8 @@ def measure(transport: Transport) -> Links:
         forth = _rates(transport, pairs, buffer)
         back = _rates(transport, [(b, a) for a, b in pairs], buffer)
         rates |= {(a, b): min(forth[a, b], back[b, a]) for a, b in pairs}
-    hosts = transport.gather([zlib.crc32(_addresses.host_id().encode())])
+    rates |= dict.fromkeys(inside, max(_INSIDE_A_POD, 4 * max(rates.values())))
+    hosts = transport.pods or transport.gather([zlib.crc32(_addresses.host_id().encode())])
     return Links.measured(rates, hosts, median(latencies), _overhead(transport))
 
 
@@ -48,7 +56,8 @@ def _overhead(transport: Transport) -> float:
     for _ in range(3):
         stopwatch = transport.stopwatch()
         execute.all_reduce(transport, Plan("ring", tensor.nbytes // segments, 2), tensor)
-        samples.append(stopwatch.stop().wait())
+        stopwatch.stop().wait()
+        samples.append(stopwatch.cost())
     return max(row[0] for row in transport.gather([median(samples)])) / (segments * messages)
 
 

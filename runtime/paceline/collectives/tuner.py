@@ -7,25 +7,33 @@ make the same calls in the same order and share every timing, so they always agr
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Generic, NamedTuple
+
+import numpy as np
 
 from paceline.collectives.cost import CostModel
 from paceline.collectives.link_watch import LinkWatch
 from paceline.collectives.links import Links
 from paceline.collectives.plan import KIB, LIBRARY, Operation, Plan, format_bytes
 from paceline.collectives.race import Drift, Race, T
+from paceline.collectives.readings import ByRank, SharedReadings
 from paceline.collectives.transports.base import Stopwatch, Transport
 
 log = logging.getLogger("paceline.collectives")
 
 # From this size on, link rates matter more than latency: links are measured and watched.
 LARGE_BYTES = 128 * KIB
+# At this rate, 20 Gbit/s, a plan of ours can save about as long as the host takes to queue it.
+_FAST = 2.5e9
+_EVEN = 1.3
 _MAX_RACES = 4
 _WINDOW = 5
 _SECONDS_BETWEEN_LOOKS = 3.0
+# A host that is two steps ahead of its device has passed no peer by three.
+_STEPS_IN_THE_POST = 3
 
 
 class SizeClass(NamedTuple):
@@ -50,6 +58,9 @@ class Trials(Generic[T]):
         self._transport = transport
         self._combine = combine
         self._timed: list[tuple[Stopwatch, float]] = []
+        self._readings = SharedReadings(
+            transport, lambda: [stopwatch.cost() * scale for stopwatch, scale in self._timed]
+        )
 
     def up_next(self) -> T | None:
         """None once the race is over, and while a round's timings are still on the device."""
@@ -62,27 +73,13 @@ class Trials(Generic[T]):
 
     def settle(self) -> None:
         """Collective. Score the round if it is complete."""
-        if len(self._timed) == len(self.race.lineup) and (
-            times := _shared(self._transport, _readings(self._timed))
-        ):
+        if len(self._timed) == len(self.race.lineup) and (times := self._readings.poll()):
             seconds = [self._combine(by_rank) for by_rank in times]
             if self._transport.rank == 0:
                 for entrant, taken in zip(self.race.lineup, seconds, strict=True):
                     log.debug("trial: %.3f ms for %s", 1e3 * taken, entrant)
             self.race.score(seconds)
             self._timed.clear()
-
-
-def _readings(timed: Iterable[tuple[Stopwatch, float]]) -> list[float]:
-    return [stopwatch.read() * scale for stopwatch, scale in timed]
-
-
-def _shared(transport: Transport, readings: list[float]) -> list[tuple[float, ...]] | None:
-    """For each reading, its value on every rank. None if some rank cannot read one yet."""
-    rows = transport.gather(readings)
-    if any(math.isnan(value) for row in rows for value in row):
-        return None
-    return list(zip(*rows, strict=True))
 
 
 @dataclass(slots=True)
@@ -98,6 +95,9 @@ class _State:
     window: list[tuple[Stopwatch, float]] = field(default_factory=list)
     drift: Drift = field(default_factory=Drift)
     window_opened: float = 0.0
+    calls_since_opened: int = 0
+    readings: SharedReadings | None = None
+    """Of a full window."""
 
 
 class Tuner:
@@ -120,7 +120,37 @@ class Tuner:
         assert self._watcher.links is not None
         return self._watcher.links
 
-    def check_links(self) -> None:
+    def survey_links(self) -> None:
+        """Collective. Measure the links now, if any choice will depend on them."""
+        if not self._in_one_pod():
+            self.links()
+
+    def library_suffices(self, nbytes: int) -> bool:
+        """Collective. Whether to leave such a call to NCCL without a race.
+
+        A plan of ours takes the host hundreds of times as long to queue, and each pair that it
+        connects keeps buffers on the device. That pays only on slow or uneven links between pods.
+        """
+        if not self._transport.grouped:
+            return False
+        if nbytes < LARGE_BYTES or self._in_one_pod():
+            return True
+        return _even_and_fast(self.links(), self._transport.pods)
+
+    def end_step(self) -> None:
+        """Collective. Share what the background calls have shown, once a backward pass is over."""
+        for key, state in self._states.items():
+            if (key := SizeClass(*key)).background:
+                if state.settled:
+                    self._look(state)
+                elif state.trials and self._transport.grouped:
+                    self._score(key, state, state.trials)
+        self._check_links()
+
+    def _in_one_pod(self) -> bool:
+        return len(set(self._transport.pods)) == 1
+
+    def _check_links(self) -> None:
         """Collective. Call it while the ranks compute nothing, which would skew a measurement."""
         if self._watcher.refresh():
             self._states.clear()
@@ -156,7 +186,8 @@ class Tuner:
         elif state.settled:
             self._watch(state, nbytes, perform)
             if not background:
-                self.check_links()
+                self._look(state)
+                self._check_links()
         else:
             self.unsettled_calls[background] += 1
             self._try(key, state, nbytes, perform)
@@ -166,6 +197,8 @@ class Tuner:
         if self._pinned is not None:
             plan = self._pinned if key.operation == "all_reduce" else LIBRARY
             return _State(nbytes, plan, settled=True, unwatched=math.inf)
+        if self._transport.grouped and (nbytes < LARGE_BYTES or self._in_one_pod()):
+            return _State(nbytes, LIBRARY, settled=True, unwatched=math.inf)
         return _State(nbytes, LIBRARY if self._may_block(key) else Plan("nonblocking"))
 
     def _may_block(self, key: SizeClass) -> bool:
@@ -182,10 +215,7 @@ class Tuner:
     ) -> None:
         transport = self._transport
         if state.trials is None:
-            entrants = self._model(key, state).shortlist(
-                blocking=self._may_block(key), nonblocking=transport.nonblocking_differs
-            )
-            state.trials = self._start_race(state, entrants)
+            state.trials = self._start_race(state, self._entrants(key, state))
         trials = state.trials
         if (plan := trials.up_next()) is None:
             perform(state.plan)
@@ -194,6 +224,18 @@ class Tuner:
             stopwatch = transport.stopwatch()
             perform(plan)
             trials.record(stopwatch.stop(), _scale(state, nbytes))
+        # A device's timings come steps later, and asking the peers for them makes the host wait.
+        if not (key.background and transport.grouped):
+            self._score(key, state, trials)
+
+    def _entrants(self, key: SizeClass, state: _State) -> list[Plan]:
+        if self.library_suffices(state.nbytes):
+            return [LIBRARY]
+        return self._model(key, state).shortlist(
+            blocking=self._may_block(key), nonblocking=self._transport.nonblocking_differs
+        )
+
+    def _score(self, key: SizeClass, state: _State, trials: Trials[Plan]) -> None:
         trials.settle()
         state.plan = trials.race.leader
         if trials.race.finished:
@@ -224,24 +266,44 @@ class Tuner:
             log.log(level, "%s of %s: %s", key.operation, sizes, state.plan)
 
     def _watch(self, state: _State, nbytes: int, perform: Callable[[Plan], None]) -> None:
-        """Time a few calls every few seconds, and suspect the links if those times have moved."""
-        if len(state.window) < _WINDOW:
-            if not state.window:
-                state.window_opened = time.monotonic()
-            stopwatch = self._transport.stopwatch()
+        """Time a few calls every few seconds."""
+        if not state.window:
+            state.window_opened, state.calls_since_opened = time.monotonic(), 0
+        state.calls_since_opened += 1
+        if len(state.window) == _WINDOW:
             perform(state.plan)
-            state.window.append((stopwatch.stop(), _scale(state, nbytes)))
             return
-        # Read in a later call than the last one timed, since a device runs behind its host.
+        stopwatch = self._transport.stopwatch()
         perform(state.plan)
-        period = (time.monotonic() - state.window_opened) / _WINDOW
-        if shared := _shared(self._transport, [period, *_readings(state.window)]):
-            periods, *times = shared
-            state.unwatched = max(0, int(_SECONDS_BETWEEN_LOOKS / max(periods)) - _WINDOW)
-            # The rank that came last to a call waited least, so its time is the call's own.
-            self._watcher.suspect |= state.drift.changed(median(map(min, times)))
-            self._watcher.review()
-            state.window.clear()
+        state.window.append((stopwatch.stop(), _scale(state, nbytes)))
+
+    def _look(self, state: _State) -> None:
+        """Suspect the links if the times of a full window have moved."""
+        if len(state.window) < _WINDOW:
+            return
+        if state.readings is None:
+            delay = _STEPS_IN_THE_POST if self._transport.grouped else 0
+            state.readings = SharedReadings(self._transport, lambda: self._read(state), delay=delay)
+        if shared := state.readings.poll():
+            self._judge(state, *shared)
+
+    def _read(self, state: _State) -> list[float]:
+        period = (time.monotonic() - state.window_opened) / state.calls_since_opened
+        times = (stopwatch.read() * scale for stopwatch, scale in state.window)
+        return [period, self._watcher.rested(), *times]
+
+    def _judge(self, state: _State, periods: ByRank, rested: ByRank, *times: ByRank) -> None:
+        calls = int(_SECONDS_BETWEEN_LOOKS / max(*periods, 1e-6))
+        state.unwatched = max(0, calls - state.calls_since_opened)
+        # The rank that came last to a call waited least, so its time is the call's own.
+        self._watcher.review(state.drift.changed(median(map(min, times))), all(rested))
+        state.window.clear()
+
+
+def _even_and_fast(links: Links, pods: Sequence[object]) -> bool:
+    homes = np.array(pods or range(links.size))
+    between = np.array(links.rates)[homes[:, np.newaxis] != homes]
+    return bool(between.min() >= max(_FAST, between.max() / _EVEN))
 
 
 def _scale(state: _State, nbytes: int) -> float:

@@ -20,7 +20,7 @@ from paceline.reporting import session
 from paceline.training.loop import Loop
 from paceline.training.memory import UNLIMITED, Memory
 from paceline.training.order import Indices, Order
-from paceline.training.pace import Pace
+from paceline.training.pace import Pace, Request
 from paceline.training.peers import Peers
 from paceline.training.source import Part, Source
 
@@ -66,6 +66,10 @@ class GroupPace(Pace):
         )
         self._team = team
         self._recent: Floats = np.zeros(peers.size)
+
+    def receive(self) -> Request:
+        self._team.receive()
+        return super().receive()
 
     def note_times(self, shares: Shares, table: Floats) -> None:
         super().note_times(shares, table)

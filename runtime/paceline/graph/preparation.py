@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import collectives, devices
+from paceline import devices
 from paceline._arguments import check_whole
 from paceline.graph import metrics
 from paceline.graph.balance.assignment import regroup
@@ -24,6 +24,7 @@ from paceline.training.attached import attach
 from paceline.training.loader import Loader
 from paceline.training.peers import peers
 from paceline.training.preparation import Model, full_batch, start_reporting
+from paceline.training.replication import copy_from
 
 
 def prepare(
@@ -58,8 +59,7 @@ def prepare(
     device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
     checks.check_same_data(loader, peers())
     _check_same_setup(model, catalogue, balance=balance, sharing=bool(cache_bytes))
-    for tensor in (*model.parameters(), *model.buffers()):
-        collectives.broadcast(tensor.detach())
+    copy_from(0, [*model.parameters(), *model.buffers()])
     attach(model, "no_sync", contextlib.nullcontext)  # The mark of a prepared model.
     worker = Worker(model, catalogue, device, lanes=lanes, cache_bytes=cache_bytes)
     clock = start_reporting(model, device, balance)

@@ -5,7 +5,7 @@ All hold the same table of costs and decide alike, with no leader to wait for.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from paceline.graph.balance import costs
 from paceline.graph.balance.assignment import assign
 from paceline.graph.worker import Loss, Worker
 from paceline.training.clock import Clock
-from paceline.training.peers import Peers
+from paceline.training.peers import Gathering, Peers
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Team:
         self.tallies: tuple[Tally, ...] = ()
         self._peers, self.clock, self._balance = peers, clock, balance
         self._rates: list[costs.Terms | None] = [None] * peers.size
+        self._rows: Gathering | None = None
         catalogue = worker.catalogue
         alone = [
             costs.terms([window], catalogue.sizes, sharing=worker.sharing)[0]
@@ -74,14 +75,21 @@ class Team:
         ready = self.clock.mark()
         rates = worker.costs.rates or [0.0] * len(costs.GUESS)
         tally = astuple(Tally(worker.lanes, worker.cache.bytes, worker.operators, worker.reused))
-        rows = self._peers.start_gather([*rates, *tally, *(g is not None for g in fresh)])
+        here = [gradient is not None for gradient in fresh]
+        self._rows = rows = self._peers.start_gather([*rates, *tally, *here])
         sums, mean = gradients.summed(parameters, fresh, part)
-        table = rows.wait()
-        self.clock.lap.exchanges.append((ready, self.clock.mark()))
-        first, second = len(rates), len(rates) + len(tally)
-        self._rates = [row if any(row) else None for row in table[:, :first].tolist()]
-        self.tallies = tuple(Tally(*row) for row in table[:, first:second].tolist())
         # As in one process, a parameter that no group reached keeps its `grad` of None.
-        for place in np.flatnonzero(table[:, second:].any(axis=0)):
+        anywhere = here if all(here) else rows()[:, -len(here) :].any(axis=0)
+        self.clock.lap.exchanges.append((ready, self.clock.mark()))
+        for place in np.flatnonzero(anywhere):
             gradients.add(parameters[place], sums[place])
         return mean
+
+    def receive(self) -> None:
+        """Between two steps, read the costs that the ranks sent in the last."""
+        if self._rows is not None:
+            table, self._rows = self._rows(), None
+            first = len(costs.GUESS)
+            self._rates = [row if any(row) else None for row in table[:, :first].tolist()]
+            tallies = table[:, first : first + len(fields(Tally))].tolist()
+            self.tallies = tuple(Tally(*row) for row in tallies)

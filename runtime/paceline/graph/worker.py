@@ -72,8 +72,8 @@ class Worker:
             terms = costs.terms(windows, self.catalogue.sizes, sharing=self.sharing)
             whole = start, self.device.mark()
             self._unread.append(_Timed(terms, self.lanes, whole, program.labels, spans))
-        # A GPU's times are read two steps late, so that it never idles for them.
-        if len(self._unread) > (2 if self.device.lags else 0):
+        # A GPU's times are read once it has done the step, so that the host never waits for them.
+        while self._unread and self._unread[0].whole[1].reached():
             self._learn(self._unread.popleft())
         return [program.losses[place] for place in range(len(groups))]
 

@@ -28,15 +28,10 @@ class Timing:
 
 
 class Clock:
-    """On a GPU, marks are events in the stream, and a step is read two steps after its end.
+    """On a GPU, marks are events in the stream, and a step is read once the device has done it."""
 
-    By then the device has newer work queued, so reading never leaves it idle.
-    """
-
-    def __init__(self, device: Device, *, lagged: bool) -> None:
-        """`lagged` is whether any rank has a GPU: all must read the same step."""
+    def __init__(self, device: Device) -> None:
         self.mark = device.mark
-        self._lag = 2 if lagged else 0
         self._ended: deque[Lap] = deque()
         self.start()
 
@@ -45,16 +40,20 @@ class Clock:
         self.lap = Lap(now, now)
 
     def stop(self, shares: Shares) -> None:
-        self.lap.end, self.lap.shares = self.mark(), shares
+        end = self.mark()
+        self.lap.end, self.lap.shares = end, shares
         self._ended.append(self.lap)
-        self.start()
+        self.lap = Lap(end, end)
 
-    def read(self) -> Timing | None:
-        """The oldest step that has not been read, if it is old enough."""
-        if len(self._ended) <= self._lag:
+    def oldest(self) -> Timing | None:
+        """The oldest step that has not been dropped, if the device has done it."""
+        if not (self._ended and self._ended[0].end.reached()):
             return None
-        lap = self._ended.popleft()
+        lap = self._ended[0]
         exchange = sum(end.since(start) for start, end in lap.exchanges)
         paused = sum(end.since(start) for start, end in lap.pauses)
         compute = lap.end.since(lap.start) - exchange - paused
         return Timing(lap.shares, max(compute, 1e-9), exchange, paused)
+
+    def drop_oldest(self) -> None:
+        self._ended.popleft()

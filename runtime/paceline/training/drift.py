@@ -1,15 +1,21 @@
 """Checking that the replicas are still one model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import nn
 
-from paceline import collectives
+from paceline import collectives, devices
+from paceline.balance.speed import Floats
 from paceline.training.peers import Peers
 
 PERIOD = 256
 EARLY_STEPS = (3, 20)
 """A script that steps on local gradients does so from its start, and should hear of it at once."""
+
+_STEPS_FOR_THE_DEVICE = 8
+"""A periodic check's sums are read so much later, so that the host does not wait for them."""
 
 TOLERANCE = 1e-3
 """Of a parameter's norm. Rounding in an optimiser on different hardware stays far below it."""
@@ -19,18 +25,44 @@ class DriftError(RuntimeError):
     pass
 
 
-def is_due(steps_run: int) -> bool:
-    return steps_run in EARLY_STEPS or (steps_run > 0 and steps_run % PERIOD == 0)
+class DriftCheck:
+    """Raises on every rank if replicas differ. Differences from rounding alone are undone."""
+
+    def __init__(self, model: nn.Module, peers: Peers) -> None:
+        self._model, self._peers = model, peers
+        self._running: Iterator[None] = iter(())
+
+    def after_step(self, steps_run: int, step: int) -> None:
+        """Collective."""
+        early = steps_run in EARLY_STEPS
+        if self._peers.size > 1 and (early or steps_run % PERIOD == 0):
+            self.conclude()
+            self._running = self._check(step)
+        if early:
+            self.conclude()
+        next(self._running, None)
+
+    def conclude(self) -> None:
+        """Collective. Finish the check that is under way."""
+        for _ in self._running:
+            pass
+
+    def _check(self, step: int) -> Iterator[None]:
+        """Each `yield` lets a step pass."""
+        named = [(n, p) for n, p in self._model.named_parameters() if p.requires_grad and p.numel()]
+        if not named:
+            return
+        sums = torch.stack([_checksum(parameter.detach()) for _, parameter in named])
+        device = devices.of(sums.device)
+        mine, arrived = device.to_host(sums), device.mark()
+        yield from [None] * _STEPS_FOR_THE_DEVICE
+        arrived.wait()
+        rows = self._peers.start_gather(mine.numpy().ravel())
+        yield
+        _compare(named, rows().reshape(self._peers.size, len(named), 2), step)
 
 
-@torch.no_grad()
-def check(model: nn.Module, peers: Peers, step: int) -> None:
-    """Raise on every rank if replicas differ. Differences from rounding alone are undone."""
-    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad and p.numel()]
-    if not named:
-        return
-    mine = torch.stack([_checksum(parameter) for _, parameter in named]).cpu().numpy()
-    table = peers.start_gather(mine.ravel()).wait().reshape(peers.size, len(named), 2)
+def _compare(named: list[tuple[str, nn.Parameter]], table: Floats, step: int) -> None:
     table = np.nan_to_num(table, nan=0.0, posinf=0.0, neginf=0.0)
     norms = np.maximum(table[:, :, 1].max(axis=0), 1e-30)
     apart = np.abs(table - table[0]).max(axis=2) / norms

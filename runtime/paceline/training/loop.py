@@ -61,6 +61,7 @@ class Loop:
         """Set while the script is inside `epochs`."""
         self._pace, self._weigh = pace, weight
         self._source = self.open_source(pace, least)
+        self._drift = drift.DriftCheck(model, pace.peers)
         self._saved: dict[str, Any] | None = None
         self._request = Request.NONE
         self._steps_run = self._passes = 0
@@ -111,8 +112,12 @@ class Loop:
                 self._pace.progress.reach(self.step)
                 self._source.end()
 
+    def weight(self) -> float:
+        """This rank's weight for the batch drawn last."""
+        return self._pace.weight(by_samples=self._weigh is None)
+
     def gradient_weight(self) -> float:
-        """This rank's weight for the batch drawn last. Called during a backward pass."""
+        """The same, asked for by a backward pass."""
         if self._out_of_turn and not self._warned and self.peers.rank == 0:
             self._warned = True
             logger.warning(
@@ -121,7 +126,7 @@ class Loop:
                 "ahead or trains on other data. Skipping a batch on all ranks is fine."
             )
         self._trained = True
-        return self._pace.weight(by_samples=self._weigh is None)
+        return self.weight()
 
     def share_statistics(self) -> None:
         if self.peers.size > 1 and self.shares:
@@ -161,6 +166,7 @@ class Loop:
         if saved:
             self._saved, self.step = None, saved["step"]
             self._restore_random(saved["random"])
+        self._pace.memory.before_pass()
         if self._steps_run == 0:
             self._before_first_step(resumed=bool(saved))
         if self.last_epoch is not None and (batches := length(self.loader)) is not None:
@@ -184,7 +190,7 @@ class Loop:
         if self.keeper and self.last_epoch is not None:
             request, self._request = self._request, Request.NONE
             self.keeper.between_steps(request)
-        self._pace.clock.start()
+        self._pace.start_step()
         return True
 
     def _hand_out(self, part: Part) -> Any:
@@ -205,14 +211,14 @@ class Loop:
         self._pace.finish_step()
         self._pace.progress.reach(self.step)
         self._request |= self._pace.receive()
-        if self.peers.size > 1 and drift.is_due(self._steps_run):
-            drift.check(self.model, self.peers, self.step)
+        self._drift.after_step(self._steps_run, self.step)
 
     def _end_pass(self) -> None:
         """Count the last step in the metrics, and leave one model for the script to evaluate."""
         self._out_of_turn = True
         self._pace.send(self.step, (), 0.0, self._own_request())
         self._request |= self._pace.receive()
+        self._drift.conclude()
         self.share_statistics()
 
     def _own_request(self) -> Request:

@@ -41,6 +41,12 @@ class Memory:
         self._resting = 0
         self._before = _Resident(0, 0, 0)
         self._room = UNLIMITED
+        self._sizes: set[int] = set()
+        """The shares that have had their first step."""
+        self._disturbed = False
+        """Whether the device's peak may come from something other than an ordinary step."""
+        self._provisional = False
+        """Whether the room rests on such a peak, and so errs low until the next step."""
         limit = cgroup_limit(cgroup)
         self._host_capacity = limit and limit // sharers
 
@@ -54,30 +60,43 @@ class Memory:
             self._before = _resident()
             self._resting = sum(self._before)
 
-    def after_step(self, samples: int) -> int:
-        """The room, given that a step of so many samples has just run.
+    def before_pass(self) -> None:
+        """The script may have evaluated on larger batches since the last."""
+        self._disturbed = True
 
-        The peak is the process's own high-water mark: resetting it would spoil the script's figure.
-        """
+    def before_step(self) -> None:
+        # Only when it must be, since the script may be logging the same figure.
+        if self._disturbed and self._device.peak() > self._peak:
+            self._device.reset_peak()
+        self._disturbed = False
+
+    def after_step(self, samples: int) -> int:
+        """The room, given that a step of so many samples has just run."""
         if self._device.lags:
             peak = self._device.peak()
+            # At a new shape, cuDNN and torch.compile try out kernels in all the memory there is.
+            self._disturbed = samples not in self._sizes
+            self._sizes.add(samples)
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        if peak > self._peak or samples > self._largest:
-            self._peak, self._largest = max(peak, self._peak), max(samples, self._largest)
+        if peak > self._peak or samples > self._largest or self._provisional:
+            peak, samples = max(peak, self._peak), max(samples, self._largest)
+            self._provisional = self._disturbed
+            if not self._provisional:
+                self._peak, self._largest = peak, samples
             if capacity := self.capacity():
-                self._room = self._room_in(capacity)
+                self._room = self._room_in(capacity, samples, peak)
         return self._room
 
-    def _room_in(self, capacity: int) -> int:
-        resting, peak = self._resting, self._peak
+    def _room_in(self, capacity: int, samples: int, peak: int) -> int:
+        resting = self._resting
         if not self._device.lags:
             # Neither grows with the share: an embedding table's rows, which are in shared memory,
             # and mapped files, whose pages the kernel takes back when it needs them.
             now = _resident()
             resting += max(now.shared - self._before.shared, 0)
             peak -= max(now.files - self._before.files, 0)
-        return room(samples=self._largest, resting=resting, peak=peak, capacity=capacity)
+        return room(samples=samples, resting=resting, peak=peak, capacity=capacity)
 
 
 def _resident() -> _Resident:

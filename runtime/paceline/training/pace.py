@@ -69,7 +69,7 @@ class Pace:
         self._last_weight = 1.0
         self._room = UNLIMITED
         self._told_of_memory = False
-        self._blocked = 0.0
+        self._blocked = self._reported_blocked = 0.0
         self._totals = np.zeros((peers.size, 4))
 
     def cut(self, size: int) -> Shares:
@@ -92,7 +92,7 @@ class Pace:
 
         With no `shares`, no step starts.
         """
-        self._timing = timing = self.clock.read()
+        self._timing = timing = self.clock.oldest()
         loss, saved_step = self.progress.own_loss.value, self.progress.saved_step
         row = [0.0] * len(_Column)
         row[_Column.PLAN] = hash((step, shares)) % 2**48
@@ -107,7 +107,7 @@ class Pace:
             row[_Column.COMPUTE] = timing.compute
             row[_Column.EXCHANGE] = timing.exchange
             row[_Column.PAUSED] = timing.paused + self._blocked
-            self._blocked = 0.0
+        self._reported_blocked = self._blocked
         self._rows = self.peers.start_gather(row)
         if shares:
             self._shares, self._weight, self._last_weight = shares, None, weight
@@ -121,11 +121,15 @@ class Pace:
             weights: Sequence[float] = self._shares
             if not by_samples:
                 start = self.clock.mark()
-                given = self._weights.wait()[:, _Column.WEIGHT].tolist()
+                given = self._weights()[:, _Column.WEIGHT].tolist()
                 self.clock.lap.pauses.append((start, self.clock.mark()))
                 weights = given if any(given) else weights
             self._weight = weights[self.peers.rank] / math.fsum(weights)
         return self._weight
+
+    def start_step(self) -> None:
+        self.memory.before_step()
+        self.clock.start()
 
     def finish_step(self) -> None:
         self.clock.stop(self._shares)
@@ -136,7 +140,7 @@ class Pace:
         if self._rows is None:
             return Request.NONE
         start = time.perf_counter()
-        table, self._rows = self._rows.wait(), None
+        table, self._rows = self._rows(), None
         self._blocked += time.perf_counter() - start
         plans = table[:, _Column.PLAN]
         if (plans != plans[0]).any():
@@ -145,7 +149,10 @@ class Pace:
                 "must take the same batches from the prepared loader, and leave its loop together."
             )
         self._note_job(table)
-        if self._timing is not None:
+        # Until every rank's device has done that step, each sends its times for it again.
+        if self._timing is not None and table[:, _Column.COMPUTE].all():
+            self.clock.drop_oldest()
+            self._blocked -= self._reported_blocked
             self.note_times(self._timing.shares, table)
         return Request(int(np.bitwise_or.reduce(table[:, _Column.REQUEST].astype(np.int64))))
 

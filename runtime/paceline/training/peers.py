@@ -4,29 +4,23 @@ Every rank must make the same calls in the same order.
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from paceline import world
 from paceline.balance.speed import Floats
+from paceline.collectives.transports import gloo
 
 T = TypeVar("T")
 
 
-class Gathering:
-    """One row of numbers from each rank, on its way."""
-
-    def __init__(self, table: torch.Tensor, work: dist.Work | None) -> None:
-        self._table, self._work = table, work
-
-    def wait(self) -> Floats:
-        if self._work is not None:
-            self._work.wait()
-            self._work = None
-        return self._table.numpy()
+Gathering = Callable[[], Floats]
+"""Waits for one row of numbers from each rank."""
 
 
 class Peers:
@@ -37,14 +31,27 @@ class Peers:
             self._group = dist.new_group(backend="gloo", timeout=place.timeout)
 
     def start_gather(self, row: Floats | list[float]) -> Gathering:
-        mine = torch.from_numpy(np.array(row, dtype=np.float64))
         if self.size == 1:
-            return Gathering(mine[None], None)
-        table = mine.new_empty((self.size, len(mine)))
-        # One hop. Gloo's all_gather sends as many messages, but one after another round a ring.
-        copies = mine.repeat(self.size, 1)
-        work = dist.all_to_all_single(table, copies, group=self._group, async_op=True)
-        return Gathering(table, work)
+            return lambda: np.array([row], dtype=np.float64)
+        return gloo.start_gather(self._group, row)
+
+    def start_any(self, flags: Sequence[bool]) -> Callable[[], NDArray[np.bool_]]:
+        """Which flags any rank has set. A rank that does not care need not wait for the answer."""
+        # Eight flags to a byte, and four bytes to a number, which holds them exactly.
+        bits = np.packbits([*flags, *[False] * (-len(flags) % 32)])
+        rows = self.start_gather(bits.view(np.uint32).astype(np.float64))
+
+        def arrival() -> NDArray[np.bool_]:
+            merged = np.bitwise_or.reduce(rows().astype(np.uint32))
+            return np.unpackbits(merged.view(np.uint8), count=len(flags)).astype(np.bool_)
+
+        return arrival
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, for a tensor on the host, which may be sparse."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._group)
+        return tensor
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from paceline import devices, world
 from paceline._arguments import check_whole
+from paceline.collectives.pipeline import check_wire_dtype
 from paceline.reporting import session
 from paceline.reporting.log import logger
 from paceline.reporting.progress import gradient_bytes
@@ -23,6 +24,7 @@ from paceline.training.loop import Loop, Weight
 from paceline.training.memory import UNLIMITED, Memory
 from paceline.training.pace import Pace
 from paceline.training.peers import peers
+from paceline.training.replication import start_alike
 from paceline.training.source import length
 from paceline_core.contract import env
 
@@ -58,6 +60,7 @@ def prepare(
     global _latest
     checks.check_model(model)
     checks.check_loader(loader)
+    check_wire_dtype(wire_dtype)
     if max_samples is not None:
         check_whole("max_samples", max_samples, 1)
     checks.check_same_data(loader, peers())
@@ -72,9 +75,11 @@ def prepare(
         # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
         from paceline.training.replica import Replica
 
+        start_alike(model, peers())
         Replica(
             model,
-            weight=loop.gradient_weight,
+            peers(),
+            weights=loop,
             clock=pace.clock,
             find_unused_parameters=find_unused_parameters,
             wire_dtype=wire_dtype,
@@ -102,6 +107,12 @@ def split(loader: DataLoader[Any]) -> SplitLoader:
 
 def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> Pace:
     device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
+    if not device.lags and devices.is_gpu(own := world.current().device):
+        logger.warning(
+            "rank %d has %s, but its model is on the CPU and trains there. Move the model to "
+            "paceline.init().device before prepare.",
+            *(peers().rank, own),
+        )
     memory = Memory(device, sharers=world.current().local_size)
     # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
     gibibytes, limits = zip(*peers().gather((round(device.capacity() / 2**30), limit)), strict=True)
@@ -120,12 +131,12 @@ def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> P
 def start_reporting(model: nn.Module, device: devices.Device, balance: bool) -> Clock:
     """Collective. Begin the progress record afresh, and give the clock that will feed it."""
     pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
-    members = peers().gather((pod, device.name, device.lags))
+    members = peers().gather((pod, device.name))
     progress = session.current()
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
-    progress.devices = {rank: name for rank, (at, name, _) in enumerate(members) if at == pod}
-    return Clock(device, lagged=any(lags for _, _, lags in members))
+    progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
+    return Clock(device)
 
 
 def full_batch(loader: DataLoader[Any]) -> int | None:

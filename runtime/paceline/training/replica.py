@@ -1,162 +1,208 @@
 """Making a model's backward pass give every rank the gradient of the whole batch.
 
-The script keeps its own model object, with its keys, attributes and methods: only its `forward` is
-routed through DDP.
+The script keeps its own model object, with its keys, attributes and methods. Hooks on the
+parameters see the gradients come, and `forward` is only watched: its outputs are returned as they
+are.
 
 A rank's mean loss over its share, times its weight `w`, sums over the ranks to the batch's mean.
 Gradients left by earlier synchronised passes are the same everywhere, and the weights sum to 1, so
-they come through unchanged, and each bucket can be weighted just before it is summed. Under
-`no_sync` a bucket mixes micro-batches of different weights. Then each gradient is multiplied by
-`w * ranks` before it is accumulated, and the buckets are averaged.
+they come through unchanged, and each `grad` can be weighted whole just before it is summed.
 """
 
-import warnings
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Protocol
 
 import torch
-import torch.distributed as dist
-from torch import nn
-from torch._C._distributed_c10d import GradBucket
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
 
-from paceline.collectives.gradients import GradientExchange, wrap
+from paceline import _compat
+from paceline.collectives.buckets import USUAL_BYTES
 from paceline.reporting import session
+from paceline.training.accumulation import Accumulation
 from paceline.training.attached import attach
 from paceline.training.clock import Clock
+from paceline.training.peers import Peers
+from paceline.training.reducer import Reducer
 
-Future = torch.futures.Future
+
+class Weights(Protocol):
+    """This rank's part of the total weight of the batch in hand."""
+
+    def weight(self) -> float: ...
+
+    def gradient_weight(self) -> float:
+        """The same, asked for by a backward pass."""
+
+
+@dataclasses.dataclass
+class _Pass:
+    """A backward pass that has reached the model."""
+
+    exchanges: bool
+    outermost: bool
+    """Whether it is known not to be the recomputation of a reentrant checkpoint."""
+    ending: bool = False
+    """Whether autograd is to call back at its end."""
 
 
 class Replica:
+    """This rank's copy of the model. Constructing it is collective."""
+
+    _living: ClassVar["weakref.WeakSet[Replica]"] = weakref.WeakSet()
+
     def __init__(
         self,
         model: nn.Module,
+        peers: Peers,
         *,
-        weight: Callable[[], float],
+        weights: Weights,
         clock: Clock,
         find_unused_parameters: bool,
         wire_dtype: torch.dtype | None,
     ) -> None:
-        """`weight` gives this rank's weight for the batch in hand, during its backward pass."""
-        self._weight, self._clock = weight, clock
-        self._ranks = dist.get_world_size()
-        self._accumulating = False
-        self._watching = False
-        self._inner = _Inner(model, anchored=find_unused_parameters)
-        self._exchange = GradientExchange(model, wire_dtype=wire_dtype)
-        self._ddp = wrap(self._inner, self._exchange, find_unused_parameters=find_unused_parameters)
-        # With no collective in `forward`, one rank can evaluate alone.
-        self._ddp.broadcast_buffers = False
-        self._ddp.register_comm_hook(self, Replica._sum)
-        if find_unused_parameters:
-            _use_up_unused_warning(self._ddp)
-        attach(model, "forward", self._forward)
-        attach(model, "no_sync", self._ddp.no_sync)
+        self._weights, self._clock, self._all_used = weights, clock, not find_unused_parameters
+        self._reducer = Reducer(model, peers, wire_dtype)
+        self._accumulation = Accumulation(self._reducer.parameters)
+        self._quiet = False
+        self._asked_to_exchange: bool | None = None
+        """By the forward passes since the last backward pass. None if there were none."""
+        self._pass: _Pass | None = None
+        self._rivals: weakref.WeakSet[Replica] = weakref.WeakSet()
+        """Other prepared models that share a parameter. Only the one called last is active."""
+        self._meet_rivals()
+        self._activate()
+        for number, parameter in enumerate(self._reducer.parameters):
+            parameter.register_post_accumulate_grad_hook(_gradient_hook(weakref.ref(self), number))
+        self._run = model.forward
+        # What the model calls is compiled, and the bookkeeping around it is not.
+        attach(model, "forward", torch.compiler.disable(self._forward, recursive=False))
+        attach(model, "no_sync", self._no_sync)
+
+    def _meet_rivals(self) -> None:
+        own = set(self._reducer.parameters)
+        for other in self._living:
+            if not own.isdisjoint(other._reducer.parameters):
+                self._rivals.add(other)
+                other._rivals.add(self)
+        self._living.add(self)
+
+    def _activate(self) -> None:
+        self._active = True
+        for rival in self._rivals:
+            rival._active = False
+
+    @contextlib.contextmanager
+    def _no_sync(self) -> Iterator[None]:
+        before, self._quiet = self._quiet, True
+        try:
+            yield
+        finally:
+            self._quiet = before
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return self._inner.run(*args, **kwargs)
-        if not self._ddp.require_backward_grad_sync:
-            self._accumulate()
-        return self._ddp(args, kwargs)[0]
+            return self._run(*args, **kwargs)
+        with _compat.compiling_in_buckets(USUAL_BYTES):
+            output = self._run(*args, **kwargs)
+        self._after_forward(output)
+        return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _accumulate(self) -> None:
-        self._accumulating = True
-        if not self._watching:
-            self._watching = True
-            for parameter in self._inner.trained:
-                if parameter.requires_grad:
-                    parameter.register_hook(self._weigh_gradient)
+    def _after_forward(self, output: Any) -> None:
+        if self._pass:
+            if _compat.in_backward():  # The whole model is checkpointed.
+                return
+            self._abandon(self._pass)
+        if not self._active:
+            self._activate()
+        # As under DDP, the forward pass decides whether its backward pass exchanges.
+        self._asked_to_exchange = self._asked_to_exchange or not self._quiet
+        if self._accumulation.weight is not None:
+            self._accumulation.make_ready_for(self._weights.weight())
+        for node in {tensor.grad_fn for tensor in _tensors(output)}:
+            if node is not None:
+                node.register_prehook(self._on_output)
 
-    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-    def _weigh_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is None or not self._accumulating:
-            return None
-        weight = self._weight()
-        return gradient * (weight * self._ranks) if weight else torch.zeros_like(gradient)
+    def _on_output(self, _: object) -> None:
+        if self._pass or not _compat.backward_fills_grads():
+            return
+        if not self._active:
+            raise RuntimeError(
+                "two prepared models share a parameter, and the other was called between this "
+                "one's forward and backward passes. Put both in one module, and prepare that."
+            )
+        if self._begin(outermost=True).exchanges and not self._all_used:
+            self._reducer.skip_unreached()
 
-    def _sum(self, bucket: GradBucket) -> Future[torch.Tensor]:
-        weight = self._weight()
-        if self._accumulating:
-            bucket.buffer().div_(self._ranks)
-        elif weight:
-            bucket.buffer().mul_(weight)
-        else:
-            bucket.buffer().zero_()  # A sample with no targets can give NaN, and NaN * 0 is NaN.
-        if not bucket.is_last():
-            return self._exchange.hook(bucket)
-        self._accumulating = False
-        lap, ready = self._clock.lap, self._clock.mark()
+    def _begin(self, *, outermost: bool) -> _Pass:
+        asked, self._asked_to_exchange = self._asked_to_exchange, None
+        weight = self._accumulation.begin_pass(self._weights.gradient_weight())
+        self._pass = _Pass(not self._quiet if asked is None else asked, outermost)
+        self._call_back(self._pass)
+        if self._pass.exchanges:
+            self._reducer.begin(weight)
+        return self._pass
 
-        def note_time(summed: Future[torch.Tensor]) -> torch.Tensor:
-            lap.exchanges.append((ready, self._clock.mark()))
-            session.current().allreduce = vars(self._exchange.choice)
-            return summed.value()
+    def _call_back(self, running: _Pass) -> None:
+        running.ending = True
+        _compat.after_backward(functools.partial(self._end, running))
 
-        return self._exchange.hook(bucket).then(note_time)
+    def _end(self, running: _Pass) -> None:
+        if running.exchanges and self._all_used and self._reducer.first_awaited():
+            running.ending = False  # The pass that recomputed this one may yet reach the rest.
+            if running.outermost:
+                self._abandon(running)
+            return
+        self._pass = None
+        if running.exchanges:
+            ready = self._clock.mark()
+            self._accumulation.clear()
+            self._reducer.finish(all_used=self._all_used)
+            self._clock.lap.exchanges.append((ready, self._clock.mark()))
+            session.current().allreduce = vars(self._reducer.pipeline.choice)
 
-
-class _Inner(nn.Module):
-    """What DDP wraps: the model's own `forward`, and beside its output an anchor."""
-
-    def __init__(self, model: nn.Module, *, anchored: bool) -> None:
-        super().__init__()
-        self.model = model
-        self.run = model.forward
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._anchored = anchored
-
-    def forward(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if args is None:
-            return None, _anchor_to(*self.trained)
-        output = self.run(*args, **kwargs)
-        return output, self._anchor(output) if self._anchored else None
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _anchor(self, output: Any) -> Any:
-        # Backward reaches the anchor only by way of an output that DDP can take apart.
-        if any(getattr(leaf, "grad_fn", None) is not None for leaf in tree_leaves(output)):
-            return _anchor_to(*self.trained)
-        return None
-
-
-class _Anchor(torch.autograd.Function):
-    """Depends on every parameter, and gives none a gradient.
-
-    DDP calls a parameter unused if the last output does not depend on it, and fails when it gets
-    a gradient after all: from a penalty, a learned temperature or an earlier forward pass. With
-    this among the outputs, DDP waits for each parameter and sees whether it did get one.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return parameters[0].new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
+    def _abandon(self, running: _Pass) -> None:
+        """A pass did not come to its end. That is harmless only if no gradient had come."""
+        self._pass = None
+        if not running.ending:
+            raise RuntimeError(
+                f"parameter {self._reducer.first_awaited()!r} got no gradient, though "
+                "find_unused_parameters=False promises that every step uses every parameter. "
+                "Leave that option out."
+            )
+        if running.exchanges and self._reducer.has_begun():
+            raise RuntimeError(
+                "the last backward pass failed while its gradients were being exchanged, so the "
+                "ranks are out of step and training cannot go on."
+            )
 
 
-_anchor_to: Callable[..., torch.Tensor] = _Anchor.apply
+def _gradient_hook(owner: "weakref.ref[Replica]", number: int) -> Callable[[Tensor], None]:
+    """Runs for every parameter in every pass. Held strongly, a model would never be freed."""
+
+    def on_gradient(_: Tensor) -> None:
+        replica = owner()
+        if replica is None or not replica._active:
+            return
+        running = replica._pass or replica._begin(outermost=False)
+        if running.exchanges:
+            if not running.ending:
+                replica._call_back(running)
+            replica._reducer.add(number)
+
+    return on_gradient
 
 
-def _use_up_unused_warning(ddp: DistributedDataParallel) -> None:
-    """DDP advises, once a process, to stop looking for unused parameters if it finds none.
-
-    With the anchor it never does. The advice comes from C++, and becomes a Python warning that can
-    be filtered only inside an autograd function.
-    """
-
-    class Trigger(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any) -> None:
-            with torch.enable_grad():
-                ddp(None, {})
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="find_unused_parameters=True was specified")
-        Trigger.apply()  # type: ignore[no-untyped-call]
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for entry in dataclasses.fields(value):
+            yield from _tensors(getattr(value, entry.name, None))

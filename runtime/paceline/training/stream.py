@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from paceline import devices
+from paceline._compat import pin_memory
 from paceline.balance.shares import Shares
 from paceline.reporting.log import logger
 from paceline.training import randomness
@@ -59,7 +59,7 @@ class StreamSource:
         if self._reading:
             self._samples, self._reading = self._reading.result(), None
         self._samples = self._samples or next(self._batches, [])
-        table = self._peers.start_gather([_fingerprint(self._samples)]).wait()
+        table = self._peers.start_gather([_fingerprint(self._samples)])()
         if (table != table[0]).any():
             raise RuntimeError(
                 f"ranks 0 and {(table != table[0]).argmax()} read different samples in batch "

@@ -1,6 +1,7 @@
 """What the algorithms need from a communication library."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -13,6 +14,9 @@ from paceline import devices
 Wait = Callable[[], object]
 """Ends a call that was started: on the host, or for NCCL in the order of the current stream."""
 
+Gathering = Callable[[], list[list[float]]]
+"""Waits for a gather that was started, and returns every rank's row."""
+
 Transfer = tuple[int, Tensor]
 """A peer's rank, and what to send to it or receive from it."""
 
@@ -20,12 +24,17 @@ Transfer = tuple[int, Tensor]
 class Stopwatch:
     """Times a device's work between two points, each in the stream that is current then."""
 
+    _host_seconds = 0.0
+
     def __init__(self, device: devices.Device) -> None:
         self._device = device
+        self._host_start = time.thread_time()
         self._start = self._end = device.mark()
 
     def stop(self) -> Self:
         self._end = self._device.mark()
+        if self._device.lags:
+            self._host_seconds = time.thread_time() - self._host_start
         return self
 
     def read(self) -> float:
@@ -34,6 +43,13 @@ class Stopwatch:
 
     def wait(self) -> float:
         return self._end.since(self._start)
+
+    def cost(self) -> float:
+        """`read`, and the time that the host took to queue the work, in which it queued no other.
+
+        A device's own clock misses that, so it would favour a plan that starves it of kernels.
+        """
+        return self.read() + self._host_seconds
 
 
 class Transport(ABC):
@@ -51,6 +67,8 @@ class Transport(ABC):
     carries_cuda = False
     grouped = False
     """Whether calls are only enqueued, so that both ends must `post` a transfer in one group."""
+    pods: Sequence[object] = ()
+    """Equal for ranks between which the library has links of its own, such as NVLink."""
     spins = False
     """Whether a blocking call keeps busy a core that training needs."""
     nonblocking_differs = False
@@ -74,6 +92,11 @@ class Transport(ABC):
     def gather(self, row: Sequence[float]) -> list[list[float]]:
         """Every rank's row, by rank. It goes from host to host, and waits for no device."""
 
+    def start_gather(self, row: Sequence[float]) -> Gathering:
+        """Other calls may come before the end. Only `grouped` transports need not wait here."""
+        rows = self.gather(row)
+        return lambda: rows
+
     def all_reduce(self, tensor: Tensor) -> None:
         self.start_all_reduce(tensor)()
 
@@ -89,7 +112,7 @@ class Transport(ABC):
 
     def stopwatch(self) -> Stopwatch:
         """Starts now. It times the host, unless this transport's calls are only enqueued."""
-        return Stopwatch(devices.of(self.device if self.grouped else torch.device("cpu")))
+        return Stopwatch(devices.of(self.device) if self.grouped else devices.HOST)
 
     def abandon(self) -> None:  # noqa: B027
         """A call has failed, so the process must be able to exit without its peers."""

@@ -2,20 +2,20 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from paceline._compat import reduce_scatter_single
 from paceline.collectives.transports.base import Transfer, Transport, Wait
-
-# torch 2.13 renamed it.
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Gloo(Transport):
@@ -46,10 +46,22 @@ class Gloo(Transport):
         return work.wait
 
     def gather(self, row: Sequence[float]) -> list[list[float]]:
-        own = torch.tensor(row, dtype=torch.float64, device="cpu")
-        rows = own.new_empty(self.size, len(row))
-        dist.all_gather(list(rows), own, group=self._group)
-        return rows.tolist()
+        rows: list[list[float]] = start_gather(self._group, row)().tolist()
+        return rows
+
+
+def start_gather(group: dist.ProcessGroup, row: ArrayLike) -> Callable[[], NDArray[np.float64]]:
+    """Send a row of numbers to every rank. The function returned waits for all ranks' rows."""
+    copies = torch.from_numpy(np.tile(np.asarray(row, dtype=np.float64), (group.size(), 1)))
+    table = copies.clone()
+    # One hop. Gloo's all_gather sends as many messages, but one after another round a ring.
+    work = dist.all_to_all_single(table, copies, group=group, async_op=True)
+
+    def arrival() -> NDArray[np.float64]:
+        work.wait()
+        return table.numpy()
+
+    return arrival
 
 
 def _threads() -> set[Path]:

@@ -3,16 +3,20 @@
 A dead peer is noticed by torch's NCCL watchdog, which ends the process after the timeout.
 """
 
+import os
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.collectives.transports.base import Transfer, Transport, Wait
-from paceline.collectives.transports.gloo import Gloo, reduce_scatter_single
+from paceline import _addresses
+from paceline._compat import reduce_scatter_single
+from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
+from paceline.collectives.transports.gloo import start_gather
 
 
 class TorchGrouped(Transport):
@@ -20,10 +24,13 @@ class TorchGrouped(Transport):
 
     grouped = True
 
-    def __init__(self, backend: str, device: torch.device, timeout: timedelta) -> None:
-        self.name, self.device = backend, device
-        self._group = cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=timeout))
-        self._hosts = Gloo(timeout)
+    def __init__(
+        self, name: str, device: torch.device, timeout: timedelta, **group_options: Any
+    ) -> None:
+        """The group must carry tensors on the host as well as on `device`."""
+        self.name, self.device = name, device
+        options = {"backend": name, "timeout": timeout, **group_options}
+        self._group = cast(dist.ProcessGroup, dist.new_group(**options))
         self.rank, self.size = self._group.rank(), self._group.size()
         # A group's first call must involve every rank, which a batch of sends need not.
         self.barrier()
@@ -35,8 +42,7 @@ class TorchGrouped(Transport):
         return lambda: [work.wait() for work in works]
 
     def start_all_reduce(self, tensor: Tensor) -> Wait:
-        work: dist.Work = dist.all_reduce(tensor, group=self._group, async_op=True)
-        return work.wait
+        return self._group.allreduce([tensor]).wait
 
     def start_broadcast(self, tensor: Tensor, src: int) -> Wait:
         work: dist.Work = dist.broadcast(tensor, src, group=self._group, async_op=True)
@@ -47,11 +53,19 @@ class TorchGrouped(Transport):
         return work.wait
 
     def gather(self, row: Sequence[float]) -> list[list[float]]:
-        return self._hosts.gather(row)
+        return self.start_gather(row)()
+
+    def start_gather(self, row: Sequence[float]) -> Gathering:
+        arrival = start_gather(self._group, row)
+        return lambda: arrival().tolist()
 
 
 class Nccl(TorchGrouped):
     carries_cuda = True
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        super().__init__("nccl", device, timeout)
+        # NCCL's kernels run in a stream of torch's own, which the lane's priority does not reach.
+        urgent = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        super().__init__("nccl", device, timeout, backend="cpu:gloo,cuda:nccl", pg_options=urgent)
+        host = os.environ.get("NCCL_HOSTID") or _addresses.host_id()
+        self.pods = [row[0] for row in self.gather([zlib.crc32(host.encode())])]
