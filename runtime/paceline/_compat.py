@@ -1,7 +1,7 @@
 """What the runtime needs of torch that torch does not make public, or has renamed."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import GradBucket, HashStore, Store, TCPStore
-from torch.autograd.graph import Node
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -34,9 +34,35 @@ def backward_fills_grads() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def backward_will_reach(node: Node) -> bool:
+def backward_will_reach(parameter: Tensor) -> bool:
     """From a hook. A reentrant checkpoint's nodes are not in the graph until it is recomputed."""
-    return bool(torch._C._will_engine_execute_node(node))
+    if not parameter.requires_grad:
+        return False
+    return bool(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node))
+
+
+class GradientHooks:
+    """Hooks that run once a parameter's `grad` is updated, and that are cheap to switch off."""
+
+    def __init__(self, hooks: Mapping[Tensor, Callable[[Tensor], None]]) -> None:
+        self._entries: list[tuple[Any, int, Callable[[Tensor], None]]] = []
+        for parameter, hook in hooks.items():
+            handle = parameter.register_post_accumulate_grad_hook(hook)
+            self._entries.append((handle.hooks_dict_ref(), handle.id, hook))
+
+    def pause(self) -> None:
+        for registered, key, _ in self._entries:
+            registered.pop(key, None)
+
+    def resume(self) -> None:
+        """They now run after any hooks that were added meanwhile."""
+        for registered, key, hook in self._entries:
+            registered[key] = hook
+
+
+def copy_all(targets: list[Tensor], sources: list[Any]) -> None:
+    """On a GPU, with a few kernels for all of them."""
+    torch._foreach_copy_(targets, sources)
 
 
 def scale_all(tensors: Sequence[Tensor], factor: float) -> None:

@@ -72,6 +72,43 @@ class Ragged:
         return iter([list(itertools.islice(order, size)) for size in (2, 17, 1, 9, 21)])
 
 
+class Assorted(nn.Module):
+    """Gradients of three types, one of them large and one not in row order."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Linear(6, 30_000).double()
+        self.image = nn.Conv2d(2, 3, 2).double().to(memory_format=torch.channels_last)
+        self.phase = nn.Parameter(torch.randn(3, dtype=torch.complex128))
+        self.unused = nn.Parameter(torch.ones(5, dtype=torch.float32))
+
+    def forward(self, x):
+        images = self.wide(x).view(len(x), -1, 2, 2, 2).mean(1)
+        return (self.image(images).flatten(1) * self.phase).abs()
+
+
+def by_parts(model, x, y):
+    return F.cross_entropy(model[2](model[1](model[0](x))), y)
+
+
+def changed_in_place(model, x, y):
+    return F.cross_entropy(model(x).mul_(2), y)
+
+
+def with_gradient_penalty(model, x, y):
+    logits = model(x := x.clone().requires_grad_())
+    (slope,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
+    return F.cross_entropy(logits, y) + slope.square().sum(1).mean()
+
+
+def with_an_earlier_backward(model, x, y):
+    logits = model(x)
+    logits.square().mean().backward(retain_graph=True)
+    for parameter in model.parameters():
+        parameter.grad.data = parameter.grad.data / 2
+    return F.cross_entropy(logits, y)
+
+
 def tempered(model, x, y):
     return F.cross_entropy(model(x)["logits"] / model.temperature, y)
 
@@ -105,22 +142,51 @@ def target_count(batch):
     return (batch[1] > 0).sum()
 
 
-def accumulate(prepare, *, quiet):
+def accumulate(prepare, *, quiet, model=Branches, loss=tempered, batch=12, **options):
     """Four micro-batches a step, over epochs of five. `quiet` says which run under `no_sync`."""
     torch.manual_seed(0)
-    model, loader = prepare(Branches(), DataLoader(Points(), batch_size=12, shuffle=True))
+    model, loader = prepare(model(), DataLoader(Points(), batch, shuffle=True), **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
     seen = []
     for step, (x, y, index) in enumerate(batch for _ in range(4) for batch in loader):
         skip = step % 4 in quiet and prepare is not plain
         with model.no_sync() if skip else contextlib.nullcontext():
-            (tempered(model, x, y) / 4).backward()
+            (loss(model, x, y) / 4).backward()
         if step % 4 == 3:
             nn.utils.clip_grad_norm_(model.parameters(), 0.2)
             optimizer.step()
             optimizer.zero_grad(set_to_none=bool(step % 8 == 3))
         seen.append(index.tolist())
     return model.state_dict(), seen
+
+
+def in_pieces(prepare):
+    """Each rank cuts its share into pieces of two, so the ranks make unequal numbers of passes."""
+    torch.manual_seed(0)
+    model, loader = prepare(mlp(), DataLoader(Points(), 16))
+    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for x, y, index in (batch for _ in range(2) for batch in loader):
+        optimizer.zero_grad()
+        for start in range(0, len(x), 2):
+            quiet = start + 2 < len(x) and prepare is not plain
+            with model.no_sync() if quiet else contextlib.nullcontext():
+                piece = slice(start, start + 2)
+                (F.cross_entropy(model(x[piece]), y[piece], reduction="sum") / len(x)).backward()
+        optimizer.step()
+        seen.append(index.tolist())
+    return model.state_dict(), seen
+
+
+def pretrained(prepare):
+    """A second prepared model takes over a layer of the first, which lives on."""
+    models = []
+
+    def keep(model, loader):
+        models.append(model)
+        return prepare(model, loader)
+
+    fit(keep, epochs=1)
+    return fit(prepare, model=lambda: nn.Sequential(models[0][0], nn.Linear(8, 3).double()))
 
 
 def dict_batches(prepare):
@@ -201,6 +267,17 @@ CASES = {
     "activation checkpointing": case(fit, model=case(Recomputed, False)),
     "reentrant checkpointing": case(
         fit, model=case(Recomputed, True), options={"find_unused_parameters": False}
+    ),
+    "reentrant checkpointing that may skip parameters": case(fit, model=case(Recomputed, True)),
+    "gradients of assorted types and layouts": case(fit, model=Assorted, epochs=1),
+    "the model called by its parts": case(fit, loss=by_parts),
+    "an output changed in place": case(fit, loss=changed_in_place),
+    "a gradient penalty": case(fit, loss=with_gradient_penalty),
+    "two backward passes for one forward": case(fit, loss=with_an_earlier_backward),
+    "a layer shared with an earlier model": pretrained,
+    "shares cut into pieces": in_pieces,
+    "token averages under no_sync, often of no token": case(
+        accumulate, quiet=(0, 1, 2), model=mlp, loss=masked_mean, batch=5, weight=target_count
     ),
     "class weights": case(fit, loss=class_weighted, options={"weight": class_weight}),
     "token average": case(fit, loss=masked_mean, batch_size=10, options={"weight": target_count}),

@@ -1,5 +1,6 @@
 """Beside exactness: `prepare` changes nothing else, and harms nothing in silence."""
 
+import contextlib
 import copy
 import inspect
 import io
@@ -200,8 +201,8 @@ def drifting(cause):
     model, loader = paceline.prepare(mlp(), DataLoader(Points(), 5))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for x, y, _ in (batch for _ in range(3) for batch in loader):
-        bypass = nn.Sequential(*model)
-        step(bypass if cause == "bypass" else model, optimizer, x, y)
+        with model.no_sync() if cause == "bypass" else contextlib.nullcontext():
+            step(model, optimizer, x, y)
         if rank == 1 and loader.step == 25 and cause != "bypass":
             model[2].bias.data += torch.tensor([1, -1, 0]) * {"bug": 0.1, "rounding": 1e-7}[cause]
     return model.state_dict()

@@ -30,6 +30,9 @@ SHIFT_STEPS = 6
 SHIFT_RATIO = 1.1
 """So many steps in a row, all off by this factor beyond the noise, are a change of speed."""
 
+FIT_SECONDS = 0.25
+"""Once the window is full, steps are fitted only so often. A fit costs a short step 2% or more."""
+
 MAX_FIXED = 0.8
 """The largest part of a step that may count as fixed. Beyond it, noise would swing the shares."""
 
@@ -66,9 +69,10 @@ class SpeedModel:
         self._jitter: Floats = np.zeros(ranks)
         """The relative noise of one step. It outlives the window, whose few steps may hide it."""
         self._jitter_steps = 0
+        self._unfitted_seconds = 0.0
 
     def observe(self, shares: Shares, seconds: Sequence[float] | Floats) -> Estimate | None:
-        """Take in one step's compute times. Returns an estimate once there are enough."""
+        """Take in one step's compute times. Returns an estimate when there is a new one."""
         if shares != self._shares:
             self._shares, self._before, self._latest = shares, self._latest, None
             self._window.clear()
@@ -81,6 +85,10 @@ class SpeedModel:
             self._note_jitter(self._window[-2], self._window[-1])
         if len(self._window) < MIN_STEPS:
             return None
+        self._unfitted_seconds += float(self._window[-1].max())
+        if len(self._window) == WINDOW and self._unfitted_seconds < FIT_SECONDS:
+            return None
+        self._unfitted_seconds = 0.0
         times = np.array(self._window)
         noise = np.maximum(self._jitter, np.sort(self._jitter)[(len(self._jitter) - 1) // 2])
         if _shifted(times, noise):

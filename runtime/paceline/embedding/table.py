@@ -305,7 +305,9 @@ class Table(Sharded):
 
     def _score(self, held: Plan) -> None:
         if self.chooser.racing:
-            seconds = [stopwatch.wait() for stopwatch in held.timings]
+            for stopwatch in held.timings:
+                stopwatch.wait()
+            seconds = [stopwatch.cost() for stopwatch in held.timings]
             # The last rank to arrive at each part waits for nobody.
             self.chooser.record(held.order.method, self._host.agree(seconds).min(axis=0).sum())
             if not self.chooser.racing and self._host.rank == 0:

@@ -56,6 +56,8 @@ class Progress:
     ranks: tuple[RankProgress, ...] = ()
     tables: dict[str, tuple[TableProgress, ...]] = field(default_factory=dict)
     allreduce: dict[str, object] = field(default_factory=dict)
+    tuning: bool = False
+    """Whether the gradient exchange is still racing its plans."""
     own_loss: LatestLoss = field(default_factory=LatestLoss)
     mean_loss: float | None = None
     """Over all ranks. Only a prepared loader works it out."""

@@ -75,8 +75,9 @@ class Replica:
         """Other prepared models that share a parameter. Only the one called last is active."""
         self._meet_rivals()
         self._activate()
-        for number, parameter in enumerate(self._reducer.parameters):
-            parameter.register_post_accumulate_grad_hook(_gradient_hook(weakref.ref(self), number))
+        numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
+        self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
+        self._first_pass = True
         self._run = model.forward
         # What the model calls is compiled, and the bookkeeping around it is not.
         attach(model, "forward", torch.compiler.disable(self._forward, recursive=False))
@@ -105,9 +106,9 @@ class Replica:
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return self._run(*args, **kwargs)
+            return _call(self._run, args, kwargs)
         with _compat.compiling_in_buckets(USUAL_BYTES):
-            output = self._run(*args, **kwargs)
+            output = _call(self._run, args, kwargs)
         self._after_forward(output)
         return output
 
@@ -143,6 +144,12 @@ class Replica:
         weight = self._accumulation.begin_pass(self._weights.gradient_weight())
         self._pass = _Pass(not self._quiet if asked is None else asked, outermost)
         self._call_back(self._pass)
+        # A quiet pass needs no more calls. And the script's own hooks must come before a send.
+        if self._first_pass or not self._pass.exchanges:
+            self._first_pass = False
+            self._hooks.pause()
+            if self._pass.exchanges:
+                self._hooks.resume()
         if self._pass.exchanges:
             self._reducer.begin(weight)
         return self._pass
@@ -152,7 +159,7 @@ class Replica:
         _compat.after_backward(functools.partial(self._end, running))
 
     def _end(self, running: _Pass) -> None:
-        if running.exchanges and self._all_used and self._reducer.first_awaited():
+        if running.exchanges and self._all_used and self._reducer.awaited():
             running.ending = False  # The pass that recomputed this one may yet reach the rest.
             if running.outermost:
                 self._abandon(running)
@@ -163,14 +170,18 @@ class Replica:
             self._accumulation.clear()
             self._reducer.finish(all_used=self._all_used)
             self._clock.lap.exchanges.append((ready, self._clock.mark()))
-            session.current().allreduce = vars(self._reducer.pipeline.choice)
+            progress, pipeline = session.current(), self._reducer.pipeline
+            progress.allreduce, progress.tuning = vars(pipeline.choice), pipeline.tuning
+        else:
+            self._hooks.resume()
 
     def _abandon(self, running: _Pass) -> None:
         """A pass did not come to its end. That is harmless only if no gradient had come."""
         self._pass = None
+        self._hooks.resume()
         if not running.ending:
             raise RuntimeError(
-                f"parameter {self._reducer.first_awaited()!r} got no gradient, though "
+                f"parameter {self._reducer.awaited()[0].name!r} got no gradient, though "
                 "find_unused_parameters=False promises that every step uses every parameter. "
                 "Leave that option out."
             )
@@ -179,6 +190,11 @@ class Replica:
                 "the last backward pass failed while its gradients were being exchanged, so the "
                 "ranks are out of step and training cannot go on."
             )
+
+
+def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A frame for torch.compile to start in. It starts in none of torch's own modules."""
+    return forward(*args, **kwargs)
 
 
 def _gradient_hook(owner: "weakref.ref[Replica]", number: int) -> Callable[[Tensor], None]:

@@ -52,14 +52,15 @@ class Gloo(Transport):
 
 def start_gather(group: dist.ProcessGroup, row: ArrayLike) -> Callable[[], NDArray[np.float64]]:
     """Send a row of numbers to every rank. The function returned waits for all ranks' rows."""
-    copies = torch.from_numpy(np.tile(np.asarray(row, dtype=np.float64), (group.size(), 1)))
-    table = copies.clone()
+    copies = np.empty((group.size(), np.size(row)))
+    copies[:] = row
+    table = copies.copy()
     # One hop. Gloo's all_gather sends as many messages, but one after another round a ring.
-    work = dist.all_to_all_single(table, copies, group=group, async_op=True)
+    work = group.alltoall_base(torch.from_numpy(table), torch.from_numpy(copies), [], [])
 
     def arrival() -> NDArray[np.float64]:
         work.wait()
-        return table.numpy()
+        return table
 
     return arrival
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from paceline import _addresses
 from paceline._compat import reduce_scatter_single
+from paceline.collectives.transports import gloo
 from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
-from paceline.collectives.transports.gloo import start_gather
 
 
 class TorchGrouped(Transport):
@@ -56,7 +56,7 @@ class TorchGrouped(Transport):
         return self.start_gather(row)()
 
     def start_gather(self, row: Sequence[float]) -> Gathering:
-        arrival = start_gather(self._group, row)
+        arrival = gloo.start_gather(self._group, row)
         return lambda: arrival().tolist()
 
 

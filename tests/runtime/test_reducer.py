@@ -1,0 +1,123 @@
+"""When and how gradients leave a prepared model. That they are right is in test_exactness.py."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import paceline
+from paceline.collectives.pipeline import BucketPipeline
+from paceline.training import replica
+from tests.runtime.ranks import run
+
+PINNED = {"PACELINE_ALLREDUCE": "library"}
+
+
+class Shuffled(nn.Module):
+    """Its layers run in another order than they were made in, and one only when asked."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.first, self.optional = (nn.Linear(256, 256) for _ in range(3))
+
+    def forward(self, x, everything=True):
+        self.output = self.last(self.first(x))
+        return self.optional(self.output) if everything else self.output
+
+
+def prepared(model, **options):
+    model, loader = paceline.prepare(model, DataLoader(torch.ones(64, 256), 4), **options)
+    return model, iter(loader)
+
+
+def sends_before_the_first_layer():
+    sent, send, counts = [], BucketPipeline.send, []
+    BucketPipeline.send = lambda self, buffers: send(self, sent.append(buffers) or buffers)
+    model, batches = prepared(Shuffled())
+    model.first.weight.register_hook(lambda _: counts.append(len(sent)))
+    for everything in (True, True, False, False):
+        model.zero_grad()
+        sent.clear()
+        output = model(next(batches), everything)
+        assert everything or output is model.output, "the output was cloned"
+        output.sum().backward()
+        assert (model.optional.weight.grad is not None) == everything
+    storages = {buffer.untyped_storage().data_ptr() for (buffer,) in sent}
+    assert storages == {model.first.weight.grad.untyped_storage().data_ptr()}
+    return [count > 0 for count in counts]
+
+
+def test_buckets_leave_in_the_order_of_backward_and_wait_once_for_an_unused_layer():
+    for rank in run(2, sends_before_the_first_layer, env=PINNED):
+        assert rank.value == [False, True, False, True]
+
+
+def graphs_compiled(first):
+    graphs = []
+    replica.USUAL_BYTES = 1 << 20
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    model = nn.Sequential(nn.Linear(256, 1024), nn.Linear(1024, 512), nn.Linear(512, 1024))
+    model, batches = prepared(torch.compile(model, backend=backend) if first else model)
+    model = model if first else torch.compile(model, backend=backend)
+    for _ in range(3):
+        model(next(batches)).sum().backward()
+    return len(graphs)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_compiled_model_is_cut_at_the_buckets_and_compiled_once(first):
+    assert [rank.value for rank in run(2, graphs_compiled, first, env=PINNED)] == [3, 3]
+
+
+def mistakes():
+    model, batches = prepared(Shuffled(), find_unused_parameters=False)
+    with pytest.raises(RuntimeError, match=r"'optional\.weight' got no gradient"):
+        model(next(batches), False).sum().backward()
+
+    model, batches = prepared(Shuffled())
+    x = next(batches).requires_grad_()
+    twice = model(checkpoint(model.first, x, use_reentrant=True))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        twice.sum().backward()
+    with pytest.raises(RuntimeError, match="ranks are out of step"):
+        model(x)
+
+    (one, batches), (other, _) = prepared(model := Shuffled()), prepared(nn.Sequential(model.first))
+    with pytest.raises(RuntimeError, match="two prepared models share a parameter"):
+        (one(x) + other(x)).sum().backward()
+
+    model, batches = prepared(Shuffled(), weight=lambda _: next(weights))
+    weights = iter([1, 1 + paceline.init().rank])
+    with model.no_sync():
+        model(next(batches)).sum().backward()
+    with pytest.raises(RuntimeError, match="no forward pass of its own"):
+        model.first(next(batches)).sum().backward()
+
+    with pytest.raises(ValueError, match="ranks 0 and 1 differ in 'weight'"):
+        prepared(nn.Linear(256, 1 + paceline.init().rank))
+
+
+def test_what_cannot_be_exchanged_rightly_is_an_error():
+    run(2, mistakes, env=PINNED)
+
+
+def is_freed():
+    model, batches = prepared(Shuffled())
+    model(next(batches)).sum().backward()
+    parameter = weakref.ref(model.first.weight)
+    del model, batches
+    gc.collect()
+    gc.collect()
+    return parameter() is None
+
+
+def test_a_model_that_the_script_drops_is_freed():
+    assert [rank.value for rank in run(2, is_freed, env=PINNED)] == [True, True]
