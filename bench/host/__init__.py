@@ -1,0 +1,1 @@
+"""What Paceline costs the host that drives a GPU. The device and the peers are simulated."""
