@@ -2,6 +2,7 @@
 # docker build --target train .           the runtime, torch and the examples
 #
 # Dependencies lie in layers below the code, so a change of code rebuilds in seconds.
+# BASE must have Python 3.11 or later, and apt for the training image.
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS builder
