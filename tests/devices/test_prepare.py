@@ -100,7 +100,7 @@ def fit_until_balanced(recipe, seconds):
 
 def test_shares_converge_on_the_ranks_speeds(ranks, one_process, platform):
     # Even shares would take 2.3 times as long as the best, which are 32, 16 and 8.
-    recipe, seconds = Recipe(samples=1120, batch=56, epochs=6), (0.003, 0.006, 0.012)
+    recipe, seconds = Recipe(samples=1120, batch=56, epochs=15), (0.003, 0.006, 0.012)
     results = ranks(3).run(fit_until_balanced, recipe, seconds)
     assert [result["good_steps"] for result in results] == [8] * 3
     assert_as_one_process(results, one_process(fit_for, recipe, len(results[0]["seen"])))
@@ -139,7 +139,7 @@ def fit_ahead_of_the_device(recipe):
     batches, on_gpu = run.batches(), run.device.type == "cuda"
     for batch in islice(batches, 30):
         run.train_on(*batch)
-    run.parameters()  # Reading them lets the device catch up.
+    run.catch_up()
     delay(run.device, 2 * on_gpu)
     held = torch.cuda.current_stream().record_event() if on_gpu else None
     with without_synchronising(run.device):

@@ -96,8 +96,8 @@ class Run:
         self.seen = []
 
     def _prepare(self):
-        # On a CPU, Inductor's C++ would take a minute to compile.
-        backend = "inductor" if self.device.type == "cuda" else "aot_eager"
+        # On a CPU the graph is only captured, since Inductor's C++ would take a minute.
+        backend = "inductor" if self.device.type == "cuda" else "eager"
         if self.recipe.compile == "before":
             self.model = torch.compile(self.model, backend=backend)
         weight = target_count if self.recipe.padded else None
@@ -135,6 +135,10 @@ class Run:
             logits = self.model(x.to(self.dtype), rare)
             return F.cross_entropy(logits.flatten(0, 1), y.flatten(), ignore_index=PADDING)
 
+    def catch_up(self):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
     def parameters(self):
         return torch.cat([p.detach().flatten() for p in self.module.parameters()]).cpu()
 
@@ -169,8 +173,11 @@ def without_synchronising(device):
 def fit(recipe, plain=False):
     with changing_shares():
         run = Run(recipe, plain)
-        for batch in run.batches():
+        for step, batch in enumerate(run.batches()):
             run.train_on(*batch)
+            if step % 3 == 2:
+                # Shares change only when a step's times are in, which a host far ahead never sees.
+                run.catch_up()
     return run.result()
 
 
