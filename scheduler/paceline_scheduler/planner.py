@@ -22,7 +22,7 @@ from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain
-from paceline_scheduler.queue.cycle import MOVED, Cycle, Evict, Start, Wait
+from paceline_scheduler.queue.cycle import MOVED, Cycle, Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class _Outcome:
     groups: dict[str, PodGroup]
     releases: list[_Release]
     evictions: list[Evict]
+    preemptions: list[Preempt]
     notices: list[Notice]
 
 
@@ -93,6 +94,7 @@ class Planner:
         now = time.time()
         for evict in outcome.evictions:
             self._evict(evict, outcome.groups[evict.gang.name], now)
+        self._preempt(outcome.preemptions, now)
         for release in outcome.releases:
             self._release(release, outcome.groups[release.start.gang.name], now)
             await asyncio.sleep(0)
@@ -117,6 +119,7 @@ class Planner:
                 for s in starts
             ],
             [each for each in decisions if isinstance(each, Evict)],
+            [each for each in decisions if isinstance(each, Preempt)],
             self._notices.due(waits, groups, now),
         )
 
@@ -144,12 +147,21 @@ class Planner:
                 self._writer.evict(worker, f"{evict.reason}: {evict.message}")
         metrics.EVICTIONS.labels(evict.reason).inc()
 
+    def _preempt(self, preemptions: list[Preempt], now: float) -> None:
+        self._snapshots.note_preemptions(preemptions, now)
+        for each in preemptions:
+            if pod := self._state.pods.records.get(each.pod.uid):
+                _log.info(
+                    "the pod %s/%s is preempted by %s", pod.namespace, pod.name, each.gang.name
+                )
+                self._writer.preempt(pod)
+
 
 def _spares(ledger: Ledger, start: Start) -> list[str] | None:
     """A few nodes that could stand in for a planned one. None if any node may."""
-    if len(ledger.hosts) <= _NARROW_ABOVE_NODES:
-        return None
     gang = start.gang
+    if len(ledger.hosts) <= _NARROW_ABOVE_NODES or gang.demands:
+        return None
     like = ledger.hosts[start.placement.nodes[0]].model_for(gang)
     hosts = reversed(ledger.vacant(gang))
     roomy = (h for h in hosts if h.model_for(gang) == like and h.slots(gang.demand.footprint))

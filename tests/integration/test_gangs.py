@@ -13,6 +13,7 @@ from paceline_core.times import format_time
 from tests.integration.space import ONE_GPU, SCHEDULER_FLAGS, nodes_of
 from tests.support import eventually
 
+ZONE = "topology.kubernetes.io/zone"
 A100 = "NVIDIA-A100-SXM4-80GB"
 
 
@@ -89,22 +90,26 @@ def test_a_job_starts_smaller_and_its_spares_do_not_count(space):
     eventually(lambda: len(space.pods()) == 2)
 
 
-def pin_claim(space, plane, node):
-    terms = [
-        {
-            "matchExpressions": [
-                {"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}
-            ]
-        }
-    ]
+def create(plane, kind, name, api="v1", labels=None, **body):
+    manifest = {"apiVersion": api, "kind": kind, "metadata": {"name": name, "labels": labels}}
+    plane.kubectl("create", "-f", "-", stdin=json.dumps(manifest | body))
+
+
+def add_claim(space, plane, labels=None, **volume):
     size = {"accessModes": ["ReadWriteMany"], "storageClassName": space.name}
-    volume = {**size, "capacity": {"storage": "1Gi"}, "local": {"path": "/data"}}
-    volume["nodeAffinity"] = {"required": {"nodeSelectorTerms": terms}}
-    manifest = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": space.name}}
-    plane.kubectl("create", "-f", "-", stdin=json.dumps(manifest | {"spec": volume}))
+    volume |= {**size, "capacity": {"storage": "1Gi"}}
+    create(plane, "PersistentVolume", space.name, labels=labels, spec=volume)
     claim = {**size, "resources": {"requests": {"storage": "1Gi"}}}
     space.api.create("persistentvolumeclaims", {"metadata": {"name": "data"}, "spec": claim})
     eventually(lambda: space.api.get("persistentvolumeclaims/data")["status"]["phase"] == "Bound")
+
+
+def pin_claim(space, plane, node):
+    """By a zone label on the volume, which only kube-scheduler reads."""
+    for each in space.api.items("nodes", labelSelector=f"pool={space.name}"):
+        name = each["metadata"]["name"]
+        space.api.patch(f"nodes/{name}", {"metadata": {"labels": {ZONE: name}}})
+    add_claim(space, plane, {ZONE: node}, hostPath={"path": "/data"})
 
 
 def test_a_node_that_kube_scheduler_rules_out_is_swapped(plane, space):
@@ -121,7 +126,7 @@ def test_half_a_gang_gives_its_gpus_back(plane, space):
     pin_claim(space, plane, space.node("b"))
     space.apply(checkpoint={"claimName": "data"})
     half = space.bound(1)
-    space.condition("Scheduled", "False", saying="PersistentVolume")
+    space.condition("Scheduled", "False", saying="volume zone")
     space.finish_deleting(half)
     space.condition("Scheduled", "False", saying="could not bind")
     assert "failures" not in space.job()["status"]
@@ -142,6 +147,54 @@ def test_a_higher_priority_evicts_a_whole_gang_unless_a_budget_forbids(space):
     space.bound(2, "urgent")
     space.condition("Scheduled", "False", name="lesser", saying="1 of 2 workers fit")
     assert "failures" not in space.job("lesser")["status"]
+
+
+def urgent(space):
+    space.api.create("priorityclasses", {"metadata": {"name": space.name}, "value": 100})
+    return {"priorityClassName": space.name}
+
+
+def test_only_the_gang_beside_an_urgent_jobs_volume_is_evicted(plane, space):
+    nodes = {}
+    for name in "ab":
+        nodes[name] = space.node(name)
+        space.apply(name, workers=1)
+        lesser = space.running(1, name)
+    here = {"key": "kubernetes.io/hostname", "operator": "In", "values": [nodes["b"]]}
+    affinity = {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}}
+    add_claim(space, plane, local={"path": "/data"}, nodeAffinity=affinity)
+    space.apply(workers=1, pod=urgent(space), checkpoint={"claimName": "data"})
+    space.finish_deleting(lesser)
+    assert nodes_of(space.bound(1)) == [nodes["b"]]
+    assert "deletionTimestamp" not in space.pods("a", 0)[0]["metadata"]
+
+
+def test_an_urgent_job_preempts_an_ordinary_pod(space):
+    space.node("a")
+    other = pod_spec(space, schedulerName="default-scheduler")
+    space.api.create("pods", {"metadata": {"name": "other"}, "spec": other})
+    filler = bound(space, 1)
+    space.apply(workers=1, pod=urgent(space))
+    space.finish_deleting(filler)
+    space.bound(1)
+
+
+def test_each_role_binds_by_its_own_size_and_rules(space):
+    small, large = space.node("small", role="chief"), space.node("large", gpus=2, model=A100)
+    member(space, 0, 3, nodeSelector={"pool": space.name, "role": "chief"})
+    for index in (1, 2):
+        member(space, index, 3, nodeSelector={"kubernetes.io/hostname": large})
+    assert [pod["spec"]["nodeName"] for pod in bound(space, 3)] == [small, large, large]
+
+
+def test_a_gang_is_spread_as_kube_scheduler_demands(space):
+    nodes = [space.node(name, gpus=4, **{ZONE: name}) for name in "ab"]
+    own = {"matchLabels": {"paceline.dev/job": "job"}}
+    spread = {"maxSkew": 1, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule"}
+    space.apply(workers=4, pod={"topologySpreadConstraints": [spread | {"labelSelector": own}]})
+    pods = space.bound(4)
+    planned = [pod["metadata"]["annotations"]["paceline.dev/planned-node"] for pod in pods]
+    assert nodes_of(pods) == sorted(planned) == sorted(nodes * 2)
 
 
 def test_an_indexed_job_forms_a_gang_through_the_labels(space):

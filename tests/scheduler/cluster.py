@@ -11,7 +11,7 @@ from paceline_scheduler.planner import Options, Planner
 
 TIME = "2026-01-01T00:00:00Z"
 GPU = "nvidia.com/gpu"
-HOSTNAME = "kubernetes.io/hostname"
+HOSTNAME, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 
 
 def pod(name, *, namespace="n", labels=None, requests=None, **spec):
@@ -32,6 +32,11 @@ def worker(name, index, size, *, on=None, **options):
 def required(kind, key, **labels):
     term = {"topologyKey": key, "labelSelector": {"matchLabels": labels}}
     return {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
+def spread(key, domains=1, **labels):
+    constraint = {"topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+    return [constraint | {"minDomains": domains, "labelSelector": {"matchLabels": labels}}]
 
 
 class Cluster:

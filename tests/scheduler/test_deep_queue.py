@@ -10,7 +10,8 @@ from paceline_core.contract import gang
 from paceline_scheduler.cluster.extender import Extender
 from paceline_scheduler.model.records import Booking, Demand, Footprint, WaitingGang
 from paceline_scheduler.model.rules import PodSelector, Requirement
-from paceline_scheduler.placement.ledger import Host, Room
+from paceline_scheduler.placement.ledger import Host
+from paceline_scheduler.placement.room import Room
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.shapes import Shapes
 from tests.scheduler.build import GPU, ledger_of

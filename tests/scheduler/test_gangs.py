@@ -5,6 +5,7 @@ from paceline_core.contract import gang
 from paceline_scheduler.cluster.backoff import BindBackoff
 from paceline_scheduler.cluster.gangs import GangPod, form
 from paceline_scheduler.cluster.objects import read_pod
+from paceline_scheduler.cluster.volumes import Volumes
 
 TIME = "2026-01-01T00:00:00Z"
 RELEASED = ["planned", "running", "succeeded", "failed", "terminating"]
@@ -37,7 +38,9 @@ def worker(index, state, size, world_size=0, cpu="1"):
 def test_once_a_gang_has_started_its_spares_never_do(states, spares):
     world, size = len(states), len(states) + spares
     states = [*states, *["gated"] * spares]
-    group = form([worker(i, state, size, world) for i, state in enumerate(states) if state], [])
+    group = form(
+        [worker(i, state, size, world) for i, state in enumerate(states) if state], [], Volumes()
+    )
     if any(state in RELEASED for state in states):
         assert all(each.member.index < world for each in group.unplanned)
         assert not group.unplanned or group.world_size == world
@@ -45,21 +48,21 @@ def test_once_a_gang_has_started_its_spares_never_do(states, spares):
 
 def test_a_gang_is_planned_only_when_all_its_pods_exist():
     pods = [worker(index, "gated", 3) for index in (2, 0, 1)]
-    assert form(pods[:2], []).obstacle == "only 2 of its 3 pods exist"
-    assert [each.member.index for each in form(pods, []).unplanned] == [0, 1, 2]
+    assert form(pods[:2], [], Volumes()).obstacle == "only 2 of its 3 pods exist"
+    assert [each.member.index for each in form(pods, [], Volumes()).unplanned] == [0, 1, 2]
 
 
 def test_a_gang_that_could_not_bind_is_held_back_for_longer_each_time():
     def held(now):
-        return backoff.holds(form([worker(0, "gated", 1)], []), now)
+        return backoff.holds(form([worker(0, "gated", 1)], [], Volumes()), now)
 
-    backoff, evicted = BindBackoff(60), form([worker(0, "planned", 1, 1)], [])
+    backoff, evicted = BindBackoff(60), form([worker(0, "planned", 1, 1)], [], Volumes())
     backoff.add(evicted, 0)
     assert (held(119), held(120)) == (True, False)
     backoff.add(evicted, 180)
     assert (held(419), held(420)) == (True, False)
 
 
-def test_unlike_pods_are_planned_as_the_largest():
-    group = form([worker(0, "gated", 2), worker(1, "gated", 2, cpu="4")], [])
-    assert group.gang.demand.footprint.requests["cpu"] == 4000
+def test_unlike_pods_keep_their_own_sizes():
+    group = form([worker(0, "gated", 2), worker(1, "gated", 2, cpu="4")], [], Volumes())
+    assert [each.footprint.requests["cpu"] for each in group.gang.demands] == [1000, 4000]

@@ -155,6 +155,27 @@ def test_an_elastic_gang_takes_as_many_as_fit():
     assert chosen({"a": {"gpus": 3}}, gang_of(size=5, min_size=2)) == ["a"] * 3
 
 
+FEW_FAST = {"t4": {"gpus": 4, "model": "T4"}, "h100": {"gpus": 3, "model": "H100"}}
+
+
+def test_an_elastic_gang_takes_a_few_fast_gpus_over_more_slow_ones():
+    ledger, gang = ledger_of(FEW_FAST), gang_of(size=4, min_size=2)
+    placement = place(ledger, gang)
+    assert placement.nodes == ("h100",) * 3
+    assert "3 workers are predicted fastest" in explain.placed(ledger, gang, placement)
+    assert chosen(FEW_FAST, gang_of(size=4)) == ["t4"] * 4
+
+
+@pytest.mark.parametrize(
+    "worse", [{"link": GIGABIT / 10}, {"gpu_health": 0.2}, {"zone": "far"}], ids=str
+)
+def test_an_elastic_gang_stops_short_of_the_nodes_that_would_slow_it(worse):
+    nodes = {f"good{index}": {"gpus": 7} for index in range(3)} | {"worse": {"gpus": 7} | worse}
+    gang = gang_of(size=28, min_size=2, workload=Workload(hinted_seconds=20))
+    found = chosen(nodes, gang, across_zones=GIGABIT / 10)
+    assert len(found) == 21 and "worse" not in found
+
+
 gpu_nodes = st.fixed_dictionaries(
     {
         "gpus": st.integers(1, 4),
@@ -194,3 +215,17 @@ def test_the_search_comes_close_to_trying_every_set(nodes, size, gradients, bala
         assert steps[tuple(sorted(placement.nodes))] <= allowed
     else:
         assert placement is None
+
+
+@given(st.lists(gpu_nodes, min_size=1, max_size=5), st.integers(1, 3), st.booleans())
+def test_an_elastic_gang_is_as_fast_as_at_its_best_fixed_size(nodes, least, balanced):
+    ledger = ledger_of({f"n{i}": node for i, node in enumerate(nodes)}, across_racks=5 * GIGABIT)
+    workload = Workload(balanced=balanced)
+    fixed = (place(ledger, gang_of(size=size, workload=workload)) for size in range(least, 8))
+    best = min(filter(None, fixed), key=lambda each: each.prediction.step, default=None)
+    elastic = place(ledger, gang_of(size=7, min_size=least, workload=workload))
+    if best:
+        on_one_node = len(set(best.nodes)) == 1  # where a narrow link is a handicap
+        assert elastic.prediction.step <= (1.55 if on_one_node else 1.04) * best.prediction.step
+    else:
+        assert elastic is None

@@ -88,6 +88,11 @@ def test_nothing_is_evicted_unless_the_whole_gang_then_fits(spared):
     assert not names(decide(FOUR, *running, gang_of("urgent", 3, priority=1)), Evict)
 
 
+def test_a_gang_that_keeps_failing_to_bind_stops_evicting():
+    decisions = decide(FOUR, gang_of("x", on="aaaa"), gang_of(priority=1, failed_to_bind=True))
+    assert not names(decisions, Evict) and decisions[0].doubtful
+
+
 def test_room_that_is_being_cleared_is_kept_and_not_cleared_twice():
     running = [gang_of("x", on="aa", leaving=True), gang_of("y", on="a")]
     decisions = decide(FOUR, *running, gang_of("urgent", 3, priority=1), gang_of("other", 1))

@@ -29,6 +29,10 @@ class BindBackoff:
     def holds(self, group: PodGroup, now: float) -> bool:
         return bool(self._held) and now < self._held.get(_work(group), (0, 0))[0]
 
+    def failed_again(self, group: PodGroup) -> bool:
+        """Once may be bad luck: another scheduler can take planned room."""
+        return bool(self._held) and self._held.get(_work(group), (0, 0))[1] > 1
+
     def forget_old(self, now: float) -> None:
         self._held = {
             key: held for key, held in self._held.items() if now < held[0] + _FORGET_SECONDS

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple
 
-from paceline_scheduler.cluster.objects import DisruptionBudget, Membership, Pod
-from paceline_scheduler.model import resources
-from paceline_scheduler.model.records import Booking, Demand, RunningGang, WaitingGang
+from paceline_scheduler.cluster.objects import Membership, Pod
+from paceline_scheduler.cluster.volumes import Volumes
+from paceline_scheduler.model.records import Booking, DisruptionBudget, RunningGang, WaitingGang
 from paceline_scheduler.model.rules import matches
 
 
@@ -42,7 +41,9 @@ class PodGroup:
     """Why the gang is not even in the queue."""
 
 
-def form(pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget]) -> PodGroup:
+def form(
+    pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget], volumes: Volumes
+) -> PodGroup:
     workers = sorted(pods, key=lambda w: (w.member.index is None, w.member.index, w.pod.name))
     live = [worker for worker in workers if worker.live]
     # Once a worker has succeeded the gang's size is settled, and its spares must never start.
@@ -52,7 +53,7 @@ def form(pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget]) -> PodGro
     if not live or (settled and len(done) >= settled):
         return PodGroup(workers)
     if any(worker.node for worker in live):
-        return _released(workers, live, budgets)
+        return _released(workers, live, budgets, volumes)
     annotations = live[0].member.annotations
     if annotations.mistake:
         return PodGroup(workers, obstacle=annotations.mistake)
@@ -61,22 +62,28 @@ def form(pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget]) -> PodGro
     wanted = settled - len(done) if settled else annotations.size
     if len(live) < wanted:
         return PodGroup(workers, obstacle=f"only {len(live)} of its {annotations.size} pods exist")
-    gang = _gang(live[:wanted])
+    for pod, member in live[: wanted if settled else annotations.min_size]:
+        if obstacle := volumes.obstacle(pod.namespace, member.volume_claims):
+            return PodGroup(workers, obstacle=obstacle)
+    gang = _gang(live[:wanted], volumes)
     if settled:  # another controller retries the workers that failed
         gang = replace(gang, size=wanted, min_size=wanted)
     return PodGroup(workers, gang, live[:wanted], settled)
 
 
-def _gang(workers: Sequence[GangPod]) -> WaitingGang:
+def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
     pod, first = workers[0]
     annotations = first.annotations
+    demands = tuple(volumes.narrow(w.member.demand, w.member.volume_claims) for w in workers)
+    alike = all(demand.role == demands[0].role for demand in demands[1:])
     return WaitingGang(
         name=f"{pod.namespace}/{first.gang}",
         namespace=pod.namespace,
-        demand=_demand([worker.member.demand for worker in workers]),
+        demand=max(demands, key=lambda demand: (demand.gpus, bool(demand.unchecked))),
+        demands=() if alike else demands,
         size=annotations.size,
         min_size=annotations.min_size,
-        priority=min(worker.member.priority for worker in workers),
+        priority=min(worker.pod.priority for worker in workers),
         may_preempt=first.may_preempt,
         queued_at=min(first.created_at, annotations.queued_at or first.created_at),
         service_seconds=annotations.service_seconds,
@@ -84,26 +91,11 @@ def _gang(workers: Sequence[GangPod]) -> WaitingGang:
     )
 
 
-def _demand(demands: list[Demand]) -> Demand:
-    """Other controllers' pods may differ. Planning each as the largest is wasteful, but safe."""
-    first = demands[0]
-    if all(
-        d.footprint.requests == first.footprint.requests and d.rules == first.rules for d in demands
-    ):
-        return first
-    requests = reduce(resources.largest, (demand.footprint.requests for demand in demands))
-    most = max(demands, key=lambda demand: demand.gpus)
-    return replace(
-        first,
-        footprint=replace(first.footprint, requests=requests),
-        gpus=most.gpus,
-        gpu_resource=most.gpu_resource,
-        rules=tuple(dict.fromkeys(rules for demand in demands for rules in demand.rules)),
-    )
-
-
 def _released(
-    workers: list[GangPod], live: list[GangPod], budgets: Iterable[DisruptionBudget]
+    workers: list[GangPod],
+    live: list[GangPod],
+    budgets: Iterable[DisruptionBudget],
+    volumes: Volumes,
 ) -> PodGroup:
     placed = [worker for worker in live if worker.node]
     size = max(worker.member.world_size for worker in placed) or len(placed)
@@ -123,7 +115,7 @@ def _released(
         if matches(budget.selector, worker.pod.footprint.labels)
     )
     gang = replace(
-        _gang(unplanned or placed).running(bookings, released_at),
+        _gang(unplanned or placed, volumes).running(bookings, released_at),
         unplanned=len(unplanned),
         unbound_since=max(released_at, *unbound) if unbound else None,
         leaving=lacking > len(unplanned) and any(worker.pod.terminating for worker in workers),

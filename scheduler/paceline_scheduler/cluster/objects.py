@@ -13,8 +13,8 @@ from paceline_core.gpu_resources import gpus_in
 from paceline_core.pods import Json
 from paceline_core.quantity import parse_quantity
 from paceline_core.times import parse_time
-from paceline_scheduler.model import rules
-from paceline_scheduler.model.records import Demand, DeviceRules, Footprint, Node
+from paceline_scheduler.model import rules, topology
+from paceline_scheduler.model.records import Demand, DeviceRules, DisruptionBudget, Footprint, Node
 from paceline_scheduler.model.resources import pod_requests, read_resources
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Membership:
     index: int | None
     annotations: GangAnnotations
     demand: Demand
-    priority: int
+    volume_claims: tuple[str, ...]
     may_preempt: bool
     created_at: float
     gated: bool
@@ -75,6 +75,9 @@ class Pod:
     name: str
     node: str | None
     footprint: Footprint
+    priority: int = 0
+    pinned: bool = False
+    """A DaemonSet's or a static pod, which would come straight back if it were evicted."""
     terminating: bool = False
     succeeded: bool = False
     failed: bool = False
@@ -83,15 +86,6 @@ class Pod:
     @property
     def ended(self) -> bool:
         return self.succeeded or self.failed
-
-
-@dataclass(frozen=True, slots=True)
-class DisruptionBudget:
-    """A PodDisruptionBudget, and how many evictions it allows now."""
-
-    namespace: str
-    selector: rules.Selector
-    allowed: int
 
 
 def read_node(body: Json) -> Node:
@@ -137,6 +131,8 @@ def read_pod(body: Json) -> Pod | None:
         name=metadata["name"],
         node=node and sys.intern(node),
         footprint=footprint,
+        priority=spec.get("priority", 0),
+        pinned=any(o["kind"] in ("DaemonSet", "Node") for o in metadata.get("ownerReferences", ())),
         terminating="deletionTimestamp" in metadata,
         succeeded=phase == "Succeeded",
         failed=phase == "Failed",
@@ -158,6 +154,7 @@ def read_footprint(body: Json, *, worker: bool) -> Footprint:
         _labels(metadata),
         rules.read_anti_affinity(spec, namespace),
         pods.threads_of(pods.trainer_of(spec)) if worker else 0,
+        topology.read_domain_anti_affinity(spec, namespace),
     )
 
 
@@ -168,7 +165,16 @@ def read_demand(body: Json, footprint: Footprint, devices: DeviceRules) -> Deman
     resource = max(sorted(gpus), key=gpus.__getitem__, default=gang.GPU_RESOURCE)
     narrowed = gang.NARROWED in body["metadata"].get("annotations", {})
     node_rules = rules.read_node_rules(body["spec"], narrowed=narrowed)
-    return Demand(footprint, sum(gpus.values()), (node_rules,), devices, rdma, resource)
+    return Demand(
+        footprint,
+        sum(gpus.values()),
+        (node_rules,),
+        devices,
+        rdma,
+        resource,
+        topology.read_topology_rules(body["spec"], footprint.namespace, footprint.labels),
+        rules.unchecked(body["spec"]),
+    )
 
 
 def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
@@ -211,19 +217,29 @@ def _member(body: Json, footprint: Footprint) -> Membership:
         index=None if index is None else int(index),
         annotations=annotations,
         demand=read_demand(body, footprint, annotations.devices),
-        priority=spec.get("priority", 0),
+        volume_claims=_volume_claims(body),
         may_preempt=spec.get("preemptionPolicy") != "Never",
         created_at=parse_time(metadata["creationTimestamp"]),
         gated=gang.GATE in gates,
         foreign_gate=next((gate for gate in gates if gate != gang.GATE), None),
         narrowable=bool(gates)
         and rules.required_terms(spec) is None
-        and rules.fully_modelled(spec),
+        and rules.depends_on_node_alone(spec),
         keep=tuple(key for key in KEEP if key not in notes),
         waiting=notes.get(gang.WAITING, ""),
         summary=_summary(body),
         **({} if gates else _plan(notes)),
     )
+
+
+def _volume_claims(body: Json) -> tuple[str, ...]:
+    names = []
+    for volume in body["spec"].get("volumes", ()):
+        if "persistentVolumeClaim" in volume:
+            names.append(volume["persistentVolumeClaim"]["claimName"])
+        elif "ephemeral" in volume:
+            names.append(f"{body['metadata']['name']}-{volume['name']}")
+    return tuple(names)
 
 
 def _plan(notes: Mapping[str, str]) -> dict[str, Any]:

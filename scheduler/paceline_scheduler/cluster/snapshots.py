@@ -6,16 +6,28 @@ from typing import NamedTuple
 
 from paceline_scheduler.cluster import backoff, gangs, runs
 from paceline_scheduler.cluster.gangs import GangPod, PodGroup
-from paceline_scheduler.cluster.objects import DisruptionBudget
 from paceline_scheduler.cluster.state import ClusterView
+from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.learning.store import WorkloadStore
-from paceline_scheduler.model.records import Booking, RunningGang
+from paceline_scheduler.model.records import (
+    Booking,
+    DisruptionBudget,
+    OrdinaryPod,
+    RunningGang,
+    WaitingGang,
+)
+from paceline_scheduler.model.rules import matches
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue.cycle import INCOMPLETE, Evict
+from paceline_scheduler.queue.cycle import INCOMPLETE, Evict, Preempt
 from paceline_scheduler.queue.snapshot import Snapshot
 
 # An eviction that has not shown by now was refused, by a budget say.
 _EVICTION_SECONDS = 30
+# Other schedulers do not know whom cleared room is for. A gang that keeps losing it to them waits
+# twice as long each time before it preempts again.
+_PREEMPT_AGAIN_SECONDS, _MAX_DOUBLINGS = 15, 6
+
+_Budgets = Mapping[str, Sequence[DisruptionBudget]]
 
 
 class _Formed(NamedTuple):
@@ -23,6 +35,8 @@ class _Formed(NamedTuple):
 
     pods: Sequence[GangPod]
     budgets: Sequence[DisruptionBudget]
+    volumes: Volumes | None
+    """None if its pods claim none."""
     group: PodGroup
 
 
@@ -33,6 +47,9 @@ class SnapshotBuilder:
         self._store = store
         self._backoff = backoff.BindBackoff(bind_seconds)
         self._evicted: dict[str, float] = {}
+        """When, by a gang's name or an ordinary pod's UID."""
+        self._preempting: dict[str, tuple[float, int]] = {}
+        """By gang, when it may preempt ordinary pods again, and how often it has."""
         self._formed: dict[str, _Formed] = {}
 
     def build(
@@ -41,7 +58,11 @@ class SnapshotBuilder:
         """The snapshot, and the pods of each gang by its name."""
         self._evicted = {n: at for n, at in self._evicted.items() if now < at + _EVICTION_SECONDS}
         self._backoff.forget_old(now)
-        groups = self._groups(view)
+        budgets: dict[str, list[DisruptionBudget]] = {}
+        for budget in view.budgets:
+            budgets.setdefault(budget.namespace, []).append(budget)
+        groups = self._groups(view, budgets)
+        self._preempting = {name: each for name, each in self._preempting.items() if name in groups}
         self._learn(view, groups, now, learn_live)
         waiting, running = [], []
         for name, group in groups.items():
@@ -52,15 +73,21 @@ class SnapshotBuilder:
             elif gang and self._backoff.holds(group, now):
                 groups[name] = PodGroup(workers, obstacle=backoff.MESSAGE)
             elif gang:
-                waiting.append(runs.recall_waiting(gang, workers[0], self._store, now))
+                waiting.append(self._waiting(gang, group, now))
+        ordinary = _ordinary(view, budgets, waiting)
+        evicted = (pod for pod in view.ordinary if pod.uid in self._evicted)
         snapshot = Snapshot(
             now=now,
             nodes=view.nodes,
             survey=view.survey,
             bookings=view.bookings,
-            terminating=view.terminating,
+            terminating=[
+                *view.terminating,
+                *(Booking(p.node, p.footprint) for p in evicted if p.node),
+            ],
             waiting=waiting,
             running=running,
+            ordinary=[pod for pod in ordinary if pod.uid not in self._evicted],
         )
         return snapshot, groups
 
@@ -69,16 +96,31 @@ class SnapshotBuilder:
         if evict.reason == INCOMPLETE:
             self._backoff.add(group, now)
 
-    def _groups(self, view: ClusterView) -> dict[str, PodGroup]:
+    def note_preemptions(self, preemptions: Sequence[Preempt], now: float) -> None:
+        self._evicted.update((each.pod.uid, now) for each in preemptions)
+        for name in {each.gang.name for each in preemptions}:
+            times = min(self._preempting.get(name, (0, 0))[1], _MAX_DOUBLINGS)
+            self._preempting[name] = now + _PREEMPT_AGAIN_SECONDS * 2**times, times + 1
+
+    def _waiting(self, gang: WaitingGang, group: PodGroup, now: float) -> WaitingGang:
+        gang = runs.recall_waiting(gang, group.workers[0], self._store, now)
+        failed = self._backoff.failed_again(group)
+        lost = now < self._preempting.get(gang.name, (0, 0))[0]
+        return replace(gang, failed_to_bind=failed, lost_room=lost) if failed or lost else gang
+
+    def _groups(self, view: ClusterView, budgets: _Budgets) -> dict[str, PodGroup]:
         """Only the gangs that changed are formed anew."""
-        budgets: dict[str, list[DisruptionBudget]] = {}
-        for budget in view.budgets:
-            budgets.setdefault(budget.namespace, []).append(budget)
         before, self._formed = self._formed, {}
         for name, pods in view.gangs.items():
             formed, own = before.get(name), budgets.get(pods[0].pod.namespace, ())
-            if formed is None or formed.pods is not pods or formed.budgets != own:
-                formed = _Formed(pods, own, gangs.form(pods, own))
+            if not (
+                formed
+                and formed.pods is pods
+                and formed.budgets == own
+                and formed.volumes in (None, view.volumes)
+            ):
+                volumes = view.volumes if any(p.member.volume_claims for p in pods) else None
+                formed = _Formed(pods, own, volumes, gangs.form(pods, own, view.volumes))
             self._formed[name] = formed
         return {name: formed.group for name, formed in self._formed.items()}
 
@@ -95,3 +137,23 @@ class SnapshotBuilder:
             holding = (each for each in view.gangs.get(name, ()) if not each.pod.ended)
             booked = [Booking(each.node, each.pod.footprint) for each in holding if each.node]
             runs.learn_from_ended(workers, booked, ledger, self._store, now)
+
+
+def _ordinary(
+    view: ClusterView, budgets: _Budgets, waiting: Sequence[WaitingGang]
+) -> list[OrdinaryPod]:
+    highest = max((gang.priority for gang in waiting if gang.may_preempt), default=None)
+    return [
+        OrdinaryPod(
+            uid=pod.uid,
+            priority=pod.priority,
+            bookings=(Booking(pod.node, pod.footprint),),
+            budgets=tuple(
+                budget
+                for budget in budgets.get(pod.namespace, ())
+                if matches(budget.selector, pod.footprint.labels)
+            ),
+        )
+        for pod in view.ordinary
+        if highest is not None and pod.priority < highest and pod.node
+    ]

@@ -15,7 +15,8 @@ from paceline_scheduler.cluster import objects
 from paceline_scheduler.cluster.gangs import GangPod
 from paceline_scheduler.cluster.measurements import LiveReports, Measurements
 from paceline_scheduler.cluster.objects import Pod
-from paceline_scheduler.model.records import Booking, Node
+from paceline_scheduler.cluster.volumes import Volumes, read_claim, read_storage_class, read_volume
+from paceline_scheduler.model.records import Booking, DisruptionBudget, Node
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import Survey, survey
 
@@ -41,7 +42,10 @@ class ClusterView:
     """For a gang that has not changed, the very object that the last view had."""
     ended: Mapping[str, Sequence[GangPod]]
     """Gangs as they were when a worker left a summary. Each is in one view only."""
-    budgets: Sequence[objects.DisruptionBudget]
+    budgets: Sequence[DisruptionBudget]
+    ordinary: Sequence[Pod]
+    """The bound pods in no gang that could be evicted."""
+    volumes: Volumes
     live: LiveReports
 
 
@@ -69,6 +73,18 @@ class ClusterState:
             self._resurvey,
             fieldSelector=f"metadata.name={device_profiles.CONFIG_MAP}",
         )
+        self.claims = Mirror(
+            kube, path("persistentvolumeclaims"), read_claim, self._storage_changed
+        )
+        self.volumes = Mirror(kube, path("persistentvolumes"), read_volume, self._storage_changed)
+        self.storage_classes = Mirror(
+            kube,
+            path("storageclasses", group="storage.k8s.io/v1"),
+            read_storage_class,
+            self._storage_changed,
+        )
+        self._volumes: Volumes | None = None
+        self._ordinary: dict[str, Pod] = {}
         self.ended: dict[str, list[GangPod]] = {}
         """Gangs as they were when a worker left a summary, until it is learned from."""
         self.pending: set[str] = set()
@@ -89,13 +105,13 @@ class ClusterState:
         self._echoes: list[tuple[float, str, int]] = []
 
     @property
-    def mirrors(self) -> tuple[Mirror[Pod], Mirror[Node], Mirror[objects.DisruptionBudget]]:
+    def mirrors(self) -> tuple[Mirror[Pod], Mirror[Node], Mirror[DisruptionBudget]]:
         return self.pods, self.nodes, self.budgets
 
     @property
     def optional_mirrors(self) -> tuple[Mirror[Any], ...]:
         """Without these the scheduler is still ready, and goes by what else it knows."""
-        return (self.device_profiles,)
+        return self.device_profiles, self.claims, self.volumes, self.storage_classes
 
     @property
     def loaded(self) -> bool:
@@ -138,6 +154,8 @@ class ClusterState:
             gangs=dict(self._gangs),
             ended=ended,
             budgets=list(self.budgets.records.values()),
+            ordinary=list(self._ordinary.values()),
+            volumes=self._read_volumes(),
             live=LiveReports(self.measurements.reports, self.measurements.speeds),
         )
 
@@ -165,6 +183,21 @@ class ClusterState:
             if pod.member and pod.node and not pod.ended:
                 own[pod.node] += pod.footprint.threads
         return own
+
+    def _read_volumes(self) -> Volumes:
+        mirrors = self.claims, self.volumes, self.storage_classes
+        if self._volumes is None and all(mirror.loaded.is_set() for mirror in mirrors):
+            self._volumes = Volumes(
+                self.claims.records.values(),
+                self.volumes.records.values(),
+                self.storage_classes.records.values(),
+                loaded=True,
+            )
+        return self._volumes or Volumes()
+
+    def _storage_changed(self, old: object, new: object) -> None:
+        self._volumes = None
+        self.changed.set()
 
     def _resurvey(self, old: object, new: object) -> None:
         self.measurements_changed()
@@ -203,10 +236,13 @@ class ClusterState:
             self.bookings[pod.uid] = Booking(node, pod.footprint)
             if pod.terminating:
                 self._terminating[pod.uid] = self.bookings[pod.uid]
+            elif not pod.member and not pod.pinned:
+                self._ordinary[pod.uid] = pod
 
     def _remove(self, pod: Pod) -> None:
         self.bookings.pop(pod.uid, None)
         self._terminating.pop(pod.uid, None)
+        self._ordinary.pop(pod.uid, None)
         self.pending.discard(pod.uid)
         if pod.member:
             name = _gang_name(pod)

@@ -57,7 +57,11 @@ class Writer:
             self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))
 
     def evict(self, worker: GangPod, message: str) -> None:
-        self._spawn(worker.pod, self._evict(worker.pod, message))
+        self._spawn(worker.pod, self._evict(worker.pod, {contract.EVICTED: message}))
+
+    def preempt(self, pod: Pod) -> None:
+        """It is no gang's pod, so nobody would read a reason on it."""
+        self._spawn(pod, self._evict(pod))
 
     async def _release(self, pod: Pod, annotations: Mapping[str, str | None], spec: Json) -> None:
         try:
@@ -67,8 +71,9 @@ class Writer:
             asyncio.get_running_loop().call_later(2, self._state.assume, pod.uid, None)
             raise
 
-    async def _evict(self, pod: Pod, message: str) -> None:
-        await self._patch(pod, {contract.EVICTED: message})
+    async def _evict(self, pod: Pod, notes: Mapping[str, str] | None = None) -> None:
+        if notes:
+            await self._patch(pod, notes)
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",

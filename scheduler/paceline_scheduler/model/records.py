@@ -1,12 +1,13 @@
 """The plain records on which the scheduler decides. Nothing here knows of the Kubernetes API."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
 
 from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_scheduler.model.resources import Resources
-from paceline_scheduler.model.rules import NodeRules, PodSelector, Taint
+from paceline_scheduler.model.rules import NodeRules, PodSelector, Selector, Taint
+from paceline_scheduler.model.topology import PodTerm, TopologyRules
 from paceline_scheduler.model.workload import Workload
 
 
@@ -29,8 +30,11 @@ class Footprint:
     namespace: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     anti_affinity: tuple[PodSelector, ...] = ()
+    """The pods that may not share its node."""
     threads: int = 0
     """How many threads a worker keeps busy. 0 for a pod that is no worker."""
+    domain_anti_affinity: tuple[PodTerm, ...] = ()
+    """The pods that may not share its zone, its rack or the like."""
 
     def repels(self, other: "Footprint") -> bool:
         return any(each.selects(other.namespace, other.labels) for each in self.anti_affinity)
@@ -54,16 +58,33 @@ class DeviceRules:
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """What each worker of a gang needs."""
+    """What one worker of a gang needs."""
 
     footprint: Footprint
     gpus: int = 0
     rules: tuple[NodeRules, ...] = ()
-    """One for each kind of pod in the gang. A node must suit them all."""
+    """The pod's own, then those of its volumes. A node must suit them all."""
     devices: DeviceRules = DeviceRules()
     rdma: bool = False
     gpu_resource: str = GPU_RESOURCE
     """What its GPUs are asked for as."""
+    topology: TopologyRules = field(default_factory=TopologyRules)
+    unchecked: str = ""
+    """Something that may keep the pod from binding, and that only kube-scheduler can check."""
+
+    @property
+    def role(self) -> Hashable:
+        """Equal for workers that can be placed as one kind."""
+        pod = self.footprint
+        apart = pod.anti_affinity, pod.domain_anti_affinity
+        return frozenset(pod.requests.items()), self.rules, self.topology, apart
+
+
+class Role(NamedTuple):
+    """Those workers of a gang that are alike, as a gang of their own."""
+
+    gang: "Gang"
+    workers: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -73,6 +94,9 @@ class Gang:
     name: str
     namespace: str = ""
     demand: Demand
+    """Each worker's. If they differ, that of the worker with the most GPUs."""
+    demands: tuple[Demand, ...] = ()
+    """One for each worker, only if they differ."""
     size: int
     min_size: int
     workload: Workload = field(default_factory=Workload)
@@ -84,6 +108,34 @@ class Gang:
     steps_left: float | None = None
     resumable: bool = False
     """It has shown that it saves and resumes."""
+
+    def demand_of(self, worker: int) -> Demand:
+        return self.demands[worker] if self.demands else self.demand
+
+    @property
+    def roles(self) -> list[Role]:
+        if not self.demands:
+            return [Role(self, range(self.size))]
+        alike: dict[Hashable, list[int]] = {}
+        for worker, demand in enumerate(self.demands):
+            alike.setdefault(demand.role, []).append(worker)
+        return [
+            Role(
+                replace(self, demand=self.demands[w[0]], demands=(), size=len(w), min_size=len(w)),
+                w,
+            )
+            for w in alike.values()
+        ]
+
+    def first(self, workers: int) -> Self:
+        """The gang at exactly this size."""
+        demands = self.demands[:workers]
+        lead = max(demands, key=lambda demand: demand.gpus, default=self.demand)
+        return replace(self, size=workers, min_size=workers, demand=lead, demands=demands)
+
+    @property
+    def unchecked(self) -> str:
+        return next((d.unchecked for d in self.demands or [self.demand] if d.unchecked), "")
 
     @property
     def mixes(self) -> bool:
@@ -121,6 +173,11 @@ class Gang:
 class WaitingGang(Gang):
     """A gang in the queue. It holds no room."""
 
+    failed_to_bind: bool = False
+    """It was given room more than once, and could not use it for a reason that is not known."""
+    lost_room: bool = False
+    """It preempted ordinary pods just now. If it needs to again, others have taken their room."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class RunningGang(Gang):
@@ -137,3 +194,23 @@ class RunningGang(Gang):
     unsaved_seconds: float = 0
     protected: bool = False
     """A PodDisruptionBudget forbids evicting it."""
+
+
+@dataclass(frozen=True, slots=True)
+class DisruptionBudget:
+    """A PodDisruptionBudget, and how many evictions it allows now."""
+
+    namespace: str
+    selector: Selector
+    allowed: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class OrdinaryPod:
+    """A pod in no gang, which a gang of higher priority may preempt."""
+
+    uid: str
+    priority: int
+    bookings: tuple[Booking]
+    budgets: tuple[DisruptionBudget, ...] = ()
+    """Those that cover it."""

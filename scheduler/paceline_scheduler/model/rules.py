@@ -1,7 +1,6 @@
 """Which nodes a pod may use: selectors, node affinity, taints, and anti-affinity by host.
 
-Volumes, pod affinity and spreading are left to kube-scheduler. Where they rule out a planned node,
-the extender swaps in another.
+Rules that reach beyond one node are in `topology.py`.
 """
 
 from collections.abc import Mapping
@@ -108,6 +107,7 @@ class NodeRules:
     choices: tuple[tuple[Term, ...], ...] = ()
     """The node must satisfy one term of each."""
     tolerations: tuple[Toleration, ...] = ()
+    source: str = "the pods' selector or affinity"
 
     def objection(self, name: str, labels: Mapping[str, str], taints: tuple[Taint, ...]) -> str:
         """Why the node cannot be used, to follow a count of nodes. Empty if it can."""
@@ -117,7 +117,7 @@ class NodeRules:
         fields = {"metadata.name": name}
         for terms in self.choices:
             if not any(matches(t.labels, labels) and matches(t.fields, fields) for t in terms):
-                return "outside the pods' selector or affinity"
+                return f"outside {self.source}"
         return ""
 
 
@@ -127,8 +127,7 @@ def read_node_rules(spec: Json, *, narrowed: bool = False) -> NodeRules:
     if spec.get("nodeSelector"):
         choices.append((Term(read_selector({"matchLabels": spec["nodeSelector"]})),))
     if not narrowed and (terms := required_terms(spec)) is not None:
-        read = (Term(read_selector(term), read_selector(term, "matchFields")) for term in terms)
-        choices.append(tuple(term for term in read if any(term)))  # an empty term matches nothing
+        choices.append(read_terms(terms))
     tolerations = (
         Toleration(
             each.get("key", ""),
@@ -138,6 +137,11 @@ def read_node_rules(spec: Json, *, narrowed: bool = False) -> NodeRules:
         for each in spec.get("tolerations", ())
     )
     return NodeRules(tuple(choices), tuple(tolerations))
+
+
+def read_terms(terms: list[Json]) -> tuple[Term, ...]:
+    read = (Term(read_selector(term), read_selector(term, "matchFields")) for term in terms)
+    return tuple(term for term in read if any(term))  # an empty term matches nothing
 
 
 def required_terms(spec: Json) -> list[Json] | None:
@@ -153,33 +157,45 @@ def narrowed_to(nodes: list[str]) -> Json:
 
 
 def read_anti_affinity(spec: Json, namespace: str) -> tuple[PodSelector, ...]:
-    return tuple(
-        PodSelector(
-            read_selector(term["labelSelector"]),
-            None if "namespaceSelector" in term else frozenset(term.get("namespaces", [namespace])),
-        )
-        for term in _anti_affinity(spec)
-        if _modelled(term)
-    )
+    """The pods that may not share its node."""
+    terms = filter(_by_host, pod_terms(spec, "podAntiAffinity"))
+    return tuple(read_pod_selector(term, namespace) for term in terms)
 
 
-def fully_modelled(spec: Json) -> bool:
-    """Whether these rules and the pod's requests are all that kube-scheduler will check."""
+def read_pod_selector(term: Json, namespace: str) -> PodSelector:
+    spaces = None if "namespaceSelector" in term else frozenset(term.get("namespaces", [namespace]))
+    return PodSelector(read_selector(term["labelSelector"]), spaces)
+
+
+def depends_on_node_alone(spec: Json) -> bool:
+    """Whether a node's labels, taints and own pods are all that kube-scheduler will check."""
     volumes = spec.get("volumes", ())
     return not (
         any("persistentVolumeClaim" in volume or "ephemeral" in volume for volume in volumes)
         or spec.get("resourceClaims")
         or spec.get("topologySpreadConstraints")
-        or spec.get("affinity", {}).get("podAffinity", {}).get(REQUIRED)
-        or not all(map(_modelled, _anti_affinity(spec)))
+        or pod_terms(spec, "podAffinity")
+        or not all(map(_by_host, pod_terms(spec, "podAntiAffinity")))
     )
 
 
-def _anti_affinity(spec: Json) -> list[Json]:
-    terms: list[Json] = spec.get("affinity", {}).get("podAntiAffinity", {}).get(REQUIRED, [])
+def unchecked(spec: Json) -> str:
+    """A rule of the pod that only kube-scheduler can check, in words. Empty if there is none."""
+    if spec.get("resourceClaims"):
+        return "its resource claims"
+    terms = [*pod_terms(spec, "podAffinity"), *pod_terms(spec, "podAntiAffinity")]
+    return "" if all(map(is_readable, terms)) else "the selectors of its pod affinity"
+
+
+def pod_terms(spec: Json, kind: str) -> list[Json]:
+    terms: list[Json] = spec.get("affinity", {}).get(kind, {}).get(REQUIRED, [])
     return terms
 
 
-def _modelled(term: Json) -> bool:
-    by_host = term["topologyKey"] == HOSTNAME
-    return by_host and "labelSelector" in term and not term.get("namespaceSelector")
+def is_readable(term: Json) -> bool:
+    """Namespaces' labels are not watched."""
+    return "labelSelector" in term and not term.get("namespaceSelector")
+
+
+def _by_host(term: Json) -> bool:
+    return term["topologyKey"] == HOSTNAME and is_readable(term)

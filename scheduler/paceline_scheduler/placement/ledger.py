@@ -1,7 +1,6 @@
-"""What is booked on each node, and so how many of a gang's workers each could take."""
+"""What is booked on each node, and so how many more pods each could take."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -102,6 +101,8 @@ class Ledger:
         self._eligible: dict[Hashable, dict[str, Host]] = {}
         self._suited: dict[Hashable, list[str]] = {}
         """The names of the eligible nodes, which copies share."""
+        self.domain_repellers: list[Booking] = []
+        """The booked pods whose anti-affinity reaches beyond their node."""
         self._vacant: dict[str, list[Host]] = {}
         self.book(bookings)
 
@@ -111,6 +112,8 @@ class Ledger:
             if host := self.hosts.get(name):
                 host.tenants.append(footprint)
                 self._count(host, footprint, 1)
+                if footprint.domain_anti_affinity:
+                    self.domain_repellers.append(Booking(name, footprint))
 
     def release(self, bookings: Iterable[Booking]) -> None:
         self._vacant.clear()
@@ -118,6 +121,8 @@ class Ledger:
             if host := self.hosts.get(name):
                 host.tenants.remove(footprint)
                 self._count(host, footprint, -1)
+                if footprint.domain_anti_affinity:
+                    self.domain_repellers.remove(Booking(name, footprint))
 
     @contextmanager
     def without(self, bookings: Iterable[Booking]) -> Iterator[None]:
@@ -148,21 +153,18 @@ class Ledger:
             self._vacant[resource] = [h for h in self.hosts.values() if h.free.get(resource, 0) > 0]
         return [host for host in self._vacant[resource] if host.node.name in eligible]
 
-    def could_hold(self, gang: Gang) -> bool:
-        """Whether the gang's least size fits. It stops counting as soon as it knows."""
-        counts: Counter[str] = Counter()
-        for host in self.eligible(gang).values():
-            if slots := host.slots(gang.demand.footprint):
-                pool = "" if gang.mixes else host.model_for(gang)
-                counts[pool] += slots
-                if counts[pool] >= gang.min_size:
-                    return True
-        return False
+    def usable(self, gang: Gang) -> Collection[str]:
+        """The nodes that are eligible for any of the gang's roles."""
+        if not gang.demands:
+            return self.eligible(gang)
+        return {name for role in gang.roles for name in self.eligible(role.gang)}
 
     def like(self, gang: RunningGang) -> dict[str, Host]:
         """The nodes that could take more workers of a gang that already has some."""
         hosts = self.eligible(gang)
-        models = {self.hosts[n].model_for(gang) for n, _ in gang.bookings if n in self.hosts}
+        resource = gang.demand.gpu_resource
+        with_gpus = (name for name, pod in gang.bookings if resource in pod.requests)
+        models = {self.hosts[name].model_for(gang) for name in with_gpus if name in self.hosts}
         if gang.mixes or not models:
             return hosts
         return {name: host for name, host in hosts.items() if host.model_for(gang) in models}
@@ -173,7 +175,7 @@ class Ledger:
             name: Host(h.node, h.profile, dict(h.free), list(h.tenants), h.threads, h.repelling)
             for name, h in self.hosts.items()
         }
-        other._suited = self._suited
+        other._suited, other.domain_repellers = self._suited, list(self.domain_repellers)
         return other
 
     @staticmethod
@@ -185,31 +187,3 @@ class Ledger:
             ) - sign * amount
         host.threads += sign * footprint.threads
         host.repelling += sign * bool(footprint.anti_affinity)
-
-
-class Room:
-    """How many of one gang's workers fit, kept up to date as bookings come and go."""
-
-    def __init__(self, ledger: Ledger, gang: Gang) -> None:
-        self._gang, self._hosts = gang, ledger.eligible(gang)
-        self._slots: dict[str, int] = {}
-        self._by_model: Counter[str] = Counter()
-        self.recount(host.node.name for host in ledger.vacant(gang))
-
-    @property
-    def workers(self) -> int:
-        counts = self._by_model.values()
-        return sum(counts) if self._gang.mixes else max(counts, default=0)
-
-    @property
-    def enough(self) -> bool:
-        return self.workers >= self._gang.min_size
-
-    def recount(self, nodes: Iterable[str]) -> None:
-        gang, footprint = self._gang, self._gang.demand.footprint
-        for name in nodes:
-            if (host := self._hosts.get(name)) and (
-                change := host.slots(footprint) - self._slots.get(name, 0)
-            ):
-                self._slots[name] = self._slots.get(name, 0) + change
-                self._by_model[host.model_for(gang)] += change

@@ -19,9 +19,10 @@ from paceline_scheduler.model.workload import CPU
 from paceline_scheduler.placement.cost import CostModel, Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
 
-# Predictions this close are a tie, which goes to the placement that packs better.
-_TIE = 1.03
+# Predictions this close are a tie, which goes to more workers, and then to better packing.
+TIE = 1.03
 _PER_SPEED_GRADE = 1 / math.log(1.04)
+_CLEARLY_SLOWER = math.log(1.15) * _PER_SPEED_GRADE
 _PER_LINK_GRADE = 1 / math.log(1.25)
 # A gang on one node exchanges nothing over its link, but its data and checkpoints still cross it.
 # So a node whose link is under a quarter of the best must be clearly faster to be chosen.
@@ -29,6 +30,8 @@ _MUCH_NARROWER = math.log(4) * _PER_LINK_GRADE
 _NARROW_HANDICAP = 1.5
 _MAX_LINK_FLOORS = 6
 _MAX_DOMAINS = 6
+# An elastic gang with no more sizes than this is tried at each of them.
+_FEW_SIZES = 8
 
 
 class Offer(NamedTuple):
@@ -59,11 +62,11 @@ class Placement:
     runner_up: "Placement | None" = None
 
     def bookings(self, gang: Gang) -> tuple[Booking, ...]:
-        return tuple(Booking(node, gang.demand.footprint) for node in self.nodes)
+        return tuple(Booking(n, gang.demand_of(i).footprint) for i, n in enumerate(self.nodes))
 
 
 def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Placement | None:
-    """As many workers as fit, up to the gang's size. None if fewer than its least size do.
+    """For workers that are alike, the fastest size and nodes. None if its least size does not fit.
 
     GPUs with memory errors are used only if the gang cannot start without them.
     """
@@ -76,19 +79,40 @@ def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Pl
     return _best(model, offers)
 
 
+def sizes_between(least: int, most: int) -> list[int]:
+    """The sizes worth trying, largest first: each of a few, or else by halves."""
+    if most - least < _FEW_SIZES:
+        return list(range(most, least - 1, -1))
+    return [*(size for n in range(most.bit_length()) if (size := most >> n) > least), least]
+
+
+def _sizes(gang: Gang, pool: list[Offer]) -> list[int]:
+    """Also the sizes just short of needing a second node, a slower one, or a narrower link."""
+    most = _room(pool, gang.size)
+    sizes = set(sizes_between(gang.min_size, most))
+    if most - gang.min_size >= _FEW_SIZES:
+        fast = [offer for offer in pool if offer.slowness <= pool[0].slowness + _CLEARLY_SLOWER]
+        widest = max(offer.link_grade for offer in pool)
+        wide = [offer for offer in pool if offer.link_grade >= widest - _MUCH_NARROWER]
+        sizes |= {max(offer.slots for offer in pool), _room(fast, most), _room(wide, most)}
+        for field in ("zone", "rack", "fabric"):
+            sizes.add(max(_room(group, most) for group in _grouped(pool, field)))
+    return sorted((size for size in sizes if gang.min_size <= size <= most), reverse=True)
+
+
 def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
     gang = model.gang
     pools = _grouped(offers, "model")
     if gang.mixes and len(pools) > 1:
         pools.append(offers)
-    size = max((_room(pool, gang.size) for pool in pools), default=0)
-    if size < gang.min_size:
-        return None
     scored: dict[frozenset[tuple[Host, int]], tuple[Prediction, Choice]] = {}
     for pool in pools:
-        for choice in _candidates(model, pool, size):
-            if (key := frozenset(choice.items())) not in scored:
-                scored[key] = model.predict(choice), choice
+        for size in _sizes(gang, pool):
+            for choice in _candidates(model, pool, size):
+                if (key := frozenset(choice.items())) not in scored:
+                    scored[key] = model.predict(choice), choice
+    if not scored:
+        return None
     narrow = max(offer.link_grade for offer in offers) - _MUCH_NARROWER
 
     def weighed(entry: tuple[Prediction, Choice]) -> float:
@@ -97,8 +121,8 @@ def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
         return entry[0].step * (_NARROW_HANDICAP if cut_off else 1)
 
     ranked = sorted(scored.values(), key=weighed)
-    tied = [entry for entry in ranked if weighed(entry) <= weighed(ranked[0]) * _TIE]
-    best = min(tied, key=lambda entry: _waste(gang, entry[1]))
+    tied = [entry for entry in ranked if weighed(entry) <= weighed(ranked[0]) * TIE]
+    best = min(tied, key=lambda entry: (-sum(entry[1].values()), _waste(gang, entry[1])))
     second = next((entry for entry in ranked if entry is not best), None)
     runner_up = Placement(_in_ring_order(second[1]), second[0]) if second else None
     return Placement(_in_ring_order(best[1]), best[0], runner_up)

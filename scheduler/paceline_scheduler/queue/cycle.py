@@ -5,21 +5,26 @@ part. Room is counted once for each shape of gang, so a gang that cannot start c
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
-from paceline_scheduler.placement.ledger import Ledger, Room
-from paceline_scheduler.placement.search import Placement, place
+from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.placement.gangs import is_simple, place_gang
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.room import Room, has_room
+from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import moves, reclaim
 from paceline_scheduler.queue.ordering import FairShares, Policy, in_order, remaining, standing
+from paceline_scheduler.queue.reclaim import Tenant, bookings_of
 from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
 
 PREEMPTED, YIELDED, MOVED, INCOMPLETE = "Preempted", "Yielded", "Moved", "Incomplete"
 # Only the head of the queue evicts and reserves, which bounds a cycle however long the queue is.
 _HEAD = 8
+# As many gangs with roles or topology rules are examined for whether any room would serve them.
+_EXAMINED = 2 * _HEAD
 # Lengths are predictions: a backfilled gang must look as if it ends well in time.
 _BACKFILL_MARGIN = 1.2
 # A start looks at every node. After this many looks the snapshot is old, and a new cycle goes on.
@@ -45,6 +50,14 @@ class Evict:
 
 
 @dataclass(frozen=True)
+class Preempt:
+    """Evict a pod that is in no gang, to make room for this one."""
+
+    gang: WaitingGang
+    pod: OrdinaryPod
+
+
+@dataclass(frozen=True)
 class Wait:
     """Leave a gang in the queue, behind `ahead` others."""
 
@@ -56,9 +69,11 @@ class Wait:
     """Room is kept for it as other gangs end."""
     fits_nowhere: bool = False
     """It would not fit even if every other gang ended."""
+    doubtful: bool = False
+    """Evicting others would make room, but it might not bind there."""
 
 
-Decision = Start | Evict | Wait
+Decision = Start | Evict | Preempt | Wait
 
 
 @dataclass(frozen=True)
@@ -81,11 +96,15 @@ class Cycle:
             *snapshot.terminating,
             *(booking for gang in snapshot.running if gang.leaving for booking in gang.bookings),
         ]
+        self._ordinary = list(snapshot.ordinary)
+        self._lesser = sorted(snapshot.ordinary, key=lambda pod: pod.priority)
+        self._emptied: dict[int, Ledger] = {}
         self._reservations: list[_Reservation] = []
         self._shapes = Shapes(snapshot.bookings)
         self._room: dict[Hashable, int] = {}
         """By shape, the most workers that may fit. Room only shrinks during a cycle."""
-        self._nowhere: dict[tuple[Hashable, int], bool] = {}
+        self._nowhere: dict[Hashable, bool] = {}
+        self._examined = 0
 
     def decide(self, *, move: bool = True) -> list[Decision]:
         decisions = list(self._decisions(move))
@@ -113,7 +132,7 @@ class Cycle:
                 if (looks := looks + len(self.ledger.hosts)) >= _NODES_A_CYCLE:
                     return
                 continue
-            if self._fits_nowhere(gang):
+            if self._fits_nowhere(gang) or (len(blocked) < _HEAD and self._cannot_bind(gang)):
                 yield Wait(gang, len(blocked), fits_nowhere=True)
                 continue
             yield from self._make_room(gang, len(blocked))
@@ -134,16 +153,12 @@ class Cycle:
 
     def _repair(self, gang: RunningGang) -> Iterator[Decision]:
         """A gang must not hold room with only some of its workers."""
-        if gang.unplanned:
-            rest = replace(gang, size=gang.unplanned, min_size=gang.unplanned)
-            if placement := place(self.ledger, rest, self.ledger.like(gang).values()):
-                self._book(placement.bookings(gang))
-                whole = replace(
-                    gang, bookings=gang.bookings + placement.bookings(gang), protected=True
-                )
-                self._running[self._running.index(gang)] = whole
-                yield Start(gang, placement)
-                return
+        if gang.unplanned and (placement := place_gang(self.ledger, gang.first(gang.unplanned))):
+            self._book(added := placement.bookings(gang))
+            whole = replace(gang, bookings=gang.bookings + added, protected=True)
+            self._running[self._running.index(gang)] = whole
+            yield Start(gang, placement)
+            return
         limit = self._policy.bind_seconds
         # A time far in the future was not written by us, and must not hold room for ever.
         if gang.unbound_since is not None and abs(self._now - gang.unbound_since) >= limit:
@@ -152,7 +167,7 @@ class Cycle:
 
     def _fit(self, gang: Gang) -> Placement | None:
         if not self._room or self._room.get(self.shape(gang), math.inf) >= gang.min_size:
-            if placement := place(self.ledger, gang):
+            if placement := place_gang(self.ledger, gang):
                 return placement
             self._room[self.shape(gang)] = Room(self.ledger, gang).workers
         return self._backfill(gang)
@@ -170,70 +185,100 @@ class Cycle:
             return None
         with self.ledger.without(booking for each in lendable for booking in each.bookings):
             self._room[key] = Room(self.ledger, gang).workers
-            placement = place(self.ledger, gang)
+            placement = place_gang(self.ledger, gang)
         if placement is None:
             return None
         seconds = gang.steps_left * placement.prediction.step + self._policy.restart_seconds
         in_time = seconds * _BACKFILL_MARGIN < min(each.seconds for each in lendable)
         return placement if in_time else None
 
+    def emptied(self, gang: Gang) -> Ledger:
+        """The cluster without any gang, and without the pods that this one could preempt."""
+        count = self._outranked(gang)
+        if count not in self._emptied:
+            self._emptied[count] = ledger = self.ledger.copy()
+            still_there = set(self._ordinary)
+            lesser = (pod for pod in self._lesser[:count] if pod in still_there)
+            ledger.release([*bookings_of([*self._running, *lesser]), *self._leaving])
+            ledger.release(booking for each in self._reservations for booking in each.bookings)
+        return self._emptied[count]
+
+    def _outranked(self, gang: Gang) -> int:
+        count = bisect_left(self._lesser, gang.priority, key=lambda pod: pod.priority)
+        return count if gang.may_preempt else 0
+
     def _fits_nowhere(self, gang: Gang) -> bool:
-        key = (self.shape(gang), gang.min_size)
+        key = (self.shape(gang), gang.min_size, self._outranked(gang))
         if key not in self._nowhere:
-            self._nowhere[key] = not self.emptied.could_hold(gang)
+            self._nowhere[key] = not has_room(self.emptied(gang), gang)
         return self._nowhere[key]
 
-    @cached_property
-    def emptied(self) -> Ledger:
-        """The cluster without any gang."""
-        held = [booking for gang in self._running for booking in gang.bookings]
-        held += [booking for each in self._reservations for booking in each.bookings]
-        with self.ledger.without([*held, *self._leaving]):
-            return self.ledger.copy()
+    def _cannot_bind(self, gang: Gang) -> bool:
+        """There would be room, but the gang's rules forbid it whatever else ends."""
+        if is_simple(self.ledger, gang) or self._examined >= _EXAMINED:
+            return False
+        self._examined += 1
+        pods = reclaim.preemptable(self.ledger, gang, self._ordinary)
+        reserved = (booking for each in self._reservations for booking in each.bookings)
+        with self.ledger.without([*self._leaving, *reserved]):
+            return not reclaim.could_fit(self.ledger, gang, [*self._running, *pods])
 
     def _make_room(self, gang: WaitingGang, ahead: int) -> Iterator[Decision]:
         if ahead >= _HEAD:
             yield Wait(gang, ahead)
             return
-        candidates = reclaim.evictable(gang, self._running, self._policy, self._now)
-        victims = None
-        if candidates or self._leaving:
-            with self.ledger.without(self._leaving):
-                victims = reclaim.fewest(self.ledger, gang, candidates)
-        if victims is not None:
-            for victim in victims:
-                lesser = victim.priority < gang.priority
-                reason, why = (
-                    (PREEMPTED, "has a higher priority") if lesser else (YIELDED, "is much shorter")
-                )
-                yield self._evict(victim, reason, f"to make room for a gang that {why}")
+        pods = reclaim.preemptable(self.ledger, gang, self._ordinary)
+        victims = self._victims(gang, [] if gang.lost_room else pods)
+        doubtful = bool(victims and (gang.unchecked or gang.failed_to_bind))
+        if victims is not None and not doubtful:
+            yield from (self._make_way(victim, gang) for victim in victims)
             self._reserve(gang, [], 0)
             yield Wait(gang, ahead, clearing=True)
-        elif self._may_reserve(gang) and self._reserve_as_gangs_end(gang):
-            yield Wait(gang, ahead, reserved=True)
-        else:
-            yield Wait(gang, ahead)
+            return
+        reserved = self._may_reserve(gang) and self._reserve_as_gangs_end(gang, pods)
+        yield Wait(gang, ahead, reserved=reserved, doubtful=doubtful)
+
+    def _victims(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> list[Tenant] | None:
+        gangs = reclaim.evictable(gang, self._running, self._policy, self._now)
+        # At equal priority a single pod goes first: a gang loses the work of all its workers.
+        candidates: list[Tenant] = [*pods, *gangs]
+        candidates.sort(key=lambda tenant: tenant.priority)
+        if not candidates and not self._leaving:
+            return None
+        with self.ledger.without(self._leaving):
+            return reclaim.fewest(self.ledger, gang, candidates)
+
+    def _make_way(self, victim: Tenant, gang: WaitingGang) -> Decision:
+        if isinstance(victim, OrdinaryPod):
+            self._ordinary.remove(victim)
+            self._leaving.extend(victim.bookings)
+            return Preempt(gang, victim)
+        if victim.priority < gang.priority:
+            return self._evict(
+                victim, PREEMPTED, "to make room for a gang that has a higher priority"
+            )
+        return self._evict(victim, YIELDED, "to make room for a gang that is much shorter")
 
     def _may_reserve(self, gang: Gang) -> bool:
         """One gang waits in this way for each set of nodes: more would only idle them."""
-        usable = self.ledger.eligible(gang)
+        usable = self.ledger.usable(gang)
         held = (booking for each in self._reservations if each.seconds for booking in each.bookings)
         return not any(booking.node in usable for booking in held)
 
-    def _reserve_as_gangs_end(self, gang: Gang) -> bool:
+    def _reserve_as_gangs_end(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> bool:
+        """`pods` never end, but can be preempted once the rest of the room is free."""
         ledger = self.ledger
-        ends = {other: reclaim.seconds_left(ledger, other) for other in self._running}
-        by_end = sorted(ends, key=lambda other: (ends[other], other.released_at, other.name))
+        ends: dict[Tenant, float] = {g: reclaim.seconds_left(ledger, g) for g in self._running}
+        by_end = sorted(self._running, key=lambda g: (ends[g], g.released_at, g.name))
         with ledger.without(self._leaving):
-            ending = reclaim.first_that_suffice(ledger, gang, by_end)
+            ending = reclaim.first_that_suffice(ledger, gang, [*pods, *by_end])
         if ending:
-            self._reserve(gang, ending, max(ends[ending[-1]], 1))
+            self._reserve(gang, ending, max(ends.get(ending[-1], 0), 1))
         return bool(ending)
 
-    def _reserve(self, gang: Gang, ending: Sequence[RunningGang], seconds: float) -> None:
-        gone = [*self._leaving, *(booking for other in ending for booking in other.bookings)]
-        with self.ledger.without(gone):
-            placement = place(self.ledger, replace(gang, size=gang.min_size))
+    def _reserve(self, gang: Gang, ending: Sequence[Tenant], seconds: float) -> None:
+        with self.ledger.without([*self._leaving, *bookings_of(ending)]):
+            placement = place_gang(self.ledger, gang.first(gang.min_size))
         if placement:
             self._reservations.append(_Reservation(placement.bookings(gang), seconds))
             self._book(placement.bookings(gang))

@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from paceline_scheduler.model.records import Gang
-from paceline_scheduler.placement.ledger import Ledger, Room
+from paceline_scheduler.placement.domains import Domains, is_constrained
+from paceline_scheduler.placement.gangs import is_simple
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.room import Room
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.cycle import Cycle, Wait
 
@@ -13,6 +16,7 @@ _NODES_NAMED = 6
 # Counts of nodes and places change with every job that ends, and each change is a write. So only
 # this many gangs are told them. The rest are told what stays true.
 _IN_DETAIL = 5
+_FAILED_TO_BIND = "it could not bind in the room that it was given before"
 
 
 def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
@@ -28,20 +32,32 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         text += f" Runner-up: {_placement(gang, placement.runner_up)}."
     if blind := [n for n in dict.fromkeys(placement.nodes) if not ledger.hosts[n].profile.measured]:
         text += f" No current measurements of {_names(blind)}."
+    if gang.min_size <= len(placement.nodes) < gang.size:
+        text += f" Of the sizes that fit now, {len(placement.nodes)} workers are predicted fastest."
     return text + _advice(ledger, gang, placement)
 
 
 def shortage(ledger: Ledger, gang: Gang) -> str:
-    footprint, causes = gang.demand.footprint, Counter[str]()
-    usable = ledger.eligible(gang)
+    """How many workers fit, and the nodes by what rules them out."""
+    if not gang.demands:
+        return f"{_fit(ledger, gang)}. Nodes: {_causes(ledger, gang)}"
+    role, workers = min(gang.roles, key=lambda r: Room(ledger, r.gang).workers / r.gang.size)
+    nodes = f"Nodes, for the pods like worker {workers[0]}: {_causes(ledger, role)}"
+    return f"{_fit(ledger, gang)}. {nodes}"
+
+
+def _causes(ledger: Ledger, gang: Gang) -> str:
+    footprint, usable, causes = gang.demand.footprint, ledger.eligible(gang), Counter[str]()
+    domains = Domains(ledger, gang.demand) if is_constrained(ledger, gang.demand) else None
     for name, host in ledger.hosts.items():
         if name not in usable:
             causes[host.objection(gang)] += 1
+        elif domains and (objection := domains.objection(host)):
+            causes[objection] += 1
         else:
             slots = min(host.slots(footprint), gang.min_size)
             causes[f"with room for {slots}" if slots else host.shortage(footprint)] += 1
-    nodes = ", ".join(f"{count} {cause}" for cause, count in causes.most_common(6)) or "none"
-    return f"{_fit(ledger, gang)}. Nodes: {nodes}"
+    return ", ".join(f"{count} {cause}" for cause, count in causes.most_common(6)) or "none"
 
 
 def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
@@ -56,10 +72,10 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
             messages[wait] = _queued(cycle.ledger, wait)
             continue
         if gang in newest:
-            text = shortage(cycle.emptied, gang)
+            text = shortage(cycle.emptied(gang), gang)
         else:
-            key = cycle.shape(gang), gang.min_size
-            text = outlines[key] = outlines.get(key) or _outline(cycle.emptied, gang)
+            key = cycle.shape(gang), gang.min_size, gang.priority, gang.demand.topology
+            text = outlines[key] = outlines.get(key) or _outline(cycle.emptied(gang), gang)
         messages[wait] = f"{text}. It would not fit even if every other gang ended."
     return messages
 
@@ -69,6 +85,9 @@ def _queued(ledger: Ledger, wait: Wait) -> str:
         text = f"{shortage(ledger, wait.gang)}. Place in the queue: {wait.ahead + 1}."
     else:
         text = f"It waits for other gangs to end. Place in the queue: beyond {_IN_DETAIL}."
+    if wait.doubtful:
+        why = f"only kube-scheduler can check {wait.gang.unchecked}"
+        text += f" It evicts nothing, since {why if wait.gang.unchecked else _FAILED_TO_BIND}."
     if wait.clearing:
         return f"{text} Room is being cleared for it."
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
@@ -76,6 +95,8 @@ def _queued(ledger: Ledger, wait: Wait) -> str:
 
 def _outline(ledger: Ledger, gang: Gang) -> str:
     """A shortage without counts, and without the nodes that are of no use to the gang."""
+    if not is_simple(ledger, gang):
+        return _fit(ledger, gang)
     footprint = gang.demand.footprint
     if not (usable := ledger.eligible(gang).values()):
         return (
@@ -86,8 +107,11 @@ def _outline(ledger: Ledger, gang: Gang) -> str:
 
 
 def _fit(ledger: Ledger, gang: Gang) -> str:
+    fit = Room(ledger, gang).workers
+    if fit >= gang.min_size and not is_simple(ledger, gang):
+        return "Its workers do not fit together, given their sizes, pod affinity and spreading"
     models = "" if gang.mixes or not gang.demand.gpus else " on one GPU model"
-    return f"{Room(ledger, gang).workers} of {gang.min_size} workers fit{models}"
+    return f"{fit} of {gang.min_size} workers fit{models}"
 
 
 def _advice(ledger: Ledger, gang: Gang, placement: Placement) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable
 
 from paceline_scheduler.model.records import Footprint, RunningGang
 from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Host, Ledger
-from paceline_scheduler.placement.search import place
 from paceline_scheduler.queue.ordering import Policy, rank
 from paceline_scheduler.queue.reclaim import predict
 
@@ -39,7 +39,7 @@ def find(
     tried = random.Random(now).sample(list(hopeful), min(_TRIES, len(hopeful)))
     for gang in sorted(tried, key=lambda gang: rank(gang, policy)):
         with ledger.without(gang.bookings):
-            better = place(ledger, gang)
+            better = place_gang(ledger, gang)
         if better and _worth(gang, policy, hopeful[gang], better.prediction.step):
             return gang, (
                 f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"

@@ -1,17 +1,30 @@
-"""Finds room that is not free yet: by evicting gangs, or by waiting for them to end."""
+"""Finds room that is not free yet: by evicting gangs and pods, or by waiting for gangs to end."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from paceline_scheduler.model.records import Gang, RunningGang
+from paceline_scheduler.model.records import (
+    Booking,
+    DisruptionBudget,
+    Gang,
+    OrdinaryPod,
+    RunningGang,
+)
 from paceline_scheduler.placement.cost import CostModel, Prediction
-from paceline_scheduler.placement.ledger import Host, Ledger, Room
+from paceline_scheduler.placement.domains import attracts, hinders
+from paceline_scheduler.placement.gangs import is_simple, place_gang
+from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.room import Room
 from paceline_scheduler.queue.ordering import Order, Policy, length, rank, remaining
 
 # A gang yields only to one that is this many times shorter, by this many restarts' time.
 _MUCH_SHORTER, _WORTH_RESTARTS = 2, 5
 # A gang that has just started is left to run for this many restarts' time.
 _SETTLE_RESTARTS = 2
+
+Tenant = RunningGang | OrdinaryPod
+"""What holds room, and gives it up as a whole."""
 
 
 def evictable(
@@ -51,53 +64,111 @@ def evictable(
     return sorted(lesser, key=loss)
 
 
-def fewest(
-    ledger: Ledger, waiter: Gang, candidates: Sequence[RunningGang]
-) -> list[RunningGang] | None:
+def preemptable(ledger: Ledger, waiter: Gang, pods: Iterable[OrdinaryPod]) -> list[OrdinaryPod]:
+    """The pods that may make way for `waiter`. Their budgets would allow all of them at once."""
+    usable, chosen = ledger.usable(waiter), []
+    spent: Counter[DisruptionBudget] = Counter()
+    lesser = (pod for pod in pods if waiter.may_preempt and pod.priority < waiter.priority)
+    for pod in sorted(lesser, key=lambda pod: pod.priority):
+        if pod.bookings[0].node in usable and all(spent[b] < b.allowed for b in pod.budgets):
+            spent.update(pod.budgets)
+            chosen.append(pod)
+    return chosen
+
+
+def fewest(ledger: Ledger, waiter: Gang, candidates: Sequence[Tenant]) -> list[Tenant] | None:
     """The victims after which `waiter` fits, none of them needless. None if all would not do."""
     needed = first_that_suffice(ledger, waiter, candidates)
     if not needed or len(needed) == 1:
         return needed
+    if not is_simple(ledger, waiter):
+        for tenant in needed[::-1]:
+            rest = [other for other in needed if other is not tenant]
+            with ledger.without(bookings_of(rest)):
+                needed = rest if place_gang(ledger, waiter) else needed
+        return needed
     room = Room(ledger, waiter)
-    for gang in candidates:
-        if gang.priority <= needed[-1].priority and len(gang.bookings) > 1:
-            with ledger.without(gang.bookings):
-                alone = _recount(room, gang)
-            _recount(room, gang)
+    for tenant in candidates:
+        if tenant.priority <= needed[-1].priority and len(tenant.bookings) > 1:
+            with ledger.without(tenant.bookings):
+                alone = _recount(room, tenant)
+            _recount(room, tenant)
             if alone:
-                return [gang]
+                return [tenant]
     victims = []
-    with ledger.without(booking for gang in needed for booking in gang.bookings):
+    with ledger.without(bookings_of(needed)):
         room, spared = Room(ledger, waiter), []
-        for gang in reversed(needed):
-            ledger.book(gang.bookings)
-            if _recount(room, gang):
-                spared.append(gang)
+        for tenant in reversed(needed):
+            ledger.book(tenant.bookings)
+            if _recount(room, tenant):
+                spared.append(tenant)
             else:
-                ledger.release(gang.bookings)
-                _recount(room, gang)
-                victims.append(gang)
-        ledger.release(booking for gang in spared for booking in gang.bookings)
+                ledger.release(tenant.bookings)
+                _recount(room, tenant)
+                victims.append(tenant)
+        ledger.release(bookings_of(spared))
     return victims
 
 
 def first_that_suffice(
-    ledger: Ledger, waiter: Gang, gangs: Iterable[RunningGang]
-) -> list[RunningGang] | None:
-    """The shortest prefix of `gangs` without which `waiter` fits."""
+    ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]
+) -> list[Tenant] | None:
+    """The first of `tenants` without which `waiter` fits, in their order."""
+    if not is_simple(ledger, waiter):
+        return _in_the_way(ledger, waiter, tenants)
     room, usable = Room(ledger, waiter), ledger.eligible(waiter)
-    gone: list[RunningGang] = []
+    gone: list[Tenant] = []
     try:
-        for gang in gangs:
+        for tenant in tenants:
             if room.enough:
                 break
-            if any(booking.node in usable for booking in gang.bookings):
-                ledger.release(gang.bookings)
-                gone.append(gang)
-                _recount(room, gang)
+            if any(booking.node in usable for booking in tenant.bookings):
+                ledger.release(tenant.bookings)
+                gone.append(tenant)
+                _recount(room, tenant)
         return gone if room.enough else None
     finally:
-        ledger.book(booking for gang in gone for booking in gang.bookings)
+        ledger.book(bookings_of(gone))
+
+
+def could_fit(ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]) -> bool:
+    """Whether `waiter` would fit if all of `tenants` that it can do without were gone."""
+    with ledger.without(bookings_of(_dispensable(waiter, tenants))):
+        return place_gang(ledger, waiter.first(waiter.min_size)) is not None
+
+
+def bookings_of(tenants: Iterable[Tenant]) -> list[Booking]:
+    return [booking for tenant in tenants for booking in tenant.bookings]
+
+
+def _dispensable(waiter: Gang, tenants: Sequence[Tenant]) -> list[Tenant]:
+    """All but those that the gang's pod affinity asks to be near."""
+    demands = [role.gang.demand for role in waiter.roles]
+    return [
+        t for t in tenants if not any(attracts(d, pod) for d in demands for _, pod in t.bookings)
+    ]
+
+
+def _in_the_way(ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]) -> list[Tenant] | None:
+    """Only a placement shows that such a gang fits. Those are costly, so each try doubles."""
+    least = waiter.first(waiter.min_size)
+    demands = [role.gang.demand for role in least.roles]
+
+    def hampers(booking: Booking, nodes: Sequence[str]) -> bool:
+        return booking.node in nodes or any(hinders(booking.footprint, d) for d in demands)
+
+    tenants, count = _dispensable(least, tenants), 0
+    while True:
+        with ledger.without(bookings_of(tenants[:count])):
+            placement = place_gang(ledger, least)
+        if placement:
+            nodes = placement.nodes
+            needed = [t for t in tenants[:count] if any(hampers(b, nodes) for b in t.bookings)]
+            # The search is greedy, so it must be seen to succeed with the others left in place.
+            return needed if could_fit(ledger, least, needed) else tenants[:count]
+        if count >= len(tenants):
+            return None
+        count = max(1, 2 * count)
 
 
 def predict(ledger: Ledger, gang: RunningGang) -> Prediction | None:
@@ -121,6 +192,6 @@ def seconds_left(ledger: Ledger, gang: RunningGang) -> float:
     return gang.steps_left * step.step
 
 
-def _recount(room: Room, gang: RunningGang) -> bool:
-    room.recount(booking.node for booking in gang.bookings)
+def _recount(room: Room, tenant: Tenant) -> bool:
+    room.recount([booking.node for booking in tenant.bookings])
     return room.enough

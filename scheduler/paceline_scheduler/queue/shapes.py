@@ -26,7 +26,9 @@ class Shapes:
         self._unread += bookings
 
     def of(self, gang: Gang) -> Hashable:
-        """Equal for gangs of which the same number of workers fit."""
+        """Equal for gangs whose `Room` is the same."""
+        if gang.demands:
+            return tuple((self.of(role.gang), role.gang.size) for role in gang.roles)
         while self._unread:
             self._index(self._unread.pop().footprint)
         pod = gang.demand.footprint

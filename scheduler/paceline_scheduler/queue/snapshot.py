@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline_scheduler.model.records import Booking, Node, RunningGang, WaitingGang
+from paceline_scheduler.model.records import Booking, Node, OrdinaryPod, RunningGang, WaitingGang
 from paceline_scheduler.placement.profiles import Survey
 
 
@@ -20,3 +20,5 @@ class Snapshot:
     """Those of the bookings whose pods are being deleted."""
     waiting: Sequence[WaitingGang] = ()
     running: Sequence[RunningGang] = ()
+    ordinary: Sequence[OrdinaryPod] = ()
+    """Those that have a lower priority than some waiting gang."""
