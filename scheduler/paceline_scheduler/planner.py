@@ -59,6 +59,8 @@ class _Outcome:
     evictions: list[Evict]
     preemptions: list[Preempt]
     notices: list[Notice]
+    needy: set[str]
+    """The gangs that have been given room, and are not bound in it yet."""
 
 
 class Planner:
@@ -98,6 +100,7 @@ class Planner:
         for release in outcome.releases:
             self._release(release, outcome.groups[release.start.gang.name], now)
             await asyncio.sleep(0)
+        self._writer.expire_holds(outcome.needy, now)
         for notice in outcome.notices:
             self._writer.notify(notice)
 
@@ -121,6 +124,9 @@ class Planner:
             [each for each in decisions if isinstance(each, Evict)],
             [each for each in decisions if isinstance(each, Preempt)],
             self._notices.due(waits, groups, now),
+            {start.gang.name for start in starts}
+            | {wait.gang.name for wait in waits if wait.clearing}
+            | {gang.name for gang in snapshot.running if gang.unbound_since is not None},
         )
 
     def _release(self, release: _Release, group: PodGroup, now: float) -> None:
@@ -154,7 +160,7 @@ class Planner:
                 _log.info(
                     "the pod %s/%s is preempted by %s", pod.namespace, pod.name, each.gang.name
                 )
-                self._writer.preempt(pod)
+                self._writer.preempt(pod, each.gang.name, now)
 
 
 def _spares(ledger: Ledger, start: Start) -> list[str] | None:

@@ -179,6 +179,35 @@ def test_an_urgent_job_preempts_an_ordinary_pod(space):
     space.bound(1)
 
 
+@pytest.fixture
+def may_patch_nodes(plane):
+    name = "paceline-hold-nodes"
+    plane.kubectl("create", "clusterrole", name, "--verb=patch", "--resource=nodes")
+    account = "--serviceaccount=paceline:paceline-scheduler"
+    plane.kubectl("create", "clusterrolebinding", name, f"--clusterrole={name}", account)
+    yield
+    plane.kubectl("delete", "clusterrolebinding,clusterrole", name)
+
+
+def test_preempted_room_is_held_against_the_victims_replacement(space, may_patch_nodes):
+    def taints():
+        return [each["key"] for each in space.api.get(f"nodes/{node}")["spec"].get("taints", ())]
+
+    node = space.node("a")
+    own = {"key": "own", "effect": "PreferNoSchedule"}
+    space.api.patch(f"nodes/{node}", {"spec": {"taints": [own]}})
+    other = pod_spec(space, schedulerName="default-scheduler")
+    space.api.create("pods", {"metadata": {"name": "other"}, "spec": other})
+    filler = bound(space, 1)
+    space.api.create("pods", {"metadata": {"name": "replacement"}, "spec": other})
+    space.apply(workers=1, pod=urgent(space))
+    eventually(lambda: "paceline.dev/preempting" in taints())
+    space.finish_deleting(filler)
+    space.bound(1)
+    eventually(lambda: taints() == ["own"])
+    assert "nodeName" not in space.api.get("pods/replacement")["spec"]
+
+
 def test_each_role_binds_by_its_own_size_and_rules(space):
     small, large = space.node("small", role="chief"), space.node("large", gpus=2, model=A100)
     member(space, 0, 3, nodeSelector={"pool": space.name, "role": "chief"})

@@ -3,6 +3,7 @@
 import asyncio
 
 from paceline_core.contract import gang
+from paceline_core.kube import ApiError
 from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.state import ClusterState
 from paceline_scheduler.cluster.writer import Writer
@@ -77,6 +78,11 @@ class Cluster:
 
     def message(self, name):
         return self.note(f"{name}-0", gang.WAITING)
+
+    async def get(self, path):
+        if "/nodes/" in path:
+            raise ApiError(403, "as the chart installs it, the scheduler holds no node")
+        return self.pods[path.rpartition("/")[2]]
 
     async def patch(self, path, body, kind):
         name = path.rpartition("/")[2]

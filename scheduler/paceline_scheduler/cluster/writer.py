@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Mapping, Sequence
 from typing import Any
 
 from paceline_core.contract import gang as contract
@@ -10,6 +10,7 @@ from paceline_core.kube import STRATEGIC, ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_core.times import format_time
 from paceline_scheduler.cluster.gangs import GangPod
+from paceline_scheduler.cluster.holds import TOLERATION, NodeHolds
 from paceline_scheduler.cluster.notices import Notice
 from paceline_scheduler.cluster.objects import KEEP, Pod
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
@@ -26,6 +27,7 @@ class Writer:
 
     def __init__(self, kube: Kube, state: ClusterState, tasks: asyncio.TaskGroup) -> None:
         self._kube, self._state, self._tasks = kube, state, tasks
+        self._holds = NodeHolds(kube)
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def release(
@@ -46,7 +48,7 @@ class Writer:
             spec["affinity"] = {"nodeAffinity": rules.narrowed_to([plan.node, *spares])}
         if worker.pod.uid in self._state.pods.records:
             self._state.assume(worker.pod.uid, plan)
-            self._spawn(worker.pod, self._release(worker.pod, annotations, spec))
+            self._spawn(worker.pod, self._release(worker.pod, annotations, spec, plan.node))
 
     def notify(self, notice: Notice) -> None:
         pod, member = notice.first
@@ -59,12 +61,29 @@ class Writer:
     def evict(self, worker: GangPod, message: str) -> None:
         self._spawn(worker.pod, self._evict(worker.pod, {contract.EVICTED: message}))
 
-    def preempt(self, pod: Pod) -> None:
-        """It is no gang's pod, so nobody would read a reason on it."""
-        self._spawn(pod, self._evict(pod))
+    def preempt(self, pod: Pod, gang: str, now: float) -> None:
+        """Evict a pod that is in no gang, and hold its node for this one."""
+        if pod.node:
+            self._holds.add(pod.node, gang, now)
+            self._spawn(pod, self._preempt(pod, pod.node))
 
-    async def _release(self, pod: Pod, annotations: Mapping[str, str | None], spec: Json) -> None:
+    def expire_holds(self, needy: Collection[str], now: float) -> None:
+        """Open the nodes that are held for any gang but these."""
+        for node in self._holds.expire(self._state.nodes.records.values(), needy, now):
+            self._tasks.create_task(self._holds.sync(node))
+
+    async def _preempt(self, pod: Pod, node: str) -> None:
+        await self._holds.sync(node)
+        await self._evict(pod)
+
+    async def _release(
+        self, pod: Pod, annotations: Mapping[str, str | None], spec: Json, node: str
+    ) -> None:
         try:
+            if node in self._holds:
+                # A patch replaces the whole list, and the records do not keep all of it.
+                body = await self._kube.get(path("pods", pod.namespace, pod.name))
+                spec["tolerations"] = [*body["spec"].get("tolerations", ()), TOLERATION]
             await self._patch(pod, annotations, spec)
         except ApiError:
             # The write may have landed all the same. Give the watch time to show it.

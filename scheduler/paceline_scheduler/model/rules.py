@@ -10,6 +10,8 @@ from typing import NamedTuple
 from paceline_core.pods import Json
 
 HOSTNAME = "kubernetes.io/hostname"
+HOLD_TAINT = "paceline.dev/preempting"
+"""Keeps other schedulers' pods out of preempted room. The planner reserves that room itself."""
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -112,7 +114,7 @@ class NodeRules:
     def objection(self, name: str, labels: Mapping[str, str], taints: tuple[Taint, ...]) -> str:
         """Why the node cannot be used, to follow a count of nodes. Empty if it can."""
         for taint in taints:
-            if not any(toleration.covers(taint) for toleration in self.tolerations):
+            if taint.key != HOLD_TAINT and not any(t.covers(taint) for t in self.tolerations):
                 return f"with the taint {taint.key}"
         fields = {"metadata.name": name}
         for terms in self.choices:
@@ -135,6 +137,7 @@ def read_node_rules(spec: Json, *, narrowed: bool = False) -> NodeRules:
             each.get("effect", ""),
         )
         for each in spec.get("tolerations", ())
+        if each.get("key") != HOLD_TAINT
     )
     return NodeRules(tuple(choices), tuple(tolerations))
 
