@@ -176,6 +176,12 @@ def test_an_elastic_gang_stops_short_of_the_nodes_that_would_slow_it(worse):
     assert len(found) == 21 and "worse" not in found
 
 
+@pytest.mark.parametrize(("hint", "workers"), [(None, 4), (1, 1), (600, 4)])
+def test_workers_are_given_up_for_their_exchange_only_if_the_compute_is_known(hint, workers):
+    gang = gang_of(size=4, min_size=1, gpus=8, workload=Workload(hinted_seconds=hint))
+    assert len(chosen(dict.fromkeys("abcd", NVLINK), gang)) == workers
+
+
 gpu_nodes = st.fixed_dictionaries(
     {
         "gpus": st.integers(1, 4),
@@ -220,7 +226,7 @@ def test_the_search_comes_close_to_trying_every_set(nodes, size, gradients, bala
 @given(st.lists(gpu_nodes, min_size=1, max_size=5), st.integers(1, 3), st.booleans())
 def test_an_elastic_gang_is_as_fast_as_at_its_best_fixed_size(nodes, least, balanced):
     ledger = ledger_of({f"n{i}": node for i, node in enumerate(nodes)}, across_racks=5 * GIGABIT)
-    workload = Workload(balanced=balanced)
+    workload = Workload(balanced=balanced, hinted_seconds=1)
     fixed = (place(ledger, gang_of(size=size, workload=workload)) for size in range(least, 8))
     best = min(filter(None, fixed), key=lambda each: each.prediction.step, default=None)
     elastic = place(ledger, gang_of(size=7, min_size=least, workload=workload))

@@ -36,6 +36,10 @@ class Workload:
     def exchanged_bytes(self) -> float:
         return _GRADIENT_BYTES if self.gradient_bytes is None else self.gradient_bytes
 
+    @property
+    def compute_is_known(self) -> bool:
+        return bool(self.seconds or self.hinted_seconds)
+
     def seconds_on(
         self, model: str, typical: float, rating: Callable[[str], float] = ratings.rating
     ) -> float:

@@ -15,7 +15,13 @@ from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.domains import Domains, attracts, is_constrained
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.room import Room
-from paceline_scheduler.placement.search import TIE, Placement, place, sizes_between
+from paceline_scheduler.placement.search import (
+    TIE,
+    Placement,
+    contending_sizes,
+    place,
+    sizes_between,
+)
 
 _MAX_ORDERS = 6
 _MAX_DOMAINS = 8
@@ -33,12 +39,12 @@ def place_gang(ledger: Ledger, gang: Gang) -> Placement | None:
     """The fastest placement that was found. None if fewer than the gang's least size fit."""
     if is_simple(ledger, gang):
         return place(ledger, gang, _candidates(ledger, gang, gang))
-    best = None
-    for size in sizes_between(gang.min_size, min(gang.size, Room(ledger, gang).workers)):
-        for found in _placements(ledger, gang.first(size)):
-            if best is None or found.prediction.step * TIE < best.prediction.step:
-                best = found
-    return best
+    sizes = sizes_between(gang.min_size, min(gang.size, Room(ledger, gang).workers))
+    found = [each for size in sizes for each in _placements(ledger, gang.first(size))]
+    contending = contending_sizes(gang, [(len(each.nodes), each.prediction) for each in found])
+    found = [each for each in found if len(each.nodes) in contending]
+    fastest = min((each.prediction.step for each in found), default=0)
+    return next((each for each in found if each.prediction.step <= fastest * TIE), None)
 
 
 def _placements(ledger: Ledger, gang: Gang) -> Iterator[Placement]:

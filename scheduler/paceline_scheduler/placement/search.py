@@ -86,6 +86,18 @@ def sizes_between(least: int, most: int) -> list[int]:
     return [*(size for n in range(most.bit_length()) if (size := most >> n) > least), least]
 
 
+def contending_sizes(gang: Gang, options: Sequence[tuple[int, Prediction]]) -> set[int]:
+    """Of these sizes, those that may compete on their step.
+
+    Whether more workers are worth their exchange depends on how much there is to compute. While
+    that is only a guess, the size is the one that computes fastest.
+    """
+    if gang.workload.compute_is_known or not options:
+        return {size for size, _ in options}
+    fastest = min(prediction.compute for _, prediction in options)
+    return {max(size for size, prediction in options if prediction.compute <= fastest * TIE)}
+
+
 def _sizes(gang: Gang, pool: list[Offer]) -> list[int]:
     """Also the sizes just short of needing a second node, a slower one, or a narrower link."""
     most = _room(pool, gang.size)
@@ -120,7 +132,8 @@ def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
         cut_off = not others and math.log(model.link(host)) * _PER_LINK_GRADE < narrow
         return entry[0].step * (_NARROW_HANDICAP if cut_off else 1)
 
-    ranked = sorted(scored.values(), key=weighed)
+    sizes = contending_sizes(gang, [(sum(c.values()), each) for each, c in scored.values()])
+    ranked = sorted((e for e in scored.values() if sum(e[1].values()) in sizes), key=weighed)
     tied = [entry for entry in ranked if weighed(entry) <= weighed(ranked[0]) * TIE]
     best = min(tied, key=lambda entry: (-sum(entry[1].values()), _waste(gang, entry[1])))
     second = next((entry for entry in ranked if entry is not best), None)
