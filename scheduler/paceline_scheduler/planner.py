@@ -114,19 +114,16 @@ class Planner:
         admitted = sum(isinstance(start.gang, WaitingGang) for start in starts)
         metrics.WAITING.set(len(snapshot.waiting) - admitted)
         metrics.MEASURED.set(sum(each.measured for each in snapshot.survey.profiles.values()))
-        ledger = cycle.ledger
+        needy = {start.gang.name for start in starts}
+        needy |= {wait.gang.name for wait in waits if wait.clearing}
+        needy |= {gang.name for gang in snapshot.running if gang.unbound_since is not None}
         return _Outcome(
-            groups,
-            [
-                _Release(s, explain.placed(ledger, s.gang, s.placement), _spares(ledger, s))
-                for s in starts
-            ],
-            [each for each in decisions if isinstance(each, Evict)],
-            [each for each in decisions if isinstance(each, Preempt)],
-            self._notices.due(waits, groups, now),
-            {start.gang.name for start in starts}
-            | {wait.gang.name for wait in waits if wait.clearing}
-            | {gang.name for gang in snapshot.running if gang.unbound_since is not None},
+            groups=groups,
+            releases=[_explained(cycle.ledger, start) for start in starts],
+            evictions=[each for each in decisions if isinstance(each, Evict)],
+            preemptions=[each for each in decisions if isinstance(each, Preempt)],
+            notices=self._notices.due(waits, groups, now),
+            needy=needy,
         )
 
     def _release(self, release: _Release, group: PodGroup, now: float) -> None:
@@ -161,6 +158,11 @@ class Planner:
                     "the pod %s/%s is preempted by %s", pod.namespace, pod.name, each.gang.name
                 )
                 self._writer.preempt(pod, each.gang.name, now)
+
+
+def _explained(ledger: Ledger, start: Start) -> _Release:
+    reason = explain.placed(ledger, start.gang, start.placement)
+    return _Release(start, reason, _spares(ledger, start))
 
 
 def _spares(ledger: Ledger, start: Start) -> list[str] | None:

@@ -70,7 +70,7 @@ def learn_from_ended(
     store: WorkloadStore,
     now: float,
 ) -> None:
-    """`booked` are the bookings that the gang still has in the ledger."""
+    """`booked` is what the gang still holds in the ledger."""
     workers = _placed(workers)
     ends = [(worker, worker.member.summary) for worker in workers if worker.member.summary]
     if not ends:

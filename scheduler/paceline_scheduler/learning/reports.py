@@ -37,7 +37,7 @@ class RunReport:
 
 
 def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -> Workload:
-    """`nodes` has one for each worker. The gang's own bookings must not be booked."""
+    """`nodes` has one for each worker. The gang's own pods must not be booked."""
     known = gang.workload
     known = replace(
         known,

@@ -35,7 +35,7 @@ class Prediction(NamedTuple):
 
 
 class CostModel:
-    """For one gang. Hosts must not have the gang's own bookings booked."""
+    """For one gang. Hosts must not have the gang's own pods booked."""
 
     def __init__(self, gang: Gang, survey: Survey) -> None:
         self.gang, self.survey = gang, survey
