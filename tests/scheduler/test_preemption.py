@@ -159,6 +159,20 @@ def test_a_daemon_sets_pod_stays():
     assert not evicted_for(cluster)
 
 
+def test_pacelines_own_pods_stay():
+    cluster = Cluster()
+    cluster.node("a")
+    cluster.add(pod("prometheus", namespace="paceline", nodeName="a"))
+    assert not evicted_for(cluster)
+
+
+@pytest.mark.parametrize(("priority", "victim"), [(0, "on-a"), (-1, "filler")])
+def test_a_gang_goes_before_a_pod_of_its_own_priority(cluster, priority, victim):
+    cluster.remove("on-b-0", "on-b-1")
+    cluster.add(pod("filler", nodeName="b", priority=priority, requests={GPU: "2"}))
+    assert evicted_for(cluster) == [victim]
+
+
 def test_gangs_and_ordinary_pods_make_room_together(cluster):
     cluster.remove("on-a-1")
     cluster.add(pod("filler", nodeName="a"))

@@ -44,7 +44,7 @@ class ClusterView:
     """Gangs as they were when a worker left a summary. Each is in one view only."""
     budgets: Sequence[DisruptionBudget]
     ordinary: Sequence[Pod]
-    """The bound pods in no gang that could be evicted."""
+    """The bound pods in no gang that could be evicted. Paceline's own are not among them."""
     volumes: Volumes
     live: LiveReports
 
@@ -60,6 +60,7 @@ class ClusterState:
         namespace: str = "paceline",
     ) -> None:
         self.measurements = measurements
+        self._namespace = namespace
         self.changed = asyncio.Event()
         self.pods = Mirror(kube, path("pods"), objects.read_pod, self._pod_changed)
         self.nodes = Mirror(kube, path("nodes"), objects.read_node, self._resurvey)
@@ -236,7 +237,7 @@ class ClusterState:
             self.bookings[pod.uid] = Booking(node, pod.footprint)
             if pod.terminating:
                 self._terminating[pod.uid] = self.bookings[pod.uid]
-            elif not pod.member and not pod.pinned:
+            elif not (pod.member or pod.pinned or pod.namespace == self._namespace):
                 self._ordinary[pod.uid] = pod
 
     def _remove(self, pod: Pod) -> None:

@@ -240,8 +240,8 @@ class Cycle:
 
     def _victims(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> list[Tenant] | None:
         gangs = reclaim.evictable(gang, self._running, self._policy, self._now)
-        # At equal priority a single pod goes first: a gang loses the work of all its workers.
-        candidates: list[Tenant] = [*pods, *gangs]
+        # At equal priority a gang goes first: it is made to be restarted, and a service may not be.
+        candidates: list[Tenant] = [*gangs, *pods]
         candidates.sort(key=lambda tenant: tenant.priority)
         if not candidates and not self._leaving:
             return None
