@@ -20,7 +20,7 @@ def pytest_addoption(parser, pluginmanager):
 
 def pytest_collection_finish(session):
     """Ranks are forked from a server, or each would spend seconds on these imports."""
-    modules = ["paceline.training.replica", "paceline.graph", "torch._dynamo"]
+    modules = ["paceline.gradients.replica", "paceline.graph", "torch._dynamo"]
     if any(item.get_closest_marker("gpu") for item in session.items):
         # A fork cannot use CUDA if its parent has started it, as any import but torch's own might.
         modules = ["torch"]

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench.harness import interleave
 from bench.ranks import report
-from paceline import collectives, world
+from paceline import collectives, session
 from paceline._compat import reduce_scatter_single
 from paceline.collectives.communicator import shared
 from paceline.collectives.survey import settle, time_calls
@@ -29,7 +29,7 @@ def library_call(operation: str, tensor: torch.Tensor) -> Call:
     """The library's own call at its cheapest: default settings, and every buffer made already."""
     output = torch.zeros(len(tensor) // dist.get_world_size())
     calls: dict[str, Call]
-    if world.current().backend == "mpi":
+    if session.current().world.backend == "mpi":
         from mpi4py import MPI
 
         comm, array = MPI.COMM_WORLD, tensor.numpy()
@@ -64,7 +64,7 @@ def compare(operation: str, nbytes: int) -> dict[str, object]:
     repeats = max(1, round(_SAMPLE_SECONDS / estimate))
     rounds = max(_MIN_ROUNDS, round(_SECONDS_A_CONTENDER / (estimate * repeats)))
     contenders = {"library": library_call(operation, tensor), "paceline": ours}
-    if world.current().backend == "mpi" and nbytes < 1 << 20:
+    if session.current().world.backend == "mpi" and nbytes < 1 << 20:
         contenders["library_from_tensor"] = mpi_from_tensor(tensor)
     samples = interleave(
         {name: partial(time_calls, comm, call, repeats) for name, call in contenders.items()},
@@ -129,7 +129,7 @@ def training() -> dict[str, object]:
 
 
 def main() -> None:
-    world.init(timeout=120)
+    session.init(timeout=120)
     figures = {}
     for task in sys.argv[1:]:
         operation, _, nbytes = task.partition(":")

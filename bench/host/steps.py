@@ -25,7 +25,7 @@ from lab.device import swap
 from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice
 from paceline.collectives import probe
-from paceline.reporting import session
+from paceline.reporting import process
 
 PEERS: dict[str, dict[str, Any]] = {"ddp": {}, "ddp_bucket_view": {"gradient_as_bucket_view": True}}
 WATCHED_STEPS = 300
@@ -109,7 +109,7 @@ def _tuned(
     step = _stepper(*prepared, device, micro_batches)
     for _ in range(_MOST_TUNING_STEPS):
         step()
-        if not session.current().tuning:
+        if not process.current().tuning:
             return step
     raise RuntimeError(f"tuning did not settle in {_MOST_TUNING_STEPS} steps")
 

@@ -47,13 +47,13 @@ def collectives(
     """Time every algorithm between the ranks. Run it under torchrun, mpiexec or a TrainingJob."""
     if importlib.util.find_spec("torch") is None:
         raise CliError("this command needs PyTorch: pip install 'paceline[torch]'")
-    from paceline import world
+    import paceline
     from paceline.collectives.communicator import shared
     from paceline.collectives.survey import survey
 
     byte_counts = [_parse_size(text) for text in sizes.split(",")]
     try:
-        place = world.init()
+        place = paceline.init()
         comm = shared(place.device.type == "cuda")
     except (RuntimeError, ValueError, TimeoutError) as error:
         raise CliError(error) from None

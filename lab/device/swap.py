@@ -13,9 +13,8 @@ from torch import Tensor
 
 from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice
-from paceline import devices, world
+from paceline import devices, peers, session
 from paceline.collectives import communicator
-from paceline.collectives.transports import gloo
 from paceline.collectives.transports.base import Transfer, Wait
 from paceline.collectives.transports.nccl import TorchGrouped
 
@@ -56,14 +55,14 @@ class SimulatedNccl(TorchGrouped):
 
 def use(device: LaggingDevice, pods: Sequence[int]) -> None:
     """From now on this process's tensors are on `device`. `pods` has a number for each rank."""
-    world._world = replace(world.init(), backend="nccl")
+    joined = session.current()
+    joined.world = replace(joined.world, backend="nccl")
     stand_ins: dict[Any, dict[str, Any]] = {
         devices: {"of": lambda place: device},
         communicator: {"Nccl": lambda _, timeout: SimulatedNccl(device, pods, timeout)},
     }
     for module, names in stand_ins.items():
         vars(module).update(names)
-    communicator.shared.cache_clear()
 
 
 @contextlib.contextmanager
@@ -93,7 +92,7 @@ def watched(device: CheckedDevice) -> Iterator[None]:
 
         return mock.patch.object(dist, name, call)
 
-    def start_gather(*args: Any, plain: Any = gloo.start_gather) -> Callable[[], Any]:
+    def start_gather(*args: Any, plain: Any = peers.start_gather) -> Callable[[], Any]:
         arrival, sent = plain(*args), device.step
 
         def watched_arrival() -> Any:
@@ -107,7 +106,7 @@ def watched(device: CheckedDevice) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for patch in (*map(from_device, ("cpu", "numpy", "tolist")), *map(from_peers, on_the_host)):
             stack.enter_context(patch)
-        stack.enter_context(mock.patch.object(gloo, "start_gather", start_gather))
+        stack.enter_context(mock.patch.object(peers, "start_gather", start_gather))
         stack.enter_context(device.watching())
         yield
     if device.errors:

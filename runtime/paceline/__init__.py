@@ -9,9 +9,9 @@ The names here, and the callbacks in `paceline.huggingface` and `paceline.lightn
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.resume import checkpoint
 from paceline.collectives import all_reduce, broadcast, reduce_scatter
-from paceline.reporting.session import report
+from paceline.reporting.process import report
+from paceline.session import init
 from paceline.training.preparation import prepare, split
-from paceline.world import init
 
 __all__ = [
     "CheckpointError",

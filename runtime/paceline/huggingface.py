@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from paceline.reporting.process import report
 from paceline.reporting.progress import gradient_bytes
-from paceline.reporting.session import report
 
 __all__ = ["PacelineCallback"]
 

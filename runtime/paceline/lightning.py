@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from paceline.reporting.process import report
 from paceline.reporting.progress import gradient_bytes
-from paceline.reporting.session import report
 
 # Lightning has two names, and a Trainer accepts callbacks only from its own.
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:

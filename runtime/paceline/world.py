@@ -22,9 +22,6 @@ from paceline_core.contract import env
 
 Backend = Literal["nccl", "gloo", "mpi"]
 
-# Long enough for a peer to load a data set or write a checkpoint; NCCL's own default.
-DEFAULT_TIMEOUT = timedelta(minutes=10)
-
 _CPU = torch.device("cpu")
 
 
@@ -45,33 +42,8 @@ class World:
     timeout: timedelta
 
 
-_world: World | None = None
-
-
-def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
-    """Join the job, pick this process's device, and return its place.
-
-    `timeout`, in seconds or as a timedelta, bounds the wait for peers, both here and in every
-    later collective. A second call returns the same record. A default process group that the
-    script made itself is adopted.
-    """
-    global _world
-    if _world is None:
-        limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-        if limit <= timedelta(0):
-            raise ValueError(f"timeout must be positive, not {timeout}")
-        _world = _join(limit)
-    return _world
-
-
-def current() -> World:
-    """The record that `init` returned."""
-    if _world is None:
-        raise RuntimeError("call paceline.init() first")
-    return _world
-
-
-def _join(timeout: timedelta) -> World:
+def join(timeout: timedelta) -> World:
+    """Collective."""
     wanted = _wanted_backend()
     backend = _backend(wanted)
     place = _launch.locate(os.environ, use_mpi=backend == "mpi")

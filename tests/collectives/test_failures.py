@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lab.mpi import MPICH, OPEN_MPI
-from paceline import collectives, world
+from paceline import collectives, session
 from paceline.collectives import execute
 from paceline.collectives.communicator import shared
 from paceline.collectives.plan import ALGORITHMS, LIBRARY, Plan
@@ -24,7 +24,7 @@ _model = []
 
 def connect(timeout):
     # Starting may be slow on a busy machine; only the collectives get the short timeout.
-    world._world = replace(world.init(timeout=60), timeout=timedelta(seconds=timeout))
+    session.current().world = replace(session.init(timeout=60), timeout=timedelta(seconds=timeout))
     torch.distributed.barrier()
     shared(False)
 
@@ -81,13 +81,13 @@ def test_a_lost_peer_makes_backward_raise(dies):
 
 MPI_SCRIPT = """
 import dataclasses, datetime, os, time, torch
-from paceline import world
+from paceline import session
 from paceline.collectives.communicator import shared
 from paceline.collectives.plan import Plan
 
-place = world.init()
+place = session.init()
 torch.distributed.barrier()
-world._world = dataclasses.replace(place, timeout=datetime.timedelta(seconds=2))
+session.current().world = dataclasses.replace(place, timeout=datetime.timedelta(seconds=2))
 comm = shared(False)
 if place.rank == 1:
     {fault}
@@ -131,7 +131,7 @@ def refuse_then_work():
 
 
 def unusual_tensors():
-    rank = world.current().rank
+    rank = session.current().world.rank
     parameter = torch.nn.Parameter(torch.ones(2))
     conjugate = torch.tensor([1 + 2j]).conj()
     flags = collectives.broadcast(torch.tensor([rank == 1, rank == 0]), src=1)
@@ -140,7 +140,7 @@ def unusual_tensors():
 
 def small_calls():
     """Once settled these take a shortcut, here on one rank only."""
-    comm, stride = shared(False), 1 + world.current().rank
+    comm, stride = shared(False), 1 + session.current().world.rank
     comm.tuner._states["all_reduce", 5, 0, False] = _State(16, LIBRARY, unwatched=math.inf)
     comm.tuner.left_to_library.add(5)
     tensor = torch.ones(2, 2 * stride)[:, ::stride]
@@ -148,7 +148,7 @@ def small_calls():
 
 
 def nan_bits(algorithm):
-    payload = torch.full((67,), 0x7FC00001 + world.current().rank, dtype=torch.int32)
+    payload = torch.full((67,), 0x7FC00001 + session.current().world.rank, dtype=torch.int32)
     shared(False).all_reduce(payload.view(torch.float32), Plan(algorithm))
     return payload.tolist()
 
@@ -156,7 +156,9 @@ def nan_bits(algorithm):
 def in_several_calls():
     execute._LARGEST_CALL = 40
     summed = collectives.all_reduce(torch.arange(33.0))
-    return summed.tolist(), collectives.broadcast(summed + world.current().rank, src=1).tolist()
+    return summed.tolist(), collectives.broadcast(
+        summed + session.current().world.rank, src=1
+    ).tolist()
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline import _gpu_check, devices, world
+from paceline import _gpu_check, devices, session, world
 from paceline._gpu_check import Symptoms
 from paceline_core.contract.worker import Outcome, parse_summary
 from tests.collectives.ranks import forked, launch
@@ -64,7 +64,7 @@ def join(*environs):
     messages, handler = [], logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("paceline").addHandler(handler)
-    return world.init(timeout=60).device.type, messages
+    return session.init(timeout=60).device.type, messages
 
 
 def test_one_rank_without_its_gpu_stops_all_with_one_message():
@@ -88,7 +88,7 @@ def join_as(*backends):
     dist.init_process_group("gloo")
     world._backend = lambda wanted: backends[dist.get_rank()]
     world._nccl_problem = lambda place: None
-    world.init(timeout=60)
+    session.init(timeout=60)
 
 
 def test_ranks_that_disagree_on_the_back_end_fail_together():
@@ -123,7 +123,7 @@ def adopted(config, bound, current, allocated):
     devices.Gpu.allocated = lambda self: int(self.place.index == allocated)
     activated = []
     devices.Gpu.activate = lambda self: activated.append(self.place)
-    place = world.init()
+    place = session.init()
     assert activated == [place.device] * (place.device != torch.device("cpu"))
     return place.backend, place.device.index
 

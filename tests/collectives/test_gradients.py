@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lab.mpi import OPEN_MPI
-from paceline import collectives, world
+from paceline import collectives, session
 from tests.collectives.ranks import forked, under_mpiexec
 
 WIDTH = 128
@@ -48,7 +48,7 @@ class Net(nn.Module):
 
 
 def backward(model, step, accumulate=False):
-    place = world.current()
+    place = session.current().world
     model.zero_grad()
     generator = torch.Generator().manual_seed(step * 16 + place.rank)
     for context in [model.no_sync()] * accumulate + [nullcontext()]:
@@ -59,7 +59,7 @@ def backward(model, step, accumulate=False):
 
 
 def pair(extra=None, **options):
-    net = Net(extra).to(world.init(timeout=60).device)
+    net = Net(extra).to(session.init(timeout=60).device)
     return [DistributedDataParallel(copy.deepcopy(net), **options) for _ in range(2)]
 
 

@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lab.mpi import MPICH, OPEN_MPI
-from paceline import world
+from paceline import session
 from paceline.collectives.communicator import Communicator, shared
 from paceline.collectives.plan import ALGORITHMS, Plan
 from paceline.collectives.transports.nccl import TorchGrouped
@@ -27,7 +27,7 @@ TRANSPORTS = ["gloo", "grouped", "openmpi", "mpich"]
 
 @cache
 def communicator(transport, size):
-    place = world.init(timeout=60)
+    place = session.init(timeout=60)
     if transport == "grouped":
         return Communicator(TorchGrouped("gloo", torch.device("cpu"), place.timeout))
     if place.backend != "mpi":
@@ -41,7 +41,7 @@ def communicator(transport, size):
 
 
 def join():
-    world.init(timeout=60)
+    session.init(timeout=60)
 
 
 def perform(transport, size, operation, plan, data, src):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import ranks
-from paceline import collectives, world
+from paceline import collectives, session
 from paceline.collectives import tuner
 from paceline.collectives.communicator import shared
 from paceline.collectives.survey import settle
@@ -26,7 +26,7 @@ def test_the_tuner_finds_a_slow_link_and_follows_when_it_moves():
 
 def main():
     del os.environ["GLOO_SOCKET_IFNAME"]  # `init` must find the interface
-    rank = world.init(timeout=60).rank
+    rank = session.init(timeout=60).rank
     tuner._SECONDS_BETWEEN_LOOKS = 0
     comm = shared(False)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from lab.mpi import MPICH
-from paceline import _addresses, _launch, collectives, world
+from paceline import _addresses, _launch, collectives, session
 from paceline_cli.bench import app
 from tests.collectives.ranks import forked, launch, require
 from tests.support import free_port
@@ -24,8 +24,8 @@ BENCH = [str(Path(sys.executable).with_name("paceline")), "bench", "collectives"
 
 
 def describe():
-    place = world.init(timeout=60)
-    assert world.init() is place is world.current()
+    place = session.init(timeout=60)
+    assert session.init() is place is session.current().world
     ours, theirs = collectives.all_reduce(torch.ones(1)), torch.ones(1)
     dist.all_reduce(theirs)
     assert ours.item() == theirs.item() == place.size
@@ -34,7 +34,6 @@ def describe():
 
 def test_a_single_process_needs_no_environment():
     with forked(1, **ALONE, PACELINE_BACKEND=None) as ranks:
-        assert "paceline.init()" in str(ranks.attempt(world.current)[0])
         assert ranks.run(describe) == [(0, 1, 0, 1)]
 
 
@@ -84,7 +83,7 @@ def test_the_innermost_launcher_numbers_the_ranks(environ, expected):
 def init_without(module):
     if module:
         sys.modules[module] = None
-    world.init(timeout=60)
+    session.init(timeout=60)
 
 
 @pytest.mark.parametrize(

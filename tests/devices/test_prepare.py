@@ -7,7 +7,7 @@ import torch
 
 import paceline
 from bench.gpu.delay import delay
-from paceline.reporting import metrics, session
+from paceline.reporting import metrics, process
 from tests.devices.jobs import PINNED
 from tests.devices.training import Recipe, Run, assert_as_one_process, fit, without_synchronising
 from tests.runtime.scripts import batches_of
@@ -86,7 +86,7 @@ def fit_until_balanced(recipe, seconds):
             break
     series = {
         (sample.name, sample.labels.get("phase")): sample
-        for family in metrics.ProgressCollector(session.current()).collect()
+        for family in metrics.ProgressCollector(process.current()).collect()
         for sample in family.samples
         if sample.labels.get("rank", str(rank)) == str(rank)
     }

@@ -19,7 +19,7 @@ from paceline import embedding
 from paceline.embedding import Embedding, EmbeddingBag
 from paceline.embedding.shard import Shard
 from paceline.embedding.stages import LOOK_AHEAD
-from paceline.reporting import session
+from paceline.reporting import process
 from paceline.reporting.metrics import ProgressCollector
 from paceline_core.contract import worker
 from tests.collectives.ranks import forked, under_mpiexec
@@ -142,7 +142,7 @@ def test_evaluation_makes_and_changes_nothing(ranks, how):
 def train_and_scrape():
     usual(run := Run(Case(tight=True, table={"exchange": "alltoall"})))
     registry = CollectorRegistry()
-    registry.register(ProgressCollector(session.current()))
+    registry.register(ProgressCollector(process.current()))
     return generate_latest(registry).decode(), run.table.statistics()
 
 

@@ -9,9 +9,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from paceline.balance.balancer import Balancer
-from paceline.balance.shares import equalise, grain, proportional
+from paceline.balance.shares import UNLIMITED, equalise, grain, proportional
 from paceline.balance.speed import SpeedModel
-from paceline.training.memory import UNLIMITED
 from tests.support import public_data
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from paceline.reporting import session
+from paceline.reporting import process
 from paceline.reporting.summary import summarise
 from paceline_core.contract.worker import Outcome
 from tests.runtime.ranks import run
@@ -24,7 +24,7 @@ def needs(*packages):
 
 
 def reported():
-    summary = dataclasses.asdict(summarise(session.current(), Outcome.FINISHED))
+    summary = dataclasses.asdict(summarise(process.current(), Outcome.FINISHED))
     return [summary[name] for name in FIELDS], summary["loss"]
 
 

@@ -22,9 +22,9 @@ from paceline.collectives.communicator import shared
 from paceline.collectives.links import Links
 from paceline.collectives.plan import LIBRARY, MIB
 from paceline.collectives.transports import base
-from paceline.reporting import session
-from paceline.training import drift
-from paceline.training.memory import Memory
+from paceline.guards import drift
+from paceline.reporting import process
+from paceline.sampling.memory import Memory
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import plain, shuffle_shares
 
@@ -85,7 +85,7 @@ def alone(**options):
 def on_device(**options):
     shuffle_shares()
     with simulated() as device:
-        return trained(paceline.prepare, device, **options), session.current().loss
+        return trained(paceline.prepare, device, **options), process.current().loss
 
 
 @pytest.mark.parametrize(("pin", "every"), [("auto", 1), (PLAN, 3)])
@@ -128,13 +128,13 @@ def waits_once_tuned():
     with simulated(rate=lambda a, b: 1e10) as device:
         steps = steps_of(paceline.prepare, device, batches=200)
         for number, _ in enumerate(steps, start=1):
-            if number > max(drift.EARLY_STEPS) and not session.current().tuning:
+            if number > max(drift.EARLY_STEPS) and not process.current().tuning:
                 break
         assert device.waits
         device.waits.clear()
         looks.clear()
         assert len(list(itertools.islice(steps, 40))) == 40
-    return device.waits, len(looks), session.current().ranks[0].samples
+    return device.waits, len(looks), process.current().ranks[0].samples
 
 
 def test_once_tuned_the_host_waits_for_nothing_and_still_learns():

@@ -24,8 +24,8 @@ from torch.utils.data import (
 
 import paceline
 from paceline import devices
-from paceline.training import drift
-from paceline.training.memory import UNLIMITED, Memory, room
+from paceline.guards import drift
+from paceline.sampling.memory import UNLIMITED, Memory, room
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, batches_of, fit, mlp, with_paceline
 

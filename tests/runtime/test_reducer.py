@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.collectives.pipeline import BucketPipeline
-from paceline.training import replica
+from paceline.gradients import replica
 from tests.runtime.ranks import run
 
 PINNED = {"PACELINE_ALLREDUCE": "library"}

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 import paceline
 from paceline.checkpoints.store import Store
-from paceline.reporting import session
+from paceline.reporting import process
 from paceline.training import order
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, Stream, batches_of, mlp, shuffle_shares
@@ -84,7 +84,7 @@ def train(folder, *, kind="shuffled", fault=None, group=1, noisy=False, use=True
             if fault and fault[:2] == (rank, counters["step"]):
                 fault[2](folder)
         schedule.step()
-    return model.state_dict(), session.current().saved_step
+    return model.state_dict(), process.current().saved_step
 
 
 def terminate(folder):

@@ -8,6 +8,9 @@ import heapq
 import math
 from collections.abc import Sequence
 
+UNLIMITED = 2**31
+"""A limit that no share reaches."""
+
 Shares = tuple[int, ...]
 """The samples that each rank takes from one batch."""
 

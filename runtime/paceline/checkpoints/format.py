@@ -4,20 +4,35 @@ Version 2 adds the shards of embedding tables. A checkpoint without any is writt
 Every later release must open every version written here.
 """
 
-import contextlib
-import errno
 import hashlib
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
+
+from paceline._durable import durable, sync_folder
+from paceline.seams import DataPlace
 
 VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state.pt"
+
+
+class Contents(TypedDict):
+    """What `state.pt` holds."""
+
+    state: dict[str, Any]
+    """The model's, and that of each object that the script named."""
+    loop: DataPlace
+    tables: NotRequired[dict[str, dict[str, Any]]]
+    """Only in version 2: each table's description, in the order of their files' numbers."""
+
+
+def contents(state: dict[str, Any], loop: DataPlace, tables: dict[str, dict[str, Any]]) -> Contents:
+    plain = Contents(state=state, loop=loop)
+    return plain | {"tables": tables} if tables else plain
 
 
 class CheckpointError(RuntimeError):
@@ -30,7 +45,7 @@ class DamagedError(CheckpointError):
 
 def write(
     folder: Path,
-    contents: dict[str, Any],
+    contents: Contents,
     *,
     step: int,
     world_size: int,
@@ -73,45 +88,7 @@ def verify(folder: Path) -> None:
         raise DamagedError(f"{MANIFEST} is not a manifest") from None
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path) -> Contents:
     """Load tensors and plain data only: a file that names any other class or function fails."""
-    contents: dict[str, Any] = torch.load(folder / STATE, map_location="cpu", weights_only=True)
+    contents: Contents = torch.load(folder / STATE, map_location="cpu", weights_only=True)
     return contents
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def durable(path: Path) -> Iterator["Hashing"]:
-    """A new file, which is on disk once the block has ended."""
-    with path.open("wb") as file:
-        yield Hashing(file)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-class Hashing:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.digest = hashlib.sha256()
-        self.error: OSError | None = None
-
-    def write(self, data: bytes) -> int:
-        self.digest.update(data)
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.error = error
-            raise
-
-    def flush(self) -> None:
-        pass

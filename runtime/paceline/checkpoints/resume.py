@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from paceline._arguments import check_whole
 from paceline.checkpoints import format, shards
+from paceline.checkpoints.checkpointer import Checkpointer, read_state
 from paceline.checkpoints.format import CheckpointError
-from paceline.checkpoints.keeper import Keeper, read_state
 from paceline.checkpoints.store import Store
 from paceline.checkpoints.writer import Writer
-from paceline.reporting import session
 from paceline.reporting.log import logger
 from paceline.training.loader import Loader, loop_of
 from paceline.training.loop import Loop
@@ -50,7 +49,7 @@ def checkpoint(
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}")
     check_whole("keep", keep, 1)
-    if loop.keeper is not None or loop.last_epoch is not None:
+    if loop.checkpointed or loop.last_epoch is not None:
         raise RuntimeError("call paceline.checkpoint once, before the loop over loader.epochs")
     folder = directory or os.environ.get(env.CHECKPOINT_DIR)
     if not folder:
@@ -65,9 +64,10 @@ def checkpoint(
         _resume(loop, newest, everything)
     elif store:
         logger.info("no checkpoint in %s yet: training from the start", store.root)
-    writer = Writer(store, session.current(), keep=keep) if store else None
-    loop.keeper = Keeper(
-        loop, everything, writer, every_seconds=every_seconds, every_steps=every_steps
+    writer = Writer(store, loop.session.progress, keep=keep) if store else None
+    loop.checkpointed = True
+    loop.participants.append(
+        Checkpointer(loop, everything, writer, every_seconds=every_seconds, every_steps=every_steps)
     )
 
 
@@ -102,7 +102,7 @@ def _open(loop: Loop, root: Path, state: Mapping[str, Any]) -> tuple[Store | Non
 
 def _resume(loop: Loop, folder: Path, state: Mapping[str, Any]) -> None:
     ranks_before = _together(loop, lambda: _load(loop, folder, state))
-    progress = session.current()
+    progress = loop.session.progress
     progress.step = progress.saved_step = progress.resumed_step = loop.step
     if loop.peers.rank == 0:
         logger.info(

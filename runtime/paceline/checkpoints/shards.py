@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from paceline.checkpoints.format import CheckpointError
+from paceline import sharded
+from paceline.checkpoints.format import CheckpointError, Contents
 from paceline.checkpoints.store import Draft, Store
 from paceline.checkpoints.writer import Writer
-from paceline.training import sharded
-from paceline.training.peers import Peers
-from paceline.training.sharded import Sharded
+from paceline.peers import Peers
+from paceline.sharded import Sharded
 
 Tables = Mapping[str, Sharded]
 
@@ -38,11 +38,6 @@ def check_shared(store: Store | None, peers: Peers) -> None:
         )
 
 
-def describe(tables: Tables) -> dict[str, Any]:
-    """What to add to the checkpoint's contents."""
-    return {"tables": {name: table.describe() for name, table in tables.items()}} if tables else {}
-
-
 def write(tables: Tables, peers: Peers, writer: Writer | None, step: int) -> Draft | None:
     """Collective. None if some rank failed, which rank 0's `writer` has then reported."""
     for table in tables.values():
@@ -60,7 +55,7 @@ def write(tables: Tables, peers: Peers, writer: Writer | None, step: int) -> Dra
             return None
 
 
-def read(tables: Tables, contents: dict[str, Any], folder: Path) -> None:
+def read(tables: Tables, contents: Contents, folder: Path) -> None:
     saved = contents.get("tables", {})
     if saved.keys() != tables.keys():
         raise ValueError(f"it holds the embedding tables {list(saved)}, not {list(tables)}")

@@ -14,8 +14,8 @@ import shutil
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from paceline._durable import sync_folder
 from paceline.checkpoints import format
 from paceline.checkpoints.format import CheckpointError, DamagedError
 from paceline.reporting.log import logger
@@ -109,7 +109,7 @@ class Store:
 
     def add(
         self,
-        contents: dict[str, Any],
+        contents: format.Contents,
         *,
         step: int,
         world_size: int,
@@ -141,7 +141,7 @@ class Store:
         return True
 
     def _try_write(
-        self, draft: Draft, final: Path, contents: dict[str, Any], *, step: int, world_size: int
+        self, draft: Draft, final: Path, contents: format.Contents, *, step: int, world_size: int
     ) -> bool:
         """False if it is worth trying again."""
         try:
@@ -153,7 +153,7 @@ class Store:
             if self.make_room(error):
                 return False
             raise
-        format.sync_folder(self.root)
+        sync_folder(self.root)
         return True
 
     def _check_owner(self) -> None:

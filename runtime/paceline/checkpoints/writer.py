@@ -3,13 +3,13 @@
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
+from paceline.checkpoints.format import Contents
 from paceline.checkpoints.store import Draft, Store, SupersededError
 from paceline.reporting.log import logger
 from paceline.reporting.progress import Progress
 
-Contents = Callable[[], dict[str, Any]]
+Arriving = Callable[[], Contents]
 """Waits until a snapshot has reached the host, and returns it."""
 
 
@@ -42,7 +42,7 @@ class Writer:
             self._note_failure(later, step)
         return False
 
-    def submit(self, contents: Contents, step: int, draft: Draft | None = None) -> None:
+    def submit(self, contents: Arriving, step: int, draft: Draft | None = None) -> None:
         if self._last is not None:
             self._last.cancel()
         # A cancelled call stays in the executor's queue, so it must not hold its snapshot.
@@ -54,7 +54,7 @@ class Writer:
         if self._last is not None:
             self._last.result()
 
-    def _write(self, contents: Contents, step: int, draft: Draft | None) -> None:
+    def _write(self, contents: Arriving, step: int, draft: Draft | None) -> None:
         ranks = self._progress.world_size
         try:
             self._store.add(contents(), step=step, world_size=ranks, keep=self._keep, draft=draft)

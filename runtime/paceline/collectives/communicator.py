@@ -3,12 +3,11 @@
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from paceline import _launch, devices, world
+from paceline import _launch, devices, session
 from paceline.collectives import execute
 from paceline.collectives.lanes import StreamLane, ThreadLane
 from paceline.collectives.plan import LIBRARY, Operation, Pin, Plan
@@ -101,6 +100,10 @@ class Communicator:
         if tensor.is_complex():
             output = output.view(tensor.dtype)
         return output.to(tensor.device, tensor.dtype).view(rows[rank], *tensor.shape[1:])
+
+    def close(self) -> None:
+        self.lane.close()
+        self.transport.close()
 
     def check_device(self, device: torch.device) -> None:
         home = self.transport.device
@@ -204,12 +207,19 @@ def _restore(tensor: Tensor, flat: Tensor) -> None:
         tensor.detach().copy_(result.view(tensor.shape), non_blocking=True)
 
 
-@cache
 def shared(gpu: bool) -> Communicator:
-    """This process's communicator for tensors on a GPU, or on the host. Collective at first."""
-    place = world.init()
-    if gpu and place.backend != "nccl":
-        return shared(False)
+    """The session's communicator for tensors on a GPU, or on the host. Collective at first."""
+    joined = session.current()
+    return joined.part(_on_gpus if gpu and joined.world.backend == "nccl" else _on_hosts)
+
+
+def _on_gpus(joined: session.Session) -> Communicator:
+    transport = Nccl(joined.world.device, joined.world.timeout)
+    return Communicator(transport, _agreed_pin(transport))
+
+
+def _on_hosts(joined: session.Session) -> Communicator:
+    place = joined.world
     transport: Transport
     if place.backend == "mpi":
         comm = _launch.mpi_world()
@@ -217,7 +227,7 @@ def shared(gpu: bool) -> Communicator:
 
         transport = Mpi(comm, place.device, place.timeout)
     else:
-        transport = Nccl(place.device, place.timeout) if gpu else Gloo(place.timeout)
+        transport = Gloo(place.timeout)
     return Communicator(transport, _agreed_pin(transport))
 
 

@@ -30,6 +30,9 @@ class StreamLane:
         """Order the caller's stream behind all jobs. The host does not wait."""
         self._device.stream().wait_for(self._stream.mark())
 
+    def close(self) -> None:
+        self.join()
+
 
 class ThreadLane:
     """For Gloo and MPI, whose transfers need a thread that waits for them."""
@@ -44,7 +47,7 @@ class ThreadLane:
             # A daemon, so that a job stuck on a dead peer cannot hold up the process's exit.
             self._thread = threading.Thread(target=self._serve, name="paceline-comm", daemon=True)
             self._thread.start()
-            atexit.register(self._close, self._thread)
+            atexit.register(self.close)
         device = devices.of(place)
         self._jobs.put(self._in_own_stream(job, device) if device.lags else job)
 
@@ -76,6 +79,8 @@ class ThreadLane:
                 self._jobs.task_done()
         self._jobs.task_done()
 
-    def _close(self, thread: threading.Thread) -> None:
-        self._jobs.put(None)
-        thread.join(timeout=2)
+    def close(self) -> None:
+        if thread := self._thread:
+            self._thread = None
+            self._jobs.put(None)
+            thread.join(timeout=2)

@@ -43,9 +43,8 @@ class Channel:
     def agree(self, row: Sequence[float], error: Exception | None = None) -> NDArray[np.float64]:
         """Every rank's row. If any rank brings an error, all raise."""
         text = b"" if error is None else f"{type(error).__name__}: {error}".encode(errors="replace")
-        # Straight to each peer: the library's gather takes a round for each, on another thread.
-        rows, each = np.array([[len(text), *row]] * self.size, dtype=np.float64), [1] * self.size
-        table = self.swap(torch.from_numpy(rows), each, each).numpy()
+        with self._talking():
+            table = np.array(self.transport.gather([len(text), *row]))
         if any(lengths := [int(length) for length in table[:, 0]]):
             mine = torch.tensor(list(text * self.size), dtype=torch.uint8, device="cpu")
             texts = self.swap(mine, [len(text)] * self.size, lengths).split(lengths)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from paceline.checkpoints.format import Hashing, durable, sync_folder
+from paceline._durable import Hashing, durable, sync_folder
 from paceline.embedding.channel import Channel
 from paceline.embedding.keys import Ints, Rows, owners
 from paceline.embedding.shard import Shard

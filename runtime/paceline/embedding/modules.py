@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from paceline import session
 from paceline._arguments import check_whole
 from paceline.collectives.communicator import shared
 from paceline.embedding import inputs
@@ -30,7 +31,7 @@ from paceline.embedding.store import Allowance, shared_allowance
 from paceline.embedding.table import Table
 from paceline.reporting.log import logger
 from paceline.reporting.progress import TableProgress
-from paceline.training.peers import peers
+from paceline.sharded import ShardedModule
 
 Exchange = Literal["auto"] | Method
 
@@ -46,7 +47,7 @@ class _Options(TypedDict, total=False):
     exchange: Exchange
 
 
-class _Module(nn.Module, ABC):
+class _Module(ShardedModule):
     def __init__(
         self,
         embedding_dim: int,
@@ -93,8 +94,14 @@ class _Module(nn.Module, ABC):
             self.handle, room, channel, dim=embedding_dim, fields=fields, seed=seed, std=std
         )
         keys_of = _keys_of(weakref.proxy(self), ids) if ids else None
-        self._table = Table(holding, keys_of, _methods(exchange, ahead=ids is not None))
+        self._table = Table(
+            session.current(), holding, keys_of, _methods(exchange, ahead=ids is not None)
+        )
         self._warned = False
+
+    @property
+    def sharded(self) -> Table:
+        return self._table
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the ids and their weights as NumPy files. All ranks call it, and rank 0 writes."""
@@ -277,7 +284,9 @@ def _keys_of(module: Any, ids: Callable[[Any], Any]) -> Callable[[Any], Ints]:
 
 def _agreed_seed(*settings: object) -> int:
     """Like `nn.Embedding`'s first values, it follows rank 0's `torch.manual_seed`."""
-    everyone = peers().gather((settings, int(torch.randint(2**62, (), device="cpu"))))
+    everyone = session.current().peers.gather(
+        (settings, int(torch.randint(2**62, (), device="cpu")))
+    )
     for rank, (theirs, _) in enumerate(everyone):
         if theirs != everyone[0][0]:
             raise ValueError(
@@ -297,7 +306,11 @@ def _room(
     if folder:  # It may not be needed for hours, so try it now.
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    allowance = shared_allowance() if memory_bytes is None else Allowance(memory_bytes)
+    allowance = (
+        session.current().part(shared_allowance)
+        if memory_bytes is None
+        else Allowance(memory_bytes)
+    )
     return Room(cache_rows, allowance, folder)
 
 
@@ -308,6 +321,6 @@ def _methods(exchange: Exchange, *, ahead: bool) -> list[Method]:
         raise ValueError("exchange='early' sends rows ahead of their batch, so it needs `ids`")
     if exchange != "auto":
         return [exchange]
-    if peers().size == 1:
+    if session.current().peers.size == 1:
         return ["alltoall"]
     return ["alltoall", "early", "allreduce"] if ahead else ["alltoall", "allreduce"]

@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import torch
 
-from paceline import devices, world
+from paceline import devices, session
 from paceline.collectives.communicator import Communicator, shared
 from paceline.collectives.lanes import ThreadLane
 from paceline.collectives.transports.gloo import Gloo
@@ -27,7 +27,7 @@ from paceline.embedding import plan
 from paceline.embedding.channel import Channel
 from paceline.embedding.keys import Virtual
 from paceline.embedding.plan import Order, Plan
-from paceline.training.source import DataSource, Part
+from paceline.seams import DataSource, Part
 
 LOOK_AHEAD = 2
 
@@ -49,7 +49,7 @@ class Booking:
 
     def collect(self) -> Plan:
         self._hurry()
-        timeout = world.current().timeout.total_seconds()
+        timeout = session.current().world.timeout.total_seconds()
         if not wait([self.plan], timeout).done:
             raise TimeoutError(
                 f"the rows of {self.order.name} did not come in {timeout:g} s. Another rank may "
@@ -67,7 +67,7 @@ class Booking:
         self.order.shard.hurry(self.order.patience)
 
 
-class Customer(Protocol):
+class StagedTable(Protocol):
     """What the stages need from a table."""
 
     looks_ahead: bool
@@ -90,28 +90,37 @@ class _Manager:
     batch that waits for room in one's cache would hold up the other.
     """
 
-    _all: ClassVar[list["_Manager"]] = []
-
     def __init__(self) -> None:
         self.lane, self.channel = ThreadLane(), Channel(Communicator(Gloo(_MANAGERS_TIMEOUT)))
         self.lent = False
 
-    @classmethod
-    def borrow(cls) -> "_Manager":
+
+class _Managers:
+    """A session's managers."""
+
+    def __init__(self, _: session.Session) -> None:
+        self._all: list[_Manager] = []
+
+    def borrow(self) -> _Manager:
         """Collective."""
-        lent = Channel(shared(False)).agree([manager.lent for manager in cls._all]).sum(axis=0)
-        free = [manager for manager, ranks in zip(cls._all, lent, strict=True) if not ranks]
+        lent = Channel(shared(False)).agree([manager.lent for manager in self._all]).sum(axis=0)
+        free = [manager for manager, ranks in zip(self._all, lent, strict=True) if not ranks]
         if not free:
-            cls._all += (free := [cls()])
+            self._all += (free := [_Manager()])
         free[0].lent = True
         return free[0]
+
+    def close(self) -> None:
+        for manager in self._all:
+            manager.lane.close()
+            manager.channel.transport.close()
 
 
 class Stages:
     """A `Source` whose batches come with their rows."""
 
     def __init__(
-        self, source: DataSource, tables: Sequence[Customer], device: torch.device
+        self, source: DataSource, tables: Sequence[StagedTable], device: torch.device
     ) -> None:
         self._source, self._tables = source, tables
         self._ahead: deque[tuple[Part, list[Booking | None]]] = deque()
@@ -120,10 +129,10 @@ class Stages:
         self._manager: _Manager | None = None
         self._depth = LOOK_AHEAD if any(table.looks_ahead for table in tables) else 0
 
-    def begin(self, saved: dict[str, Any] | None = None) -> None:
+    def begin(self, saved: Any = None) -> None:
         self.end()
         self._loading.submit(lambda: None).result()  # A load of the last pass may still run.
-        self._manager = _Manager.borrow() if self._depth else None
+        self._manager = session.current().part(_Managers).borrow() if self._depth else None
         self._source.begin(saved)
 
     def has_next(self) -> bool:
@@ -160,10 +169,10 @@ class Stages:
             self._manager.lent, self._manager = False, None
         self._source.end()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Any:
         return self._source.state([part for part, _ in self._ahead])
 
-    def _book(self, table: Customer, order: Order | None, batch: Future[Any]) -> Booking | None:
+    def _book(self, table: StagedTable, order: Order | None, batch: Future[Any]) -> Booking | None:
         table.in_pass = True
         if order is None or self._manager is None:
             return None
@@ -173,7 +182,7 @@ class Stages:
         return booking
 
     def _manage(
-        self, channel: Channel, table: Customer, booking: Booking, batch: Future[Any]
+        self, channel: Channel, table: StagedTable, booking: Booking, batch: Future[Any]
     ) -> None:
         try:
             self._device.activate()

@@ -1,6 +1,5 @@
 """Rows by number: the first in host memory, and those past its allowance in a mapped file."""
 
-import functools
 import mmap
 import os
 import tempfile
@@ -11,9 +10,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paceline import world
+from paceline._cgroup import cgroup_limit
 from paceline.embedding.keys import Ints, Rows
-from paceline.training.memory import cgroup_limit
+from paceline.session import Session
 
 _FILE_STEP = 1 << 20
 _MACHINE_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -29,11 +28,10 @@ class Allowance:
         self.left += sum(taken)
 
 
-@functools.cache
-def shared_allowance() -> Allowance:
+def shared_allowance(session: Session) -> Allowance:
     """A third of this process's part of the container's limit, or of the machine."""
     limit = min(cgroup_limit() or _MACHINE_BYTES, _MACHINE_BYTES)
-    return Allowance(limit // world.current().local_size // 3)
+    return Allowance(limit // session.world.local_size // 3)
 
 
 class Store:

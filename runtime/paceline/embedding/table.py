@@ -11,13 +11,14 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paceline import devices
+from paceline.clock import Clock
 from paceline.collectives.communicator import CollectiveError, shared
 from paceline.embedding import files, plan
 from paceline.embedding.channel import Call, Channel
@@ -28,12 +29,11 @@ from paceline.embedding.keys import Ints, Virtual
 from paceline.embedding.plan import Order, Plan
 from paceline.embedding.shard import Patience, Shard
 from paceline.embedding.stages import Booking, Stages
-from paceline.reporting import session
 from paceline.reporting.log import logger
 from paceline.reporting.progress import TableProgress
-from paceline.training.clock import Clock
-from paceline.training.sharded import Sharded
-from paceline.training.source import DataSource, Source
+from paceline.seams import BatchInHand, DataSource, Source
+from paceline.session import Session
+from paceline.sharded import Sharded, attendants
 
 Update = Callable[[int, Tensor, Tensor], None]
 """Given the number of the step and the gradients, it changes whole rows in place."""
@@ -48,17 +48,40 @@ class _Rest:
     next_batch: Booking
 
 
+class _Tables:
+    """A session's tables, by the numbers that all ranks know them by."""
+
+    def __init__(self, session: Session) -> None:
+        self._living: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        session.part(attendants).append(self._attend)
+
+    def add(self, table: "Table") -> int:
+        self._living[number := next(self._numbers)] = table
+        return number
+
+    def _attend(self) -> None:
+        channel = Channel(shared(False))
+        while True:
+            call, number, counts = channel.announce(Call.IDLE, 0)
+            if call is Call.IDLE:
+                return
+            self._living[number]._answer(np.empty(0, dtype=np.int64), counts)
+
+
 class Table(Sharded):
-    _living: ClassVar[weakref.WeakValueDictionary[int, "Table"]] = weakref.WeakValueDictionary()
-    _numbers: ClassVar[Iterator[int]] = itertools.count()
+    """One rank's side of an embedding table."""
 
     def __init__(
-        self, holding: Holding, keys_of: Callable[[Any], Ints] | None, methods: Sequence[Method]
+        self,
+        session: Session,
+        holding: Holding,
+        keys_of: Callable[[Any], Ints] | None,
+        methods: Sequence[Method],
     ) -> None:
         """`keys_of` gives the keys that a batch will look up."""
         self.holding, self._keys_of, self.chooser = holding, keys_of, Chooser(methods)
-        self._number = next(self._numbers)
-        self._living[self._number] = self
+        self._session, self._number = session, session.part(_Tables).add(self)
         self.name = f"table {self._number}"
         self.looks_ahead, self.in_pass = keys_of is not None, False
         self.counts: tuple[TableProgress, ...] = ()
@@ -78,21 +101,13 @@ class Table(Sharded):
         cls,
         tables: Mapping[str, Self],
         source: DataSource,
-        weight: Callable[[], float],
+        batch: BatchInHand,
         clock: Clock,
     ) -> Source:
         for name, table in tables.items():
-            table.name, table._weight, table._clock = name or table.name, weight, clock
+            table.name = name or table.name
+            table._weight, table._clock = batch.gradient_weight, clock
         return Stages(source, list(tables.values()), table.holding.handle.device)
-
-    @classmethod
-    def attend(cls) -> None:
-        channel = Channel(shared(False))
-        while True:
-            call, number, counts = channel.announce(Call.IDLE, 0)
-            if call is Call.IDLE:
-                return
-            cls._living[number]._answer(np.empty(0, dtype=np.int64), counts)
 
     def settle(self) -> None:
         if rest := self._rest:
@@ -256,7 +271,7 @@ class Table(Sharded):
         held.timings.append(stopwatch.stop())
         self.holding.counts.cache_stall_seconds += time.perf_counter() - started
         self._held.append(held)
-        self.counts, progress = held.counts, session.current()
+        self.counts, progress = held.counts, self._session.progress
         progress.tables = {**progress.tables, self.name: held.counts}
         if not trusted:
             held.route = AllToAll(held.route.demand)

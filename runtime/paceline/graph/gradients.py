@@ -1,59 +1,46 @@
 """A step's gradients: collected apart from earlier ones, then summed over the ranks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from paceline import collectives
-
-Gradients = list[Tensor | None]
-
-
-@contextmanager
-def collected(parameters: Sequence[nn.Parameter]) -> Iterator[Gradients]:
-    """Give a list that, afterwards, holds the gradients made inside. `grad` ends as it began."""
-    earlier = [parameter.grad for parameter in parameters]
-    # Held, each parameter has one node that adds up its gradient, under one lock and on one stream.
-    accumulators = [torch.autograd.graph.get_gradient_edge(p) for p in parameters]
-    fresh: Gradients = []
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        yield fresh
-    finally:
-        for parameter, gradient in zip(parameters, earlier, strict=True):
-            fresh.append(parameter.grad)
-            parameter.grad = gradient
-        accumulators.clear()
+from paceline.gradients.reducer import Reducer
+from paceline.peers import Peers
 
 
-def summed(
-    parameters: Sequence[nn.Parameter], gradients: Gradients, loss: Tensor
-) -> tuple[list[Tensor], Tensor]:
-    """Sum the gradients and the loss over all ranks, in one call for each dtype."""
-    tensors = [
-        torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-        for parameter, gradient in zip(parameters, gradients, strict=True)
-    ]
-    tensors.append(loss)
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        places = [place for place, tensor in enumerate(tensors) if tensor.dtype == dtype]
-        flat = collectives.all_reduce(torch.cat([tensors[place].reshape(-1) for place in places]))
-        pieces = flat.split([tensors[place].numel() for place in places])
-        for place, piece in zip(places, pieces, strict=True):
-            tensors[place] = piece.view(tensors[place].shape)
-    # A copy, or a loss that the script keeps would keep every step's gradients.
-    return tensors[:-1], tensors[-1].clone()
+class Summing:
+    """Sums these parameters' gradients, and a loss with them. Constructing it is collective."""
 
+    def __init__(self, parameters: dict[str, nn.Parameter], peers: Peers) -> None:
+        self.parameters = list(parameters.values())
+        first = self.parameters[0]
+        # The loss travels as this tensor's gradient.
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        self._loss = first.new_zeros((), dtype=dtype).requires_grad_()
+        self._reducer = Reducer({**parameters, "the loss": self._loss}, (), peers)
 
-@torch.no_grad()
-def add(parameter: nn.Parameter, gradient: Tensor) -> None:
-    if parameter.grad is None:
-        parameter.grad = gradient
-    else:
-        parameter.grad += gradient
+    def step(self, train: Callable[[], Sequence[Tensor]], scale: float) -> Tensor:
+        """Add to `grad` what `train` does on all ranks. Return `scale` times all its losses."""
+        # Copies, since they may lie where the new ones are about to be summed.
+        earlier = [p.grad if p.grad is None else p.grad.clone() for p in self.parameters]
+        try:
+            for parameter in self.parameters:
+                parameter.grad = None
+            own = [loss.to(self._loss.dtype) for loss in train()]
+            self._loss.grad = sum(own, torch.zeros_like(self._loss)) * scale
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.to_dense()
+            self._reducer.add_up(1.0)
+        except BaseException:
+            for parameter, gradient in zip(self.parameters, earlier, strict=True):
+                parameter.grad = gradient
+            raise
+        for parameter, gradient in zip(self.parameters, earlier, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+        return self._loss.grad.clone()
 
 
 def check_reach(loss: Tensor, parameters: Sequence[nn.Parameter]) -> None:

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from paceline.graph.team import Team
-from paceline.reporting import metrics, session
+from paceline.reporting import metrics, process
 from paceline_core.contract import graph
 from paceline_core.contract.worker import RANK_LABEL
 
@@ -32,7 +32,7 @@ class GraphCollector(Collector):
             (CounterMetricFamily, graph.REUSED, "Operators whose result was reused.", "reused"),
         ):
             family = kind(name, meaning, labels=[RANK_LABEL])
-            for rank in session.current().devices:
+            for rank in process.current().devices:
                 family.add_metric([str(rank)], getattr(tallies[rank], field))
             yield family
 

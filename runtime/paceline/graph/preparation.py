@@ -10,21 +10,33 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import devices
+from paceline import session as sessions
+from paceline import sharded
 from paceline._arguments import check_whole
+from paceline.clock import Clock
+from paceline.gradients.attached import attach
+from paceline.gradients.replication import copy_from
 from paceline.graph import metrics
 from paceline.graph.balance.assignment import regroup
 from paceline.graph.catalogue import Catalogue
-from paceline.graph.loop import GroupLoop, GroupPace
+from paceline.graph.divider import GroupDivider
 from paceline.graph.team import Team
 from paceline.graph.worker import Worker
+from paceline.guards import checks
+from paceline.guards.drift import DriftCheck
+from paceline.peers import Peers
 from paceline.reporting.log import logger
-from paceline.training import checks, sharded
-from paceline.training.attached import attach
 from paceline.training.loader import Loader
-from paceline.training.peers import peers
-from paceline.training.preparation import Model, full_batch, start_reporting
-from paceline.training.replication import copy_from
+from paceline.training.loop import Loop
+from paceline.training.pace import Pace
+from paceline.training.preparation import (
+    Model,
+    check_loader,
+    device_of,
+    full_batch,
+    start_reporting,
+)
+from paceline.training.turn import Turn
 
 
 def prepare(
@@ -50,33 +62,36 @@ def prepare(
             Above 1, steps are no longer those that the loader would have made.
     """
     _check_model(model)
-    checks.check_loader(loader)
+    check_loader(loader)
     if lanes not in (None, 1, 2):
         raise ValueError(f"lanes must be 1, 2 or None, not {lanes!r}")
     check_whole("cache_bytes", cache_bytes, 0)
     check_whole("regroup_steps", regroup_steps, 1)
     catalogue = Catalogue(loader.dataset)
-    device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
-    checks.check_same_data(loader, peers())
-    _check_same_setup(model, catalogue, balance=balance, sharing=bool(cache_bytes))
+    session = sessions.current()
+    peers, device = session.peers, device_of(model, session)
+    checks.check_same_data(loader, peers)
+    _check_same_setup(peers, model, catalogue, balance=balance, sharing=bool(cache_bytes))
     copy_from(0, [*model.parameters(), *model.buffers()])
     attach(model, "no_sync", contextlib.nullcontext)  # The mark of a prepared model.
     worker = Worker(model, catalogue, device, lanes=lanes, cache_bytes=cache_bytes)
-    clock = start_reporting(model, device, balance)
-    team = Team(worker, peers(), clock, balance=balance)
+    start_reporting(session, model, device, balance)
+    team = Team(worker, peers, Clock(device), balance=balance)
     metrics.collector().follow(team)
-    pace = GroupPace(peers(), team)
-    if batch := full_batch(loader):
-        pace.cut(batch)
-    if peers().rank == 0:
+    batch = session.progress.global_batch = full_batch(loader)
+    if peers.rank == 0:
         logger.info(
             "%d snapshot groups, %s a step, dealt to %d rank(s) %s",
             len(catalogue.groups),
             batch or "as many as the batch sampler gives",
-            peers().size,
+            peers.size,
             "by their cost" if balance else "in equal counts",
         )
-    return model, Loader(GroupLoop(_own_loader(loader, catalogue, regroup_steps), pace, team))
+    loader = _own_loader(loader, catalogue, regroup_steps)
+    divider = GroupDivider(session, loader, team)
+    loop = Loop(model, loader, Turn(Pace(session, team.clock, divider)), divider, team)
+    loop.participants.append(DriftCheck(model, peers))
+    return model, Loader(loop)
 
 
 def _check_model(model: nn.Module) -> None:
@@ -90,7 +105,9 @@ def _check_model(model: nn.Module) -> None:
         raise ValueError("a graph model cannot hold a paceline.embedding table; use nn.Embedding")
 
 
-def _check_same_setup(model: nn.Module, catalogue: Catalogue, **options: bool) -> None:
+def _check_same_setup(
+    peers: Peers, model: nn.Module, catalogue: Catalogue, **options: bool
+) -> None:
     """Ranks that differ would deal the groups differently, and train some twice in silence."""
     starts = [group.start for group in catalogue.groups]
     parameters = [(p.shape, p.dtype, p.requires_grad) for p in model.parameters()]
@@ -99,7 +116,7 @@ def _check_same_setup(model: nn.Module, catalogue: Catalogue, **options: bool) -
         "model": parameters,
         "balance, or a cache_bytes of 0": options,
     }
-    table = peers().gather({name: zlib.crc32(repr(part).encode()) for name, part in mine.items()})
+    table = peers.gather({name: zlib.crc32(repr(part).encode()) for name, part in mine.items()})
     for (rank, theirs), name in itertools.product(enumerate(table), mine):
         if theirs[name] != table[0][name]:
             raise ValueError(

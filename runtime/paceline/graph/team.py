@@ -5,18 +5,17 @@ All hold the same table of costs and decide alike, with no leader to wait for.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from paceline.graph import gradients
+from paceline.clock import Clock
+from paceline.gradients import batch_norm
 from paceline.graph.balance import costs
 from paceline.graph.balance.assignment import assign
+from paceline.graph.gradients import Summing
 from paceline.graph.worker import Loss, Worker
-from paceline.training.clock import Clock
-from paceline.training.peers import Gathering, Peers
+from paceline.peers import Gathering, Peers
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,14 @@ class Tally:
 
 
 class Team:
+    """The gradient strategy for graphs, and what their divider decides by."""
+
     def __init__(self, worker: Worker, peers: Peers, clock: Clock, *, balance: bool) -> None:
         self.worker = worker
         self.tallies: tuple[Tally, ...] = ()
         self._peers, self.clock, self._balance = peers, clock, balance
         self._rates: list[costs.Terms | None] = [None] * peers.size
+        self._summing: Summing | None = None
         self._rows: Gathering | None = None
         catalogue = worker.catalogue
         alone = [
@@ -64,26 +66,30 @@ class Team:
         return 1 / sum(rate * term for rate, term in zip(rates, self._mean_group, strict=True))
 
     def backward(self, own: Sequence[int], total: int, loss: Loss) -> Tensor:
-        worker = self.worker
-        parameters = [p for p in worker.model.parameters() if p.requires_grad]
-        with gradients.collected(parameters) as fresh:
+        worker, ready = self.worker, self.clock.mark()
+
+        def train() -> list[Tensor]:
+            nonlocal ready
             losses = worker.train(own, loss, 1 / total)
-        dtype = torch.promote_types(parameters[0].dtype, torch.float32)
-        part = torch.zeros((), dtype=dtype, device=worker.device.place)
-        if losses:
-            part += torch.stack([value.to(dtype) for value in losses]).sum() / total
-        ready = self.clock.mark()
-        rates = worker.costs.rates or [0.0] * len(costs.GUESS)
-        tally = astuple(Tally(worker.lanes, worker.cache.bytes, worker.operators, worker.reused))
-        here = [gradient is not None for gradient in fresh]
-        self._rows = rows = self._peers.start_gather([*rates, *tally, *here])
-        sums, mean = gradients.summed(parameters, fresh, part)
-        # As in one process, a parameter that no group reached keeps its `grad` of None.
-        anywhere = here if all(here) else rows()[:, -len(here) :].any(axis=0)
+            ready, rates = self.clock.mark(), worker.costs.rates or [0.0] * len(costs.GUESS)
+            tally = Tally(worker.lanes, worker.cache.bytes, worker.operators, worker.reused)
+            self._rows = self._peers.start_gather([*rates, *astuple(tally)])
+            return losses
+
+        mean = self._summing_now().step(train, 1 / total)
         self.clock.lap.exchanges.append((ready, self.clock.mark()))
-        for place in np.flatnonzero(anywhere):
-            gradients.add(parameters[place], sums[place])
         return mean
+
+    def share_buffers(self, src: int) -> None:
+        batch_norm.share_statistics(self.worker.model, src=src)
+
+    def _summing_now(self) -> Summing:
+        """The script may have frozen, thawed or added parameters."""
+        trained = {n: p for n, p in self.worker.model.named_parameters() if p.requires_grad}
+        known = self._summing.parameters if self._summing else ()
+        if not self._summing or [*map(id, known)] != [*map(id, trained.values())]:
+            self._summing = Summing(trained, self._peers)
+        return self._summing
 
     def receive(self) -> None:
         """Between two steps, read the costs that the ranks sent in the last."""
@@ -91,5 +97,5 @@ class Team:
             table, self._rows = self._rows(), None
             first = len(costs.GUESS)
             self._rates = [row if any(row) else None for row in table[:, :first].tolist()]
-            tallies = table[:, first : first + len(fields(Tally))].tolist()
+            tallies = table[:, first:].tolist()
             self.tallies = tuple(Tally(*row) for row in tallies)

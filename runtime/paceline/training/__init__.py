@@ -1,1 +1,1 @@
-"""`prepare`: one script's model and loader, spread over unequal ranks."""
+"""The loop between two steps, and `prepare`, which puts the parts together at its seams."""

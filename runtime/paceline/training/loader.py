@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.balance.shares import Shares, proportional
-from paceline.training import sharded
-from paceline.training.loop import Loop, open_source
-from paceline.training.memory import UNLIMITED
-from paceline.training.peers import peers
+from paceline import sharded
+from paceline.balance.shares import UNLIMITED, Shares, proportional
+from paceline.sampling.divider import open_source
+from paceline.session import Session
+from paceline.training.loop import Loop
 
 
 class _Wrapper:
@@ -29,21 +29,21 @@ class _Wrapper:
 class SplitLoader(_Wrapper):
     """Gives each rank a part of every batch, with no sample repeated and no empty part."""
 
-    def __init__(self, loader: DataLoader[Any], training: Loop | None) -> None:
+    def __init__(self, session: Session, loader: DataLoader[Any], training: Loop | None) -> None:
         super().__init__(loader)
-        self._training, self._peers = training, peers()
+        self._session, self._training, self._peers = session, training, session.peers
         self._source = open_source(loader, self._peers, self._cut, least=1)
 
     def __iter__(self) -> Iterator[Any]:
         if self._training:
-            self._training.share_statistics()
+            self._training.share_buffers()
         self._source.begin()
         while self._source.has_next():
             part = self._source.take()
             if part.shares[self._peers.rank]:
                 yield part.batch
             if not all(part.shares):
-                sharded.attend()
+                sharded.attend(self._session)
         self._source.end()
 
     def _cut(self, size: int) -> Shares:
@@ -78,7 +78,7 @@ class Loader(_Wrapper):
         if torch.is_grad_enabled():
             return self._loop.batches()
         if self._evaluation is None:
-            self._evaluation = SplitLoader(self._original, self._loop)
+            self._evaluation = SplitLoader(self._loop.session, self._original, self._loop)
         return iter(self._evaluation)
 
 

@@ -8,26 +8,17 @@ same table and decide alike, with no leader to wait for.
 import math
 import time
 from collections.abc import Sequence
-from enum import IntEnum, IntFlag, auto
+from enum import IntEnum, auto
 
 import numpy as np
 
-from paceline.balance.balancer import Balancer
-from paceline.balance.shares import Shares
+from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
-from paceline.reporting.log import logger
-from paceline.reporting.progress import Progress, RankProgress
-from paceline.training.clock import Clock, Timing
-from paceline.training.memory import UNLIMITED, Memory
-from paceline.training.peers import Gathering, Peers
-
-
-class Request(IntFlag):
-    """What one rank asks all to do between two steps."""
-
-    NONE = 0
-    SAVE = auto()
-    STOP = auto()
+from paceline.clock import Clock, Timing
+from paceline.peers import Gathering
+from paceline.reporting.progress import RankProgress
+from paceline.seams import Part, Request, WorkDivider
+from paceline.session import Session
 
 
 class _Column(IntEnum):
@@ -44,22 +35,11 @@ class _Column(IntEnum):
 
 
 class Pace:
-    def __init__(
-        self,
-        peers: Peers,
-        clock: Clock,
-        memory: Memory,
-        progress: Progress,
-        *,
-        limits: Sequence[int],
-        start_weights: Sequence[float],
-        least: int,
-        follow_speed: bool,
-    ) -> None:
-        self.peers, self.clock, self.memory, self.progress = peers, clock, memory, progress
-        self._limits, self._start_weights = limits, start_weights
-        self._least, self._follow_speed = least, follow_speed
-        self.balancer: Balancer | None = None
+    """Sends and reads the rows, and passes what they say to the divider and the metrics."""
+
+    def __init__(self, session: Session, clock: Clock, divider: WorkDivider) -> None:
+        self.session, self.clock, self.divider = session, clock, divider
+        self.peers, self.progress = session.peers, session.progress
         self._rows: Gathering | None = None
         self._timing: Timing | None = None
         """The step whose times are in the rows under way."""
@@ -68,30 +48,15 @@ class Pace:
         self._weight: float | None = None
         self._last_weight = 1.0
         self._room = UNLIMITED
-        self._told_of_memory = False
         self._blocked = self._reported_blocked = 0.0
-        self._totals = np.zeros((peers.size, 4))
+        self._totals = np.zeros((self.peers.size, 4))
 
-    def cut(self, size: int) -> Shares:
-        """The shares of a batch. The first size asked for counts as that of a full batch."""
-        # A batch sampler need not state its size, and its first batch may be an unusual one.
-        if self.balancer is None or size >= 2 * self.balancer.batch:
-            known = self.balancer.shares if self.balancer and all(self.balancer.shares) else None
-            self.balancer = Balancer(
-                size,
-                limits=self._limits,
-                weights=known or self._start_weights,
-                least=self._least,
-                follow_speed=self._follow_speed,
-            )
-            self.progress.global_batch = size
-        return self.balancer.cut(size)
-
-    def send(self, step: int, shares: Shares, weight: float, request: Request) -> None:
+    def send(self, step: int, part: Part | None, request: Request) -> None:
         """Tell the others this rank's weight for the step that starts, and its latest times.
 
-        With no `shares`, no step starts.
+        With no `part`, no step starts.
         """
+        shares, weight = (part.shares, self.divider.weight(part)) if part else ((), 0.0)
         self._timing = timing = self.clock.oldest()
         loss, saved_step = self.progress.own_loss.value, self.progress.saved_step
         row = [0.0] * len(_Column)
@@ -113,13 +78,13 @@ class Pace:
             self._shares, self._weight, self._last_weight = shares, None, weight
             self._weights = self._rows
 
-    def weight(self, *, by_samples: bool) -> float:
+    def weight(self) -> float:
         """This rank's part of the step's total weight."""
         if self._weights is None:
             return 1 / self.peers.size
         if self._weight is None:
             weights: Sequence[float] = self._shares
-            if not by_samples:
+            if not self.divider.weighs_by_shares:
                 start = self.clock.mark()
                 given = self._weights()[:, _Column.WEIGHT].tolist()
                 self.clock.lap.pauses.append((start, self.clock.mark()))
@@ -127,13 +92,13 @@ class Pace:
             self._weight = weights[self.peers.rank] / math.fsum(weights)
         return self._weight
 
-    def start_step(self) -> None:
-        self.memory.before_step()
+    def start_step(self, *, new_pass: bool) -> None:
+        self.divider.before_step(new_pass=new_pass)
         self.clock.start()
 
     def finish_step(self) -> None:
         self.clock.stop(self._shares)
-        self._room = self.memory.after_step(max(self._shares[self.peers.rank], 1))
+        self._room = self.divider.after_step(self._shares)
 
     def receive(self) -> Request:
         """Read the rows that are under way, and return what any rank asked for."""
@@ -153,7 +118,7 @@ class Pace:
         if self._timing is not None and table[:, _Column.COMPUTE].all():
             self.clock.drop_oldest()
             self._blocked -= self._reported_blocked
-            self.note_times(self._timing.shares, table)
+            self._note_times(self._timing.shares, table)
         return Request(int(np.bitwise_or.reduce(table[:, _Column.REQUEST].astype(np.int64))))
 
     def _note_job(self, table: Floats) -> None:
@@ -162,22 +127,11 @@ class Pace:
         if self.peers.rank and table[0, _Column.SAVED_STEP] >= 0:
             self.progress.saved_step = int(table[0, _Column.SAVED_STEP])
 
-    def note_times(self, shares: Shares, table: Floats) -> None:
+    def _note_times(self, shares: Shares, table: Floats) -> None:
         """Learn from the ranks' times for a step with these shares, and report them."""
-        balancer = self.balancer
-        assert balancer is not None
         compute, exchange = table[:, _Column.COMPUTE], table[:, _Column.EXCHANGE]
-        seconds = balancer.as_full_batch(shares, compute)
-        if seconds is not None:
-            balancer.observe(seconds, room=table[:, _Column.ROOM].astype(np.int64).tolist())
-        if self.peers.rank in balancer.short_of_memory and not self._told_of_memory:
-            self._told_of_memory = True
-            logger.info(
-                "rank %d is quick enough for a larger share, but has memory for about %d samples",
-                *(self.peers.rank, self._room),
-            )
-        estimate = balancer.estimate
-        speeds = estimate.samples / estimate.seconds if estimate else np.array(shares) / compute
+        room = table[:, _Column.ROOM].astype(np.int64).tolist()
+        parts, speeds = self.divider.observe(shares, compute, room)
         # The last rank to finish waits for nobody: all of its exchange is communication.
         communication = exchange.min()
         self._totals[:, 0] += shares
@@ -185,8 +139,6 @@ class Pace:
         self._totals[:, 2] += communication
         self._totals[:, 3] += exchange - communication + table[:, _Column.PAUSED]
         self.progress.ranks = tuple(
-            RankProgress(share / balancer.batch, speed, *totals)
-            for share, speed, totals in zip(
-                balancer.shares, speeds.tolist(), self._totals.tolist(), strict=True
-            )
+            RankProgress(part, speed, *totals)
+            for part, speed, totals in zip(parts, speeds, self._totals.tolist(), strict=True)
         )

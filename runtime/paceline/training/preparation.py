@@ -1,6 +1,5 @@
 """`prepare` and `split`: putting the parts together."""
 
-import contextlib
 import os
 import socket
 import weakref
@@ -10,27 +9,37 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import devices, world
+from paceline import devices, sharded
+from paceline import session as sessions
 from paceline._arguments import check_whole
+from paceline.balance.shares import UNLIMITED
+from paceline.clock import Clock
 from paceline.collectives.pipeline import check_wire_dtype
-from paceline.reporting import session
+from paceline.gradients import batch_norm
+from paceline.gradients.alone import Alone
+from paceline.gradients.replication import start_alike
+from paceline.guards import checks
+from paceline.guards.drift import DriftCheck
 from paceline.reporting.log import logger
 from paceline.reporting.progress import gradient_bytes
-from paceline.training import batch_norm, checks
-from paceline.training.attached import attach
-from paceline.training.clock import Clock
+from paceline.sampling.divider import SampleDivider, Weight, open_source
+from paceline.sampling.source import length
+from paceline.seams import GradientStrategy
+from paceline.session import Session
 from paceline.training.loader import Loader, SplitLoader
-from paceline.training.loop import Loop, Weight
-from paceline.training.memory import UNLIMITED, Memory
+from paceline.training.loop import Loop
 from paceline.training.pace import Pace
-from paceline.training.peers import peers
-from paceline.training.replication import start_alike
-from paceline.training.source import length
+from paceline.training.turn import Turn
 from paceline_core.contract import env
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_latest: weakref.ref[Loop] | None = None
+
+class _Latest:
+    """The loop whose shares `split` follows."""
+
+    def __init__(self, session: Session) -> None:
+        self.loop: weakref.ref[Loop] | None = None
 
 
 def prepare(
@@ -57,38 +66,32 @@ def prepare(
         find_unused_parameters: False saves a little time if every step uses every parameter.
         wire_dtype: A narrower type in which gradients travel. The result is then not exact.
     """
-    global _latest
     checks.check_model(model)
-    checks.check_loader(loader)
+    check_loader(loader)
     check_wire_dtype(wire_dtype)
     if max_samples is not None:
         check_whole("max_samples", max_samples, 1)
-    checks.check_same_data(loader, peers())
-    norms = batch_norm.layers(model) if peers().size > 1 else []
+    session = sessions.current()
+    peers, device = session.peers, device_of(model, session)
+    checks.check_same_data(loader, peers)
+    norms = batch_norm.layers(model) if peers.size > 1 else []
     balance = balance and not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
     least = 2 if norms else 1  # BatchNorm refuses a batch of one.
-    pace = _start_pace(model, balance=balance, limit=max_samples or UNLIMITED, least=least)
+    start_reporting(session, model, device, balance)
+    limit, clock = max_samples or UNLIMITED, Clock(device)
+    divider = SampleDivider(
+        session, device, weight=weight, follow_speed=balance, limit=limit, least=least
+    )
     if batch := full_batch(loader):
-        pace.cut(batch)
-    loop = Loop(model, loader, pace, weight=weight, least=least)
-    if peers().size > 1:
-        # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
-        from paceline.training.replica import Replica
-
-        start_alike(model, peers())
-        Replica(
-            model,
-            peers(),
-            weights=loop,
-            clock=pace.clock,
-            find_unused_parameters=find_unused_parameters,
-            wire_dtype=wire_dtype,
-        )
-    else:
-        attach(model, "no_sync", contextlib.nullcontext)
-    if peers().rank == 0:
-        _announce(batch, balance, norms)
-    _latest = weakref.ref(loop)
+        divider.cut(batch)
+    turn = Turn(Pace(session, clock, divider))
+    source = open_source(loader, peers, divider.cut, least=least)
+    gradients = _strategy(session, model, turn, find_unused_parameters, wire_dtype)
+    loop = Loop(model, loader, turn, sharded.supplied(model, source, turn, clock), gradients)
+    loop.participants.append(DriftCheck(model, peers))
+    if peers.rank == 0:
+        _announce(peers.size, batch, balance, norms)
+    session.part(_Latest).loop = weakref.ref(loop)
     return model, Loader(loop)
 
 
@@ -98,45 +101,67 @@ def split(loader: DataLoader[Any]) -> SplitLoader:
     Every sample goes to exactly one rank, so sums taken with `all_reduce` are exact. All ranks must
     loop over the result.
     """
-    checks.check_loader(loader)
-    checks.check_same_data(loader, peers())
-    training = _latest() if _latest else None
+    check_loader(loader)
+    session = sessions.current()
+    checks.check_same_data(loader, session.peers)
+    latest = session.part(_Latest).loop
+    training = latest() if latest else None
     # A run that the script has dropped may have been collected on some ranks only.
-    return SplitLoader(loader, training if all(peers().gather(bool(training))) else None)
+    everywhere = all(session.peers.gather(bool(training)))
+    return SplitLoader(session, loader, training if everywhere else None)
 
 
-def _start_pace(model: nn.Module, *, balance: bool, limit: int, least: int) -> Pace:
+def check_loader(loader: DataLoader[Any]) -> None:
+    if isinstance(loader, Loader | SplitLoader):
+        raise ValueError("the loader is already divided between the ranks. Pass the original one.")
+    checks.check_loader(loader)
+
+
+def device_of(model: nn.Module, session: Session) -> devices.Device:
     device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
-    if not device.lags and devices.is_gpu(own := world.current().device):
+    if session.device.lags and not device.lags:
         logger.warning(
             "rank %d has %s, but its model is on the CPU and trains there. Move the model to "
             "paceline.init().device before prepare.",
-            *(peers().rank, own),
+            *(session.peers.rank, session.device.place),
         )
-    memory = Memory(device, sharers=world.current().local_size)
-    # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
-    gibibytes, limits = zip(*peers().gather((round(device.capacity() / 2**30), limit)), strict=True)
-    return Pace(
-        peers(),
-        start_reporting(model, device, balance),
-        memory,
-        session.current(),
-        limits=limits,
-        start_weights=gibibytes if balance and all(gibibytes) else [1] * len(limits),
-        least=least,
-        follow_speed=balance,
+    return device
+
+
+def _strategy(
+    session: Session,
+    model: nn.Module,
+    turn: Turn,
+    find_unused_parameters: bool,
+    wire_dtype: torch.dtype | None,
+) -> GradientStrategy:
+    if session.peers.size == 1:
+        return Alone(model)
+    # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
+    from paceline.gradients.replica import Replica
+
+    start_alike(model, session.peers)
+    return Replica(
+        model,
+        session,
+        batch=turn,
+        clock=turn.pace.clock,
+        find_unused_parameters=find_unused_parameters,
+        wire_dtype=wire_dtype,
     )
 
 
-def start_reporting(model: nn.Module, device: devices.Device, balance: bool) -> Clock:
-    """Collective. Begin the progress record afresh, and give the clock that will feed it."""
+def start_reporting(
+    session: Session, model: nn.Module, device: devices.Device, balance: bool
+) -> None:
+    """Collective. Begin the progress record afresh."""
     pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
-    members = peers().gather((pod, device.name))
-    progress = session.current()
+    members = session.peers.gather((pod, device.name))
+    progress = session.progress
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
+    progress.global_batch = None
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
     progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
-    return Clock(device)
 
 
 def full_batch(loader: DataLoader[Any]) -> int | None:
@@ -145,8 +170,7 @@ def full_batch(loader: DataLoader[Any]) -> int | None:
     return min(size, samples or size) if isinstance(size, int) else None
 
 
-def _announce(batch: int | None, balance: bool, norms: list[nn.Module]) -> None:
-    ranks = peers().size
+def _announce(ranks: int, batch: int | None, balance: bool, norms: list[nn.Module]) -> None:
     shares = "in shares that follow their speed" if balance else "in even shares"
     logger.info(
         "global batch %s, %s",

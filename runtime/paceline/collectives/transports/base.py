@@ -114,5 +114,8 @@ class Transport(ABC):
         """Starts now. It times the host, unless this transport's calls are only enqueued."""
         return Stopwatch(devices.of(self.device) if self.grouped else devices.HOST)
 
+    def close(self) -> None:  # noqa: B027
+        """Collective. Give back what the library holds for this channel."""
+
     def abandon(self) -> None:  # noqa: B027
         """A call has failed, so the process must be able to exit without its peers."""

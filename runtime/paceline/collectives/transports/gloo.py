@@ -2,18 +2,16 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-import torch
 import torch.distributed as dist
-from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from paceline import peers
 from paceline._compat import reduce_scatter_single
 from paceline.collectives.transports.base import Transfer, Transport, Wait
 
@@ -29,6 +27,9 @@ class Gloo(Transport):
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
         self.rank, self.size = self._group.rank(), self._group.size()
         _calm_network_thread(_threads() - others)
+
+    def close(self) -> None:
+        dist.destroy_process_group(self._group)
 
     def post(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Wait:
         works = [self._group.recv([tensor], peer, 0) for peer, tensor in receives]
@@ -46,23 +47,8 @@ class Gloo(Transport):
         return work.wait
 
     def gather(self, row: Sequence[float]) -> list[list[float]]:
-        rows: list[list[float]] = start_gather(self._group, row)().tolist()
+        rows: list[list[float]] = peers.start_gather(self._group, row)().tolist()
         return rows
-
-
-def start_gather(group: dist.ProcessGroup, row: ArrayLike) -> Callable[[], NDArray[np.float64]]:
-    """Send a row of numbers to every rank. The function returned waits for all ranks' rows."""
-    copies = np.empty((group.size(), np.size(row)))
-    copies[:] = row
-    table = copies.copy()
-    # One hop. Gloo's all_gather sends as many messages, but one after another round a ring.
-    work = group.alltoall_base(torch.from_numpy(table), torch.from_numpy(copies), [], [])
-
-    def arrival() -> NDArray[np.float64]:
-        work.wait()
-        return table
-
-    return arrival
 
 
 def _threads() -> set[Path]:

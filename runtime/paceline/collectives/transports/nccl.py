@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline import _addresses
+from paceline import _addresses, peers
 from paceline._compat import reduce_scatter_single
-from paceline.collectives.transports import gloo
 from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
 
 
@@ -34,6 +33,9 @@ class TorchGrouped(Transport):
         self.rank, self.size = self._group.rank(), self._group.size()
         # A group's first call must involve every rank, which a batch of sends need not.
         self.barrier()
+
+    def close(self) -> None:
+        dist.destroy_process_group(self._group)
 
     def post(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Wait:
         batch = [dist.P2POp(dist.irecv, tensor, peer, self._group) for peer, tensor in receives]
@@ -56,7 +58,7 @@ class TorchGrouped(Transport):
         return self.start_gather(row)()
 
     def start_gather(self, row: Sequence[float]) -> Gathering:
-        arrival = gloo.start_gather(self._group, row)
+        arrival = peers.start_gather(self._group, row)
         return lambda: arrival().tolist()
 
 

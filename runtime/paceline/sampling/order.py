@@ -8,16 +8,16 @@ import itertools
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from paceline.peers import Peers
 from paceline.reporting.log import logger
-from paceline.training import randomness
-from paceline.training.peers import Peers
-from paceline.training.source import draw_seed, length
+from paceline.sampling import randomness
+from paceline.sampling.source import draw_seed, length
 
 Indices = list[Any]
 
@@ -26,6 +26,18 @@ WINDOW = 1 << 21
 
 ENDLESS_WINDOW = 1 << 14
 """The same for a sampler that has no length."""
+
+
+class OrderState(TypedDict):
+    """The rest of an epoch, as a checkpoint stores it."""
+
+    ahead: dict[str, Any]
+    exhausted: bool
+    """Whether `ahead` is all of the rest. If not, the fields below find the sampler's place."""
+    seed: int
+    start: dict[str, Any]
+    drawn: int
+    last_drawn: int
 
 
 class Order:
@@ -43,7 +55,7 @@ class Order:
         self._drawn = 0
         self._last_drawn = 0
 
-    def begin(self, saved: dict[str, Any] | None) -> None:
+    def begin(self, saved: OrderState | None) -> None:
         self._ahead.clear()
         self._exhausted = False
         if saved is not None:
@@ -61,7 +73,7 @@ class Order:
             self._refill()
         return self._ahead.popleft() if self._ahead else None
 
-    def state(self, held: Iterable[Indices]) -> dict[str, Any]:
+    def state(self, held: Iterable[Indices]) -> OrderState:
         """`held` are batches that were taken from here but not yet trained on."""
         return {
             "ahead": _pack([*held, *self._ahead]),
@@ -101,7 +113,7 @@ class Order:
                 return batches, False, self.seed
         return batches, True, self.seed
 
-    def _take_up(self, saved: dict[str, Any]) -> None:
+    def _take_up(self, saved: OrderState) -> None:
         self._ahead.extend(_unpack(saved["ahead"]))
         self._exhausted, self._start = saved["exhausted"], saved["start"]
         if self._peers.rank == 0 and not self._exhausted:

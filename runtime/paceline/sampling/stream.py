@@ -8,7 +8,7 @@ import itertools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -17,10 +17,20 @@ from torch.utils.data import DataLoader
 from paceline import devices
 from paceline._compat import pin_memory
 from paceline.balance.shares import Shares
+from paceline.peers import Peers
 from paceline.reporting.log import logger
-from paceline.training import randomness
-from paceline.training.peers import Peers
-from paceline.training.source import Cut, Part, own_samples, worker_options
+from paceline.sampling import randomness
+from paceline.sampling.source import Cut, own_samples, worker_options
+from paceline.seams import Part
+
+
+class StreamState(TypedDict):
+    """A place in a stream, as a checkpoint stores it."""
+
+    start: randomness.State
+    taken: int
+    next: int
+    """The fingerprint of the batch that follows."""
 
 
 class StreamSource:
@@ -41,7 +51,7 @@ class StreamSource:
         self._start: randomness.State = {}
         self._taken = 0
 
-    def begin(self, saved: dict[str, Any] | None = None) -> None:
+    def begin(self, saved: StreamState | None = None) -> None:
         self.end()
         self._taken = saved["taken"] if saved else 0
         here = randomness.capture(self._generators)
@@ -83,7 +93,7 @@ class StreamSource:
     def end(self) -> None:
         self._batches, self._samples, self._reading = iter(()), [], None
 
-    def state(self, held: Sequence[Part] = ()) -> dict[str, Any]:
+    def state(self, held: Sequence[Part] = ()) -> StreamState:
         following = held[0].origin if held else _fingerprint(self._samples)
         return {"start": self._start, "taken": self._taken - len(held), "next": following}
 

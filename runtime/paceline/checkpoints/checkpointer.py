@@ -16,17 +16,19 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from paceline.checkpoints import shards
+from paceline.checkpoints import format, shards
 from paceline.checkpoints.snapshot import snapshot
 from paceline.checkpoints.writer import Writer
-from paceline.reporting import session
+from paceline.reporting import process
 from paceline.reporting.log import logger
+from paceline.seams import Request, StepParticipant
 from paceline.training.loop import Loop
-from paceline.training.pace import Request
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 
 
-class Keeper:
+class Checkpointer(StepParticipant):
+    """Saves when it is time, when a rank is told to stop, and after the last epoch."""
+
     def __init__(
         self,
         loop: Loop,
@@ -39,7 +41,7 @@ class Keeper:
         """Only rank 0 has a `writer`."""
         self._loop, self._state, self._writer = loop, state, writer
         self._every_seconds, self._every_steps = every_seconds, every_steps
-        self._progress = session.current()
+        self._progress = loop.session.progress
         self._pending = Request.NONE
         self._terminated = False
         self._pid = os.getpid()
@@ -51,7 +53,7 @@ class Keeper:
         self._started = False
         self._hook = register_optimizer_step_post_hook(self._after_update)
 
-    def start(self) -> None:
+    def begin_epochs(self) -> None:
         self._hook.remove()  # Or it is gone already, if this is a second call of `epochs`.
         self._hook = register_optimizer_step_post_hook(self._after_update)
         self._started, self._updated_step = True, self._loop.step
@@ -66,11 +68,13 @@ class Keeper:
         due = time.monotonic() - self._saved_at >= self._every_seconds
         return Request.SAVE if due and self._writer and not self._writer.busy else Request.NONE
 
-    def between_steps(self, request: Request) -> None:
+    def before_step(self, request: Request) -> None:
         step = self._loop.step
+        self._pending |= request
+        if self._loop.last_epoch is None:
+            return
         if self._writer and self._writer.superseded:
             raise self._writer.superseded
-        self._pending |= request
         if self._every_steps and step // self._every_steps > self._saved_step // self._every_steps:
             self._pending |= Request.SAVE
         accumulating = self._optimisers and self._updated_step != step
@@ -81,11 +85,11 @@ class Keeper:
         self._pending = Request.NONE
         self._save(in_pass=True)
 
-    def finish(self) -> None:
+    def end_epochs(self) -> None:
         self._save(in_pass=False)
         self._settle()
 
-    def leave(self) -> None:
+    def leave_epochs(self) -> None:
         self._hook.remove()
         if self._previous_handler is not None:
             signal.signal(signal.SIGTERM, self._previous_handler)
@@ -95,14 +99,14 @@ class Keeper:
         loop = self._loop
         if loop.step == self._saved_step:
             return
-        loop.share_statistics()
+        loop.share_buffers()
         place = loop.capture(in_pass=in_pass)
         tables = shards.tables_in(self._state)
         draft = shards.write(tables, loop.peers, self._writer, loop.step) if tables else None
         if self._writer and (draft or not tables):
             state, rest = read_state(self._state), snapshot(place, "the loader").result()
-            others = {"loop": rest, **shards.describe(tables)}
-            self._writer.submit(lambda: {"state": state(), **others}, loop.step, draft)
+            described = {name: table.describe() for name, table in tables.items()}
+            self._writer.submit(lambda: format.contents(state(), rest, described), loop.step, draft)
         self._saved_at, self._saved_step = time.monotonic(), loop.step
 
     def _settle(self) -> None:
@@ -121,7 +125,7 @@ class Keeper:
             logger.info("stopping on SIGTERM: step %d is saved", step)
         elif self._writer:
             logger.error("stopping on SIGTERM, but step %d could not be saved", step)
-        session.mark_interrupted()
+        process.mark_interrupted()
         self._loop.peers.gather(None)  # No rank exits before all have written their summary.
         raise SystemExit(INTERRUPTED_EXIT_CODE)
 

@@ -2,10 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,42 +12,6 @@ from paceline.balance.shares import Shares
 
 Cut = Callable[[int], Shares]
 """Gives the shares of a batch of so many samples."""
-
-
-@dataclass(frozen=True)
-class Part:
-    """This rank's piece of one batch."""
-
-    batch: Any
-    shares: Shares
-    origin: Any = None
-    """By which its source knows the whole batch."""
-
-
-class Source(Protocol):
-    """Passes over a loader's data. `begin` and `has_next` are collective."""
-
-    def begin(self, saved: dict[str, Any] | None = None) -> None:
-        """Start a pass, or take up the one that `state` described."""
-
-    def has_next(self) -> bool: ...
-
-    def take(self) -> Part: ...
-
-    def end(self) -> None: ...
-
-    def state(self) -> dict[str, Any]:
-        """What is left of the pass. Only rank 0's answer is complete."""
-
-
-class DataSource(Source, Protocol):
-    """A source that reads a loader itself, and can be drawn from ahead of training."""
-
-    def take_later(self, loading: Executor) -> Part:
-        """Like `take`, but the batch is a future. `loading` must run its calls in order."""
-
-    def state(self, held: Sequence[Part] = ()) -> dict[str, Any]:
-        """`held` were taken but not trained on, so they are part of what is left."""
 
 
 def own_samples(batch: list[Any], shares: Shares, rank: int, least: int) -> list[Any]:

@@ -10,12 +10,13 @@ from typing import Any, Self
 
 from torch import nn
 
-from paceline.training.clock import Clock
-from paceline.training.source import DataSource, Source
+from paceline.clock import Clock
+from paceline.seams import BatchInHand, DataSource, Source
+from paceline.session import Session
 
 
 class Sharded(ABC):
-    """A module holds one in its attribute `_table`."""
+    """State of which each rank holds a part."""
 
     kept = False
     """Whether something saves its rows, which `state_dict` does not."""
@@ -26,15 +27,10 @@ class Sharded(ABC):
         cls,
         tables: Mapping[str, Self],
         source: DataSource,
-        weight: Callable[[], float],
+        batch: BatchInHand,
         clock: Clock,
     ) -> Source:
-        """A source whose batches come with their rows. `weight` is that of the batch in hand."""
-
-    @classmethod
-    @abstractmethod
-    def attend(cls) -> None:
-        """Answer the other ranks' lookups until all have called this."""
+        """A source whose batches come with their rows."""
 
     @abstractmethod
     def settle(self) -> None:
@@ -53,19 +49,29 @@ class Sharded(ABC):
         """Replace this rank's shard with its part of what any number of ranks wrote."""
 
 
+class ShardedModule(nn.Module, ABC):
+    """A layer whose values are not among its parameters."""
+
+    @property
+    @abstractmethod
+    def sharded(self) -> Sharded: ...
+
+
 def within(model: nn.Module) -> dict[str, Sharded]:
-    held = ((name, vars(module).get("_table")) for name, module in model.named_modules())
-    return {name: table for name, table in held if isinstance(table, Sharded)}
+    return {name: m.sharded for name, m in model.named_modules() if isinstance(m, ShardedModule)}
 
 
-def supplied(
-    model: nn.Module, source: DataSource, weight: Callable[[], float], clock: Clock
-) -> Source:
+def supplied(model: nn.Module, source: DataSource, batch: BatchInHand, clock: Clock) -> Source:
     tables = within(model)
-    return next(iter(tables.values())).supply(tables, source, weight, clock) if tables else source
+    return next(iter(tables.values())).supply(tables, source, batch, clock) if tables else source
 
 
-def attend() -> None:
+def attendants(session: Session) -> list[Callable[[], None]]:
+    """A part of the session. Each answers the other ranks' lookups until all have called it."""
+    return []
+
+
+def attend(session: Session) -> None:
     """After a batch in which some rank had no samples, and so made no lookups of its own."""
-    for kind in Sharded.__subclasses__():
-        kind.attend()
+    for attendant in session.part(attendants):
+        attendant()

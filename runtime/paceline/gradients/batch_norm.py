@@ -3,7 +3,7 @@
 from torch import nn
 
 from paceline._compat import BatchNorm
-from paceline.training.replication import copy_from
+from paceline.gradients.replication import copy_from
 
 
 def layers(model: nn.Module) -> list[nn.Module]:

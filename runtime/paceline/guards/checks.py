@@ -8,10 +8,9 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from paceline.training.attached import is_prepared
-from paceline.training.loader import Loader, SplitLoader
-from paceline.training.peers import Peers
-from paceline.training.source import length
+from paceline.gradients.attached import is_prepared
+from paceline.peers import Peers
+from paceline.sampling.source import length
 
 _KEEP_SHARDING = (
     "prepare keeps a whole replica on every rank. Pass the plain model, or if it does not fit one "
@@ -53,8 +52,6 @@ def check_model(model: nn.Module) -> None:
 
 
 def check_loader(loader: DataLoader[Any]) -> None:
-    if isinstance(loader, Loader | SplitLoader):
-        raise ValueError("the loader is already divided between the ranks. Pass the original one.")
     if not isinstance(loader, DataLoader):
         raise TypeError(
             f"the loader must be a torch.utils.data.DataLoader, not a {type(loader).__name__}"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline import _compat
 from paceline.collectives.plan import MIB
@@ -26,7 +26,7 @@ class Slot:
     """One parameter's place in a bucket."""
 
     name: str
-    parameter: nn.Parameter
+    parameter: Tensor
     accumulator: torch.autograd.graph.Node
     """Held, it stays on one stream and is not made anew for every pass."""
     bucket: "Bucket" = field(init=False)

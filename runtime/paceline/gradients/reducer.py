@@ -3,18 +3,19 @@
 Every rank sends the same buckets in the same order, whatever its own pass reached.
 """
 
+from collections.abc import Collection, Mapping
 from itertools import compress
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline import _compat
 from paceline.collectives import communicator
 from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.pipeline import BucketPipeline
-from paceline.training import layout, sparse
-from paceline.training.layout import Bucket, Slot
-from paceline.training.peers import Peers
+from paceline.gradients import layout, sparse
+from paceline.gradients.layout import Bucket, Slot
+from paceline.peers import Peers
 
 
 class Reducer:
@@ -24,10 +25,15 @@ class Reducer:
     gradients, and sends nothing until its end.
     """
 
-    def __init__(self, model: nn.Module, peers: Peers, wire_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        trained: Mapping[str, Tensor],
+        left_out: Collection[Tensor],
+        peers: Peers,
+        wire_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Those of `trained` that are also `left_out` have sparse gradients."""
         self._peers = peers
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        left_out = sparse.parameters_of(model)
         self._sparse = [parameter for parameter in trained.values() if parameter in left_out]
         self._slots = [
             Slot(name, parameter, torch.autograd.graph.get_gradient_edge(parameter).node)
@@ -96,6 +102,11 @@ class Reducer:
             slot.lend()
         for parameter in compress(self._sparse, used[len(self._slots) :]):
             sparse.add_up(parameter, self._weight, self._peers)
+
+    def add_up(self, weight: float) -> None:
+        """A whole pass, for gradients that are all there already."""
+        self.begin(weight)
+        self.finish(all_used=False)
 
     def _arrive(self, slot: Slot) -> None:
         if slot.arrived_in == self._pass:

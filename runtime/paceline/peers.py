@@ -3,18 +3,16 @@
 Every rank must make the same calls in the same order.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from paceline import world
 from paceline.balance.speed import Floats
-from paceline.collectives.transports import gloo
 
 T = TypeVar("T")
 
@@ -30,10 +28,14 @@ class Peers:
         if self.size > 1:
             self._group = dist.new_group(backend="gloo", timeout=place.timeout)
 
+    def close(self) -> None:
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
+
     def start_gather(self, row: Floats | list[float]) -> Gathering:
         if self.size == 1:
             return lambda: np.array([row], dtype=np.float64)
-        return gloo.start_gather(self._group, row)
+        return start_gather(self._group, row)
 
     def start_any(self, flags: Sequence[bool]) -> Callable[[], NDArray[np.bool_]]:
         """Which flags any rank has set. A rank that does not care need not wait for the answer."""
@@ -68,6 +70,16 @@ class Peers:
         return box[0]
 
 
-@functools.cache
-def peers() -> Peers:
-    return Peers(world.init())
+def start_gather(group: dist.ProcessGroup, row: ArrayLike) -> Gathering:
+    """Send a row of numbers to every rank of a group that carries tensors on the host."""
+    copies = np.empty((group.size(), np.size(row)))
+    copies[:] = row
+    table = copies.copy()
+    # One hop. Gloo's all_gather sends as many messages, but one after another round a ring.
+    work = group.alltoall_base(torch.from_numpy(table), torch.from_numpy(copies), [], [])
+
+    def arrival() -> Floats:
+        work.wait()
+        return table
+
+    return arrival

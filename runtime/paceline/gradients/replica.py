@@ -14,28 +14,20 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paceline import _compat
+from paceline.clock import Clock
 from paceline.collectives.buckets import USUAL_BYTES
-from paceline.reporting import session
-from paceline.training.accumulation import Accumulation
-from paceline.training.attached import attach
-from paceline.training.clock import Clock
-from paceline.training.peers import Peers
-from paceline.training.reducer import Reducer
-
-
-class Weights(Protocol):
-    """This rank's part of the total weight of the batch in hand."""
-
-    def weight(self) -> float: ...
-
-    def gradient_weight(self) -> float:
-        """The same, asked for by a backward pass."""
+from paceline.gradients import batch_norm, sparse
+from paceline.gradients.accumulation import Accumulation
+from paceline.gradients.attached import attach
+from paceline.gradients.reducer import Reducer
+from paceline.seams import BatchInHand
+from paceline.session import Session
 
 
 @dataclasses.dataclass
@@ -52,20 +44,20 @@ class _Pass:
 class Replica:
     """This rank's copy of the model. Constructing it is collective."""
 
-    _living: ClassVar["weakref.WeakSet[Replica]"] = weakref.WeakSet()
-
     def __init__(
         self,
         model: nn.Module,
-        peers: Peers,
+        session: Session,
         *,
-        weights: Weights,
+        batch: BatchInHand,
         clock: Clock,
         find_unused_parameters: bool,
         wire_dtype: torch.dtype | None,
     ) -> None:
-        self._weights, self._clock, self._all_used = weights, clock, not find_unused_parameters
-        self._reducer = Reducer(model, peers, wire_dtype)
+        self._batch, self._clock, self._all_used = batch, clock, not find_unused_parameters
+        self._model, self._progress = model, session.progress
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._reducer = Reducer(trained, sparse.parameters_of(model), session.peers, wire_dtype)
         self._accumulation = Accumulation(self._reducer.parameters)
         self._quiet = False
         self._asked_to_exchange: bool | None = None
@@ -73,7 +65,7 @@ class Replica:
         self._pass: _Pass | None = None
         self._rivals: weakref.WeakSet[Replica] = weakref.WeakSet()
         """Other prepared models that share a parameter. Only the one called last is active."""
-        self._meet_rivals()
+        self._meet_rivals(session.part(_replicas))
         self._activate()
         numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
         self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
@@ -83,13 +75,16 @@ class Replica:
         attach(model, "forward", torch.compiler.disable(self._forward, recursive=False))
         attach(model, "no_sync", self._no_sync)
 
-    def _meet_rivals(self) -> None:
+    def share_buffers(self, src: int) -> None:
+        batch_norm.share_statistics(self._model, src=src)
+
+    def _meet_rivals(self, living: "weakref.WeakSet[Replica]") -> None:
         own = set(self._reducer.parameters)
-        for other in self._living:
+        for other in living:
             if not own.isdisjoint(other._reducer.parameters):
                 self._rivals.add(other)
                 other._rivals.add(self)
-        self._living.add(self)
+        living.add(self)
 
     def _activate(self) -> None:
         self._active = True
@@ -123,7 +118,7 @@ class Replica:
         # As under DDP, the forward pass decides whether its backward pass exchanges.
         self._asked_to_exchange = self._asked_to_exchange or not self._quiet
         if self._accumulation.weight is not None:
-            self._accumulation.make_ready_for(self._weights.weight())
+            self._accumulation.make_ready_for(self._batch.weight())
         for node in {tensor.grad_fn for tensor in _tensors(output)}:
             if node is not None:
                 node.register_prehook(self._on_output)
@@ -141,7 +136,7 @@ class Replica:
 
     def _begin(self, *, outermost: bool) -> _Pass:
         asked, self._asked_to_exchange = self._asked_to_exchange, None
-        weight = self._accumulation.begin_pass(self._weights.gradient_weight())
+        weight = self._accumulation.begin_pass(self._batch.gradient_weight())
         self._pass = _Pass(not self._quiet if asked is None else asked, outermost)
         self._call_back(self._pass)
         # A quiet pass needs no more calls. And the script's own hooks must come before a send.
@@ -170,7 +165,7 @@ class Replica:
             self._accumulation.clear()
             self._reducer.finish(all_used=self._all_used)
             self._clock.lap.exchanges.append((ready, self._clock.mark()))
-            progress, pipeline = session.current(), self._reducer.pipeline
+            progress, pipeline = self._progress, self._reducer.pipeline
             progress.allreduce, progress.tuning = vars(pipeline.choice), pipeline.tuning
         else:
             self._hooks.resume()
@@ -190,6 +185,10 @@ class Replica:
                 "the last backward pass failed while its gradients were being exchanged, so the "
                 "ranks are out of step and training cannot go on."
             )
+
+
+def _replicas(session: Session) -> "weakref.WeakSet[Replica]":
+    return weakref.WeakSet()
 
 
 def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

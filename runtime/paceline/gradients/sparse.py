@@ -1,17 +1,17 @@
 """Sparse gradients, which only Gloo can add, and which therefore go by way of the hosts."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from paceline.training.peers import Peers
+from paceline.peers import Peers
 
 
-def parameters_of(model: nn.Module) -> set[nn.Parameter]:
+def parameters_of(model: nn.Module) -> set[Tensor]:
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     return {parameter for table in tables if table.sparse for parameter in table.parameters()}
 
 
-def add_up(parameter: nn.Parameter, weight: float, peers: Peers) -> None:
+def add_up(parameter: Tensor, weight: float, peers: Peers) -> None:
     """Collective. Replace `grad` with the weighted sum of all ranks'."""
     if parameter.grad is None or not weight:
         rows = torch.empty((1, 0), dtype=torch.int64, device="cpu")

@@ -13,10 +13,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from paceline.balance.shares import Shares
-from paceline.training import randomness
-from paceline.training.order import Indices, Order
-from paceline.training.peers import Peers
-from paceline.training.source import Cut, Part, own_samples, worker_options
+from paceline.peers import Peers
+from paceline.sampling import randomness
+from paceline.sampling.order import Indices, Order, OrderState
+from paceline.sampling.source import Cut, own_samples, worker_options
+from paceline.seams import Part
 
 
 class _Feed:
@@ -48,7 +49,7 @@ class IndexedSource:
         )
         self._loaded: Iterator[Any] | None = None
 
-    def begin(self, saved: dict[str, Any] | None = None) -> None:
+    def begin(self, saved: OrderState | None = None) -> None:
         self.end()
         self._order.begin(saved)
         # Workers of different ranks must not draw the same augmentations.
@@ -73,7 +74,7 @@ class IndexedSource:
         self._planned.clear()
         self._feed.queue.clear()
 
-    def state(self, held: Sequence[Part] = ()) -> dict[str, Any]:
+    def state(self, held: Sequence[Part] = ()) -> OrderState:
         planned = [indices for indices, _ in self._planned]
         return self._order.state([part.origin for part in held] + planned)
 

@@ -18,6 +18,7 @@ from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome
 
 _progress: Progress | None = None
+_place: world.World | None = None
 
 # At import, since `sys.exit(main())` looks up `sys.exit` before `main` runs.
 _summary = SummaryFile(Path(_path)) if (_path := os.environ.get(env.TERMINATION_LOG)) else None
@@ -65,6 +66,20 @@ def current() -> Progress:
     return _progress
 
 
+def joined(place: world.World) -> None:
+    """This process has joined a job. What a script reported before that stands."""
+    global _place
+    _place = place
+
+
+def stop() -> None:
+    """The session is over. The server and the summary belong to the process, and go on."""
+    global _place
+    _place = None
+    if _progress:
+        vars(_progress).update(vars(_locate()))
+
+
 def mark_interrupted() -> None:
     """Say so now: once one process of a pod exits, its launcher may kill the others."""
     progress = current()
@@ -83,13 +98,12 @@ def _report_failed_start() -> None:
 
 def _locate() -> Progress:
     """Find this process's place without joining the job: another library may do that later."""
-    try:
-        place = world.current()
+    if place := _place:
         rank, size, local_rank, device = place.rank, place.size, place.local_rank, place.device
-    except RuntimeError:
-        joined = dist.is_initialized()
-        rank = dist.get_rank() if joined else int(os.environ.get("RANK") or 0)
-        size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE") or 1)
+    else:
+        grouped = dist.is_initialized()
+        rank = dist.get_rank() if grouped else int(os.environ.get("RANK") or 0)
+        size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE") or 1)
         local_rank = int(os.environ.get("LOCAL_RANK") or 0)
         device = devices.gpu_in_use() or torch.device("cpu")
     return Progress(

@@ -8,7 +8,8 @@ from torch import nn
 
 from paceline import collectives, devices
 from paceline.balance.speed import Floats
-from paceline.training.peers import Peers
+from paceline.peers import Peers
+from paceline.seams import StepParticipant
 
 PERIOD = 256
 EARLY_STEPS = (3, 20)
@@ -25,25 +26,29 @@ class DriftError(RuntimeError):
     pass
 
 
-class DriftCheck:
+class DriftCheck(StepParticipant):
     """Raises on every rank if replicas differ. Differences from rounding alone are undone."""
 
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._model, self._peers = model, peers
         self._running: Iterator[None] = iter(())
+        self._steps_run = 0
 
-    def after_step(self, steps_run: int, step: int) -> None:
-        """Collective."""
-        early = steps_run in EARLY_STEPS
-        if self._peers.size > 1 and (early or steps_run % PERIOD == 0):
-            self.conclude()
+    def after_step(self, step: int) -> None:
+        self._steps_run += 1
+        early = self._steps_run in EARLY_STEPS
+        if self._peers.size > 1 and (early or self._steps_run % PERIOD == 0):
+            self._conclude()
             self._running = self._check(step)
         if early:
-            self.conclude()
+            self._conclude()
         next(self._running, None)
 
-    def conclude(self) -> None:
-        """Collective. Finish the check that is under way."""
+    def end_pass(self) -> None:
+        self._conclude()
+
+    def _conclude(self) -> None:
+        """Finish the check that is under way."""
         for _ in self._running:
             pass
 

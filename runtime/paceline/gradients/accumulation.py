@@ -8,7 +8,7 @@ That is rare unless the loss has weights of its own, and then it is one call for
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from paceline import _compat
@@ -17,7 +17,7 @@ from paceline import _compat
 class Accumulation:
     """The gradients that this rank holds and has not exchanged."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
         self.weight: float | None = None
         """What `grad` is to be multiplied by. None while it holds only what all ranks hold."""

@@ -4,14 +4,12 @@ import resource
 from pathlib import Path
 from typing import NamedTuple
 
+from paceline._cgroup import CGROUP, cgroup_limit
+from paceline.balance.shares import UNLIMITED
 from paceline.devices import Device
 
-UNLIMITED = 2**31
 USABLE = 0.9
 """The rest is left for fragmentation, and for batches that need more than those seen so far."""
-
-_CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 class _Resident(NamedTuple):
@@ -34,7 +32,7 @@ def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:
 class Memory:
     """Watches a GPU's memory, or on a CPU this process's part of its container's limit."""
 
-    def __init__(self, device: Device, *, sharers: int, cgroup: Path = _CGROUP) -> None:
+    def __init__(self, device: Device, *, sharers: int, cgroup: Path = CGROUP) -> None:
         self._device = device
         self._largest = 0
         self._peak = 0
@@ -103,13 +101,3 @@ def _resident() -> _Resident:
     rows = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
     sizes = {row[0]: int(row[1]) * 1024 for row in rows if row[0].startswith("Rss")}
     return _Resident(*(sizes.get(name, 0) for name in ("RssAnon:", "RssFile:", "RssShmem:")))
-
-
-def cgroup_limit(root: Path = _CGROUP) -> int | None:
-    for name in _CGROUP_LIMITS:
-        try:
-            limit = int((root / name).read_text())
-        except (OSError, ValueError):  # Not this version of cgroups, or "max".
-            continue
-        return limit if limit < 2**60 else None
-    return None

@@ -1,0 +1,1 @@
+"""Whatever would train another model than one process does is stopped or named here."""

@@ -1,0 +1,140 @@
+"""Where the runtime's parts meet the loop, and so each other.
+
+A work divider says who computes what. A gradient strategy makes the results one update. Step
+participants act between two steps. Every rank calls each method at the same point, so any may be
+collective unless it says otherwise.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from enum import IntFlag, auto
+from typing import Any, Protocol, TypedDict
+
+from paceline.balance.shares import Shares
+from paceline.balance.speed import Floats
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's piece of one batch."""
+
+    batch: Any
+    shares: Shares
+    origin: Any = None
+    """By which its source knows the whole batch."""
+
+
+class Source(Protocol):
+    """Passes over a loader's data. Only `begin` and `has_next` are collective."""
+
+    def begin(self, saved: Any = None) -> None:
+        """Start a pass, or take up the one that `state` described."""
+
+    def has_next(self) -> bool: ...
+
+    def take(self) -> Part: ...
+
+    def end(self) -> None: ...
+
+    def state(self) -> Any:
+        """What is left of the pass, as plain data. Only rank 0's answer is complete."""
+
+
+class DataSource(Source, Protocol):
+    """A source that reads a loader itself, and can be drawn from ahead of training."""
+
+    def take_later(self, loading: Executor) -> Part:
+        """Like `take`, but the batch is a future. `loading` must run its calls in order."""
+
+    def state(self, held: Sequence[Part] = ()) -> Any:
+        """`held` were taken but not trained on, so they are part of what is left."""
+
+
+class WorkDivider(Protocol):
+    """Deals out each batch, and learns from how long the ranks took."""
+
+    @property
+    def shares(self) -> Shares:
+        """How much of a full batch each rank takes."""
+
+    @property
+    def weighs_by_shares(self) -> bool:
+        """Whether `weight` always gives the share, so that no rank need hear another's."""
+
+    def weight(self, part: Part) -> float:
+        """What this rank's loss for the part is a mean over."""
+
+    def before_step(self, *, new_pass: bool) -> None: ...
+
+    def after_step(self, shares: Shares) -> int:
+        """The largest share that would fit in this rank's memory."""
+
+    def observe(
+        self, shares: Shares, seconds: Floats, room: Sequence[int]
+    ) -> tuple[Sequence[float], Sequence[float]]:
+        """Take all ranks' figures for a step. Return each one's part of the work, and its speed."""
+
+
+class BatchInHand(Protocol):
+    """What a gradient strategy or a table knows of the batch drawn last. Not collective."""
+
+    def weight(self) -> float:
+        """This rank's part of its total weight."""
+
+    def gradient_weight(self) -> float:
+        """The same, asked for by a backward pass."""
+
+
+class GradientStrategy(Protocol):
+    """Once made, it leaves the whole batch's gradient wherever an optimiser needs it."""
+
+    def share_buffers(self, src: int) -> None:
+        """Make all ranks evaluate, or save, the model as rank `src` has it."""
+
+
+class Request(IntFlag):
+    """What one rank asks all to do between two steps."""
+
+    NONE = 0
+    SAVE = auto()
+    STOP = auto()
+
+
+class StepParticipant:
+    """Acts at the loop's turning points. Each method does nothing unless it is overridden."""
+
+    def begin_epochs(self) -> None:
+        pass
+
+    def request(self) -> Request:
+        """Not collective. All ranks hear of it one step later."""
+        return Request.NONE
+
+    def before_step(self, request: Request) -> None:
+        """The last step's update is done, and the next batch is not yet drawn."""
+
+    def after_step(self, step: int) -> None:
+        pass
+
+    def end_pass(self) -> None:
+        pass
+
+    def end_epochs(self) -> None:
+        """The last epoch has ended."""
+
+    def leave_epochs(self) -> None:
+        """Not collective. They were left in any way, so perhaps not by all ranks."""
+
+
+class DataPlace(TypedDict):
+    """Where a loop is, as a checkpoint stores it."""
+
+    step: int
+    epoch: int
+    position: int
+    samples: int | None
+    random: list[Any]
+    """Each rank's random state."""
+    source: Any
+    """What its source's `state` gave, or None between epochs."""
