@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,28 @@ __all__ = ["BatchNorm", "GradBucket", "HashStore", "Store", "TCPStore", "pin_mem
 
 # torch 2.13 renamed it.
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def urgent_nccl_options(timeout: timedelta) -> Any:
+    """For a group whose kernels run in a stream of high priority."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # Or torch warns that it differs from the group's.
+    return options
+
+
+def calls_that_wait_for_peers() -> list[tuple[type, str]]:
+    """The methods that torch.distributed's functions come down to, however they were imported.
+
+    The host waits in `Work.wait`. A GPU's stream does too, or else in the call itself.
+    """
+    verbs = ("reduce", "gather", "scatter", "broadcast", "alltoall", "all_to_all", "barrier")
+    names = [name for name in vars(dist.ProcessGroup) if any(verb in name for verb in verbs)]
+    return [(dist.Work, "wait"), *((dist.ProcessGroup, name) for name in names)]
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -39,6 +62,19 @@ def backward_will_reach(parameter: Tensor) -> bool:
     if not parameter.requires_grad:
         return False
     return bool(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node))
+
+
+@contextlib.contextmanager
+def thawed(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """torch hooks only a tensor that requires a gradient, though the hook outlasts a freeze."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 class GradientHooks:

@@ -14,7 +14,7 @@ from paceline_core.contract import env
 _GKE_DRIVER = Path("/usr/local/nvidia/lib64/libcuda.so.1")
 _AMD_DRIVER = Path("/dev/kfd")
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_FLAVOUR = "Use an image with another flavour of torch"
+_FLAVOUR = "Use an image with another flavour of torch (the build argument TORCH_FLAVOUR)"
 
 
 @dataclass(frozen=True)

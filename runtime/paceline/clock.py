@@ -1,6 +1,9 @@
 """Timing steps on the device that runs them."""
 
+import contextlib
+import threading
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from paceline.balance.shares import Shares
@@ -33,9 +36,24 @@ class Clock:
     def __init__(self, device: Device) -> None:
         self.mark = device.mark
         self._ended: deque[Lap] = deque()
+        self._stopped = False
         self.start()
 
+    @contextlib.contextmanager
+    def pause(self, *, exchange: bool = False) -> Iterator[None]:
+        """The time inside is spent with other ranks. Of nested pauses the outermost counts."""
+        if self._stopped:
+            yield
+            return
+        lap, start, self._stopped = self.lap, self.mark(), True
+        try:
+            yield
+        finally:
+            self._stopped = False
+            (lap.exchanges if exchange else lap.pauses).append((start, self.mark()))
+
     def start(self) -> None:
+        self.thread = threading.get_ident()
         now = self.mark()
         self.lap = Lap(now, now)
 

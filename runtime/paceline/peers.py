@@ -3,6 +3,9 @@
 Every rank must make the same calls in the same order.
 """
 
+import time
+import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -25,6 +28,7 @@ class Peers:
     def __init__(self, place: world.World) -> None:
         self.rank, self.size = place.rank, place.size
         self._group: Any = None
+        self._occasions: Counter[str] = Counter()
         if self.size > 1:
             self._group = dist.new_group(backend="gloo", timeout=place.timeout)
 
@@ -54,6 +58,17 @@ class Peers:
         if self.size > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor
+
+    def all_come(self, occasion: str, seconds: float) -> bool:
+        """Not collective. Whether every rank calls this within `seconds`. All that do agree."""
+        self._occasions[occasion] += 1
+        key = f"met/{zlib.crc32(occasion.encode())}/{self._occasions[occasion]}"
+        store, deadline = self._group.get_group_store(), time.monotonic() + seconds
+        last = store.add(f"{key}/count", 1) == self.size
+        while not (last or store.check([key])) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        # The first answer stands, so a rank that comes late cannot wait for one that has left.
+        return bool(store.compare_set(key, "", "yes" if last else "no") == b"yes")
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

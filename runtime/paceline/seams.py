@@ -23,6 +23,8 @@ class Part:
     shares: Shares
     origin: Any = None
     """By which its source knows the whole batch."""
+    dropped: int = 0
+    """How many of this rank's samples the script's `collate_fn` left out."""
 
 
 class Source(Protocol):
@@ -45,7 +47,7 @@ class DataSource(Source, Protocol):
     """A source that reads a loader itself, and can be drawn from ahead of training."""
 
     def take_later(self, loading: Executor) -> Part:
-        """Like `take`, but the batch is a future. `loading` must run its calls in order."""
+        """Its `batch` is a future of what `take` gives. `loading` must run its calls in order."""
 
     def state(self, held: Sequence[Part] = ()) -> Any:
         """`held` were taken but not trained on, so they are part of what is left."""
@@ -65,6 +67,9 @@ class WorkDivider(Protocol):
     def weight(self, part: Part) -> float:
         """What this rank's loss for the part is a mean over."""
 
+    def hold_shares(self) -> None:
+        """From now on each row of a batch must stay with its rank."""
+
     def before_step(self, *, new_pass: bool) -> None: ...
 
     def after_step(self, shares: Shares) -> int:
@@ -79,6 +84,12 @@ class WorkDivider(Protocol):
 class BatchInHand(Protocol):
     """What a gradient strategy or a table knows of the batch drawn last. Not collective."""
 
+    in_hand: bool
+    """Whether the script is in its loop, and has not asked for the next."""
+    shares: Shares
+    resized: bool
+    """Whether the batch before it was of the same size, and had other shares."""
+
     def weight(self) -> float:
         """This rank's part of its total weight."""
 
@@ -88,6 +99,9 @@ class BatchInHand(Protocol):
 
 class GradientStrategy(Protocol):
     """Once made, it leaves the whole batch's gradient wherever an optimiser needs it."""
+
+    def before_step(self) -> None:
+        """The script may have thawed or added parameters."""
 
     def share_buffers(self, src: int) -> None:
         """Make all ranks evaluate, or save, the model as rank `src` has it."""
@@ -99,6 +113,7 @@ class Request(IntFlag):
     NONE = 0
     SAVE = auto()
     STOP = auto()
+    HOLD_SHARES = auto()
 
 
 class StepParticipant:

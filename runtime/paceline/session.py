@@ -25,7 +25,7 @@ class Session:
         self.device = devices.of(place.device)
         self.peers = Peers(place)
         self.clock: Clock | None = None
-        """That of the training pass under way."""
+        """That of the step in which the script is, if it is in one."""
         self._parts: dict[Callable[[Session], Any], Any] = {}
         process.joined(place)
 

@@ -231,3 +231,22 @@ def test_the_stored_formats_still_open(ranks, tmp_path):
     assert unseen[0, 0].tolist() == pytest.approx(
         [0.17508946, -0.24892151, -0.21094304, -0.46293297, -0.30534214]
     )
+
+
+def export_over_remains(folder):
+    table = embedding.Embedding(2)
+    table.export(folder / "rows")
+    (folder / "rows").rename(folder / ".rows-0123abcd-replaced")
+    for name in (".rows-89abcdef", ".rows-of-another", ".other-89abcdef"):
+        (folder / name).mkdir()
+        (folder / name / "rows.npy").write_bytes(b"half")
+    table.export(folder / "rows")
+
+
+def test_an_export_clears_what_killed_ones_left(ranks, tmp_path):
+    ranks(1).run(export_over_remains, tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "rows",
+        ".rows-of-another",
+        ".other-89abcdef",
+    }

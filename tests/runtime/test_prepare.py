@@ -1,6 +1,5 @@
 """Beside exactness: `prepare` changes nothing else, and harms nothing in silence."""
 
-import contextlib
 import copy
 import inspect
 import io
@@ -201,7 +200,10 @@ def drifting(cause):
     model, loader = paceline.prepare(mlp(), DataLoader(Points(), 5))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for x, y, _ in (batch for _ in range(3) for batch in loader):
-        with model.no_sync() if cause == "bypass" else contextlib.nullcontext():
+        if cause == "bypass":  # With no optimiser and no backward pass, only the check can tell.
+            loss = F.cross_entropy(model(x), y)
+            model[2].bias.data -= 1e-7 * torch.autograd.grad(loss, model[2].bias)[0]
+        else:
             step(model, optimizer, x, y)
         if rank == 1 and loader.step == 25 and cause != "bypass":
             model[2].bias.data += torch.tensor([1, -1, 0]) * {"bug": 0.1, "rounding": 1e-7}[cause]

@@ -109,6 +109,20 @@ def test_what_cannot_be_exchanged_rightly_is_an_error():
     run(2, mistakes, env=PINNED)
 
 
+def a_part_on_one_rank():
+    model, batches = prepared(Shuffled())
+    for x in batches:
+        model(x).sum().backward()
+    if paceline.init().rank == 0:
+        model.zero_grad()
+        model.first(x).sum().backward()
+        assert model.first.bias.grad.eq(len(x)).all()
+
+
+def test_after_the_loop_one_rank_may_train_a_part_alone():
+    run(2, a_part_on_one_rank, env=PINNED)
+
+
 def is_freed():
     model, batches = prepared(Shuffled())
     model(next(batches)).sum().backward()

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, RandomSampler
 import paceline
 from paceline.checkpoints.store import Store
 from paceline.reporting import process
-from paceline.training import order
+from paceline.sampling import order
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, Stream, batches_of, mlp, shuffle_shares
 

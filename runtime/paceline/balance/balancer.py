@@ -46,7 +46,7 @@ class Balancer:
         """The ranks that were quick enough for a larger share, but had no room for it."""
         self._limits = tuple(limits)
         self._least = least
-        self._follow_speed = follow_speed
+        self.follow_speed = follow_speed
         self._speeds = SpeedModel(len(limits))
         self._used: deque[Shares] = deque([self.shares], maxlen=16)
 
@@ -54,7 +54,7 @@ class Balancer:
         """The shares of a batch of any size, such as an epoch's last."""
         if size == self.batch:
             return self.shares
-        unit = grain(size, len(self.shares)) if self._follow_speed else 1
+        unit = grain(size, len(self.shares)) if self.follow_speed else 1
         return proportional(size, self.shares, self._limits, least=self._least, unit=unit)
 
     def as_full_batch(self, shares: Shares, seconds: Floats) -> Floats | None:
@@ -82,7 +82,7 @@ class Balancer:
         if estimate is None:
             return
         self.estimate = estimate
-        if not self._follow_speed:
+        if not self.follow_speed:
             return
         estimate = _beyond_doubt(estimate)
         if not _worth(estimate, _ideal(estimate)):  # Most steps end here, without a search.

@@ -17,8 +17,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from paceline.checkpoints import format, shards
+from paceline.checkpoints.divergence import Divergence
+from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.snapshot import snapshot
-from paceline.checkpoints.writer import Writer
+from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.reporting import process
 from paceline.reporting.log import logger
 from paceline.seams import Request, StepParticipant
@@ -51,6 +53,7 @@ class Checkpointer(StepParticipant):
         self._updated_step: int | None = None
         """The last step in which an optimiser used the model's gradients."""
         self._started = False
+        self._first_step, self._divergence = loop.step, Divergence(state)
         self._hook = register_optimizer_step_post_hook(self._after_update)
 
     def begin_epochs(self) -> None:
@@ -71,7 +74,7 @@ class Checkpointer(StepParticipant):
     def before_step(self, request: Request) -> None:
         step = self._loop.step
         self._pending |= request
-        if self._loop.last_epoch is None:
+        if not self._loop.can_be_resumed:
             return
         if self._writer and self._writer.superseded:
             raise self._writer.superseded
@@ -88,6 +91,8 @@ class Checkpointer(StepParticipant):
     def end_epochs(self) -> None:
         self._save(in_pass=False)
         self._settle()
+        if self._saved_step != self._first_step and self._progress.saved_step != self._loop.step:
+            raise CheckpointError(self._loop.peers.from_first(self._writer and self._writer.told()))
 
     def leave_epochs(self) -> None:
         self._hook.remove()
@@ -99,6 +104,7 @@ class Checkpointer(StepParticipant):
         loop = self._loop
         if loop.step == self._saved_step:
             return
+        self._refuse_diverged()
         loop.share_buffers()
         place = loop.capture(in_pass=in_pass)
         tables = shards.tables_in(self._state)
@@ -108,6 +114,17 @@ class Checkpointer(StepParticipant):
             described = {name: table.describe() for name, table in tables.items()}
             self._writer.submit(lambda: format.contents(state(), rest, described), loop.step, draft)
         self._saved_at, self._saved_step = time.monotonic(), loop.step
+
+    def _refuse_diverged(self) -> None:
+        if name := next(filter(None, self._loop.peers.gather(self._divergence.find())), None):
+            self._settle()
+            saved, since = self._progress.saved_step, self._progress.loss_not_finite_since
+            raise CheckpointError(
+                f"training diverged between steps {self._saved_step} and {self._loop.step}: "
+                f"{name!r} is not finite, and is not saved. "
+                + ("" if since is None else f"The loss stopped being finite near step {since}. ")
+                + describe_usable(saved)
+            )
 
     def _settle(self) -> None:
         """Wait until the disk has the last save or has refused it, and tell every rank which."""

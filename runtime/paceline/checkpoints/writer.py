@@ -1,11 +1,14 @@
 """Writing checkpoints on another thread, so that training never waits for the disk."""
 
+import atexit
+import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from paceline.checkpoints.format import Contents
+from paceline.checkpoints.format import CheckpointError, Contents
 from paceline.checkpoints.store import Draft, Store, SupersededError
+from paceline.reporting import process
 from paceline.reporting.log import logger
 from paceline.reporting.progress import Progress
 
@@ -21,6 +24,10 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "paceline-checkpoint")
         self._last: Future[None] | None = None
         self.superseded: SupersededError | None = None
+        self._untold: str | None = None
+        """Why the last save failed, until that has been raised."""
+        self._pid = os.getpid()
+        atexit.register(self._at_exit)  # Python lets the thread finish first.
 
     @property
     def busy(self) -> bool:
@@ -54,6 +61,11 @@ class Writer:
         if self._last is not None:
             self._last.result()
 
+    def told(self) -> str | None:
+        """Why the last save failed. The caller is to raise it."""
+        reason, self._untold = self._untold, None
+        return reason
+
     def _write(self, contents: Arriving, step: int, draft: Draft | None) -> None:
         ranks = self._progress.world_size
         try:
@@ -61,19 +73,23 @@ class Writer:
         except Exception as error:  # A failed write must not cost the training that it protects.
             self._note_failure(error, step)
         else:
-            self._progress.saved_step = step
+            self._progress.saved_step, self._untold = step, None
 
     def _note_failure(self, error: Exception, step: int) -> None:
         if isinstance(error, SupersededError):
             self.superseded = error
             return
-        saved = self._progress.saved_step
-        logger.error(
-            "could not save step %d in %s: %s. %s",
-            step,
-            self._store.root,
-            error,
-            "There is no checkpoint yet."
-            if saved is None
-            else f"The checkpoint of step {saved} is still usable.",
-        )
+        usable = describe_usable(self._progress.saved_step)
+        self._untold = f"could not save step {step} in {self._store.root}: {error}. {usable}"
+        logger.error("%s", self._untold)
+
+    def _at_exit(self) -> None:
+        """The script left its loop early, so no call of its own could raise."""
+        if self._untold and os.getpid() == self._pid:
+            process.fail_at_exit(CheckpointError(self._untold))
+
+
+def describe_usable(step: int | None) -> str:
+    if step is None:
+        return "There is no checkpoint yet."
+    return f"The checkpoint of step {step} is still usable."

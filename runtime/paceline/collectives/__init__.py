@@ -4,9 +4,11 @@ All ranks make the same calls in the same order, from one thread, with tensors o
 and dtype. All end with the same bits. A call that fails raises RuntimeError.
 """
 
+import contextlib
+
 from torch import Tensor
 
-from paceline import devices
+from paceline import devices, session
 from paceline.collectives.communicator import shared
 from paceline.collectives.gradients import GradientExchange, register_hook
 
@@ -15,20 +17,30 @@ __all__ = ["GradientExchange", "all_reduce", "broadcast", "reduce_scatter", "reg
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """Replace `tensor` with its sum over all ranks, and return it."""
-    if not (type(tensor) is Tensor and tensor.is_cpu and shared(False).shortcut(tensor)):
-        shared(_on_gpu(tensor)).all_reduce(tensor)
+    # Without a clock to pause, a small tensor's call takes little longer than the library's.
+    quick = type(tensor) is Tensor and tensor.is_cpu and session.current().clock is None
+    if not (quick and shared(False).shortcut(tensor)):
+        with _not_compute():
+            shared(_on_gpu(tensor)).all_reduce(tensor)
     return tensor
 
 
 def broadcast(tensor: Tensor, *, src: int = 0) -> Tensor:
     """Replace `tensor` with rank `src`'s, and return it."""
-    shared(_on_gpu(tensor)).broadcast(tensor, src)
+    with _not_compute():
+        shared(_on_gpu(tensor)).broadcast(tensor, src)
     return tensor
 
 
 def reduce_scatter(tensor: Tensor) -> Tensor:
     """Return this rank's rows of the sum over all ranks, cut as by `torch.tensor_split`."""
-    return shared(_on_gpu(tensor)).reduce_scatter(tensor)
+    with _not_compute():
+        return shared(_on_gpu(tensor)).reduce_scatter(tensor)
+
+
+def _not_compute() -> contextlib.AbstractContextManager[None]:
+    clock = session.current().clock
+    return clock.pause() if clock else contextlib.nullcontext()
 
 
 def _on_gpu(tensor: Tensor) -> bool:

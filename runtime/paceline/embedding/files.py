@@ -6,6 +6,7 @@ weights alone, and `table.json`. Every later release must open every version wri
 
 import contextlib
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -80,6 +81,7 @@ def export(shard: Shard, channel: Channel, folder: Path, settings: dict[str, Any
 
     def begin() -> None:
         _check_replaceable(folder)
+        _clear_remains(folder)
         draft.mkdir(parents=True)
         cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
         with durable(draft / _SETTINGS) as file:
@@ -125,6 +127,16 @@ def _check_replaceable(folder: Path) -> None:
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     if names and names != {_SETTINGS, _IDS, _ROWS}:
         raise FileExistsError(f"{folder} holds more than an exported table; name a new folder")
+
+
+def _clear_remains(folder: Path) -> None:
+    """Of exports that were killed. One that had moved the last export aside gives it back."""
+    remains = re.compile(rf"\.{re.escape(folder.name)}-[0-9a-f]{{8}}(-replaced)?")
+    for path in folder.parent.glob(".*"):
+        if match := remains.fullmatch(path.name):
+            if match[1] and not folder.exists():
+                path.rename(folder)
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _put_in_place(draft: Path, folder: Path) -> None:

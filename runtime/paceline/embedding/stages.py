@@ -155,7 +155,8 @@ class Stages:
             later = [own for _, others in self._ahead if (own := others[index])]
             table.begin_batch(booking, later, stalled)
         self._ahead.popleft()
-        return Part(part.batch.result(), part.shares)
+        loaded: Part = part.batch.result()
+        return loaded
 
     def end(self) -> None:
         while self._ahead:
@@ -187,7 +188,7 @@ class Stages:
         try:
             self._device.activate()
             booking.may_start.wait()
-            made = plan.make(channel, booking.order, lambda: table.wanted_by(batch.result()))
+            made = plan.make(channel, booking.order, lambda: table.wanted_by(batch.result().batch))
         except BaseException as error:
             booking.plan.set_exception(error)
         else:

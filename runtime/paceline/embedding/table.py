@@ -332,10 +332,8 @@ class Table(Sharded):
     def _timed(self, held: Plan | None = None) -> Iterator[None]:
         """Time with other ranks must not count as compute, by which shares are set."""
         clock = self._clock if self.in_pass else None
-        start = clock.mark() if clock else None
-        stopwatch = self._rows_channel.transport.stopwatch() if held else None
-        yield
-        if held and stopwatch:
-            held.timings.append(stopwatch.stop())
-        if clock and start:
-            (clock.lap.exchanges if held else clock.lap.pauses).append((start, clock.mark()))
+        with clock.pause(exchange=bool(held)) if clock else contextlib.nullcontext():
+            stopwatch = self._rows_channel.transport.stopwatch() if held else None
+            yield
+            if held and stopwatch:
+                held.timings.append(stopwatch.stop())

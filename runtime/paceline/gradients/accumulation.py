@@ -17,8 +17,8 @@ from paceline import _compat
 class Accumulation:
     """The gradients that this rank holds and has not exchanged."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self) -> None:
+        self.parameters: Sequence[Tensor] = ()
         self.weight: float | None = None
         """What `grad` is to be multiplied by. None while it holds only what all ranks hold."""
         self._discarding: list[RemovableHandle] = []
@@ -31,11 +31,11 @@ class Accumulation:
         assert self.weight is not None
         if not weight:
             # Nothing can be stated in a weight of zero, so the new gradients are dropped instead.
-            trained = (p for p in self._parameters if p.requires_grad)
+            trained = (p for p in self.parameters if p.requires_grad)
             self._discarding = [parameter.register_hook(_discard) for parameter in trained]
             return
         self._stop_discarding()
-        held = [p.grad for p in self._parameters if p.grad is not None]
+        held = [p.grad for p in self.parameters if p.grad is not None]
         if not self.weight:
             for gradient in held:
                 gradient.zero_()  # It may be NaN, which no factor clears.

@@ -11,5 +11,8 @@ class Alone:
     def __init__(self, model: nn.Module) -> None:
         attach(model, "no_sync", contextlib.nullcontext)
 
+    def before_step(self) -> None:
+        pass
+
     def share_buffers(self, src: int) -> None:
         pass

@@ -7,9 +7,22 @@ from typing import Any
 
 from torch import nn
 
+_NOTHING = object()
+
 
 def attach(model: nn.Module, name: str, function: Callable[..., Any]) -> None:
     vars(model)[name] = _Attached(model, name, function)
+    # Pickling and copying ask the object itself for this, and not its class.
+    vars(model).setdefault("__getstate__", _Attached(model, "__getstate__", _plain_state(model)))
+
+
+def _plain_state(model: nn.Module) -> Callable[[], dict[str, Any]]:
+    def state() -> dict[str, Any]:
+        whole = type(model).__getstate__(model)
+        plain = {name: v.hidden if isinstance(v, _Attached) else v for name, v in whole.items()}
+        return {name: value for name, value in plain.items() if value is not _NOTHING}
+
+    return state
 
 
 def is_prepared(model: nn.Module) -> bool:
@@ -19,6 +32,8 @@ def is_prepared(model: nn.Module) -> bool:
 class _Attached:
     def __init__(self, model: nn.Module, name: str, function: Callable[..., Any]) -> None:
         self._function = function
+        self.hidden = vars(model).get(name, _NOTHING)
+        # For the few modules that copy their attributes themselves.
         if hasattr(type(model), name) and name not in vars(model):
             self._reduced: tuple[Any, ...] = getattr, (model, name)
         else:

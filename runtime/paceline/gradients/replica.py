@@ -13,21 +13,39 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from paceline import _compat
+from paceline._nested import tensors_in
 from paceline.clock import Clock
 from paceline.collectives.buckets import USUAL_BYTES
-from paceline.gradients import batch_norm, sparse
+from paceline.gradients import sparse
 from paceline.gradients.accumulation import Accumulation
 from paceline.gradients.attached import attach
+from paceline.gradients.buffers import Buffers
 from paceline.gradients.reducer import Reducer
+from paceline.gradients.replication import copy_from
+from paceline.gradients.trained import TrainedSet
 from paceline.seams import BatchInHand
 from paceline.session import Session
+
+_RESIZED = (
+    "Paceline has just changed the ranks' shares. If the script carries state from one batch to "
+    "the next, pass balance=False to paceline.prepare."
+)
+
+
+class Watcher(Protocol):
+    """Sees what goes into each training forward pass, and what comes out."""
+
+    def before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
+        """The pass runs inside what this returns."""
+
+    def after_forward(self, inputs: Any, output: Any) -> None: ...
 
 
 @dataclasses.dataclass
@@ -54,42 +72,88 @@ class Replica:
         find_unused_parameters: bool,
         wire_dtype: torch.dtype | None,
     ) -> None:
-        self._batch, self._clock, self._all_used = batch, clock, not find_unused_parameters
-        self._model, self._progress = model, session.progress
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._reducer = Reducer(trained, sparse.parameters_of(model), session.peers, wire_dtype)
-        self._accumulation = Accumulation(self._reducer.parameters)
+        self._model, self._session, self._batch, self._clock = model, session, batch, clock
+        self._all_used, self._wire_dtype = not find_unused_parameters, wire_dtype
+        self.exchanges = self.generation = 0
+        """Counts of the backward passes that were exchanged, and of the changes to `trained`."""
+        self.watcher: Watcher | None = None
+        self._trained = TrainedSet(model)
+        self._accumulation = Accumulation()
         self._quiet = False
         self._asked_to_exchange: bool | None = None
         """By the forward passes since the last backward pass. None if there were none."""
         self._pass: _Pass | None = None
         self._rivals: weakref.WeakSet[Replica] = weakref.WeakSet()
         """Other prepared models that share a parameter. Only the one called last is active."""
-        self._meet_rivals(session.part(_replicas))
-        self._activate()
-        numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
-        self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
-        self._first_pass = True
+        self._hooks = _compat.GradientHooks({})
+        self._buffers = Buffers(model, session.peers)
+        self._build()
         self._run = model.forward
         # What the model calls is compiled, and the bookkeeping around it is not.
         attach(model, "forward", torch.compiler.disable(self._forward, recursive=False))
         attach(model, "no_sync", self._no_sync)
 
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        return self._trained.named
+
+    @property
+    def holds_unexchanged(self) -> bool:
+        return self._accumulation.weight is not None
+
+    def before_step(self) -> None:
+        if not self._trained.may_have_changed():
+            return
+        before = [*map(id, self.trained.values())]
+        if new := self._trained.look():
+            # Each rank has its own random numbers by now.
+            copy_from(0, [*new, *self._model.buffers()])
+            self._buffers = Buffers(self._model, self._session.peers)
+        if before != [*map(id, self.trained.values())]:
+            self._build()
+
     def share_buffers(self, src: int) -> None:
-        batch_norm.share_statistics(self._model, src=src)
+        self._buffers.share_all(src)
+
+    def can_adopt(self, parameter: Tensor) -> bool:
+        """Whether its gradient is still as one backward pass left it, where ours lie."""
+        gradient, device = parameter.grad, self._reducer.parameters[0].device
+        fresh = gradient is None or not (gradient.is_sparse or _compat.version(gradient))
+        return fresh and parameter.device == device
+
+    def adopt(self, parameters: dict[str, Tensor]) -> None:
+        """Collective. Exchange these gradients now, and from now on with the model's."""
+        Reducer(parameters, (), self._session.peers).add_up(self._batch.weight())
+        self._trained.adopt(parameters)
+        self._trained.look()
+        self._all_used = False
+        self._build()
+
+    def _build(self) -> None:
+        left_out = sparse.parameters_of(self._model)
+        self._hooks.pause()
+        with _compat.thawed([*self.trained.values()]):
+            self._reducer = Reducer(self.trained, left_out, self._session.peers, self._wire_dtype)
+            numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
+            self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
+        self._accumulation.parameters = self._reducer.parameters
+        self._first_pass = True
+        self.generation += 1
+        self._meet_rivals(self._session.part(_replicas))
+        self._activate()
 
     def _meet_rivals(self, living: "weakref.WeakSet[Replica]") -> None:
         own = set(self._reducer.parameters)
         for other in living:
-            if not own.isdisjoint(other._reducer.parameters):
+            if other is not self and not own.isdisjoint(other._reducer.parameters):
                 self._rivals.add(other)
                 other._rivals.add(self)
         living.add(self)
 
     def _activate(self) -> None:
-        self._active = True
+        self.active = True
         for rival in self._rivals:
-            rival._active = False
+            rival.active = False
 
     @contextlib.contextmanager
     def _no_sync(self) -> Iterator[None]:
@@ -102,37 +166,57 @@ class Replica:
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return _call(self._run, args, kwargs)
-        with _compat.compiling_in_buckets(USUAL_BYTES):
-            output = _call(self._run, args, kwargs)
-        self._after_forward(output)
+        with self._before_forward((args, kwargs)), _compat.compiling_in_buckets(USUAL_BYTES):
+            try:
+                output = _call(self._run, args, kwargs)
+            except (RuntimeError, ValueError) as error:
+                if self._batch.resized:
+                    error.add_note(_RESIZED)
+                raise
+        self._after_forward((args, kwargs), output)
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_forward(self, output: Any) -> None:
+    def _before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
+        if _compat.in_backward():  # The whole model is checkpointed.
+            return contextlib.nullcontext()
         if self._pass:
-            if _compat.in_backward():  # The whole model is checkpointed.
-                return
             self._abandon(self._pass)
-        if not self._active:
+        if self._batch.in_hand:
+            self.before_step()
+        if not self.active:
             self._activate()
+        return self.watcher.before_forward(inputs) if self.watcher else contextlib.nullcontext()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_forward(self, inputs: Any, output: Any) -> None:
+        if self._pass:
+            return
+        if self.watcher:
+            self.watcher.after_forward(inputs, output)
         # As under DDP, the forward pass decides whether its backward pass exchanges.
         self._asked_to_exchange = self._asked_to_exchange or not self._quiet
         if self._accumulation.weight is not None:
             self._accumulation.make_ready_for(self._batch.weight())
-        for node in {tensor.grad_fn for tensor in _tensors(output)}:
+        for node in {tensor.grad_fn for tensor in tensors_in(output)}:
             if node is not None:
                 node.register_prehook(self._on_output)
 
     def _on_output(self, _: object) -> None:
         if self._pass or not _compat.backward_fills_grads():
             return
-        if not self._active:
+        if not self.active:
             raise RuntimeError(
                 "two prepared models share a parameter, and the other was called between this "
                 "one's forward and backward passes. Put both in one module, and prepare that."
             )
         if self._begin(outermost=True).exchanges and not self._all_used:
             self._reducer.skip_unreached()
+
+    def _begin_unannounced(self) -> _Pass | None:
+        """A gradient came before any output's. Outside the loop, one rank may use a part."""
+        ours = self._batch.in_hand or self._asked_to_exchange is not None
+        return self._begin(outermost=False) if ours else None
 
     def _begin(self, *, outermost: bool) -> _Pass:
         asked, self._asked_to_exchange = self._asked_to_exchange, None
@@ -161,11 +245,13 @@ class Replica:
             return
         self._pass = None
         if running.exchanges:
-            ready = self._clock.mark()
-            self._accumulation.clear()
-            self._reducer.finish(all_used=self._all_used)
-            self._clock.lap.exchanges.append((ready, self._clock.mark()))
-            progress, pipeline = self._progress, self._reducer.pipeline
+            shares = self._batch.shares or (1,)
+            with self._clock.pause(exchange=True):
+                self._accumulation.clear()
+                self._reducer.finish(all_used=self._all_used)
+                self._buffers.after_exchange(shares.index(max(shares)))
+            self.exchanges += 1
+            progress, pipeline = self._session.progress, self._reducer.pipeline
             progress.allreduce, progress.tuning = vars(pipeline.choice), pipeline.tuning
         else:
             self._hooks.resume()
@@ -191,6 +277,11 @@ def _replicas(session: Session) -> "weakref.WeakSet[Replica]":
     return weakref.WeakSet()
 
 
+def exchanged_in(session: Session) -> set[Tensor]:
+    """The parameters whose gradients some prepared model exchanges."""
+    return {p for replica in session.part(_replicas) for p in replica.trained.values()}
+
+
 def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A frame for torch.compile to start in. It starts in none of torch's own modules."""
     return forward(*args, **kwargs)
@@ -201,23 +292,12 @@ def _gradient_hook(owner: "weakref.ref[Replica]", number: int) -> Callable[[Tens
 
     def on_gradient(_: Tensor) -> None:
         replica = owner()
-        if replica is None or not replica._active:
+        if replica is None or not replica.active:
             return
-        running = replica._pass or replica._begin(outermost=False)
-        if running.exchanges:
+        running = replica._pass or replica._begin_unannounced()
+        if running and running.exchanges:
             if not running.ending:
                 replica._call_back(running)
             replica._reducer.add(number)
 
     return on_gradient
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for entry in dataclasses.fields(value):
-            yield from _tensors(getattr(value, entry.name, None))

@@ -59,6 +59,9 @@ class GroupDivider:
     def weight(self, part: Part) -> float:
         return part.shares[self._rank]
 
+    def hold_shares(self) -> None:
+        pass
+
     def before_step(self, *, new_pass: bool) -> None:
         pass
 

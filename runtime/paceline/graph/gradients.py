@@ -22,21 +22,22 @@ class Summing:
 
     def step(self, train: Callable[[], Sequence[Tensor]], scale: float) -> Tensor:
         """Add to `grad` what `train` does on all ranks. Return `scale` times all its losses."""
-        # Copies, since they may lie where the new ones are about to be summed.
-        earlier = [p.grad if p.grad is None else p.grad.clone() for p in self.parameters]
+        earlier = [parameter.grad for parameter in self.parameters]
         try:
             for parameter in self.parameters:
                 parameter.grad = None
             own = [loss.to(self._loss.dtype) for loss in train()]
-            self._loss.grad = sum(own, torch.zeros_like(self._loss)) * scale
-            for parameter in self.parameters:
-                if parameter.grad is not None:
-                    parameter.grad = parameter.grad.to_dense()
-            self._reducer.add_up(1.0)
         except BaseException:
             for parameter, gradient in zip(self.parameters, earlier, strict=True):
                 parameter.grad = gradient
             raise
+        # Copies, since they may lie where the new ones are about to be summed.
+        earlier = [gradient if gradient is None else gradient.clone() for gradient in earlier]
+        self._loss.grad = sum(own, torch.zeros_like(self._loss)) * scale
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_dense()
+        self._reducer.add_up(1.0)
         for parameter, gradient in zip(self.parameters, earlier, strict=True):
             if gradient is not None:
                 parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad

@@ -23,7 +23,9 @@ from paceline.graph.divider import GroupDivider
 from paceline.graph.team import Team
 from paceline.graph.worker import Worker
 from paceline.guards import checks
+from paceline.guards.data import check_same_data
 from paceline.guards.drift import DriftCheck
+from paceline.guards.variables import make_alike
 from paceline.peers import Peers
 from paceline.reporting.log import logger
 from paceline.training.loader import Loader
@@ -70,9 +72,10 @@ def prepare(
     catalogue = Catalogue(loader.dataset)
     session = sessions.current()
     peers, device = session.peers, device_of(model, session)
-    checks.check_same_data(loader, peers)
     _check_same_setup(peers, model, catalogue, balance=balance, sharing=bool(cache_bytes))
+    check_same_data(loader, session)
     copy_from(0, [*model.parameters(), *model.buffers()])
+    make_alike(model, peers)
     attach(model, "no_sync", contextlib.nullcontext)  # The mark of a prepared model.
     worker = Worker(model, catalogue, device, lanes=lanes, cache_bytes=cache_bytes)
     start_reporting(session, model, device, balance)
@@ -90,7 +93,7 @@ def prepare(
     loader = _own_loader(loader, catalogue, regroup_steps)
     divider = GroupDivider(session, loader, team)
     loop = Loop(model, loader, Turn(Pace(session, team.clock, divider)), divider, team)
-    loop.participants.append(DriftCheck(model, peers))
+    loop.participants.append(DriftCheck(model, peers, lambda: loop.step))
     return model, Loader(loop)
 
 

@@ -10,7 +10,8 @@ from dataclasses import astuple, dataclass
 from torch import Tensor
 
 from paceline.clock import Clock
-from paceline.gradients import batch_norm
+from paceline.gradients.buffers import Buffers
+from paceline.gradients.replication import copy_from
 from paceline.graph.balance import costs
 from paceline.graph.balance.assignment import assign
 from paceline.graph.gradients import Summing
@@ -36,6 +37,7 @@ class Team:
         self.tallies: tuple[Tally, ...] = ()
         self._peers, self.clock, self._balance = peers, clock, balance
         self._rates: list[costs.Terms | None] = [None] * peers.size
+        self._buffers, self._known = Buffers(worker.model, peers), set(worker.model.parameters())
         self._summing: Summing | None = None
         self._rows: Gathering | None = None
         catalogue = worker.catalogue
@@ -80,8 +82,13 @@ class Team:
         self.clock.lap.exchanges.append((ready, self.clock.mark()))
         return mean
 
+    def before_step(self) -> None:
+        if new := [p for p in self.worker.model.parameters() if p not in self._known]:
+            self._known.update(new)
+            copy_from(0, new)
+
     def share_buffers(self, src: int) -> None:
-        batch_norm.share_statistics(self.worker.model, src=src)
+        self._buffers.share_all(src)
 
     def _summing_now(self) -> Summing:
         """The script may have frozen, thawed or added parameters."""

@@ -9,8 +9,6 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline.gradients.attached import is_prepared
-from paceline.peers import Peers
-from paceline.sampling.source import length
 
 _KEEP_SHARDING = (
     "prepare keeps a whole replica on every rank. Pass the plain model, or if it does not fit one "
@@ -71,17 +69,6 @@ def check_loader(loader: DataLoader[Any]) -> None:
             raise ValueError(
                 "the loader has a DistributedSampler, so most samples would never be seen. Remove "
                 "it, use shuffle=True, and set batch_size to the batch of all ranks together."
-            )
-
-
-def check_same_data(loader: DataLoader[Any], peers: Peers) -> None:
-    sizes = peers.gather((length(loader.dataset), loader.batch_size))
-    for rank, (samples, batch) in enumerate(sizes):
-        if (samples, batch) != sizes[0]:
-            raise ValueError(
-                f"rank 0 has {sizes[0][0]} samples in batches of {sizes[0][1]}, but rank {rank} "
-                f"has {samples} in batches of {batch}. Give every rank the whole data set and the "
-                "global batch size: Paceline divides each batch itself."
             )
 
 

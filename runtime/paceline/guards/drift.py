@@ -1,6 +1,6 @@
 """Checking that the replicas are still one model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -8,7 +8,9 @@ from torch import nn
 
 from paceline import collectives, devices
 from paceline.balance.speed import Floats
+from paceline.gradients.checksums import ROUNDING, checksum
 from paceline.peers import Peers
+from paceline.reporting.log import logger
 from paceline.seams import StepParticipant
 
 PERIOD = 256
@@ -21,6 +23,8 @@ _STEPS_FOR_THE_DEVICE = 8
 TOLERANCE = 1e-3
 """Of a parameter's norm. Rounding in an optimiser on different hardware stays far below it."""
 
+_Named = list[tuple[str, torch.Tensor]]
+
 
 class DriftError(RuntimeError):
     pass
@@ -29,10 +33,18 @@ class DriftError(RuntimeError):
 class DriftCheck(StepParticipant):
     """Raises on every rank if replicas differ. Differences from rounding alone are undone."""
 
-    def __init__(self, model: nn.Module, peers: Peers) -> None:
-        self._model, self._peers = model, peers
+    def __init__(self, model: nn.Module, peers: Peers, exchanges: Callable[[], int]) -> None:
+        """`exchanges` counts the times that gradients have been summed."""
+        self._model, self._peers, self._exchanges = model, peers, exchanges
+        self._exchanges_before = 0
+        self._others: dict[str, torch.Tensor] = {}
+        self._finite_at: int | None = 0
         self._running: Iterator[None] = iter(())
         self._steps_run = 0
+
+    def follow(self, parameters: dict[str, torch.Tensor]) -> None:
+        """Check these too, which are trained beside the model."""
+        self._others |= parameters
 
     def after_step(self, step: int) -> None:
         self._steps_run += 1
@@ -54,43 +66,49 @@ class DriftCheck(StepParticipant):
 
     def _check(self, step: int) -> Iterator[None]:
         """Each `yield` lets a step pass."""
-        named = [(n, p) for n, p in self._model.named_parameters() if p.requires_grad and p.numel()]
+        everything = (*self._model.named_parameters(), *self._others.items())
+        named: _Named = [(name, p) for name, p in everything if p.requires_grad and p.numel()]
+        # With no exchange, a difference cannot be rounding, however small it is.
+        tolerance = TOLERANCE if self._exchanges() > self._exchanges_before else 0.0
+        self._exchanges_before = self._exchanges()
         if not named:
             return
-        sums = torch.stack([_checksum(parameter.detach()) for _, parameter in named])
+        sums = torch.stack([checksum(p).to(named[0][1].device) for _, p in named])
         device = devices.of(sums.device)
         mine, arrived = device.to_host(sums), device.mark()
         yield from [None] * _STEPS_FOR_THE_DEVICE
         arrived.wait()
         rows = self._peers.start_gather(mine.numpy().ravel())
         yield
-        _compare(named, rows().reshape(self._peers.size, len(named), 2), step)
+        table = rows().reshape(self._peers.size, len(named), 2)
+        self._note_divergence(named, table, step)
+        _compare(named, table, step, tolerance)
+
+    def _note_divergence(self, named: _Named, table: Floats, step: int) -> None:
+        broken = np.flatnonzero(np.isnan(table[0, :, 1]))
+        if len(broken) and self._finite_at is not None and self._peers.rank == 0:
+            logger.error(
+                "training diverged between steps %d and %d: %r holds NaN",
+                *(self._finite_at, step, named[broken[0]][0]),
+            )
+        self._finite_at = None if len(broken) else step
 
 
-def _compare(named: list[tuple[str, nn.Parameter]], table: Floats, step: int) -> None:
+def _compare(named: _Named, table: Floats, step: int, tolerance: float) -> None:
     table = np.nan_to_num(table, nan=0.0, posinf=0.0, neginf=0.0)
     norms = np.maximum(table[:, :, 1].max(axis=0), 1e-30)
     apart = np.abs(table - table[0]).max(axis=2) / norms
-    differing = np.flatnonzero(apart.max(axis=0) > 1e-10)
+    differing = np.flatnonzero(apart.max(axis=0) > ROUNDING)
     for index in differing:
         name, parameter = named[index]
-        if apart[:, index].max() > max(TOLERANCE, torch.finfo(parameter.dtype).eps):
+        if not tolerance or apart[:, index].max() > max(
+            tolerance, torch.finfo(parameter.dtype).eps
+        ):
             raise DriftError(
                 f"after step {step}, parameter {name!r} differs between rank 0 and rank "
-                f"{apart[:, index].argmax()}. All ranks must make the same update. Compute the "
-                "loss by calling the prepared model itself rather than its parts, step the "
-                "optimiser outside no_sync, set requires_grad before prepare, and base the "
-                "learning rate only on values that were summed with paceline.all_reduce."
+                f"{apart[:, index].argmax()}. All ranks must make the same update. Take "
+                "gradients from backward outside no_sync, draw no random numbers for the update, "
+                "and base the learning rate only on values summed with paceline.all_reduce."
             )
     for index in differing:
         collectives.broadcast(named[index][1].detach())
-
-
-def _checksum(parameter: torch.Tensor) -> torch.Tensor:
-    values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
-    total = torch.zeros(2, dtype=torch.float64, device=values.device)
-    # In pieces, since a double-precision copy of a large table might not fit.
-    for piece in values.reshape(-1).split(1 << 22):
-        wide = piece.double()
-        total += torch.stack([wide.sum(), wide.dot(wide)])
-    return torch.stack([total[0], total[1].sqrt()])

@@ -1,6 +1,7 @@
 """The process's one progress record, and `report`, through which any script adds to it."""
 
 import atexit
+import ctypes
 import operator
 import os
 import sys
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from paceline import devices, world
 from paceline.reporting import metrics
+from paceline.reporting.log import logger
 from paceline.reporting.progress import Progress
 from paceline.reporting.summary import SummaryFile, summarise
 from paceline_core.contract import env
@@ -78,6 +80,18 @@ def stop() -> None:
     _place = None
     if _progress:
         vars(_progress).update(vars(_locate()))
+
+
+def fail_at_exit(error: Exception) -> None:
+    """From an exit handler: make a process that was about to succeed exit with 1."""
+    if hasattr(sys, "last_value") or current().interrupted:
+        return
+    logger.error("exiting with 1, because it %s", error)
+    if _summary:
+        _summary.write(summarise(current(), Outcome.FAILED, error))
+    # Python has chosen its exit code. C's handlers run after it has closed the script's files.
+    libc = ctypes.CDLL(None)
+    getattr(libc, "__cxa_atexit")(libc._exit, ctypes.c_void_p(1), None)
 
 
 def mark_interrupted() -> None:

@@ -1,5 +1,6 @@
 """What this process knows of the job. Training writes it; the metrics and the summary read it."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -61,6 +62,7 @@ class Progress:
     own_loss: LatestLoss = field(default_factory=LatestLoss)
     mean_loss: float | None = None
     """Over all ranks. Only a prepared loader works it out."""
+    loss_not_finite_since: int | None = None
     _recent: deque[float] = field(default_factory=lambda: deque(maxlen=32))
     _stepped_at: float | None = None
 
@@ -72,6 +74,10 @@ class Progress:
         """Record that `step` steps are done."""
         if step == self.step:
             return
+        if self.loss is None or math.isfinite(self.loss):
+            self.loss_not_finite_since = None
+        elif self.loss_not_finite_since is None:
+            self.loss_not_finite_since = self.step
         now = time.perf_counter()
         if self._stepped_at is not None and self.step is not None and step > self.step:
             self._recent.append((now - self._stepped_at) / (step - self.step))

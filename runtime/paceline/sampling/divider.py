@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,12 +34,15 @@ class SampleDivider:
         device: Device,
         *,
         weight: Weight | None,
+        may_drop: bool,
         follow_speed: bool,
         limit: int,
         least: int,
     ) -> None:
         self._rank, self._progress = session.peers.rank, session.progress
         self._weigh, self._follow_speed, self._least = weight, follow_speed, least
+        self.weighs_by_shares = weight is None and not may_drop
+        self._held = False
         self._memory = Memory(device, sharers=session.world.local_size)
         # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
         own = round(device.capacity() / 2**30), limit
@@ -51,9 +55,10 @@ class SampleDivider:
     def shares(self) -> Shares:
         return self._balancer.shares if self._balancer else ()
 
-    @property
-    def weighs_by_shares(self) -> bool:
-        return self._weigh is None
+    def hold_shares(self) -> None:
+        self._held, self._follow_speed = True, False
+        if self._balancer:
+            self._balancer.follow_speed = False
 
     def cut(self, size: int) -> Shares:
         """The shares of a batch. The first size asked for counts as that of a full batch."""
@@ -68,10 +73,13 @@ class SampleDivider:
                 follow_speed=self._follow_speed,
             )
             self._progress.global_batch = size
+        if self._held and size < self._balancer.batch:
+            ends = [min(end, size) for end in accumulate(self.shares, initial=0)]
+            return tuple(end - start for start, end in pairwise(ends))
         return self._balancer.cut(size)
 
     def weight(self, part: Part) -> float:
-        weight = float(part.shares[self._rank])
+        weight = float(max(part.shares[self._rank] - part.dropped, 0))
         if self._weigh and weight:
             weight = float(self._weigh(part.batch))
             if not 0 <= weight < math.inf:

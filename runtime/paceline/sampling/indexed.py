@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from paceline.balance.shares import Shares
 from paceline.peers import Peers
 from paceline.sampling import randomness
+from paceline.sampling.collation import Collated, Counting
 from paceline.sampling.order import Indices, Order, OrderState
 from paceline.sampling.source import Cut, own_samples, worker_options
 from paceline.seams import Part
@@ -38,11 +39,12 @@ class IndexedSource:
         self._depth = max(peers.gather(loader.num_workers * (loader.prefetch_factor or 0)))
         self._planned: deque[tuple[Indices, Shares]] = deque()
         self._feed = _Feed()
+        self._collate = Counting(loader.collate_fn)
         self._seeds = torch.Generator()
         self._loader = DataLoader(
             loader.dataset,
             batch_sampler=self._feed,
-            collate_fn=loader.collate_fn,
+            collate_fn=self._collate,
             pin_memory=loader.pin_memory,
             generator=self._seeds,
             **worker_options(loader),
@@ -63,11 +65,11 @@ class IndexedSource:
         return bool(self._planned)
 
     def take(self) -> Part:
-        return Part(next(self._batches()), self._planned.popleft()[1])
+        return self._load(self._batches(), *self._planned.popleft())
 
     def take_later(self, loading: Executor) -> Part:
         indices, shares = self._planned.popleft()
-        return Part(loading.submit(next, self._batches()), shares, indices)
+        return Part(loading.submit(self._load, self._batches(), indices, shares), shares, indices)
 
     def end(self) -> None:
         self._loaded = None
@@ -77,6 +79,14 @@ class IndexedSource:
     def state(self, held: Sequence[Part] = ()) -> OrderState:
         planned = [indices for indices, _ in self._planned]
         return self._order.state([part.origin for part in held] + planned)
+
+    def _load(self, batches: Iterator[Collated], indices: Indices, shares: Shares) -> Part:
+        collated, own = next(batches), own_samples(indices, shares, self._rank, self._least)
+        if collated.batch is None and collated.dropped:
+            dataset = self._loader.dataset
+            others = (dataset[index] for index in indices)
+            collated = self._collate.stand_in([dataset[index] for index in own], others)
+        return Part(collated.batch, shares, dropped=collated.dropped)
 
     def _batches(self) -> Iterator[Any]:
         if self._loaded is None:

@@ -105,7 +105,7 @@ class Order:
         batches = []
         for batch in self._batches:
             self._drawn += 1
-            if indices := _plain(batch):
+            if indices := plain_indices(batch):
                 batches.append(indices)
             room -= max(len(indices), 1)
             if room <= 0:
@@ -126,7 +126,7 @@ class Order:
         self._open()
         last: Any = next(itertools.islice(self._batches, drawn - 1, None), [])
         self._drawn, self._last_drawn = drawn, last_drawn
-        if _fingerprint(_plain(last)) != last_drawn:
+        if _fingerprint(plain_indices(last)) != last_drawn:
             logger.warning(
                 "the sampler gave another order than before the resume, so this epoch may repeat "
                 "or skip samples. Let it draw from torch's, NumPy's or Python's global generator, "
@@ -134,7 +134,7 @@ class Order:
             )
 
 
-def _plain(batch: Any) -> Indices:
+def plain_indices(batch: Any) -> Indices:
     if isinstance(batch, torch.Tensor | np.ndarray):
         return list(batch.tolist())
     scalars = (torch.Tensor, np.generic)
@@ -155,5 +155,5 @@ def _pack(batches: list[Indices]) -> dict[str, Any]:
 
 
 def _unpack(packed: dict[str, Any]) -> list[Indices]:
-    flat = iter(_plain(packed["indices"]))
+    flat = iter(plain_indices(packed["indices"]))
     return [list(itertools.islice(flat, size)) for size in packed["sizes"].tolist()]

@@ -1,8 +1,10 @@
 """The random state of a process and of its loader, as plain data that a checkpoint can hold."""
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,29 @@ def restore(state: State, generators: Sequence[torch.Generator]) -> None:
     devices.set_gpu_random_state(state["cuda"])
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved)
+
+
+@contextlib.contextmanager
+def kept(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    """Whatever is drawn inside leaves no trace."""
+    before = capture(generators)
+    try:
+        yield
+    finally:
+        restore(before, generators)
+
+
+def seed_all(seed: int) -> None:
+    """The host's global generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def fingerprint() -> int:
+    """Equal in processes whose global generators would draw the same."""
+    state = capture(())
+    return zlib.crc32(repr((state["python"], state["numpy"], state["torch"].tolist())).encode())
 
 
 def derive_seed(*parts: int) -> int:

@@ -20,6 +20,7 @@ from paceline.balance.shares import Shares
 from paceline.peers import Peers
 from paceline.reporting.log import logger
 from paceline.sampling import randomness
+from paceline.sampling.collation import Counting
 from paceline.sampling.source import Cut, own_samples, worker_options
 from paceline.seams import Part
 
@@ -36,6 +37,7 @@ class StreamState(TypedDict):
 class StreamSource:
     def __init__(self, loader: DataLoader[Any], peers: Peers, cut: Cut, *, least: int) -> None:
         self._original, self._peers, self._cut, self._least = loader, peers, cut, least
+        self._counting = Counting(loader.collate_fn)
         self._generators = randomness.generators_of(loader)
         self._loader = DataLoader(
             loader.dataset,
@@ -80,13 +82,12 @@ class StreamSource:
         return bool(self._samples)
 
     def take(self) -> Part:
-        own, shares = self._divide()
-        return Part(self._collate(own), shares)
+        return self._collate(*self._divide())
 
     def take_later(self, loading: Executor) -> Part:
         origin = _fingerprint(self._samples)
-        own, shares = self._divide()
-        batch, batches = loading.submit(self._collate, own), self._batches
+        samples, shares = self._divide()
+        batch, batches = loading.submit(self._collate, samples, shares), self._batches
         self._reading = loading.submit(lambda: next(batches, []))
         return Part(batch, shares, origin)
 
@@ -100,14 +101,17 @@ class StreamSource:
     def _divide(self) -> tuple[list[Any], Shares]:
         samples, self._samples = self._samples, []
         self._taken += 1
-        shares = self._cut(len(samples))
-        return own_samples(samples, shares, self._peers.rank, self._least), shares
+        return samples, self._cut(len(samples))
 
-    def _collate(self, samples: list[Any]) -> Any:
-        batch = self._original.collate_fn(samples)
+    def _collate(self, samples: list[Any], shares: Shares) -> Part:
+        collate = self._counting
+        own = own_samples(samples, shares, self._peers.rank, self._least)
+        batch, dropped = collate(list(own))
+        if batch is None and dropped:
+            batch, dropped = collate.stand_in(own, samples)
         if self._original.pin_memory and devices.gpu_count():
             batch = pin_memory(batch)
-        return batch
+        return Part(batch, shares, dropped=dropped)
 
     @contextlib.contextmanager
     def _drawing_as_rank_0(self, *, keep: bool) -> Iterator[None]:

@@ -40,7 +40,7 @@ class SplitLoader(_Wrapper):
         self._source.begin()
         while self._source.has_next():
             part = self._source.take()
-            if part.shares[self._peers.rank]:
+            if part.shares[self._peers.rank] > part.dropped:
                 yield part.batch
             if not all(part.shares):
                 sharded.attend(self._session)

@@ -7,6 +7,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -17,9 +18,20 @@ from paceline.reporting.log import logger
 from paceline.sampling import randomness
 from paceline.sampling.source import length
 from paceline.seams import DataPlace, GradientStrategy, Request, Source, StepParticipant
+from paceline.training.looks import trace_of_training
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn
 from paceline_core.contract import env
+
+
+@dataclass(frozen=True)
+class _OpenPass:
+    """What to go back to, if a pass turns out to have been only a look at a batch."""
+
+    step: int
+    position: int
+    saved: DataPlace | None
+    trace: object
 
 
 class Loop:
@@ -48,10 +60,17 @@ class Loop:
         self._saved: DataPlace | None = None
         self._request = Request.NONE
         self._passes = 0
+        self._open: _OpenPass | None = None
+        self._epoch_trained = False
 
     @property
     def shares(self) -> Shares:
         return self._pace.divider.shares
+
+    @property
+    def can_be_resumed(self) -> bool:
+        """Not at the start of a second pass in one epoch, which may be only a look."""
+        return self.last_epoch is not None and not (self._epoch_trained and not self.position)
 
     def epochs(self, count: int) -> Iterator[int]:
         self.last_epoch = count
@@ -59,7 +78,9 @@ class Loop:
             for participant in self.participants:
                 participant.begin_epochs()
             while self.epoch < count:
+                self._epoch_trained = False
                 yield self.epoch
+                self._leave_pass()
                 self.epoch += 1
                 self.position, self._saved = 0, None
             for participant in self.participants:
@@ -117,6 +138,7 @@ class Loop:
         self._saved = saved if saved["source"] else None
 
     def _begin_pass(self) -> None:
+        self._leave_pass()
         self._passes += 1
         self._turn.begin_pass()
         self._request |= self._pace.receive()
@@ -127,6 +149,9 @@ class Loop:
         if saved:
             self._saved, self.step = None, saved["step"]
             self._restore_random(saved["random"])
+        # A save before a pass's first batch may be of a look, which then draws the same again.
+        again = saved if self.position else None
+        self._open = _OpenPass(self.step, self.position, again, self._trace())
         if self._passes == 1:
             self._before_first_step(resumed=bool(saved))
         if self.last_epoch is not None and (batches := length(self.loader)) is not None:
@@ -145,17 +170,22 @@ class Loop:
 
     def _begin_step(self, *, new_pass: bool) -> Any:
         request, self._request = self._request, Request.NONE
+        if Request.HOLD_SHARES in request:
+            self._pace.divider.hold_shares()
         for participant in self.participants:
             participant.before_step(request)
+        self._gradients.before_step()
         self._pace.start_step(new_pass=new_pass)
         part = self._source.take()
         self._pace.send(self.step + 1, part, self._own_request())
         self.step += 1
         self.position += 1
-        self._turn.begin()
+        self._turn.begin(part.shares)
+        self.session.clock = self._pace.clock
         return part.batch
 
     def _end_step(self) -> None:
+        self.session.clock = None
         self._turn.end()
         self._pace.finish_step()
         self.session.progress.reach(self.step)
@@ -173,8 +203,20 @@ class Loop:
         self.share_buffers()
 
     def _leave_pass(self) -> None:
+        if (opened := self._open) is None:
+            return
+        self._open = self.session.clock = None
+        if self._turn.in_hand and self._trace() == opened.trace:
+            self.step, self.position = opened.step, opened.position
+            self._saved = opened.saved or self._saved
+        else:
+            self._epoch_trained = True
+        self._turn.in_hand = False
         self.session.progress.reach(self.step)
         self._source.end()
+
+    def _trace(self) -> object:
+        return self._turn.backward_passes, trace_of_training(self.model, self.session)
 
     def _own_request(self) -> Request:
         requests = (participant.request() for participant in self.participants)

@@ -85,9 +85,8 @@ class Pace:
         if self._weight is None:
             weights: Sequence[float] = self._shares
             if not self.divider.weighs_by_shares:
-                start = self.clock.mark()
-                given = self._weights()[:, _Column.WEIGHT].tolist()
-                self.clock.lap.pauses.append((start, self.clock.mark()))
+                with self.clock.pause():
+                    given = self._weights()[:, _Column.WEIGHT].tolist()
                 weights = given if any(given) else weights
             self._weight = weights[self.peers.rank] / math.fsum(weights)
         return self._weight

@@ -12,24 +12,28 @@ from torch.utils.data import DataLoader
 from paceline import devices, sharded
 from paceline import session as sessions
 from paceline._arguments import check_whole
+from paceline._compat import BatchNorm
 from paceline.balance.shares import UNLIMITED
 from paceline.clock import Clock
 from paceline.collectives.pipeline import check_wire_dtype
-from paceline.gradients import batch_norm
 from paceline.gradients.alone import Alone
 from paceline.gradients.replication import start_alike
 from paceline.guards import checks
+from paceline.guards.data import check_same_data
 from paceline.guards.drift import DriftCheck
+from paceline.guards.variables import make_alike
 from paceline.reporting.log import logger
 from paceline.reporting.progress import gradient_bytes
+from paceline.sampling.collation import may_drop
 from paceline.sampling.divider import SampleDivider, Weight, open_source
 from paceline.sampling.source import length
-from paceline.seams import GradientStrategy
+from paceline.seams import GradientStrategy, StepParticipant
 from paceline.session import Session
 from paceline.training.loader import Loader, SplitLoader
 from paceline.training.loop import Loop
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn
+from paceline.training.waiting import OwnCollectives
 from paceline_core.contract import env
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,22 +77,28 @@ def prepare(
         check_whole("max_samples", max_samples, 1)
     session = sessions.current()
     peers, device = session.peers, device_of(model, session)
-    checks.check_same_data(loader, peers)
-    norms = batch_norm.layers(model) if peers.size > 1 else []
+    check_same_data(loader, session)
+    norms = [m for m in model.modules() if isinstance(m, BatchNorm) and peers.size > 1]
     balance = balance and not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
     least = 2 if norms else 1  # BatchNorm refuses a batch of one.
     start_reporting(session, model, device, balance)
     limit, clock = max_samples or UNLIMITED, Clock(device)
     divider = SampleDivider(
-        session, device, weight=weight, follow_speed=balance, limit=limit, least=least
+        session,
+        device,
+        weight=weight,
+        may_drop=may_drop(loader.collate_fn),
+        follow_speed=balance,
+        limit=limit,
+        least=least,
     )
     if batch := full_batch(loader):
         divider.cut(batch)
     turn = Turn(Pace(session, clock, divider))
     source = open_source(loader, peers, divider.cut, least=least)
-    gradients = _strategy(session, model, turn, find_unused_parameters, wire_dtype)
+    gradients, guards = _strategy(session, model, turn, find_unused_parameters, wire_dtype)
     loop = Loop(model, loader, turn, sharded.supplied(model, source, turn, clock), gradients)
-    loop.participants.append(DriftCheck(model, peers))
+    loop.participants += guards
     if peers.rank == 0:
         _announce(peers.size, batch, balance, norms)
     session.part(_Latest).loop = weakref.ref(loop)
@@ -103,7 +113,7 @@ def split(loader: DataLoader[Any]) -> SplitLoader:
     """
     check_loader(loader)
     session = sessions.current()
-    checks.check_same_data(loader, session.peers)
+    check_same_data(loader, session)
     latest = session.part(_Latest).loop
     training = latest() if latest else None
     # A run that the script has dropped may have been collected on some ranks only.
@@ -134,14 +144,19 @@ def _strategy(
     turn: Turn,
     find_unused_parameters: bool,
     wire_dtype: torch.dtype | None,
-) -> GradientStrategy:
+) -> tuple[GradientStrategy, list[StepParticipant]]:
+    """And the guards that it needs."""
     if session.peers.size == 1:
-        return Alone(model)
+        return Alone(model), []
     # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
     from paceline.gradients.replica import Replica
+    from paceline.guards.carried import CarriedState
+    from paceline.guards.updates import UpdateGuard
 
     start_alike(model, session.peers)
-    return Replica(
+    make_alike(model, session.peers)
+    session.part(OwnCollectives)
+    replica = Replica(
         model,
         session,
         batch=turn,
@@ -149,6 +164,9 @@ def _strategy(
         find_unused_parameters=find_unused_parameters,
         wire_dtype=wire_dtype,
     )
+    drift = DriftCheck(model, session.peers, lambda: replica.exchanges)
+    carried = CarriedState(model, replica, turn, session.peers.rank)
+    return replica, [drift, UpdateGuard(session, replica, turn, drift), carried]
 
 
 def start_reporting(
@@ -170,7 +188,7 @@ def full_batch(loader: DataLoader[Any]) -> int | None:
     return min(size, samples or size) if isinstance(size, int) else None
 
 
-def _announce(ranks: int, batch: int | None, balance: bool, norms: list[nn.Module]) -> None:
+def _announce(ranks: int, batch: int | None, balance: bool, norms: list[BatchNorm]) -> None:
     shares = "in shares that follow their speed" if balance else "in even shares"
     logger.info(
         "global batch %s, %s",

@@ -1,5 +1,6 @@
 """Which batch a backward pass belongs to."""
 
+from paceline.balance.shares import Shares
 from paceline.reporting.log import logger
 from paceline.training.pace import Pace
 
@@ -9,17 +10,32 @@ class Turn:
 
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
-        self._trained = self._warned = False
+        self.in_hand = False
+        self.shares: Shares = ()
+        self.resized = False
+        self.backward_passes = 0
+        self._passes_before = 0
+        self._warned = False
         self._out_of_turn = True
+        self._passed_over = self._weights_vary = False
+        """In this pass: a batch had no backward pass, and two batches had different weights."""
 
     def begin_pass(self) -> None:
-        self._out_of_turn = False
+        self._out_of_turn = self._passed_over = False
+        self._weights_vary, self.shares = False, ()
 
-    def begin(self) -> None:
-        self._trained = False
+    def begin(self, shares: Shares) -> None:
+        before, self.shares = self.shares or shares, shares
+        self.resized = shares != before and sum(shares) == sum(before)
+        if shares != before and not self._weights_vary:
+            pairs = zip(shares, before, strict=True)
+            self._weights_vary = any(new * sum(before) != old * sum(shares) for new, old in pairs)
+        self.in_hand, self._passes_before = True, self.backward_passes
 
     def end(self) -> None:
-        self._out_of_turn |= not self._trained
+        self._passed_over |= self.backward_passes == self._passes_before
+        self._out_of_turn |= self._passed_over
+        self.in_hand = False
 
     def end_pass(self) -> None:
         self._out_of_turn = True
@@ -28,12 +44,22 @@ class Turn:
         return self.pace.weight()
 
     def gradient_weight(self) -> float:
-        if self._out_of_turn and not self._warned and self.pace.peers.rank == 0:
+        self.backward_passes += 1
+        if self._out_of_turn and self.pace.peers.size > 1:
+            self._complain()
+        return self.weight()
+
+    def _complain(self) -> None:
+        if self._passed_over and self._weights_vary and not self.in_hand:
+            raise RuntimeError(
+                "the script draws batches ahead of their backward pass, as a prefetcher or a "
+                "trainer's own loader does, so they were weighted wrongly. Loop over the prepared "
+                "loader itself, and prefetch with num_workers and pin_memory."
+            )
+        if not self._warned and self.pace.peers.rank == 0:
             self._warned = True
             logger.warning(
                 "a backward pass ran out of turn with the prepared loader. Gradients are weighted "
                 "for the batch drawn last, so they are not exact if the script draws batches "
                 "ahead or trains on other data. Skipping a batch on all ranks is fine."
             )
-        self._trained = True
-        return self.weight()

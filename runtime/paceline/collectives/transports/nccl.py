@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline import _addresses, peers
-from paceline._compat import reduce_scatter_single
+from paceline._compat import reduce_scatter_single, urgent_nccl_options
 from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
 
 
@@ -67,7 +67,7 @@ class Nccl(TorchGrouped):
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         # NCCL's kernels run in a stream of torch's own, which the lane's priority does not reach.
-        urgent = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        urgent = urgent_nccl_options(timeout)
         super().__init__("nccl", device, timeout, backend="cpu:gloo,cuda:nccl", pg_options=urgent)
         host = os.environ.get("NCCL_HOSTID") or _addresses.host_id()
         self.pods = [row[0] for row in self.gather([zlib.crc32(host.encode())])]

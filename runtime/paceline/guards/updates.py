@@ -1,0 +1,149 @@
+"""Looks at each optimiser's gradients just before it steps.
+
+Usually a backward pass has just exchanged them all, which two counters show. Only otherwise do the
+ranks compare them.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from paceline.gradients import checksums
+from paceline.gradients.replica import Replica, exchanged_in
+from paceline.guards.drift import DriftCheck
+from paceline.reporting.log import logger
+from paceline.seams import BatchInHand, StepParticipant
+from paceline.session import Session
+
+# The ranks have just ended a backward pass together, so those that are coming come at once.
+_SECONDS_TO_MEET = 20.0
+_MOVE_IT = "Make it, or its module, an attribute of the model."
+
+
+@dataclass
+class _Known:
+    """What one optimiser holds."""
+
+    layout: tuple[int, ...] = ()
+    own: dict[str, Tensor] = field(default_factory=dict)
+    strangers: dict[str, Tensor] = field(default_factory=dict)
+    """Those that no prepared model exchanges, and that nothing has been decided about."""
+    decided: set[Tensor] = field(default_factory=set)
+    dormant: set[Tensor] = field(default_factory=set)
+    """Strangers that have had no gradient on any rank."""
+    exchanges: int = 0
+    """The model's count when this optimiser last stepped."""
+
+
+class UpdateGuard(StepParticipant):
+    def __init__(
+        self, session: Session, replica: Replica, batch: BatchInHand, drift: DriftCheck
+    ) -> None:
+        self._session, self._replica, self._batch, self._drift = session, replica, batch, drift
+        self._peers = session.peers
+        self._optimisers: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._step = 0
+        own = weakref.ref(self)
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def hook(optimiser: Optimizer, *_: Any) -> None:
+            if (guard := own()) and guard._replica.active:
+                guard._before_update(optimiser)
+
+        weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
+
+    def after_step(self, step: int) -> None:
+        self._step = step
+
+    def _before_update(self, optimiser: Optimizer) -> None:
+        replica, in_hand = self._replica, self._batch.in_hand
+        if not (in_hand or replica.holds_unexchanged):
+            return
+        known = self._known(optimiser)
+        if known.own and (replica.holds_unexchanged or known.exchanges == replica.exchanges):
+            self._check_own(known.own)
+        known.exchanges = replica.exchanges
+        if in_hand and (strangers := self._in_training(known)):
+            self._settle(known, strangers)
+
+    def _known(self, optimiser: Optimizer) -> _Known:
+        known = self._optimisers.setdefault(optimiser, _Known())
+        groups = [group["params"] for group in optimiser.param_groups]
+        if known.layout != (layout := (self._replica.generation, *map(len, groups))):
+            names = {parameter: name for name, parameter in self._replica.trained.items()}
+            settled = exchanged_in(self._session) | known.decided
+            known.layout = layout
+            known.own = {names[p]: p for group in groups for p in group if p in names}
+            known.strangers = {
+                f"number {n} of group {g} in {type(optimiser).__name__}, of shape {[*p.shape]}": p
+                for g, group in enumerate(groups)
+                for n, p in enumerate(group)
+                if p not in settled and type(p) in (Tensor, nn.Parameter)
+            }
+        return known
+
+    def _check_own(self, parameters: dict[str, Tensor]) -> None:
+        gradients = {name: parameter.grad for name, parameter in parameters.items()}
+        if odd := checksums.differing(gradients, self._peers):
+            raise RuntimeError(
+                f"the optimiser is about to step on a gradient of {odd[0]!r} that was not "
+                "exchanged. Run a step's last forward and backward pass outside no_sync, use "
+                "backward and not torch.autograd.grad, and step only after backward has returned."
+            )
+
+    def _in_training(self, known: _Known) -> dict[str, Tensor]:
+        share = max(self._batch.shares[self._peers.rank], 1) if known.strangers else 0
+        return {
+            name: p
+            for name, p in known.strangers.items()
+            if p.requires_grad
+            and not (p.grad is None and p in known.dormant)
+            # A plain tensor with a row for each sample, like an adversarial step, is the rank's.
+            and (isinstance(p, nn.Parameter) or p.shape[:1] != (share,) or p.numel() == 1)
+        }
+
+    def _settle(self, known: _Known, strangers: dict[str, Tensor]) -> None:
+        """Exchange these parameters' gradients from now on, unless the script sees to them."""
+        first = next(iter(strangers))
+        if not self._peers.all_come(f"{self._step} {[*strangers]}", _SECONDS_TO_MEET):
+            if known.own:
+                raise RuntimeError(f"parameter {first} is trained on some ranks only. {_MOVE_IT}")
+            logger.warning(
+                "rank %d trains parameter %s, which not all others do, on its own data alone",
+                *(self._peers.rank, first),
+            )
+            self._decide(known, strangers)
+            return
+        gradients = {name: parameter.grad for name, parameter in strangers.items()}
+        if checksums.differing(gradients, self._peers):
+            self._adopt(strangers)
+            return
+        # Gradients that are equal and not zero have been exchanged, as by the script's own DDP.
+        alike = {n: strangers[n] for n, g in gradients.items() if g is not None and g.any()}
+        self._drift.follow(alike)
+        self._decide(known, alike)
+        known.dormant.update(strangers.values())
+
+    def _decide(self, known: _Known, parameters: dict[str, Tensor]) -> None:
+        known.decided.update(parameters.values())
+        known.layout = ()
+
+    def _adopt(self, strangers: dict[str, Tensor]) -> None:
+        if odd := checksums.differing(strangers, self._peers):
+            raise RuntimeError(
+                f"parameter {odd[0]} is not part of the prepared model, and has other values on "
+                f"each rank. {_MOVE_IT}"
+            )
+        spoilt = [name for name, p in strangers.items() if not self._replica.can_adopt(p)]
+        if name := next(filter(None, self._peers.gather(spoilt[:1])), None):
+            raise RuntimeError(
+                f"parameter {name[0]} is not part of the prepared model, and its gradient was "
+                f"clipped, scaled or accumulated before it could be exchanged. {_MOVE_IT}"
+            )
+        self._replica.adopt(strangers)
+        self._drift.follow(strangers)
