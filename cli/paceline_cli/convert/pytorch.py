@@ -38,8 +38,8 @@ def _sizes(elastic: Json, replicas: int, warnings: list[str]) -> Json:
     if least == most:
         return {"workers": most}
     warnings.append(
-        f"it starts with as many of {most} workers as fit, and at least {least}. A change of size "
-        "restarts the gang, so the script must resume from a checkpoint"
+        f"it starts with the fastest size that fits, from {least} to {most} workers. A change of "
+        "size restarts the gang, so the script must resume from a checkpoint"
     )
     return {"workers": most, "minWorkers": least}
 
