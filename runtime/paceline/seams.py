@@ -119,8 +119,8 @@ class Request(IntFlag):
 class StepParticipant:
     """Acts at the loop's turning points. Each method does nothing unless it is overridden."""
 
-    def begin_epochs(self) -> None:
-        pass
+    def begin_run(self) -> None:
+        """A run is the loop that a checkpoint can take up again, such as that over `epochs`."""
 
     def request(self) -> Request:
         """Not collective. All ranks hear of it one step later."""
@@ -135,11 +135,11 @@ class StepParticipant:
     def end_pass(self) -> None:
         pass
 
-    def end_epochs(self) -> None:
-        """The last epoch has ended."""
+    def end_run(self) -> None:
+        """The last step has ended."""
 
-    def leave_epochs(self) -> None:
-        """Not collective. They were left in any way, so perhaps not by all ranks."""
+    def leave_run(self) -> None:
+        """Not collective. It was left in any way, so perhaps not by all ranks."""
 
 
 class DataPlace(TypedDict):

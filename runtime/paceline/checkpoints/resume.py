@@ -49,7 +49,7 @@ def checkpoint(
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}")
     check_whole("keep", keep, 1)
-    if loop.checkpointed or loop.last_epoch is not None:
+    if loop.checkpointed or loop.in_run:
         raise RuntimeError("call paceline.checkpoint once, before the loop over loader.epochs")
     folder = directory or os.environ.get(env.CHECKPOINT_DIR)
     if not folder:

@@ -53,8 +53,8 @@ class Loop:
         self.epoch = 0
         self.position = 0
         """Batches handed out in this epoch."""
-        self.last_epoch: int | None = None
-        """Set while the script is inside `epochs`."""
+        self.in_run = False
+        self._last_epoch: int | None = None
         self._turn, self._source, self._gradients = turn, source, gradients
         self._pace: Pace = turn.pace
         self._saved: DataPlace | None = None
@@ -70,25 +70,37 @@ class Loop:
     @property
     def can_be_resumed(self) -> bool:
         """Not at the start of a second pass in one epoch, which may be only a look."""
-        return self.last_epoch is not None and not (self._epoch_trained and not self.position)
+        return self.in_run and not (self._epoch_trained and not self.position)
+
+    def begin_run(self) -> None:
+        self.in_run = True
+        for participant in self.participants:
+            participant.begin_run()
+
+    def end_run(self) -> None:
+        for participant in self.participants:
+            participant.end_run()
+
+    def leave_run(self) -> None:
+        self.in_run, self._last_epoch = False, None
+        for participant in self.participants:
+            participant.leave_run()
+
+    def next_epoch(self) -> None:
+        self._leave_pass()
+        self.epoch += 1
+        self.position, self._saved, self._epoch_trained = 0, None, False
 
     def epochs(self, count: int) -> Iterator[int]:
-        self.last_epoch = count
+        self._last_epoch, self._epoch_trained = count, False
         try:
-            for participant in self.participants:
-                participant.begin_epochs()
+            self.begin_run()
             while self.epoch < count:
-                self._epoch_trained = False
                 yield self.epoch
-                self._leave_pass()
-                self.epoch += 1
-                self.position, self._saved = 0, None
-            for participant in self.participants:
-                participant.end_epochs()
+                self.next_epoch()
+            self.end_run()
         finally:
-            self.last_epoch = None
-            for participant in self.participants:
-                participant.leave_epochs()
+            self.leave_run()
 
     def batches(self) -> Iterator[Any]:
         self._begin_pass()
@@ -114,7 +126,7 @@ class Loop:
         if self.peers.size > 1 and self.shares:
             self._gradients.share_buffers(self.shares.index(max(self.shares)))
 
-    def capture(self, *, in_pass: bool) -> DataPlace:
+    def capture(self) -> DataPlace:
         """Collective. Only rank 0's answer is complete."""
         generators = randomness.generators_of(self.loader)
         return DataPlace(
@@ -123,7 +135,7 @@ class Loop:
             position=self.position,
             samples=length(self.loader.dataset),
             random=self.peers.gather(randomness.capture(generators)),
-            source=self._source.state() if in_pass and self.peers.rank == 0 else None,
+            source=self._source.state() if self._open and self.peers.rank == 0 else None,
         )
 
     def restore(self, saved: DataPlace) -> None:
@@ -143,7 +155,7 @@ class Loop:
         self._turn.begin_pass()
         self._request |= self._pace.receive()
         # Outside `epochs`, as in `next(iter(loader))`, a pass must not use up the saved epoch.
-        saved = self._saved if self.last_epoch is not None else None
+        saved = self._saved if self.in_run else None
         self._source.begin(saved["source"] if saved else None)
         self.position = saved["position"] if saved else 0
         if saved:
@@ -154,8 +166,8 @@ class Loop:
         self._open = _OpenPass(self.step, self.position, again, self._trace())
         if self._passes == 1:
             self._before_first_step(resumed=bool(saved))
-        if self.last_epoch is not None and (batches := length(self.loader)) is not None:
-            left = (self.last_epoch - self.epoch) * batches - self.position
+        if self._last_epoch is not None and (batches := length(self.loader)) is not None:
+            left = (self._last_epoch - self.epoch) * batches - self.position
             self.session.progress.total_steps = self.step + max(left, 0)
 
     def _before_first_step(self, *, resumed: bool) -> None:
