@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("paceline")
 
+# A shell ignores SIGINT in what it starts in the background, and the tests' children would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def pytest_addoption(parser, pluginmanager):
     if not pluginmanager.hasplugin("timeout"):  # A GPU machine may lack pytest-timeout.
@@ -21,6 +25,9 @@ def pytest_addoption(parser, pluginmanager):
 def pytest_collection_finish(session):
     """Ranks are forked from a server, or each would spend seconds on these imports."""
     modules = ["paceline.gradients.replica", "paceline.graph", "torch._dynamo"]
+    if any(item.path.parent.name == "trainers" for item in session.items):
+        modules += ["paceline.trainers.trainer", "torchmetrics"]
+        modules += ["transformers.models.llama.modeling_llama"]
     if any(item.get_closest_marker("gpu") for item in session.items):
         # A fork cannot use CUDA if its parent has started it, as any import but torch's own might.
         modules = ["torch"]

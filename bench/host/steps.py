@@ -26,6 +26,7 @@ from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice
 from paceline.collectives import probe
 from paceline.reporting import process
+from paceline.training.loader import loop_of
 
 PEERS: dict[str, dict[str, Any]] = {"ddp": {}, "ddp_bucket_view": {"gradient_as_bucket_view": True}}
 WATCHED_STEPS = 300
@@ -132,6 +133,8 @@ def _stepper(
             if device:
                 paceline.report(loss=loss)
                 device.end_step()
+        if device:  # Or the other contenders' updates would fall into this step.
+            loop_of(loader).end_step()
         return time.process_time() - started
 
     return step

@@ -3,8 +3,12 @@
     paceline.init()
     model, loader = paceline.prepare(model, loader)
 
-The names here, and the callbacks in `paceline.huggingface` and `paceline.lightning`, are public.
+The names here are public, and so are those that `paceline.huggingface`, `paceline.lightning` and
+`paceline.accelerate` list.
 """
+
+import importlib
+from types import ModuleType
 
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.resume import checkpoint
@@ -24,3 +28,10 @@ __all__ = [
     "report",
     "split",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Each of these imports its library, which takes seconds and need not be installed."""
+    if name not in ("accelerate", "huggingface", "lightning"):
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    return importlib.import_module(f"paceline.{name}")

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import GradBucket, HashStore, Store, TCPStore
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.distributed.utils import _to_kwargs
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -26,6 +27,13 @@ def urgent_nccl_options(timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout  # Or torch warns that it differs from the group's.
     return options
+
+
+def timeout_of_default_group() -> timedelta | None:
+    group: Any = dist.group.WORLD
+    backends = [group._get_backend(device) for device in group._device_types]
+    limits = (getattr(getattr(each, "options", None), "_timeout", None) for each in backends)
+    return max(filter(None, limits), default=None)
 
 
 def calls_that_wait_for_peers() -> list[tuple[type, str]]:
@@ -62,6 +70,16 @@ def backward_will_reach(parameter: Tensor) -> bool:
     if not parameter.requires_grad:
         return False
     return bool(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node))
+
+
+def output_shape(node: Node, number: int) -> Sequence[int]:
+    """Of what the operation gave in the forward pass."""
+    return node._input_metadata[number].shape  # type: ignore[no-any-return]
+
+
+def saved(node: Node, name: str) -> Any:
+    """An argument that the operation keeps for its backward pass, or None."""
+    return getattr(node, f"_saved_{name}", None)
 
 
 @contextlib.contextmanager
@@ -120,3 +138,49 @@ def compiling_in_buckets(nbytes: int) -> Iterator[None]:
         yield
     finally:
         DistributedDataParallel._active_ddp_module = before
+
+
+class DDPSettings(NamedTuple):
+    hook: str | None
+    bucket_bytes: int | None
+    """None unless the script chose it."""
+    shares_buffers: bool
+    unusual: dict[str, bool]
+    """Whether each of these options is set."""
+
+
+def ddp_settings(ddp: Any) -> DDPSettings:
+    """They are remembered once the reducer has gone."""
+    if ddp.reducer is None:
+        return ddp._paceline_settings  # type: ignore[no-any-return]
+    unusual = {
+        "mixed_precision": ddp.mixed_precision is not None,
+        "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),
+        "parameters or buffers to ignore": bool(ddp.parameters_to_ignore),
+        "a buffer hook": hasattr(ddp, "buffer_hook"),
+        "the Python reducer": ddp._use_python_reducer,
+        "an optimiser in backward": any(
+            hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters()
+        ),
+    }
+    return DDPSettings(
+        ddp._get_ddp_logging_data().get("comm_hook"),
+        None if ddp.bucket_bytes_cap == 25 * 2**20 else ddp.bucket_bytes_cap,
+        # torch 2.13 renamed it.
+        vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers", True)),
+        unusual,
+    )
+
+
+def drop_reducer(ddp: Any) -> None:
+    """And with it the buckets, which are as large as the gradients."""
+    if ddp.reducer is not None:
+        ddp._paceline_settings = ddp_settings(ddp)
+        ddp._remove_autograd_hooks()
+        ddp.reducer = ddp.logger = None
+
+
+def to_ddp_device(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    device = torch.device(ddp.device_type, ddp.device_ids[0])
+    (args,), (kwargs,) = _to_kwargs(args, kwargs, device, ddp.use_side_stream_for_tensor_copies)
+    return args, kwargs

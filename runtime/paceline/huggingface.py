@@ -1,13 +1,45 @@
-"""Reports a Hugging Face Trainer's progress: `Trainer(..., callbacks=[PacelineCallback()])`."""
+"""For a Hugging Face Trainer: `trainer = prepare_trainer(trainer)`."""
 
-from typing import Any
+import functools
+from typing import Any, TypeVar
 
 from transformers import TrainerCallback
 
 from paceline.reporting.process import report
 from paceline.reporting.progress import gradient_bytes
 
-__all__ = ["PacelineCallback"]
+__all__ = ["PacelineCallback", "prepare_trainer"]
+
+T = TypeVar("T")
+
+
+def prepare_trainer(trainer: T) -> T:
+    """Give each rank a share of every step that fits its speed. The trainer is changed in place.
+
+    A step trains on the samples that it would have without Paceline. SIGTERM saves, and the next
+    call of `train` resumes. A trainer that cannot be taken over says why, and runs as it is.
+    """
+    from transformers import Trainer
+
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"pass a transformers.Trainer, not a {type(trainer).__name__}")
+    trainer.train = functools.partial(_taken_over(type(trainer).train), trainer)
+    return trainer
+
+
+def _taken_over(train: Any) -> Any:
+    from paceline.trainers import trainer as trainers
+
+    @functools.wraps(train)
+    def with_paceline(
+        self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        stock = functools.partial(train, self)
+        return trainers.train(
+            self, stock, PacelineCallback, resume_from_checkpoint, *args, **kwargs
+        )
+
+    return with_paceline
 
 
 class PacelineCallback(TrainerCallback):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Reports a Lightning Trainer's progress: `Trainer(callbacks=[PacelineCallback()])`."""
+"""For Lightning: `Trainer(strategy=PacelineStrategy())`."""
 
 import math
 import sys
@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.reporting.process import report
 from paceline.reporting.progress import gradient_bytes
+from paceline.sampling.divider import Weight
+from paceline.trainers.strategy import Balancing
 
-# Lightning has two names, and a Trainer accepts callbacks only from its own.
+# Lightning has two names, and a Trainer accepts classes only from its own.
 if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys.modules:
     try:
-        from lightning.pytorch import Callback
+        from lightning.pytorch import Callback, strategies
     except ModuleNotFoundError:
-        from pytorch_lightning import Callback
+        from pytorch_lightning import Callback, strategies
 else:
-    from pytorch_lightning import Callback
+    from pytorch_lightning import Callback, strategies
 
-__all__ = ["PacelineCallback"]
+__all__ = ["PacelineCallback", "PacelineStrategy"]
 
 
 class PacelineCallback(Callback):  # type: ignore[misc]
@@ -27,6 +29,8 @@ class PacelineCallback(Callback):  # type: ignore[misc]
         self._saving: int | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        if _is_taken_over(trainer):
+            return
         resumed = (trainer.ckpt_path and trainer.global_step) or None
         total = trainer.estimated_stepping_batches
         report(
@@ -38,6 +42,8 @@ class PacelineCallback(Callback):  # type: ignore[misc]
         )
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        if _is_taken_over(trainer):
+            return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         # Lightning has divided it by the number of batches in a step.
         if loss is not None and trainer.accumulate_grad_batches > 1:
@@ -46,7 +52,7 @@ class PacelineCallback(Callback):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
         """Called before the write, so the save is reported only once training has gone on."""
-        if "optimizer_states" in checkpoint:
+        if "optimizer_states" in checkpoint and not _is_taken_over(trainer):
             self._saving = trainer.global_step
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -54,3 +60,29 @@ class PacelineCallback(Callback):  # type: ignore[misc]
 
     def on_fit_end(self, *_: Any) -> None:
         report(saved_step=self._saving)
+
+
+class PacelineStrategy(Balancing, strategies.DDPStrategy):  # type: ignore[misc]
+    """Lightning's `DDPStrategy`, but each rank takes a share of every batch that fits its speed.
+
+    A step trains on the samples that it would have without Paceline. SIGTERM saves, and the next
+    `fit` resumes. Other arguments are `DDPStrategy`'s.
+
+    Args:
+        weight: For a loss that is a mean over something other than samples, such as tokens. It
+            gets this rank's part of a batch, and returns what the loss divides by.
+        balance: False keeps the shares even.
+    """
+
+    _reporter = PacelineCallback
+
+    def __init__(
+        self, *args: Any, weight: Weight | None = None, balance: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._weight, self._balance = weight, balance
+
+
+def _is_taken_over(trainer: Any) -> bool:
+    """It then reports by itself, and counts its steps in batches."""
+    return isinstance(trainer.strategy, Balancing) and trainer.strategy.is_balancing

@@ -3,6 +3,8 @@
 Every rank must make the same calls in the same order.
 """
 
+import io
+import pickle
 import time
 import zlib
 from collections import Counter
@@ -83,6 +85,38 @@ class Peers:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
+
+    def swap(self, parcels: list[T]) -> list[T]:
+        """Send each other rank the parcel at its number. Returns theirs for this rank."""
+        if self.size == 1:
+            return []
+        packed = [b"" if rank == self.rank else _pack(p) for rank, p in enumerate(parcels)]
+        sent = torch.tensor(list(map(len, packed)))
+        self._group.alltoall_base(coming := torch.empty_like(sent), sent, [], []).wait()
+        outgoing = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8)
+        incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
+        self._group.alltoall_base(incoming, outgoing, coming.tolist(), sent.tolist()).wait()
+        return [pickle.loads(p.numpy().data) for p in incoming.split(coming.tolist()) if len(p)]
+
+
+def _pack(value: Any) -> bytes:
+    _ViewPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _ViewPickler(pickle.Pickler):
+    """torch would pickle the whole tensor of which a sample is a row."""
+
+    def reducer_override(self, value: Any) -> Any:
+        dense = type(value) is torch.Tensor and value.layout is torch.strided
+        if not (dense and value.is_cpu and value.numel()):
+            return NotImplemented
+        flat = value.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+        return _tensor_of, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+
+
+def _tensor_of(raw: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(raw).view(dtype).view(shape)
 
 
 def start_gather(group: dist.ProcessGroup, row: ArrayLike) -> Gathering:

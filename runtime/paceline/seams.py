@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import IntFlag, auto
-from typing import Any, Protocol, TypedDict
+from typing import Any, Protocol, TypedDict, runtime_checkable
 
 from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
@@ -25,13 +25,24 @@ class Part:
     """By which its source knows the whole batch."""
     dropped: int = 0
     """How many of this rank's samples the script's `collate_fn` left out."""
+    is_stock: bool = False
+    """Whether each rank has the samples that a converted script would have given it."""
+    at_once: int = 0
+    """The most samples that this rank computes together."""
+
+
+class Scattered(dict[str, dict[int, Any]]):
+    """A source's state, where each rank holds some of the entries under each name."""
 
 
 class Source(Protocol):
     """Passes over a loader's data. Only `begin` and `has_next` are collective."""
 
     def begin(self, saved: Any = None) -> None:
-        """Start a pass, or take up the one that `state` described."""
+        """Start a pass, or take up the one that `state` described.
+
+        A converted script's source also takes a number, of batches to leave out of a new pass.
+        """
 
     def has_next(self) -> bool: ...
 
@@ -40,9 +51,10 @@ class Source(Protocol):
     def end(self) -> None: ...
 
     def state(self) -> Any:
-        """What is left of the pass, as plain data. Only rank 0's answer is complete."""
+        """What is left of the pass, as plain data. Rank 0's counts, unless it is `Scattered`."""
 
 
+@runtime_checkable
 class DataSource(Source, Protocol):
     """A source that reads a loader itself, and can be drawn from ahead of training."""
 
@@ -72,8 +84,8 @@ class WorkDivider(Protocol):
 
     def before_step(self, *, new_pass: bool) -> None: ...
 
-    def after_step(self, shares: Shares) -> int:
-        """The largest share that would fit in this rank's memory."""
+    def after_step(self, samples: int) -> int:
+        """This rank has computed so many together. The largest share that its memory allows."""
 
     def observe(
         self, shares: Shares, seconds: Floats, room: Sequence[int]
@@ -87,6 +99,10 @@ class BatchInHand(Protocol):
     in_hand: bool
     """Whether the script is in its loop, and has not asked for the next."""
     shares: Shares
+    is_stock: bool
+    """Whether each rank has the samples that a converted script would have given it."""
+    at_once: int
+    """The most samples that this rank computes together."""
     resized: bool
     """Whether the batch before it was of the same size, and had other shares."""
 
@@ -134,6 +150,9 @@ class StepParticipant:
 
     def end_pass(self) -> None:
         pass
+
+    def leave_pass(self) -> None:
+        """Not collective. A pass that trained is left in any way. Its source is still open."""
 
     def end_run(self) -> None:
         """The last step has ended."""

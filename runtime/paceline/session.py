@@ -4,7 +4,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from paceline import devices, world
+import torch.distributed as dist
+
+from paceline import _compat, devices, world
 from paceline.clock import Clock
 from paceline.peers import Peers
 from paceline.reporting import process
@@ -73,6 +75,8 @@ def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
 def current() -> Session:
     """The open session. It joins the job first if the script has not."""
     if _session is None:
-        init()
+        # The script's own process group shows how long it means its ranks to wait.
+        own = _compat.timeout_of_default_group() if dist.is_initialized() else None
+        init(timeout=own or DEFAULT_TIMEOUT)
     assert _session is not None
     return _session

@@ -1,5 +1,7 @@
 """Running a function on real ranks, forked from a server that has already imported torch."""
 
+import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -74,16 +76,16 @@ def run(size, function, *args, **kwargs):
 def _collect(processes, readers):
     deadline = time.monotonic() + DEADLINE_SECONDS
     ended = [Ended() for _ in processes]
-    waiting = list(readers)
+    # The loader workers of a rank that was killed may keep its pipe open.
+    waiting = {rank: (readers[rank], process.sentinel) for rank, process in enumerate(processes)}
     while waiting:
-        ready = wait(waiting, max(0, deadline - time.monotonic()))
+        ready = set(wait(sum(waiting.values(), ()), max(0, deadline - time.monotonic())))
         assert ready, f"ranks hung; the others ended as {[r.error for r in ended]}"
-        for reader in ready:
-            waiting.remove(reader)
-            try:
-                ended[readers.index(reader)] = pickle.loads(reader.recv_bytes())
-            except EOFError:
-                continue
+        for rank in [rank for rank, signs in waiting.items() if ready.intersection(signs)]:
+            reader, _ = waiting.pop(rank)
+            with contextlib.suppress(EOFError):
+                if reader.poll():
+                    ended[rank] = pickle.loads(reader.recv_bytes())
     for process, result in zip(processes, ended, strict=True):
         process.join(30)
         result.exit_code = process.exitcode
@@ -92,6 +94,7 @@ def _collect(processes, readers):
 
 def _main(pipe, variables, function, args, kwargs):
     os.setpgid(0, 0)  # As under torchrun.
+    gc.freeze()  # Or each collection would walk, and so copy, all that the server has imported.
     os.environ.update({name: str(value) for name, value in variables.items()})
     multiprocessing.set_start_method("fork", force=True)
     import torch

@@ -91,5 +91,5 @@ def test_a_script_that_left_its_loop_after_a_failed_save_does_not_exit_with_0(tm
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | own, timeout=200)
     summary = parse_summary((tmp_path / "message").read_text())
     assert (done.returncode, summary.outcome) == (1, Outcome.FAILED)
-    assert "could not save step 8" in summary.error
+    assert "could not save step 9" in summary.error
     assert (tmp_path / "notes").read_text() == "not flushed"

@@ -45,12 +45,8 @@ def refusals():
     loader, distributed = DataLoader(points, 8), DistributedSampler(points)
     prepared = paceline.prepare(mlp(), loader)
     mistakes = {
-        "use shuffle=True": lambda: (mlp(), DataLoader(points, 8, sampler=distributed)),
-        "has a DistributedSampler": lambda: (
-            mlp(),
-            DataLoader(points, batch_sampler=BatchSampler(distributed, 8, False)),
-        ),
-        "Remove the wrapper": lambda: (DistributedDataParallel(mlp()), loader),
+        "Remove the wrapper": lambda: (nn.Sequential(DistributedDataParallel(mlp())), loader),
+        "share a parameter": lambda: ([shared := mlp(), nn.Sequential(shared)], loader),
         "wrapped in DataParallel": lambda: (nn.Sequential(nn.DataParallel(mlp())), loader),
         "paceline.report instead": lambda: (fully_shard(mlp(), mesh=cpu_mesh()), loader),
         "use paceline.split": lambda: (prepared[0], loader),
@@ -67,6 +63,8 @@ def refusals():
     for expected, arguments in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=expected):
             paceline.prepare(*arguments())
+    with pytest.raises(ValueError, match="has a DistributedSampler"):
+        paceline.split(DataLoader(points, batch_sampler=BatchSampler(distributed, 8, False)))
     with pytest.raises(ValueError, match="does not fit"):
         paceline.prepare(mlp(), loader, max_samples=3)
     with pytest.raises(ValueError, match="max_samples must be"):
@@ -81,7 +79,7 @@ def cpu_mesh():
 
 
 def test_what_would_train_wrongly_is_refused_with_the_fix():
-    assert [rank.value for rank in run(2, refusals)] == [15, 15]
+    assert [rank.value for rank in run(2, refusals)] == [14, 14]
 
 
 def still_the_same_model():

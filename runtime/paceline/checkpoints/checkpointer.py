@@ -3,24 +3,33 @@
 Only the shards of embedding tables are written by the ranks that hold them.
 """
 
+import atexit
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from paceline.checkpoints import format, shards
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.leaving import Leaving
 from paceline.checkpoints.saver import Saver
 from paceline.checkpoints.snapshot import snapshot
 from paceline.checkpoints.writer import Writer, describe_usable
+from paceline.reporting import process
 from paceline.reporting.log import logger
-from paceline.seams import Request
+from paceline.seams import DataPlace, Request
 from paceline.training.loop import Loop
+
+# A rank that has failed alone waits this long before it exits.
+_SECONDS_TO_LEAVE = 5.0
 
 
 class Checkpointer(Saver):
-    """It also saves at the end of the run."""
+    """It also saves when the run ends, or is left between two steps."""
 
     def __init__(
         self,
@@ -36,32 +45,90 @@ class Checkpointer(Saver):
         super().__init__(loop, optimisers, every_seconds=every_seconds, every_steps=every_steps)
         self._state, self._writer = state, writer
         self._first_step, self._divergence = loop.step, Divergence(state)
+        self._leaving, self._ended = Leaving(loop, state), False
+        self._before_hook: RemovableHandle | None = None
+
+    def begin_run(self) -> None:
+        super().begin_run()
+        self._ended = False
+        self._before_hook = register_optimizer_step_pre_hook(
+            lambda optimiser, *_: self._leaving.note("begun", optimiser)
+        )
 
     def before_step(self, request: Request) -> None:
         if self._loop.can_be_resumed and self._writer and self._writer.superseded:
             raise self._writer.superseded
         super().before_step(request)
+        self._leaving.before_step(accumulating=self.accumulating)
+
+    def after_step(self, step: int) -> None:
+        self._leaving.after_step()
+
+    def leave_pass(self) -> None:
+        if not (self._ended or self._loop.failed):
+            self._leaving.leave_pass(accumulating=self.accumulating)
 
     def end_run(self) -> None:
+        self._ended = True
         self._save_once()
+        self._finish()
+
+    def leave_run(self) -> None:
+        """It may run while an iterator is being freed, from where no error can be raised."""
+        try:
+            if not (self._ended or self._loop.failed or sys.is_finalizing()):
+                self._save_what_is_left()
+        except CheckpointError as error:
+            atexit.register(process.fail_at_exit, error)
+        finally:
+            super().leave_run()
+            if self._before_hook:
+                self._before_hook.remove()
+
+    def _save_what_is_left(self) -> None:
+        loop, place = self._loop, self._leaving.place()
+        if (place or {"step": loop.step})["step"] == self._saved_step:
+            return
+        if place and self._all_leave(place):
+            self._write(place)
+            self._saved_step = place["step"]
+            self._finish()
+        elif loop.peers.rank == 0:
+            logger.warning(
+                "the loop was left in the middle of step %d, or not by all ranks, so the steps "
+                "since %d are not saved",
+                *(loop.step, self._saved_step),
+            )
+
+    def _all_leave(self, place: DataPlace) -> bool:
+        peers, where = self._loop.peers, (place["step"], place["epoch"], place["position"])
+        try:
+            return peers.size == 1 or peers.all_come(f"leave {where}", _SECONDS_TO_LEAVE)
+        except RuntimeError:  # The rank that kept the store has gone.
+            return False
+
+    def _finish(self) -> None:
         self._settle()
-        if self._saved_step != self._first_step and self._progress.saved_step != self._loop.step:
+        if self._saved_step not in (self._first_step, self._progress.saved_step):
             raise CheckpointError(self._loop.peers.from_first(self._writer and self._writer.told()))
 
     def _keeps_time(self) -> bool:
         return bool(self._writer and not self._writer.busy)
 
     def _save(self) -> None:
-        loop = self._loop
+        self._write(self._loop.place())
+
+    def _write(self, own: DataPlace) -> None:
+        loop, step = self._loop, own["step"]
         self._refuse_diverged()
         loop.share_buffers()
-        place = loop.capture()
+        place = loop.join(own)
         tables = shards.tables_in(self._state)
-        draft = shards.write(tables, loop.peers, self._writer, loop.step) if tables else None
+        draft = shards.write(tables, loop.peers, self._writer, step) if tables else None
         if self._writer and (draft or not tables):
             state, rest = read_state(self._state), snapshot(place, "the loader").result()
             described = {name: table.describe() for name, table in tables.items()}
-            self._writer.submit(lambda: format.contents(state(), rest, described), loop.step, draft)
+            self._writer.submit(lambda: format.contents(state(), rest, described), step, draft)
 
     def _refuse_diverged(self) -> None:
         if name := next(filter(None, self._loop.peers.gather(self._divergence.find())), None):
@@ -88,14 +155,15 @@ class Checkpointer(Saver):
                 'will lose its momentum. Pass {"optimizer": optimizer}.'
             )
 
-    def _after_update(self) -> None:
+    def _after_update(self, optimiser: Optimizer) -> None:
         if self._updated_step is None:
             self._hook.remove()
             raise RuntimeError(
-                "with checkpoints, the outer loop must be `for epoch in loader.epochs(count)`. "
-                "Any other loop would count its epochs from 0 again after a resume."
+                "with checkpoints, the outer loop must be `for epoch in loader.epochs(count)` or "
+                "`for batch in loader.steps(count)`. Any other would count from 0 after a resume."
             )
-        super()._after_update()
+        super()._after_update(optimiser)
+        self._leaving.note("done", optimiser)
 
 
 def read_state(state: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:

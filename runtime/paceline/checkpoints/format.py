@@ -1,6 +1,7 @@
 """One checkpoint on disk: a folder with `state.pt`, and a manifest that vouches for it.
 
-Version 2 adds the shards of embedding tables. A checkpoint without any is written as version 1.
+Version 2 adds the shards of embedding tables, and version 3 the places of a stream's lanes. Each is
+written as the lowest version that holds it.
 Every later release must open every version written here.
 """
 
@@ -15,7 +16,7 @@ import torch
 from paceline._durable import durable, sync_folder
 from paceline.seams import DataPlace
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 
@@ -27,7 +28,7 @@ class Contents(TypedDict):
     """The model's, and that of each object that the script named."""
     loop: DataPlace
     tables: NotRequired[dict[str, dict[str, Any]]]
-    """Only in version 2: each table's description, in the order of their files' numbers."""
+    """From version 2: each table's description, in the order of their files' numbers."""
 
 
 def contents(state: dict[str, Any], loop: DataPlace, tables: dict[str, dict[str, Any]]) -> Contents:
@@ -60,7 +61,7 @@ def write(
             # torch's zip writer hides a full disk behind a complaint of its own.
             raise (hashed.error or error) from None
     manifest = {
-        "version": VERSION if shards else 1,
+        "version": _lowest_version(contents, shards),
         "step": step,
         "world_size": world_size,
         "sha256": {STATE: hashed.digest.hexdigest(), **shards},
@@ -68,6 +69,11 @@ def write(
     with durable(folder / MANIFEST) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
     sync_folder(folder)
+
+
+def _lowest_version(contents: Mapping[str, Any], shards: Mapping[str, str]) -> int:
+    source = contents.get("loop", {}).get("source") or {}
+    return 3 if "lanes" in source else 2 if shards else 1
 
 
 def verify(folder: Path) -> None:

@@ -31,8 +31,8 @@ def checkpoint(
 ) -> None:
     """Resume from the newest checkpoint, then save periodically, on SIGTERM and at the end.
 
-    Call it on every rank, just before `for epoch in loader.epochs(count)`. The prepared model, the
-    random state and the place in the data are always saved.
+    Call it on every rank, just before the loop over `loader.epochs` or `loader.steps`. The prepared
+    model, the random state and the place in the data are always saved.
 
     Args:
         state: What else to save, by name: objects with `state_dict` and `load_state_dict`, such as
@@ -109,6 +109,12 @@ def _resume(loop: Loop, folder: Path, state: Mapping[str, Any]) -> None:
             "resuming from %s: step %d, batch %d of epoch %d, world size %d (was %d)",
             *(folder, loop.step, loop.position, loop.epoch, loop.peers.size, ranks_before),
         )
+        if loop.converted and ranks_before != loop.peers.size:
+            logger.warning(
+                "the batch size is each rank's, so from the next epoch the global batch changes "
+                "with the world size, from %d ranks' batches to %d",
+                *(ranks_before, loop.peers.size),
+            )
 
 
 def _load(loop: Loop, folder: Path, state: Mapping[str, Any]) -> int:

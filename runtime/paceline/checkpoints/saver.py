@@ -93,7 +93,10 @@ class Saver(StepParticipant, ABC):
     def _save_once(self) -> None:
         if self._loop.step != self._saved_step:
             self._save()
-            self._saved_at, self._saved_step = time.monotonic(), self._loop.step
+            self._mark_saved()
+
+    def _mark_saved(self) -> None:
+        self._saved_at, self._saved_step = time.monotonic(), self._loop.step
 
     def _stop(self) -> None:
         step, first = self._loop.step, self._loop.peers.rank == 0
@@ -114,12 +117,12 @@ class Saver(StepParticipant, ABC):
                 return
             self._optimisers.append(optimiser)
             self._meet(optimiser)
-        self._after_update()
+        self._after_update(optimiser)
 
     def _meet(self, optimiser: Optimizer) -> None:
         """The script has not named this optimiser, but it trains the model."""
 
-    def _after_update(self) -> None:
+    def _after_update(self, optimiser: Optimizer) -> None:
         self._updated_step = self._loop.step
 
 

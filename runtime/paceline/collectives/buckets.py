@@ -27,10 +27,17 @@ class BucketTuner:
     """Constructing it is collective. `adjoining` buckets can travel together without a copy."""
 
     def __init__(
-        self, comm: Communicator, ddp_size: int, gradient_bytes: int, *, adjoining: bool
+        self,
+        comm: Communicator,
+        ddp_size: int,
+        gradient_bytes: int,
+        *,
+        adjoining: bool,
+        fixed: bool = False,
     ) -> None:
+        """A `fixed` size is one that the script has chosen."""
         self._comm, self._gradient_bytes, self._adjoining = comm, gradient_bytes, adjoining
-        self.ddp_size = ddp_size
+        self.ddp_size, self._fixed = ddp_size, fixed
         if not comm.pin and comm.transport.size > 1 and gradient_bytes >= LARGE_BYTES:
             # Now, while no backward pass competes for the cores.
             comm.lane.join()
@@ -53,7 +60,7 @@ class BucketTuner:
         comm, own = self._comm, self.ddp_size
         if comm.pin:
             return [comm.pin.bucket_bytes or own]
-        if comm.transport.size == 1:
+        if comm.transport.size == 1 or self._fixed:
             return [own]
         largest = min(4 * self._gradient_bytes - 1, _LARGEST)
         merged = [size for size in (4 * own, 16 * own) if size <= largest]

@@ -32,10 +32,13 @@ def is_prepared(model: nn.Module) -> bool:
 class _Attached:
     def __init__(self, model: nn.Module, name: str, function: Callable[..., Any]) -> None:
         self._function = function
-        self.hidden = vars(model).get(name, _NOTHING)
-        # For the few modules that copy their attributes themselves.
-        if hasattr(type(model), name) and name not in vars(model):
-            self._reduced: tuple[Any, ...] = getattr, (model, name)
+        self.hidden: Any = vars(model).get(name, _NOTHING)
+        self._reduced: tuple[Any, ...]
+        """For the few modules that copy their attributes themselves."""
+        if isinstance(before := self.hidden, _Attached):
+            self.hidden, self._reduced = before.hidden, before._reduced
+        elif hasattr(type(model), name) and name not in vars(model):
+            self._reduced = getattr, (model, name)
         else:
             self._reduced = functools.partial, (vars(model).get(name, contextlib.nullcontext),)
         # Libraries read `forward`'s signature to decide what to pass it.

@@ -14,6 +14,7 @@ from paceline.collectives import communicator
 from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.pipeline import BucketPipeline
 from paceline.gradients import layout, sparse
+from paceline.gradients.ddp import Exchange
 from paceline.gradients.layout import Bucket, Slot
 from paceline.peers import Peers
 
@@ -30,7 +31,7 @@ class Reducer:
         trained: Mapping[str, Tensor],
         left_out: Collection[Tensor],
         peers: Peers,
-        wire_dtype: torch.dtype | None = None,
+        exchange: Exchange,
     ) -> None:
         """Those of `trained` that are also `left_out` have sparse gradients."""
         self._peers = peers
@@ -43,8 +44,10 @@ class Reducer:
         self.parameters = [*(slot.parameter for slot in self._slots), *self._sparse]
         total = sum(slot.nbytes for slot in self._slots)
         comm = communicator.for_tensors(self.parameters)
-        buckets = BucketTuner(comm, smallest_bucket(total), total, adjoining=True)
-        self.pipeline = BucketPipeline(comm, buckets, wire_dtype)
+        chosen = exchange.bucket_bytes
+        size = chosen or smallest_bucket(total)
+        buckets = BucketTuner(comm, size, total, adjoining=True, fixed=bool(chosen))
+        self.pipeline = BucketPipeline(comm, buckets, exchange.wire_dtype)
         self._buffers = layout.allocate(self._slots, self.parameters[0].device)
         self._buckets: list[Bucket] = []
         self._first_order: list[Slot] = []

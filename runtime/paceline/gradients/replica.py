@@ -27,6 +27,7 @@ from paceline.gradients import sparse
 from paceline.gradients.accumulation import Accumulation
 from paceline.gradients.attached import attach
 from paceline.gradients.buffers import Buffers
+from paceline.gradients.ddp import Exchange
 from paceline.gradients.reducer import Reducer
 from paceline.gradients.replication import copy_from
 from paceline.gradients.trained import TrainedSet
@@ -66,14 +67,13 @@ class Replica:
         self,
         model: nn.Module,
         session: Session,
+        exchange: Exchange,
         *,
         batch: BatchInHand,
         clock: Clock,
-        find_unused_parameters: bool,
-        wire_dtype: torch.dtype | None,
     ) -> None:
         self._model, self._session, self._batch, self._clock = model, session, batch, clock
-        self._all_used, self._wire_dtype = not find_unused_parameters, wire_dtype
+        self._exchange, self._all_used = exchange, not exchange.find_unused_parameters
         self.exchanges = self.generation = 0
         """Counts of the backward passes that were exchanged, and of the changes to `trained`."""
         self.watcher: Watcher | None = None
@@ -86,7 +86,7 @@ class Replica:
         self._rivals: weakref.WeakSet[Replica] = weakref.WeakSet()
         """Other prepared models that share a parameter. Only the one called last is active."""
         self._hooks = _compat.GradientHooks({})
-        self._buffers = Buffers(model, session.peers)
+        self._buffers = self._find_buffers()
         self._build()
         self._run = model.forward
         # What the model calls is compiled, and the bookkeeping around it is not.
@@ -108,7 +108,7 @@ class Replica:
         if new := self._trained.look():
             # Each rank has its own random numbers by now.
             copy_from(0, [*new, *self._model.buffers()])
-            self._buffers = Buffers(self._model, self._session.peers)
+            self._buffers = self._find_buffers()
         if before != [*map(id, self.trained.values())]:
             self._build()
 
@@ -123,17 +123,21 @@ class Replica:
 
     def adopt(self, parameters: dict[str, Tensor]) -> None:
         """Collective. Exchange these gradients now, and from now on with the model's."""
-        Reducer(parameters, (), self._session.peers).add_up(self._batch.weight())
+        Reducer(parameters, (), self._session.peers, Exchange()).add_up(self._batch.weight())
         self._trained.adopt(parameters)
         self._trained.look()
         self._all_used = False
         self._build()
 
+    def _find_buffers(self) -> Buffers:
+        owner = self._model if self._exchange.share_buffers else nn.Module()
+        return Buffers(owner, self._session.peers)
+
     def _build(self) -> None:
         left_out = sparse.parameters_of(self._model)
         self._hooks.pause()
         with _compat.thawed([*self.trained.values()]):
-            self._reducer = Reducer(self.trained, left_out, self._session.peers, self._wire_dtype)
+            self._reducer = Reducer(self.trained, left_out, self._session.peers, self._exchange)
             numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
             self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
         self._accumulation.parameters = self._reducer.parameters
@@ -154,6 +158,10 @@ class Replica:
         self.active = True
         for rival in self._rivals:
             rival.active = False
+
+    def _wants_exchange(self) -> bool:
+        """Scripts for DDP also set its flag themselves."""
+        return not self._quiet and vars(self._model).get("require_backward_grad_sync", True)
 
     @contextlib.contextmanager
     def _no_sync(self) -> Iterator[None]:
@@ -195,7 +203,7 @@ class Replica:
         if self.watcher:
             self.watcher.after_forward(inputs, output)
         # As under DDP, the forward pass decides whether its backward pass exchanges.
-        self._asked_to_exchange = self._asked_to_exchange or not self._quiet
+        self._asked_to_exchange = self._asked_to_exchange or self._wants_exchange()
         if self._accumulation.weight is not None:
             self._accumulation.make_ready_for(self._batch.weight())
         for node in {tensor.grad_fn for tensor in tensors_in(output)}:
@@ -221,7 +229,7 @@ class Replica:
     def _begin(self, *, outermost: bool) -> _Pass:
         asked, self._asked_to_exchange = self._asked_to_exchange, None
         weight = self._accumulation.begin_pass(self._batch.gradient_weight())
-        self._pass = _Pass(not self._quiet if asked is None else asked, outermost)
+        self._pass = _Pass(self._wants_exchange() if asked is None else asked, outermost)
         self._call_back(self._pass)
         # A quiet pass needs no more calls. And the script's own hooks must come before a send.
         if self._first_pass or not self._pass.exchanges:

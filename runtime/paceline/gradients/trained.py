@@ -61,7 +61,7 @@ class TrainedSet:
         if wraps and isinstance(member, nn.Module) and self._model in member.modules():
             raise ValueError(
                 f"a prepared model cannot be wrapped in {type(parent).__name__}, which would "
-                "exchange its gradients a second time. Remove the wrapper. Under Accelerate, give "
-                "accelerator.prepare the optimiser alone. Under Lightning or a Hugging Face "
-                "Trainer, leave paceline.prepare out and use PacelineCallback."
+                "exchange its gradients a second time. Wrap it before paceline.prepare. Under a "
+                "trainer, leave paceline.prepare out and use paceline.accelerate.Accelerator, "
+                "paceline.lightning.PacelineStrategy or paceline.huggingface.prepare_trainer."
             )

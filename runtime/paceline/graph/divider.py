@@ -65,7 +65,7 @@ class GroupDivider:
     def before_step(self, *, new_pass: bool) -> None:
         pass
 
-    def after_step(self, shares: Shares) -> int:
+    def after_step(self, samples: int) -> int:
         self._team.receive()
         return UNLIMITED
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from paceline.gradients.ddp import Exchange
 from paceline.gradients.reducer import Reducer
 from paceline.peers import Peers
 
@@ -18,7 +19,7 @@ class Summing:
         # The loss travels as this tensor's gradient.
         dtype = torch.promote_types(first.dtype, torch.float32)
         self._loss = first.new_zeros((), dtype=dtype).requires_grad_()
-        self._reducer = Reducer({**parameters, "the loss": self._loss}, (), peers)
+        self._reducer = Reducer({**parameters, "the loss": self._loss}, (), peers, Exchange())
 
     def step(self, train: Callable[[], Sequence[Tensor]], scale: float) -> Tensor:
         """Add to `grad` what `train` does on all ranks. Return `scale` times all its losses."""

@@ -5,7 +5,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -14,6 +14,7 @@ from paceline import session as sessions
 from paceline import sharded
 from paceline._arguments import check_whole
 from paceline.clock import Clock
+from paceline.gradients import ddp
 from paceline.gradients.attached import attach
 from paceline.gradients.replication import copy_from
 from paceline.graph import metrics
@@ -28,17 +29,15 @@ from paceline.guards.drift import DriftCheck
 from paceline.guards.variables import make_alike
 from paceline.peers import Peers
 from paceline.reporting.log import logger
+from paceline.sampling.reading import Reading
+from paceline.training.assembly import device_of, start_reporting
 from paceline.training.loader import Loader
 from paceline.training.loop import Loop
 from paceline.training.pace import Pace
-from paceline.training.preparation import (
-    Model,
-    check_loader,
-    device_of,
-    full_batch,
-    start_reporting,
-)
+from paceline.training.preparation import check_loader
 from paceline.training.turn import Turn
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def prepare(
@@ -81,7 +80,7 @@ def prepare(
     start_reporting(session, model, device, balance)
     team = Team(worker, peers, Clock(device), balance=balance)
     metrics.collector().follow(team)
-    batch = session.progress.global_batch = full_batch(loader)
+    batch = session.progress.global_batch = Reading().full_batch(loader, peers.size)
     if peers.rank == 0:
         logger.info(
             "%d snapshot groups, %s a step, dealt to %d rank(s) %s",
@@ -94,11 +93,13 @@ def prepare(
     divider = GroupDivider(session, loader, team)
     loop = Loop(model, loader, Turn(Pace(session, team.clock, divider)), divider, team)
     loop.participants.append(DriftCheck(model, peers, lambda: loop.step))
-    return model, Loader(loop)
+    return model, Loader(loop, Reading())
 
 
 def _check_model(model: nn.Module) -> None:
-    checks.check_model(model)
+    checks.check_models([model])
+    if ddp.within(model):
+        raise ValueError("the model is wrapped in DDP. Remove the wrapper: prepare does its work.")
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         raise ValueError(
             "SyncBatchNorm needs all ranks in the same layer at once, but each trains other "

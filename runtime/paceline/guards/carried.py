@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from paceline._nested import tensors_in
 from paceline.gradients.checksums import checksum
 from paceline.gradients.replica import Replica
-from paceline.reporting.log import logger
-from paceline.seams import BatchInHand, Request, StepParticipant
+from paceline.guards.holds import Holds
+from paceline.peers import Peers
+from paceline.seams import BatchInHand, StepParticipant
 
 _STEPS = 3
 
@@ -26,24 +27,23 @@ _Fingerprint = tuple[float, ...]
 class CarriedState(StepParticipant):
     """Finds a result of one batch's forward pass among what the next batch's reads."""
 
-    def __init__(self, model: nn.Module, replica: Replica, batch: BatchInHand, rank: int) -> None:
-        self._model, self._replica, self._batch, self._rank = model, replica, batch, rank
+    def __init__(
+        self, model: nn.Module, replica: Replica, batch: BatchInHand, peers: Peers, holds: Holds
+    ) -> None:
+        self._model, self._replica, self._batch, self._rank = model, replica, batch, peers.rank
+        self._holds = holds
         self._earlier: set[_Fingerprint] = set()
         self._latest: set[_Fingerprint] = set()
         self._steps = 0
-        self._found: str | None = None
         self._first: dict[int, Tensor] = {}
         self._first = {id(tensor): tensor for _, tensor in self._attributes()}
         replica.watcher = self
-
-    def request(self) -> Request:
-        return Request.HOLD_SHARES if self._found else Request.NONE
 
     def after_step(self, step: int) -> None:
         if self._latest:
             self._earlier, self._latest = self._latest, set()
         self._steps += 1
-        if self._found or self._steps == _STEPS:
+        if self._holds.asked or self._steps == _STEPS:
             self._replica.watcher, self._first = None, {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -51,7 +51,7 @@ class CarriedState(StepParticipant):
         if not self._earlier:
             return contextlib.nullcontext()
         if any(self._is_earlier(tensor) for tensor in tensors_in(inputs)):
-            self._note("an output of the last batch is an input to this one")
+            self._holds.ask("an output of the last batch is an input to this one")
         kept = {id(t): name for name, t in self._attributes() if self._is_earlier(t)}
         # An attribute may be kept only to be looked at afterwards.
         return _Reads(kept, self) if kept else contextlib.nullcontext()
@@ -63,12 +63,7 @@ class CarriedState(StepParticipant):
         self._latest |= set(map(self._fingerprint, results)) - given - {()}
 
     def note_read(self, name: str) -> None:
-        self._note(f"the model reads {name!r}, which it kept from the last batch")
-
-    def _note(self, what: str) -> None:
-        if not self._found and self._rank == 0:
-            logger.warning("%s, so the shares stay as they are, as with balance=False", what)
-        self._found = what
+        self._holds.ask(f"the model reads {name!r}, which it kept from the last batch")
 
     def _attributes(self) -> Iterator[tuple[str, Tensor]]:
         """Those that a forward pass made: the model had others in their place, or none."""

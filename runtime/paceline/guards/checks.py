@@ -1,13 +1,15 @@
 """Refusing what would train wrongly in silence. Every message gives the fix."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
+from paceline import sharded
+from paceline.gradients import ddp
 from paceline.gradients.attached import is_prepared
 
 _KEEP_SHARDING = (
@@ -16,16 +18,30 @@ _KEEP_SHARDING = (
 )
 
 
-def check_model(model: nn.Module) -> None:
+def check_models(models: Sequence[nn.Module], *, again: bool = False) -> None:
+    """`again` allows those that a trainer's earlier run has prepared."""
+    for model in models:
+        _check_model(model, again=again)
+    _check_devices(nn.ModuleList(models))
+    held = [parameter for model in models for parameter in model.parameters()]
+    if len({id(p) for p in held if p.requires_grad}) < sum(p.requires_grad for p in held):
+        raise ValueError("two of the models share a parameter. Put both in one module.")
+
+
+def _check_model(model: nn.Module, *, again: bool) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if wrapper := ddp.within(model):
+        ddp.check(wrapper)
+        if sharded.within(model):
+            raise ValueError("a model with embedding tables needs no DDP. Remove the wrapper.")
     for module in model.modules():
-        if isinstance(module, DistributedDataParallel | DataParallel):
+        if isinstance(module, DistributedDataParallel | DataParallel) and module is not wrapper:
             raise ValueError(
-                f"the model is already wrapped in {type(module).__name__}. Remove the wrapper: "
-                "prepare does its work."
+                f"the model has a part that is wrapped in {type(module).__name__}. Remove the "
+                "wrapper, since prepare does its work, or pass a list of whole DDP models."
             )
-        if is_prepared(module):
+        if is_prepared(module) and not again:
             raise ValueError(
                 "the model is already prepared. For an evaluation loader, use paceline.split."
             )
@@ -39,6 +55,9 @@ def check_model(model: nn.Module) -> None:
                 f"parameter {name!r} has no values yet. Load the weights, or run one batch "
                 "through lazy layers, before prepare."
             )
+
+
+def _check_devices(model: nn.Module) -> None:
     devices = {parameter.device for parameter in model.parameters() if parameter.requires_grad}
     if not devices:
         raise ValueError("the model has no parameter that requires a gradient")
@@ -64,19 +83,6 @@ def check_loader(loader: DataLoader[Any]) -> None:
             "with batch_size=None the loader hands out ready-made batches, which cannot be "
             "divided. Let the data set give single samples, and set batch_size or batch_sampler."
         )
-    for sampler in _samplers(loader):
-        if isinstance(sampler, DistributedSampler):
-            raise ValueError(
-                "the loader has a DistributedSampler, so most samples would never be seen. Remove "
-                "it, use shuffle=True, and set batch_size to the batch of all ranks together."
-            )
-
-
-def _samplers(loader: DataLoader[Any]) -> Iterator[Any]:
-    sampler: Any = loader.batch_sampler
-    for _ in range(8):
-        yield sampler
-        sampler = getattr(sampler, "sampler", None)
 
 
 def _is_a(value: object, module: str, *names: str) -> bool:

@@ -40,7 +40,7 @@ def _checked(session: Session) -> "weakref.WeakSet[DataLoader[Any]]":
 
 
 def check_same_data(loader: DataLoader[Any], session: Session) -> None:
-    """Collective. A loader's samples are looked at once, however often it is split."""
+    """Collective. For a loader whose batches are those of all ranks together."""
     peers, checked = session.peers, session.part(_checked)
     sizes = peers.gather((length(loader.dataset), loader.batch_size))
     for rank, (samples, batch) in enumerate(sizes):
@@ -50,13 +50,48 @@ def check_same_data(loader: DataLoader[Any], session: Session) -> None:
                 f"has {samples} in batches of {batch}. Give every rank the whole data set and the "
                 "global batch size: Paceline divides each batch itself."
             )
-    # A stream is compared as it is read.
-    count = None if isinstance(loader.dataset, IterableDataset) else sizes[0][0]
-    if peers.size > 1 and count and not all(peers.gather(loader in checked)):
+    # A loader's samples are looked at once, however often it is split.
+    if all(peers.gather(loader in checked)):
+        return
+    check_same_samples(loader, session)
+    if _picks_own_samples(loader, peers):
+        raise ValueError(
+            "each rank's sampler picks other samples, and only rank 0's is followed, so most "
+            "would never be seen. Give every rank a sampler over all the samples, and set "
+            "batch_size to the batch of all ranks together."
+        )
+    checked.add(loader)
+
+
+def check_same_samples(loader: DataLoader[Any], session: Session) -> None:
+    """Collective. Any rank must be able to load any other's indices."""
+    if session.peers.size == 1 or isinstance(loader.dataset, IterableDataset):
+        return
+    counts = session.peers.gather(length(loader.dataset))
+    if odd := next((rank for rank, count in enumerate(counts) if count != counts[0]), None):
+        raise ValueError(
+            f"rank 0 has {counts[0]} samples, but rank {odd} has {counts[odd]}. Give every rank "
+            "the whole data set, so that samples can move between them."
+        )
+    if counts[0]:
         with randomness.kept(randomness.generators_of(loader)):
-            _check_samples(loader, count, peers)
-            _check_sampler(loader, count, peers)
-        checked.add(loader)
+            _check_samples(loader, counts[0], session.peers)
+
+
+def samplers_differ(loader: DataLoader[Any], peers: Peers) -> bool:
+    """Collective. Whether the ranks' samplers pick different samples."""
+    return len(set(peers.gather(hash(frozenset(_an_epochs_indices(loader)))))) > 1
+
+
+def _picks_own_samples(loader: DataLoader[Any], peers: Peers) -> bool:
+    """Collective. Whether they divide the samples between them, and do not just draw at random."""
+    count = None if isinstance(loader.dataset, IterableDataset) else length(loader.dataset)
+    if peers.size == 1 or not count:
+        return False
+    own = _an_epochs_indices(loader)
+    first = peers.from_first(set(itertools.islice(own, 1 << 16)))
+    likely = len(first) * len(own) / count >= _CHANCE_OVERLAP or len(own) * peers.size >= count
+    return all(peers.gather(bool(first and own) and likely and first.isdisjoint(own))[1:])
 
 
 def summarise(value: Any) -> Summary:
@@ -153,26 +188,12 @@ def _load_twice(loader: DataLoader[Any], indices: Sequence[int]) -> list[list[Su
     return [[[] for _ in indices]] * 2
 
 
-def _check_sampler(loader: DataLoader[Any], count: int, peers: Peers) -> None:
-    sampler = loader.batch_sampler
-    if type(sampler) is data.BatchSampler and type(sampler.sampler) in _TAKING_ALL:
-        own: set[int] = set()
-    else:
-        own = _an_epochs_indices(loader)
-    first = peers.from_first(set(itertools.islice(own, 1 << 16)))
-    likely = len(first) * len(own) / count >= _CHANCE_OVERLAP or len(own) * peers.size >= count
-    apart = peers.gather(bool(first and own) and likely and first.isdisjoint(own))
-    if all(apart[1:]):
-        raise ValueError(
-            "each rank's sampler picks other samples, and only rank 0's is followed, so most "
-            "would never be seen. Give every rank a sampler over all the samples, and set "
-            "batch_size to the batch of all ranks together."
-        )
-
-
 def _an_epochs_indices(loader: DataLoader[Any]) -> set[int]:
-    """From a copy, since a sampler may count its epochs or have a generator of its own."""
-    with contextlib.suppress(Exception):
+    """From a copy, since a sampler may count its epochs. Empty for torch's plain samplers."""
+    batches = loader.batch_sampler
+    if type(batches) is data.BatchSampler and type(batches.sampler) in _TAKING_ALL:
+        return set()
+    with contextlib.suppress(Exception), randomness.kept(randomness.generators_of(loader)):
         sampler: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
         randomness.seed_all(0)
         indices = itertools.chain.from_iterable(map(plain_indices, sampler))

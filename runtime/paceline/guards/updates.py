@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from paceline.gradients import checksums
 from paceline.gradients.replica import Replica, exchanged_in
 from paceline.guards.drift import DriftCheck
+from paceline.guards.holds import Holds
 from paceline.reporting.log import logger
 from paceline.seams import BatchInHand, StepParticipant
 from paceline.session import Session
@@ -42,27 +43,51 @@ class _Known:
 
 class UpdateGuard(StepParticipant):
     def __init__(
-        self, session: Session, replica: Replica, batch: BatchInHand, drift: DriftCheck
+        self,
+        session: Session,
+        replica: Replica,
+        batch: BatchInHand,
+        drift: DriftCheck,
+        holds: Holds | None,
     ) -> None:
+        """Only a converted script has `holds`."""
         self._session, self._replica, self._batch, self._drift = session, replica, batch, drift
-        self._peers = session.peers
+        self._peers, self._holds = session.peers, holds
         self._optimisers: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._step = 0
         own = weakref.ref(self)
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def hook(optimiser: Optimizer, *_: Any) -> None:
-            if (guard := own()) and guard._replica.active:
-                guard._before_update(optimiser)
+        def hook(optimiser: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+            guard = own()
+            return guard._before_step_of(optimiser, args, kwargs) if guard else None
 
         weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
 
     def after_step(self, step: int) -> None:
         self._step = step
 
+    def _before_step_of(
+        self, optimiser: Optimizer, args: Any, kwargs: Any
+    ) -> tuple[Any, Any] | None:
+        """A step that is given a closure gets its gradients from that."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._before_update(optimiser)
+            return None
+
+        def checked(*own: Any, **named: Any) -> Any:
+            loss = closure(*own, **named)
+            self._before_update(optimiser)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], checked, *args[2:]), kwargs
+        return args, kwargs | {"closure": checked}
+
     def _before_update(self, optimiser: Optimizer) -> None:
         replica, in_hand = self._replica, self._batch.in_hand
-        if not (in_hand or replica.holds_unexchanged):
+        if not (replica.active and (in_hand or replica.holds_unexchanged)):
             return
         known = self._known(optimiser)
         if known.own and (replica.holds_unexchanged or known.exchanges == replica.exchanges):
@@ -125,6 +150,11 @@ class UpdateGuard(StepParticipant):
             return
         # Gradients that are equal and not zero have been exchanged, as by the script's own DDP.
         alike = {n: strangers[n] for n, g in gradients.items() if g is not None and g.any()}
+        if alike and self._holds:
+            self._holds.ask(
+                f"parameter {next(iter(alike))} is averaged evenly by a DDP of the script's own",
+                "Prepare all the models that train on this loader together.",
+            )
         self._drift.follow(alike)
         self._decide(known, alike)
         known.dormant.update(strangers.values())

@@ -27,7 +27,7 @@ _LONGEST_LIST = 64
 
 def make_alike(model: nn.Module, peers: Peers) -> None:
     """Collective. Networks and parameters take rank 0's values, and other tensors are named."""
-    if len(set(peers.gather(randomness.fingerprint()))) == 1:
+    if len(set(peers.gather(randomness.fingerprints()))) == 1:
         return
     shared: dict[str, Any] = {}
     others: dict[str, Any] = {}

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
+from paceline import devices
+from paceline._compat import pin_memory
 from paceline._nested import leaves
 from paceline.sampling import randomness
 
@@ -81,6 +83,20 @@ class Counting:
             return copy.copy(self._collate)([sample])  # It may count its calls.
         except Exception:
             return None
+
+
+class Collator:
+    """Does in this process what a loader does to the samples that it has read."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._counting = Counting(loader.collate_fn)
+        self._pins = loader.pin_memory and bool(devices.gpu_count())
+
+    def __call__(self, own: list[Any], others: Iterable[Any]) -> Collated:
+        batch, dropped = self._counting(list(own))
+        if batch is None and dropped:
+            batch, dropped = self._counting.stand_in(own, others)
+        return Collated(pin_memory(batch) if self._pins else batch, dropped)
 
 
 def _rows(batch: Any) -> list[int]:

@@ -2,52 +2,59 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.balance.balancer import Balancer
-from paceline.balance.shares import Shares
+from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
 from paceline.devices import Device
-from paceline.peers import Peers
 from paceline.reporting.log import logger
-from paceline.sampling.indexed import IndexedSource
+from paceline.sampling.deal import Deal, Pieces, evenly
 from paceline.sampling.memory import Memory
-from paceline.sampling.source import Cut
-from paceline.sampling.stream import StreamSource
-from paceline.seams import DataSource, Part
+from paceline.seams import Part
 from paceline.session import Session
 
 Weight = Callable[[Any], float | torch.Tensor]
 
 
-class SampleDivider:
-    """Constructing it is collective. No rank takes fewer than `least` samples, if it takes any."""
+@dataclass(frozen=True)
+class Sharing:
+    """The rules by which batches are divided."""
 
-    def __init__(
-        self,
-        session: Session,
-        device: Device,
-        *,
-        weight: Weight | None,
-        may_drop: bool,
-        follow_speed: bool,
-        limit: int,
-        least: int,
-    ) -> None:
-        self._rank, self._progress = session.peers.rank, session.progress
-        self._weigh, self._follow_speed, self._least = weight, follow_speed, least
-        self.weighs_by_shares = weight is None and not may_drop
+    weight: Weight | None = None
+    follow_speed: bool = True
+    converted: bool = False
+    """Whether the script was written for even shares. It starts at them, and is held to them."""
+    least: int = 1
+    """No rank takes fewer samples, if it takes any."""
+    most: int = UNLIMITED
+    """The largest share of this rank."""
+    piece: int | None = None
+    """If set, a share is cut into pieces of at most so many samples. `UNLIMITED` is what fits."""
+    lockstep: bool = False
+    """Whether all ranks must have the same number of pieces."""
+
+
+class SampleDivider:
+    """Constructing it is collective."""
+
+    def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
+        self._rank, self._progress, self._rules = session.peers.rank, session.progress, rules
+        self._follow_speed = rules.follow_speed
+        self.weighs_by_shares = rules.weight is None and not may_drop
         self._held = False
         self._memory = Memory(device, sharers=session.world.local_size)
+        self._room = UNLIMITED
         # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
-        own = round(device.capacity() / 2**30), limit
+        own = round(device.capacity() / 2**30), rules.most
         gibibytes, self._limits = zip(*session.peers.gather(own), strict=True)
-        self._start_weights = gibibytes if follow_speed and all(gibibytes) else None
+        by_memory = rules.follow_speed and all(gibibytes) and not rules.converted
+        self._start_weights = gibibytes if by_memory else None
         self._balancer: Balancer | None = None
         self._started = self._told_of_memory = False
 
@@ -56,35 +63,27 @@ class SampleDivider:
         return self._balancer.shares if self._balancer else ()
 
     def hold_shares(self) -> None:
-        self._held, self._follow_speed = True, False
-        if self._balancer:
+        if self._held:
+            return
+        self._held, self._follow_speed, self._progress.balanced = True, False, False
+        if self._balancer and self._rules.converted:
+            self._start(self._balancer.batch, None)
+        elif self._balancer:
             self._balancer.follow_speed = False
 
-    def cut(self, size: int) -> Shares:
-        """The shares of a batch. The first size asked for counts as that of a full batch."""
+    def deal(self, size: int, stock: Shares | None = None) -> Deal:
+        """The first size asked for counts as that of a full batch."""
         # A batch sampler need not state its size, and its first batch may be an unusual one.
         if self._balancer is None or size >= 2 * self._balancer.batch:
-            known = self.shares if all(self.shares) else None
-            self._balancer = Balancer(
-                size,
-                limits=self._limits,
-                weights=known or self._start_weights,
-                least=self._least,
-                follow_speed=self._follow_speed,
-            )
-            self._progress.global_batch = size
-        if self._held and size < self._balancer.batch:
-            ends = [min(end, size) for end in accumulate(self.shares, initial=0)]
-            return tuple(end - start for start, end in pairwise(ends))
-        return self._balancer.cut(size)
+            self._start(size, self.shares if all(self.shares) else None)
+        shares = stock if stock and self._keeps(stock) else self._cut(size)
+        return Deal(shares, self._rank, self._rules.least, shares == stock, self._pieces(shares))
 
     def weight(self, part: Part) -> float:
-        weight = float(max(part.shares[self._rank] - part.dropped, 0))
-        if self._weigh and weight:
-            weight = float(self._weigh(part.batch))
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"weight(batch) must be finite and not negative, but is {weight}")
-        return weight
+        if isinstance(pieces := part.batch, Pieces):
+            pieces.weights = list(map(self._weigh, pieces.batches, pieces.samples))
+            return math.fsum(pieces.weights)
+        return self._weigh(part.batch, max(part.shares[self._rank] - part.dropped, 0))
 
     def before_step(self, *, new_pass: bool) -> None:
         if not self._started:
@@ -94,8 +93,9 @@ class SampleDivider:
             self._memory.before_pass()
         self._memory.before_step()
 
-    def after_step(self, shares: Shares) -> int:
-        return self._memory.after_step(max(shares[self._rank], 1))
+    def after_step(self, samples: int) -> int:
+        self._room = self._memory.after_step(max(samples, 1))
+        return UNLIMITED if self._rules.piece else self._room
 
     def observe(
         self, shares: Shares, seconds: Floats, room: Sequence[int]
@@ -114,8 +114,40 @@ class SampleDivider:
         speeds = estimate.samples / estimate.seconds if estimate else np.array(shares) / seconds
         return [share / balancer.batch for share in balancer.shares], speeds.tolist()
 
+    def _start(self, size: int, known: Shares | None) -> None:
+        self._balancer = Balancer(
+            size,
+            limits=self._limits,
+            weights=known or self._start_weights,
+            least=self._rules.least,
+            follow_speed=self._follow_speed,
+        )
+        self._progress.global_batch = size
 
-def open_source(loader: DataLoader[Any], peers: Peers, cut: Cut, *, least: int) -> DataSource:
-    """Collective."""
-    kind = StreamSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
-    return kind(loader, peers, cut, least=least)
+    def _keeps(self, stock: Shares) -> bool:
+        """DDP weighs ranks alike, so moving samples between unequal batches would reweigh them."""
+        even = len(set(self.shares)) == 1
+        return len(stock) == len(self.shares) and (even or len(set(stock)) > 1)
+
+    def _cut(self, size: int) -> Shares:
+        assert self._balancer is not None
+        if self._held and size < self._balancer.batch and not self._rules.converted:
+            ends = [min(end, size) for end in accumulate(self.shares, initial=0)]
+            return tuple(end - start for start, end in pairwise(ends))
+        return self._balancer.cut(size)
+
+    def _pieces(self, shares: Shares) -> Shares | None:
+        rules, share = self._rules, shares[self._rank]
+        if rules.piece is None:
+            return None
+        if rules.lockstep:
+            return evenly(share, -(-max(shares) // rules.piece))
+        # A size that the script has stated is known to fit.
+        piece = self._room if rules.piece == UNLIMITED else rules.piece
+        return evenly(share, -(-max(share, 1) // piece))
+
+    def _weigh(self, batch: Any, samples: int) -> float:
+        weight = float(self._rules.weight(batch) if self._rules.weight and samples else samples)
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"weight(batch) must be finite and not negative, but is {weight}")
+        return weight

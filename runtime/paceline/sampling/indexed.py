@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.balance.shares import Shares
 from paceline.peers import Peers
 from paceline.sampling import randomness
 from paceline.sampling.collation import Collated, Counting
-from paceline.sampling.order import Indices, Order, OrderState
-from paceline.sampling.source import Cut, own_samples, worker_options
+from paceline.sampling.deal import Deal, Dealer
+from paceline.sampling.order import Indices, Order, OrderState, stock_shares
+from paceline.sampling.source import worker_options
 from paceline.seams import Part
 
 
@@ -33,11 +33,10 @@ class _Feed:
 
 
 class IndexedSource:
-    def __init__(self, loader: DataLoader[Any], peers: Peers, cut: Cut, *, least: int) -> None:
-        self._rank, self._cut, self._least = peers.rank, cut, least
-        self._order = Order(loader, peers)
+    def __init__(self, loader: DataLoader[Any], peers: Peers, deal: Dealer, order: Order) -> None:
+        self._rank, self._deal, self._order = peers.rank, deal, order
         self._depth = max(peers.gather(loader.num_workers * (loader.prefetch_factor or 0)))
-        self._planned: deque[tuple[Indices, Shares]] = deque()
+        self._planned: deque[tuple[Indices, Deal]] = deque()
         self._feed = _Feed()
         self._collate = Counting(loader.collate_fn)
         self._seeds = torch.Generator()
@@ -51,7 +50,7 @@ class IndexedSource:
         )
         self._loaded: Iterator[Any] | None = None
 
-    def begin(self, saved: OrderState | None = None) -> None:
+    def begin(self, saved: OrderState | int | None = None) -> None:
         self.end()
         self._order.begin(saved)
         # Workers of different ranks must not draw the same augmentations.
@@ -59,17 +58,18 @@ class IndexedSource:
 
     def has_next(self) -> bool:
         while len(self._planned) <= self._depth and (indices := self._order.next()):
-            shares = self._cut(len(indices))
-            self._planned.append((indices, shares))
-            self._feed.queue.append(own_samples(indices, shares, self._rank, self._least))
+            deal = self._deal(len(indices), stock_shares(indices))
+            self._planned.append((indices, deal))
+            self._feed.queue += self._own_pieces(indices, deal)
         return bool(self._planned)
 
     def take(self) -> Part:
         return self._load(self._batches(), *self._planned.popleft())
 
     def take_later(self, loading: Executor) -> Part:
-        indices, shares = self._planned.popleft()
-        return Part(loading.submit(self._load, self._batches(), indices, shares), shares, indices)
+        indices, deal = self._planned.popleft()
+        batch = loading.submit(self._load, self._batches(), indices, deal)
+        return Part(batch, deal.shares, indices)
 
     def end(self) -> None:
         self._loaded = None
@@ -80,13 +80,18 @@ class IndexedSource:
         planned = [indices for indices, _ in self._planned]
         return self._order.state([part.origin for part in held] + planned)
 
-    def _load(self, batches: Iterator[Collated], indices: Indices, shares: Shares) -> Part:
-        collated, own = next(batches), own_samples(indices, shares, self._rank, self._least)
-        if collated.batch is None and collated.dropped:
-            dataset = self._loader.dataset
-            others = (dataset[index] for index in indices)
-            collated = self._collate.stand_in([dataset[index] for index in own], others)
-        return Part(collated.batch, shares, dropped=collated.dropped)
+    def _own_pieces(self, indices: Indices, deal: Deal) -> list[Indices]:
+        return deal.in_pieces(deal.samples_of(self._rank, indices))
+
+    def _load(self, batches: Iterator[Collated], indices: Indices, deal: Deal) -> Part:
+        pieces, dataset = [], self._loader.dataset
+        for own in self._own_pieces(indices, deal):
+            collated = next(batches)
+            if collated.batch is None and collated.dropped:
+                others = (dataset[index] for index in indices)
+                collated = self._collate.stand_in([dataset[index] for index in own], others)
+            pieces.append(collated)
+        return deal.part(pieces, indices)
 
     def _batches(self) -> Iterator[Any]:
         if self._loaded is None:

@@ -1,19 +1,21 @@
 """An epoch's batches of indices. Rank 0 runs the script's own sampler, and tells the others.
 
 Samplers that ran on every rank would disagree as soon as dropout had drawn different amounts of
-random numbers on each.
+random numbers on each. In a converted script they must, since each picks its own rank's samples. A
+step's batch is then all of theirs, joined in the ranks' order.
 """
 
 import itertools
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from paceline.balance.shares import Shares
 from paceline.peers import Peers
 from paceline.reporting.log import logger
 from paceline.sampling import randomness
@@ -28,6 +30,23 @@ ENDLESS_WINDOW = 1 << 14
 """The same for a sampler that has no length."""
 
 
+_GATHERED = 4096
+"""The batches of all ranks together that travel in one message."""
+
+
+class Joined(list[Any]):
+    """Every rank's own batch of indices, one after another."""
+
+    def __init__(self, batches: Iterable[Indices]) -> None:
+        batches = list(batches)
+        super().__init__(itertools.chain.from_iterable(batches))
+        self.shares = tuple(map(len, batches))
+
+
+def stock_shares(indices: Indices) -> Shares | None:
+    return indices.shares if isinstance(indices, Joined) else None
+
+
 class OrderState(TypedDict):
     """The rest of an epoch, as a checkpoint stores it."""
 
@@ -38,35 +57,46 @@ class OrderState(TypedDict):
     start: dict[str, Any]
     drawn: int
     last_drawn: int
+    stock: NotRequired[torch.Tensor]
+    """In a converted script, each rank's own number of samples in each batch of `ahead`."""
 
 
 class Order:
-    def __init__(self, loader: DataLoader[Any], peers: Peers) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], peers: Peers, *, per_rank: bool = False, accumulated: int = 1
+    ) -> None:
+        """Collective. A batch is `accumulated` of the sampler's in a row."""
         self._loader, self._peers = loader, peers
+        self._per_rank, self._accumulated = per_rank, accumulated
+        self._draws = per_rank or peers.rank == 0
+        self._seeded_alike = _seeded_alike(peers) if per_rank else []
         self._generators = randomness.generators_of(loader)
         self._ahead: deque[Indices] = deque()
         self._exhausted = True
         self._begun = False
         self.seed = 0
         """The seed that the script's loader would have given its workers."""
-        # Only rank 0 keeps the rest.
-        self._batches: Iterator[Any] = iter(())
+        # Only a rank that draws keeps the rest.
+        self._batches: Iterator[Indices] = iter(())
         self._start: dict[str, Any] = {}
         self._drawn = 0
         self._last_drawn = 0
 
-    def begin(self, saved: OrderState | None) -> None:
+    def begin(self, saved: OrderState | int | None) -> None:
         self._ahead.clear()
         self._exhausted = False
-        if saved is not None:
+        if isinstance(saved, dict):
             self._take_up(saved)
-        elif self._peers.rank == 0:
+        elif self._draws:
+            self._draw_alike()
             again = self._begun and self._loader.persistent_workers
             self._start = {"random": randomness.capture(self._generators), "again": again}
             self._open()
         self._begun = True
-        if saved is None:
+        if not isinstance(saved, dict):
             self._refill()
+            for _ in range(saved or 0):
+                self.next()
 
     def next(self) -> Indices | None:
         if not self._ahead and not self._exhausted:
@@ -75,14 +105,18 @@ class Order:
 
     def state(self, held: Iterable[Indices]) -> OrderState:
         """`held` are batches that were taken from here but not yet trained on."""
-        return {
-            "ahead": _pack([*held, *self._ahead]),
+        batches = [*held, *self._ahead]
+        state: OrderState = {
+            "ahead": _pack(batches),
             "exhausted": self._exhausted,
             "seed": self.seed,
             "start": self._start,
             "drawn": self._drawn,
             "last_drawn": self._last_drawn,
         }
+        if batches and all(stock := list(map(stock_shares, batches))):
+            state["stock"] = torch.tensor(stock)
+        return state
 
     def _open(self) -> None:
         """Draw random numbers exactly as a DataLoader does, so that the order is the same."""
@@ -94,18 +128,31 @@ class Order:
             self.seed = draw_seed(loader.generator)
             if loader.num_workers:
                 self._batches = iter(loader.batch_sampler)
+        self._batches = _in_runs(self._batches, self._accumulated)
+        if self._per_rank:
+            self._batches = _gathered(self._batches, self._peers)
+
+    def _draw_alike(self) -> None:
+        """Under even shares, generators that were seeded alike would have stayed alike."""
+        if self._seeded_alike:
+            own = randomness.capture(())
+            first = self._peers.from_first({name: own[name] for name in self._seeded_alike})
+            randomness.restore(own | first, ())
 
     def _refill(self) -> None:
-        message = self._draw() if self._peers.rank == 0 else ([], True, 0)
-        batches, self._exhausted, self.seed = self._peers.from_first(message)
+        self._draw_alike()
+        message = self._draw() if self._draws else ([], True, 0)
+        batches, self._exhausted, self.seed = (
+            message if self._per_rank else self._peers.from_first(message)
+        )
         self._ahead.extend(batches)
 
     def _draw(self) -> tuple[list[Indices], bool, int]:
         room = ENDLESS_WINDOW if length(self._loader) is None else WINDOW
         batches = []
-        for batch in self._batches:
+        for indices in self._batches:
             self._drawn += 1
-            if indices := plain_indices(batch):
+            if indices:
                 batches.append(indices)
             room -= max(len(indices), 1)
             if room <= 0:
@@ -114,9 +161,12 @@ class Order:
         return batches, True, self.seed
 
     def _take_up(self, saved: OrderState) -> None:
-        self._ahead.extend(_unpack(saved["ahead"]))
+        batches = _unpack(saved["ahead"])
+        if "stock" in saved:
+            batches = list(map(_rejoined, batches, saved["stock"].tolist()))
+        self._ahead.extend(batches)
         self._exhausted, self._start = saved["exhausted"], saved["start"]
-        if self._peers.rank == 0 and not self._exhausted:
+        if self._draws and not self._exhausted:
             self._replay(saved["drawn"], saved["last_drawn"])
         self.seed = saved["seed"]
 
@@ -126,12 +176,34 @@ class Order:
         self._open()
         last: Any = next(itertools.islice(self._batches, drawn - 1, None), [])
         self._drawn, self._last_drawn = drawn, last_drawn
-        if _fingerprint(plain_indices(last)) != last_drawn:
+        if _fingerprint(last) != last_drawn and self._peers.rank == 0:
             logger.warning(
                 "the sampler gave another order than before the resume, so this epoch may repeat "
                 "or skip samples. Let it draw from torch's, NumPy's or Python's global generator, "
                 "or seed it from the epoch number."
             )
+
+
+def _seeded_alike(peers: Peers) -> list[str]:
+    ranks = zip(*peers.gather(randomness.fingerprints()), strict=True)
+    return [name for name, of in zip(randomness.GLOBAL, ranks, strict=True) if len(set(of)) == 1]
+
+
+def _in_runs(batches: Iterator[Any], count: int) -> Iterator[Indices]:
+    plain = map(plain_indices, batches)
+    while run := list(itertools.islice(plain, count)):
+        yield list(itertools.chain.from_iterable(run))
+
+
+def _gathered(own: Iterator[Indices], peers: Peers) -> Iterator[Joined]:
+    """Collective, as it is read."""
+    while any(ranks := peers.gather(list(itertools.islice(own, -(-_GATHERED // peers.size))))):
+        yield from map(Joined, itertools.zip_longest(*ranks, fillvalue=[]))
+
+
+def _rejoined(indices: Indices, shares: list[int]) -> Joined:
+    flat = iter(indices)
+    return Joined(list(itertools.islice(flat, share)) for share in shares)
 
 
 def plain_indices(batch: Any) -> Indices:

@@ -12,15 +12,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from paceline import devices
+from paceline.sampling.source import samplers_of
 
 State = dict[str, Any]
+
+GLOBAL = "python", "numpy", "torch"
+"""The host's global generators, by their names in a `State`."""
 
 
 def generators_of(loader: DataLoader[Any]) -> list[torch.Generator]:
     """The torch generators that decide the loader's order, beside the global one."""
-    batch_sampler = loader.batch_sampler
-    owners = (loader, batch_sampler, getattr(batch_sampler, "sampler", None))
-    found = [getattr(owner, "generator", None) for owner in owners]
+    found = [getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader))]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
@@ -61,10 +63,11 @@ def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def fingerprint() -> int:
-    """Equal in processes whose global generators would draw the same."""
+def fingerprints() -> tuple[int, ...]:
+    """For each of `GLOBAL`, a number that is equal in processes where it would draw the same."""
     state = capture(())
-    return zlib.crc32(repr((state["python"], state["numpy"], state["torch"].tolist())).encode())
+    state["torch"] = state["torch"].tolist()
+    return tuple(zlib.crc32(repr(state[name]).encode()) for name in GLOBAL)
 
 
 def derive_seed(*parts: int) -> int:

@@ -1,23 +1,12 @@
-"""What the two kinds of data set have in common."""
+"""What the kinds of data set have in common."""
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-
-from paceline.balance.shares import Shares
-
-Cut = Callable[[int], Shares]
-"""Gives the shares of a batch of so many samples."""
-
-
-def own_samples(batch: list[Any], shares: Shares, rank: int, least: int) -> list[Any]:
-    """A rank with no share borrows from the start: it must still run, at weight zero."""
-    start = sum(shares[:rank])
-    return batch[start : start + shares[rank]] or batch[:least]
 
 
 def length(sized: Any) -> int | None:
@@ -30,6 +19,22 @@ def length(sized: Any) -> int | None:
 def draw_seed(generator: torch.Generator | None) -> int:
     """Draw the number that a DataLoader draws for its workers at the start of a pass."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def batches_of(loader: DataLoader[Any], stream: Any, **options: Any) -> Iterator[list[Any]]:
+    """A stream's samples as `loader` would read them, but not yet collated."""
+    options = {"batch_size": loader.batch_size, "drop_last": loader.drop_last, **options}
+    options |= worker_options(loader)
+    return iter(DataLoader(stream, collate_fn=list, generator=loader.generator, **options))
+
+
+def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Its batch sampler, and each sampler that the one before wraps."""
+    sampler: Any = loader.batch_sampler
+    for _ in range(8):
+        yield sampler
+        inner = getattr(sampler, "batch_sampler", None)
+        sampler = getattr(sampler, "sampler", None) if inner is None else inner
 
 
 def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:

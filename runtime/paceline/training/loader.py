@@ -1,14 +1,18 @@
 """The loaders that scripts hold. Attributes that they lack are those of the script's own loader."""
 
-from collections.abc import Iterator
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from paceline import sharded
+from paceline._arguments import check_whole
 from paceline.balance.shares import UNLIMITED, Shares, proportional
-from paceline.sampling.divider import open_source
+from paceline.sampling.deal import Deal, Pieces
+from paceline.sampling.reading import Reading, open_source
 from paceline.session import Session
 from paceline.training.loop import Loop
 
@@ -29,10 +33,12 @@ class _Wrapper:
 class SplitLoader(_Wrapper):
     """Gives each rank a part of every batch, with no sample repeated and no empty part."""
 
-    def __init__(self, session: Session, loader: DataLoader[Any], training: Loop | None) -> None:
+    def __init__(
+        self, session: Session, loader: DataLoader[Any], reading: Reading, training: Loop | None
+    ) -> None:
         super().__init__(loader)
         self._session, self._training, self._peers = session, training, session.peers
-        self._source = open_source(loader, self._peers, self._cut, least=1)
+        self._source = open_source(loader, self._peers, self._deal, reading)
 
     def __iter__(self) -> Iterator[Any]:
         if self._training:
@@ -46,18 +52,19 @@ class SplitLoader(_Wrapper):
                 sharded.attend(self._session)
         self._source.end()
 
-    def _cut(self, size: int) -> Shares:
-        shares = self._training.shares if self._training else ()
-        ranks = self._peers.size
-        return proportional(size, shares or [1] * ranks, [UNLIMITED] * ranks)
+    def _deal(self, size: int, stock: Shares | None = None) -> Deal:
+        shares, ranks = self._training.shares if self._training else (), self._peers.size
+        cut = stock or proportional(size, shares or [1] * ranks, [UNLIMITED] * ranks)
+        return Deal(cut, self._peers.rank, is_stock=cut == stock)
 
 
 class Loader(_Wrapper):
     """Gives each rank its share of every batch."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, reading: Reading, pieced: Sequence[Any] | None = None) -> None:
+        """If shares come in pieces, `pieced` are the models that train on them."""
         super().__init__(loop.loader)
-        self._loop = loop
+        self._loop, self._reading, self._pieced = loop, reading, pieced
         self._evaluation: SplitLoader | None = None
 
     @property
@@ -74,12 +81,37 @@ class Loader(_Wrapper):
         """Like `range(count)`, but it starts where a checkpoint left off, and reports progress."""
         return self._loop.epochs(count)
 
+    def steps(self, count: int) -> Iterator[Any]:
+        """Batches, over as many epochs as it takes, until `step` is `count`. It resumes too."""
+        check_whole("count", count, 0)
+        return self._presented(self._loop.steps(count))
+
+    def save(self) -> None:
+        """Have a checkpoint saved once this step is over. Call it on every rank."""
+        self._loop.ask_to_save()
+
     def __iter__(self) -> Iterator[Any]:
         if torch.is_grad_enabled():
-            return self._loop.batches()
+            return self._presented(self._loop.batches())
         if self._evaluation is None:
-            self._evaluation = SplitLoader(self._loop.session, self._original, self._loop)
-        return iter(self._evaluation)
+            session = self._loop.session
+            self._evaluation = SplitLoader(session, self._original, self._reading, self._loop)
+        batches = iter(self._evaluation)
+        return ([(batch, 1.0)] for batch in batches) if self._pieced else batches
+
+    def _presented(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return map(self._pieces, batches) if self._pieced else batches
+
+    def _pieces(self, share: Pieces) -> Iterator[tuple[Any, float]]:
+        """Each with its part of this rank's weight. Only the last one's gradients are exchanged."""
+        total, pairs = math.fsum(share.weights), zip(share.batches, share.weights, strict=True)
+        pieces = [(batch, weight / total) for batch, weight in pairs if weight]
+        *earlier, last = pieces or [(share.batches[0], 1.0)]
+        with contextlib.ExitStack() as quiet:
+            for model in self._pieced or ():
+                quiet.enter_context(model.no_sync())
+            yield from earlier
+        yield last
 
 
 def loop_of(loader: Loader) -> Loop:

@@ -20,9 +20,11 @@ class _Updates:
         self.count += 1
 
 
+def updates_in(session: Session) -> int:
+    return session.part(_Updates).count
+
+
 def trace_of_training(model: nn.Module, session: Session) -> object:
     """A value that any backward pass or update changes."""
     tensors = [t for p in model.parameters() for t in (p, p.grad) if t is not None]
-    return session.part(_Updates).count, [
-        (id(tensor), _compat.version(tensor)) for tensor in tensors
-    ]
+    return updates_in(session), [(id(tensor), _compat.version(tensor)) for tensor in tensors]

@@ -7,7 +7,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -16,12 +16,24 @@ from torch.utils.data import DataLoader, IterableDataset
 from paceline.balance.shares import Shares
 from paceline.reporting.log import logger
 from paceline.sampling import randomness
-from paceline.sampling.source import length
-from paceline.seams import DataPlace, GradientStrategy, Request, Source, StepParticipant
+from paceline.sampling.source import length, samplers_of
+from paceline.seams import (
+    DataPlace,
+    DataSource,
+    GradientStrategy,
+    Part,
+    Request,
+    Scattered,
+    Source,
+    StepParticipant,
+)
 from paceline.training.looks import trace_of_training
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn
 from paceline_core.contract import env
+
+# Long enough for one rank to evaluate or write something first.
+_SECONDS_TO_ASK = 120.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,10 @@ class Loop:
         self.peers = self.session.peers
         self.participants: list[StepParticipant] = []
         self.checkpointed = False
+        self.converted = False
+        """Whether the script was written for several ranks, and so sees to their seeds."""
+        self.failed = False
+        """Whether the last pass ended with an error of its own, or stopped the process."""
         self.step = 0
         self.epoch = 0
         self.position = 0
@@ -61,7 +77,12 @@ class Loop:
         self._request = Request.NONE
         self._passes = 0
         self._open: _OpenPass | None = None
-        self._epoch_trained = False
+        self._epoch_trained = self._pass_ended = False
+        self._part: Part | None = None
+
+    @property
+    def in_step(self) -> bool:
+        return self._turn.in_hand
 
     @property
     def shares(self) -> Shares:
@@ -82,9 +103,14 @@ class Loop:
             participant.end_run()
 
     def leave_run(self) -> None:
+        self._leave_pass()
         self.in_run, self._last_epoch = False, None
         for participant in self.participants:
             participant.leave_run()
+
+    def change_loader(self, loader: DataLoader[Any], source: Source) -> None:
+        self._leave_pass()
+        self.loader, self._source = loader, source
 
     def next_epoch(self) -> None:
         self._leave_pass()
@@ -102,8 +128,30 @@ class Loop:
         finally:
             self.leave_run()
 
-    def batches(self) -> Iterator[Any]:
-        self._begin_pass()
+    def steps(self, count: int) -> Iterator[Any]:
+        self.session.progress.total_steps, self._epoch_trained = count, False
+        try:
+            self.begin_run()
+            while self.step < count:
+                resumed, before = self._saved is not None, self.step
+                for owner in (self.loader.dataset, *samplers_of(self.loader)):
+                    if hasattr(owner, "set_epoch"):
+                        owner.set_epoch(self.epoch)
+                for batch in self.batches():
+                    yield batch
+                    if self.step >= count:
+                        self.end_pass()
+                        self.end_run()
+                        return
+                if self.step == before and not resumed:
+                    raise ValueError(f"the loader gave no batch in epoch {self.epoch}")
+                self.next_epoch()
+        finally:
+            self.leave_run()
+
+    def batches(self, skip: int = 0) -> Iterator[Any]:
+        """One pass. Only a converted script's can `skip` its first batches."""
+        self._begin_pass(skip)
         this_pass, new_pass = self._passes, True
         try:
             while self._source.has_next():
@@ -113,30 +161,84 @@ class Loop:
                         "a prepared loader runs one training pass at a time. To evaluate on it in "
                         "mid-epoch, loop over it under torch.no_grad()."
                     )
-                self._end_step()
+                self.end_step()
                 new_pass = False
-            self._end_pass()
+            self.end_pass()
+        except (Exception, SystemExit, KeyboardInterrupt):
+            self.failed = True
+            raise
         finally:
             # Also runs when a loop is left early, at a moment that the ranks need not share.
             if this_pass == self._passes:
                 self._leave_pass()
+
+    def is_at_last_batch(self) -> bool:
+        """Collective."""
+        return not self._source.has_next()
+
+    def end_step(self) -> None:
+        """Collective. It happens by itself when the next batch is asked for."""
+        if not self._turn.in_hand:
+            return
+        self.session.clock = None
+        self._turn.end()
+        self._pace.finish_step()
+        self.session.progress.reach(self.step)
+        self._request |= self._pace.receive()
+        for participant in self.participants:
+            participant.after_step(self.step)
+
+    def end_pass(self) -> None:
+        """Collective. Count the last step in the metrics, and leave one model to evaluate."""
+        if self._open is None or self._pass_ended:
+            return
+        self.end_step()
+        self._pass_ended = True
+        self._turn.end_pass()
+        self._pace.send(self.step, None, self._own_request())
+        self._request |= self._pace.receive()
+        for participant in self.participants:
+            participant.end_pass()
+        self.share_buffers()
+
+    def ask_to_save(self) -> None:
+        """Collective."""
+        if self.peers.size > 1 and not self.peers.all_come(f"save {self.step}", _SECONDS_TO_ASK):
+            raise RuntimeError("only some ranks called loader.save(). Call it on every rank.")
+        if not self.checkpointed and self.peers.rank == 0:
+            logger.warning("loader.save() does nothing without paceline.checkpoint and a folder")
+        self._request |= Request.SAVE
 
     def share_buffers(self) -> None:
         """Collective. The rank with the largest share has seen the most."""
         if self.peers.size > 1 and self.shares:
             self._gradients.share_buffers(self.shares.index(max(self.shares)))
 
-    def capture(self) -> DataPlace:
-        """Collective. Only rank 0's answer is complete."""
-        generators = randomness.generators_of(self.loader)
-        return DataPlace(
-            step=self.step,
-            epoch=self.epoch,
-            position=self.position,
-            samples=length(self.loader.dataset),
-            random=self.peers.gather(randomness.capture(generators)),
-            source=self._source.state() if self._open and self.peers.rank == 0 else None,
-        )
+    def place(self) -> DataPlace:
+        """This rank's part of where a later run would go on."""
+        return self._place(self._source.state() if self._open else None)
+
+    def place_before_step(self) -> DataPlace | None:
+        """The same, with the batch in hand given back. None if that is not possible."""
+        if self._turn.has_backward_pass or not (
+            self._part and isinstance(self._source, DataSource)
+        ):
+            return None
+        before = self._place(self._source.state([self._part]))
+        return before | {"step": self.step - 1, "position": self.position - 1}
+
+    def join(self, own: DataPlace) -> DataPlace:
+        """Collective. Rank 0's answer is complete."""
+        source = own["source"]
+        ranks = self.peers.gather((own["random"][0], isinstance(source, Scattered) and source))
+        if isinstance(source, Scattered):
+            source = {name: {} for name in source}
+            for _, theirs in ranks:
+                for name, entries in (theirs or {}).items():
+                    source[name] |= entries
+        joined = own.copy()
+        joined["random"], joined["source"] = [state for state, _ in ranks], source
+        return joined
 
     def restore(self, saved: DataPlace) -> None:
         samples = length(self.loader.dataset)
@@ -149,15 +251,26 @@ class Loop:
         self._restore_random(saved["random"])
         self._saved = saved if saved["source"] else None
 
-    def _begin_pass(self) -> None:
+    def _place(self, source: Any) -> DataPlace:
+        return DataPlace(
+            step=self.step,
+            epoch=self.epoch,
+            position=self.position,
+            samples=length(self.loader.dataset),
+            random=[randomness.capture(randomness.generators_of(self.loader))],
+            source=source,
+        )
+
+    def _begin_pass(self, skip: int) -> None:
         self._leave_pass()
         self._passes += 1
+        self.failed = self._pass_ended = False
         self._turn.begin_pass()
         self._request |= self._pace.receive()
         # Outside `epochs`, as in `next(iter(loader))`, a pass must not use up the saved epoch.
         saved = self._saved if self.in_run else None
-        self._source.begin(saved["source"] if saved else None)
-        self.position = saved["position"] if saved else 0
+        self._source.begin(saved["source"] if saved else skip or None)
+        self.position = saved["position"] if saved else skip
         if saved:
             self._saved, self.step = None, saved["step"]
             self._restore_random(saved["random"])
@@ -172,7 +285,7 @@ class Loop:
 
     def _before_first_step(self, *, resumed: bool) -> None:
         streamed = isinstance(self.loader.dataset, IterableDataset)
-        if self.peers.rank and not resumed and not streamed:
+        if self.peers.rank and not (resumed or streamed or self.converted):
             randomness.diverge(self.peers.rank, self.step)
         if os.environ.get(env.CHECKPOINT_DIR) and not self.checkpointed and self.peers.rank == 0:
             logger.warning(
@@ -192,38 +305,23 @@ class Loop:
         self._pace.send(self.step + 1, part, self._own_request())
         self.step += 1
         self.position += 1
-        self._turn.begin(part.shares)
+        self._part = replace(part, batch=None)
+        self._turn.begin(part)
         self.session.clock = self._pace.clock
         return part.batch
-
-    def _end_step(self) -> None:
-        self.session.clock = None
-        self._turn.end()
-        self._pace.finish_step()
-        self.session.progress.reach(self.step)
-        self._request |= self._pace.receive()
-        for participant in self.participants:
-            participant.after_step(self.step)
-
-    def _end_pass(self) -> None:
-        """Count the last step in the metrics, and leave one model for the script to evaluate."""
-        self._turn.end_pass()
-        self._pace.send(self.step, None, self._own_request())
-        self._request |= self._pace.receive()
-        for participant in self.participants:
-            participant.end_pass()
-        self.share_buffers()
 
     def _leave_pass(self) -> None:
         if (opened := self._open) is None:
             return
-        self._open = self.session.clock = None
+        self.session.clock = None
         if self._turn.in_hand and self._trace() == opened.trace:
             self.step, self.position = opened.step, opened.position
             self._saved = opened.saved or self._saved
         else:
             self._epoch_trained = True
-        self._turn.in_hand = False
+            for participant in self.participants:
+                participant.leave_pass()
+        self._open, self._turn.in_hand = None, False
         self.session.progress.reach(self.step)
         self._source.end()
 

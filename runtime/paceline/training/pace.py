@@ -44,6 +44,7 @@ class Pace:
         self._timing: Timing | None = None
         """The step whose times are in the rows under way."""
         self._shares: Shares = ()
+        self._at_once = 0
         self._weights: Gathering | None = None
         self._weight: float | None = None
         self._last_weight = 1.0
@@ -74,8 +75,9 @@ class Pace:
             row[_Column.PAUSED] = timing.paused + self._blocked
         self._reported_blocked = self._blocked
         self._rows = self.peers.start_gather(row)
-        if shares:
+        if part:
             self._shares, self._weight, self._last_weight = shares, None, weight
+            self._at_once = part.at_once
             self._weights = self._rows
 
     def weight(self) -> float:
@@ -97,7 +99,7 @@ class Pace:
 
     def finish_step(self) -> None:
         self.clock.stop(self._shares)
-        self._room = self.divider.after_step(self._shares)
+        self._room = self.divider.after_step(self._at_once)
 
     def receive(self) -> Request:
         """Read the rows that are under way, and return what any rank asked for."""

@@ -1,108 +1,85 @@
-"""`prepare` and `split`: putting the parts together."""
+"""`prepare` and `split`: checking what a script gives, and choosing how to read it."""
 
-import os
-import socket
-import weakref
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from paceline import devices, sharded
 from paceline import session as sessions
+from paceline import sharded
 from paceline._arguments import check_whole
-from paceline._compat import BatchNorm
 from paceline.balance.shares import UNLIMITED
-from paceline.clock import Clock
 from paceline.collectives.pipeline import check_wire_dtype
-from paceline.gradients.alone import Alone
-from paceline.gradients.replication import start_alike
+from paceline.gradients import ddp
 from paceline.guards import checks
-from paceline.guards.data import check_same_data
-from paceline.guards.drift import DriftCheck
-from paceline.guards.variables import make_alike
+from paceline.guards.data import check_same_data, check_same_samples, samplers_differ
 from paceline.reporting.log import logger
-from paceline.reporting.progress import gradient_bytes
-from paceline.sampling.collation import may_drop
-from paceline.sampling.divider import SampleDivider, Weight, open_source
-from paceline.sampling.source import length
-from paceline.seams import GradientStrategy, StepParticipant
+from paceline.sampling.divider import Sharing, Weight
+from paceline.sampling.reading import Reading
+from paceline.sampling.source import samplers_of
 from paceline.session import Session
+from paceline.training.assembly import Assembly, Latest
+from paceline.training.converted import ConvertedTurn
 from paceline.training.loader import Loader, SplitLoader
-from paceline.training.loop import Loop
-from paceline.training.pace import Pace
-from paceline.training.turn import Turn
-from paceline.training.waiting import OwnCollectives
-from paceline_core.contract import env
 
-Model = TypeVar("Model", bound=nn.Module)
-
-
-class _Latest:
-    """The loop whose shares `split` follows."""
-
-    def __init__(self, session: Session) -> None:
-        self.loop: weakref.ref[Loop] | None = None
+Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
 
 
 def prepare(
-    model: Model,
+    model: Models,
     loader: DataLoader[Any],
     *,
     weight: Weight | None = None,
     balance: bool = True,
     max_samples: int | None = None,
+    pieces: bool = False,
     find_unused_parameters: bool = True,
     wire_dtype: torch.dtype | None = None,
-) -> tuple[Model, Loader]:
+) -> tuple[Models, Loader]:
     """Spread training over all ranks, each with a share of every batch that fits its speed.
 
     The loader's batch is the global batch, and the loss must be a mean. Each backward pass then
-    leaves on every rank the gradient that one process would have got. The model is changed in
-    place, and must already be on its device.
+    leaves on every rank the gradient that one process would have got. With a `DistributedSampler`
+    the batch is each rank's, and the gradient is the one that DDP would have got.
 
     Args:
+        model: Or a list of models. Each is changed in place, must already be on its device, and may
+            be wrapped in DistributedDataParallel.
         weight: For a loss that is a mean over something other than samples, such as tokens. It
             gets this rank's part of a batch, and returns what the loss divides by.
         balance: False keeps the shares even.
-        max_samples: The most that this rank takes from one batch. Ranks may differ.
+        max_samples: The most that this rank computes at once. Ranks may differ.
+        pieces: Give each share as pieces that fit, so that memory does not cap it. The loop is
+            `for share in loader: for batch, fraction in share: (loss * fraction).backward()`.
         find_unused_parameters: False saves a little time if every step uses every parameter.
         wire_dtype: A narrower type in which gradients travel. The result is then not exact.
     """
-    checks.check_model(model)
-    check_loader(loader)
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    checks.check_models(models)
+    _check_undivided(loader)
+    checks.check_loader(loader)
     check_wire_dtype(wire_dtype)
     if max_samples is not None:
         check_whole("max_samples", max_samples, 1)
+    if pieces and any(map(sharded.within, models)):
+        raise ValueError("embedding tables fetch the rows of a whole share, so leave pieces out")
     session = sessions.current()
-    peers, device = session.peers, device_of(model, session)
-    check_same_data(loader, session)
-    norms = [m for m in model.modules() if isinstance(m, BatchNorm) and peers.size > 1]
-    balance = balance and not any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
-    least = 2 if norms else 1  # BatchNorm refuses a batch of one.
-    start_reporting(session, model, device, balance)
-    limit, clock = max_samples or UNLIMITED, Clock(device)
-    divider = SampleDivider(
-        session,
-        device,
-        weight=weight,
-        may_drop=may_drop(loader.collate_fn),
+    reading = _reading(loader, session, wrapped=any(map(ddp.within, models)))
+    limit = max_samples or UNLIMITED
+    rules = Sharing(
+        weight,
         follow_speed=balance,
-        limit=limit,
-        least=least,
+        converted=reading.per_rank,
+        most=UNLIMITED if pieces else limit,
+        piece=limit if pieces else None,
     )
-    if batch := full_batch(loader):
-        divider.cut(batch)
-    turn = Turn(Pace(session, clock, divider))
-    source = open_source(loader, peers, divider.cut, least=least)
-    gradients, guards = _strategy(session, model, turn, find_unused_parameters, wire_dtype)
-    loop = Loop(model, loader, turn, sharded.supplied(model, source, turn, clock), gradients)
-    loop.participants += guards
-    if peers.rank == 0:
-        _announce(peers.size, batch, balance, norms)
-    session.part(_Latest).loop = weakref.ref(loop)
-    return model, Loader(loop)
+    exchange = ddp.Exchange(find_unused_parameters, wire_dtype)
+    parts = Assembly(session, models, loader, reading, rules, exchange)
+    if isinstance(parts.turn, ConvertedTurn) and not pieces:
+        parts.turn.watch_loss()
+    return model, Loader(parts.loop, reading, models if pieces else None)
 
 
 def split(loader: DataLoader[Any]) -> SplitLoader:
@@ -114,94 +91,45 @@ def split(loader: DataLoader[Any]) -> SplitLoader:
     check_loader(loader)
     session = sessions.current()
     check_same_data(loader, session)
-    latest = session.part(_Latest).loop
+    latest = session.part(Latest).loop
     training = latest() if latest else None
     # A run that the script has dropped may have been collected on some ranks only.
     everywhere = all(session.peers.gather(bool(training)))
-    return SplitLoader(session, loader, training if everywhere else None)
+    return SplitLoader(session, loader, Reading(), training if everywhere else None)
 
 
 def check_loader(loader: DataLoader[Any]) -> None:
+    """For one whose batches must be those of all ranks together."""
+    _check_undivided(loader)
+    checks.check_loader(loader)
+    if _has_distributed_sampler(loader):
+        raise ValueError(
+            "the loader has a DistributedSampler, so most samples would never be seen. Remove "
+            "it, use shuffle=True, and set batch_size to the batch of all ranks together."
+        )
+
+
+def _check_undivided(loader: DataLoader[Any]) -> None:
     if isinstance(loader, Loader | SplitLoader):
         raise ValueError("the loader is already divided between the ranks. Pass the original one.")
-    checks.check_loader(loader)
 
 
-def device_of(model: nn.Module, session: Session) -> devices.Device:
-    device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
-    if session.device.lags and not device.lags:
+def _has_distributed_sampler(loader: DataLoader[Any]) -> bool:
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader))
+
+
+def _reading(loader: DataLoader[Any], session: Session, *, wrapped: bool) -> Reading:
+    """Collective. A script for DDP has divided its data already, unless the loader is plain."""
+    streamed = isinstance(loader.dataset, IterableDataset)
+    if _has_distributed_sampler(loader) or (
+        wrapped and (streamed or samplers_differ(loader, session.peers))
+    ):
+        check_same_samples(loader, session)
+        return Reading(per_rank=True)
+    check_same_data(loader, session)
+    if wrapped and session.peers.rank == 0 and session.peers.size > 1:
         logger.warning(
-            "rank %d has %s, but its model is on the CPU and trains there. Move the model to "
-            "paceline.init().device before prepare.",
-            *(session.peers.rank, session.device.place),
+            "the model is wrapped in DDP, but the loader has no DistributedSampler, so its "
+            "batch_size is taken as that of all ranks together"
         )
-    return device
-
-
-def _strategy(
-    session: Session,
-    model: nn.Module,
-    turn: Turn,
-    find_unused_parameters: bool,
-    wire_dtype: torch.dtype | None,
-) -> tuple[GradientStrategy, list[StepParticipant]]:
-    """And the guards that it needs."""
-    if session.peers.size == 1:
-        return Alone(model), []
-    # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
-    from paceline.gradients.replica import Replica
-    from paceline.guards.carried import CarriedState
-    from paceline.guards.updates import UpdateGuard
-
-    start_alike(model, session.peers)
-    make_alike(model, session.peers)
-    session.part(OwnCollectives)
-    replica = Replica(
-        model,
-        session,
-        batch=turn,
-        clock=turn.pace.clock,
-        find_unused_parameters=find_unused_parameters,
-        wire_dtype=wire_dtype,
-    )
-    drift = DriftCheck(model, session.peers, lambda: replica.exchanges)
-    carried = CarriedState(model, replica, turn, session.peers.rank)
-    return replica, [drift, UpdateGuard(session, replica, turn, drift), carried]
-
-
-def start_reporting(
-    session: Session, model: nn.Module, device: devices.Device, balance: bool
-) -> None:
-    """Collective. Begin the progress record afresh."""
-    pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
-    members = session.peers.gather((pod, device.name))
-    progress = session.progress
-    progress.step, progress.ranks, progress.mean_loss = 0, (), None
-    progress.global_batch = None
-    progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
-    progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
-
-
-def full_batch(loader: DataLoader[Any]) -> int | None:
-    size = getattr(loader.batch_sampler, "batch_size", None)
-    samples = length(getattr(loader.batch_sampler, "sampler", None))
-    return min(size, samples or size) if isinstance(size, int) else None
-
-
-def _announce(ranks: int, batch: int | None, balance: bool, norms: list[BatchNorm]) -> None:
-    shares = "in shares that follow their speed" if balance else "in even shares"
-    logger.info(
-        "global batch %s, %s",
-        batch or "as the batch sampler gives it",
-        f"divided between {ranks} ranks {shares}" if ranks > 1 else "on one process",
-    )
-    if any(isinstance(layer, nn.SyncBatchNorm) for layer in norms):
-        logger.warning(
-            "SyncBatchNorm makes the ranks wait for each other in every layer and weighs them "
-            "alike, so shares stay even. GroupNorm or LayerNorm would let them follow speed."
-        )
-    elif norms:
-        logger.warning(
-            "BatchNorm normalises over each rank's share rather than the global batch, so the "
-            "result differs from that of one process. GroupNorm and LayerNorm are exact."
-        )
+    return Reading()

@@ -2,6 +2,7 @@
 
 from paceline.balance.shares import Shares
 from paceline.reporting.log import logger
+from paceline.seams import Part
 from paceline.training.pace import Pace
 
 
@@ -12,7 +13,8 @@ class Turn:
         self.pace = pace
         self.in_hand = False
         self.shares: Shares = ()
-        self.resized = False
+        self.resized = self.is_stock = False
+        self.at_once = 0
         self.backward_passes = 0
         self._passes_before = 0
         self._warned = False
@@ -24,7 +26,13 @@ class Turn:
         self._out_of_turn = self._passed_over = False
         self._weights_vary, self.shares = False, ()
 
-    def begin(self, shares: Shares) -> None:
+    @property
+    def has_backward_pass(self) -> bool:
+        """Whether one has begun since the batch was drawn."""
+        return self.backward_passes > self._passes_before
+
+    def begin(self, part: Part) -> None:
+        shares, self.is_stock, self.at_once = part.shares, part.is_stock, part.at_once
         before, self.shares = self.shares or shares, shares
         self.resized = shares != before and sum(shares) == sum(before)
         if shares != before and not self._weights_vary:
@@ -33,7 +41,7 @@ class Turn:
         self.in_hand, self._passes_before = True, self.backward_passes
 
     def end(self) -> None:
-        self._passed_over |= self.backward_passes == self._passes_before
+        self._passed_over |= not self.has_backward_pass
         self._out_of_turn |= self._passed_over
         self.in_hand = False
 

@@ -8,8 +8,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from paceline import _compat
+from paceline._nested import tensors_in
+from paceline.guards.holds import Holds
+from paceline.seams import BatchInHand, Request, StepParticipant
 from paceline.session import Session
+
+_STEPS_TO_WATCH = 3
 
 
 class OwnCollectives:
@@ -17,22 +24,53 @@ class OwnCollectives:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self.on_gather: Callable[[Any], None] | None = None
+        """Sees what the script gives to each all_gather in a step."""
         self._plain = {(o, name): vars(o)[name] for o, name in _compat.calls_that_wait_for_peers()}
         for owner, name in self._plain:
-            setattr(owner, name, self._pausing(getattr(owner, name)))
+            setattr(owner, name, self._pausing(name, getattr(owner, name)))
 
     def close(self) -> None:
         for (owner, name), method in self._plain.items():
             setattr(owner, name, method)
 
-    def _pausing(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _pausing(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             clock = self._session.clock
             # What other threads and backward's hooks send travels beside the compute.
             if clock is None or clock.thread != threading.get_ident() or _compat.in_backward():
                 return method(*args, **kwargs)
+            if self.on_gather and "all" in name and "gather" in name and len(args) > 2:
+                self.on_gather(args[2])
             with clock.pause():
                 return method(*args, **kwargs)
 
         return call
+
+
+class Gathers(StepParticipant):
+    """Notices a script that gathers a row for each sample, which needs equal shares."""
+
+    def __init__(self, session: Session, batch: BatchInHand, holds: Holds) -> None:
+        self._calls, self._rank = session.part(OwnCollectives), session.peers.rank
+        self._batch, self._holds, self._steps = batch, holds, 0
+
+    def before_step(self, request: Request) -> None:
+        self._calls.on_gather = self._look if self._steps < _STEPS_TO_WATCH else None
+
+    def after_step(self, step: int) -> None:
+        self._calls.on_gather = None
+        self._steps += 1
+
+    def _look(self, given: Any) -> None:
+        rows = self._batch.shares[self._rank], self._batch.at_once
+        for tensor in tensors_in(given):
+            # Objects travel as bytes, and single numbers as one row.
+            if (
+                tensor.dtype != torch.uint8
+                and tensor.ndim
+                and len(tensor) > 1
+                and len(tensor) in rows
+            ):
+                self._holds.ask("the script gathers a row for each sample from all ranks")

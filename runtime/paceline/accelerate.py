@@ -1,0 +1,134 @@
+"""For Accelerate: `from paceline.accelerate import Accelerator`."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.accelerator import Accelerator as _Stock
+from accelerate.utils import gather, recursively_apply
+from torch import Tensor, nn
+
+from paceline.reporting.process import report
+from paceline.sampling.divider import Sharing, Weight
+from paceline.trainers import prepared_loaders
+from paceline.trainers.run import leave_alone
+from paceline.trainers.script_loop import NAME, ScriptLoop
+from paceline.trainers.stand_in import replaced
+from paceline.training.waiting import OwnCollectives
+
+__all__ = ["Accelerator"]
+
+
+class Accelerator(_Stock):  # type: ignore[misc]
+    """Accelerate's, but each rank takes a share of every training batch that fits its speed.
+
+    A step trains on the samples that it would have without Paceline. Evaluation is unchanged.
+
+    Args:
+        weight: For a loss that is a mean over something other than samples, such as tokens. It
+            gets this rank's part of a batch, and returns what the loss divides by.
+        balance: False keeps the shares even.
+    """
+
+    def __init__(
+        self, *args: Any, weight: Weight | None = None, balance: bool = True, **kwargs: Any
+    ) -> None:
+        self._sharing = Sharing(weight, balance, converted=True)
+        self._script_loop: ScriptLoop | None = None
+        self._wrapped_models: list[nn.Module] = []
+        self._loaded: Path | None = None
+        super().__init__(*args, **kwargs)
+        self._obstacle = prepared_loaders.accelerator_obstacle(self)
+        if self._obstacle:
+            leave_alone(NAME, self._obstacle)
+
+    def prepare_model(self, *args: Any, **kwargs: Any) -> Any:
+        model, loop = super().prepare_model(*args, **kwargs), self._script_loop
+        if model not in self._wrapped_models:
+            self._wrapped_models.append(model)
+            if loop and loop.run.parts and any(p.requires_grad for p in model.parameters()):
+                loop.leave_alone("a model was prepared after training had begun")
+        return model
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        if self._obstacle or loader is data_loader:
+            return loader
+        if self._script_loop is None:
+            self._script_loop = ScriptLoop(self, self._wrapped_models, self._sharing)
+            self._script_loop.loaded_by_script = self._loaded
+        self._dataloaders[-1] = self._script_loop.wrap(loader)
+        return self._dataloaders[-1]
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        wrapper, loop = super().prepare_scheduler(scheduler), self._script_loop
+        if loop and loop.run.ranks != self.num_processes and wrapper is not scheduler:
+            wrapper.split_batches = True
+            wrapper.step = functools.partial(_step_for_ranks, wrapper, loop.run.ranks)
+        return wrapper
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        rest, loop = super().skip_first_batches(dataloader, num_batches), self._script_loop
+        return loop.wrap_rest(dataloader, rest, num_batches) if loop else rest
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self._script_loop and self._script_loop.run.running and loss.numel() == 1:
+            report(loss=loss)
+        super().backward(loss, **kwargs)
+
+    def gather(self, tensor: Any) -> Any:
+        """In a training step the ranks may give different numbers of rows."""
+        parts = self._script_loop and self._script_loop.run.parts
+        if not (parts and parts.turn.in_hand and self.num_processes > 1):
+            return super().gather(tensor)
+        with replaced(parts.loop.session.part(OwnCollectives), on_gather=None):
+            if parts.turn.is_stock:
+                return super().gather(tensor)
+            return recursively_apply(self._gather_rows, tensor, error_on_other_type=True)
+
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        loop = self._script_loop
+        if loop and loop.passing_over:  # An earlier attempt has made this one.
+            return output_dir
+        folder = super().save_state(output_dir, *args, **kwargs)
+        if loop and loop.run.running:
+            report(saved_step=loop.run.loop.step)
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        def note(_: object, folder: str) -> None:
+            self._loaded = Path(folder)
+
+        with self.register_load_state_pre_hook(note):
+            result = super().load_state(*args, **kwargs)
+        if self._loaded and (loop := self._script_loop):
+            loop.loaded_by_script = self._loaded
+            ranks = len([*self._loaded.glob("random_states_*")])
+            if ranks not in (0, loop.run.ranks) and not self.split_batches:
+                loop.run.say_resized(ranks, None)
+        return result
+
+    def end_training(self) -> None:
+        if self._script_loop:
+            self._script_loop.end()
+        super().end_training()
+
+    def _gather_rows(self, tensor: Tensor) -> Any:
+        if not tensor.ndim:
+            return gather(tensor)
+        assert self._script_loop is not None
+        rows = self._script_loop.run.peers.start_gather([len(tensor)])()[:, 0].astype(int).tolist()
+        padded = torch.cat([tensor, tensor.new_zeros(max(rows) - len(tensor), *tensor.shape[1:])])
+        ranks = gather(padded).split(max(rows))
+        return torch.cat([part[:count] for part, count in zip(ranks, rows, strict=True)])
+
+
+def _step_for_ranks(wrapper: Any, ranks: int, *args: Any, **kwargs: Any) -> None:
+    """Accelerate steps a schedule once for each process. A resized run keeps its first count."""
+    schedule = wrapper.scheduler
+    for _ in range(
+        ranks if wrapper.step_with_optimizer and wrapper.gradient_state.sync_gradients else 1
+    ):
+        if schedule._step_count <= getattr(schedule, "total_steps", schedule._step_count):
+            type(wrapper).step(wrapper, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Uneven shares inside other libraries' training loops."""

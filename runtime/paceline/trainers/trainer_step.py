@@ -1,0 +1,145 @@
+"""One optimiser step of a Hugging Face Trainer, on a share that comes in pieces.
+
+The ranks' gradients are averaged as under DDP, so it is each piece's loss that gets its weight. A
+loss that the Trainer has divided by all ranks' tokens needs none.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.guards.terms import nodes_of
+from paceline.reporting.process import report
+from paceline.sampling.deal import Pieces
+from paceline.trainers.stand_in import replaced
+from paceline.training.converted import ConvertedTurn
+
+_IGNORED = -100
+_LABELS = "labels", "shift_labels"
+
+
+class Inputs(Mapping[str, Tensor]):
+    """Stands where the Trainer expects one batch. It only counts the values in it."""
+
+    def __init__(self, pieces: Pieces, *, empty: bool) -> None:
+        self.pieces, self.empty = pieces, empty
+
+    def __getitem__(self, name: str) -> Tensor:
+        pairs = zip(self.pieces.batches, self.pieces.samples, strict=True)
+        found = [
+            batch[name].reshape(-1)[: None if n and not self.empty else 0] for batch, n in pairs
+        ]
+        return torch.cat(found)
+
+    def __iter__(self) -> Iterator[str]:
+        first = self.pieces.batches[0]
+        return (name for name in first if isinstance(first[name], Tensor))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, name: object) -> bool:
+        return name in [*self]
+
+
+class Stepper:
+    def __init__(self, trainer: Any, turn: ConvertedTurn) -> None:
+        self._trainer, self._turn, self._peers = trainer, turn, turn.pace.peers
+        self._training_step: Callable[..., Tensor] = trainer.training_step
+        self._backward: Callable[..., None] = trainer.accelerator.backward
+        self._divided_by_tokens: bool | None = None
+        """Whether the loss uses the count that the Trainer gives it. The first one shows."""
+        self._passes = 1
+        turn.scaled = True
+
+    def batch_samples(self, pieces: Pieces, passes: int, device: Any) -> tuple[list[Inputs], Any]:
+        """Collective. The Trainer counts its passes, so it gets as many. The last holds all."""
+        self._passes = passes
+        pairs = zip(pieces.batches, pieces.samples, strict=True)
+        counted = [batch if samples else _without_labels(batch) for batch, samples in pairs]
+        tokens = self._trainer._get_num_items_in_batch(counted, device)
+        return [Inputs(pieces, empty=number < passes - 1) for number in range(passes)], tokens
+
+    def training_step(self, model: Any, inputs: Inputs, tokens: Any = None) -> Tensor:
+        total = torch.zeros((), device=self._trainer.args.device)
+        if inputs.empty:
+            return total
+        pieces, accelerator = inputs.pieces, self._trainer.accelerator
+        weights = list(map(self._weight, pieces.batches, pieces.samples))
+        everyones = self._peers.start_gather([math.fsum(weights), sum(pieces.samples)])
+        for number, batch in enumerate(pieces.batches):
+            piece = _Piece(weights[number], pieces.samples[number], tokens, everyones)
+            if self._divided_by_tokens is None and isinstance(tokens, Tensor):
+                piece.tokens = tokens.float().detach().requires_grad_()
+            last = number == len(weights) - 1
+            with (
+                contextlib.nullcontext() if last else accelerator.no_sync(model),
+                replaced(accelerator, backward=self._scaling(piece)),
+            ):
+                loss = self._training_step(model, batch, piece.tokens)
+            if piece.scale is None:
+                self._turn.holds.ask("training_step does not call accelerator.backward")
+            if piece.scale != 0:
+                total = total + loss.detach() * (piece.scale or 1)
+        if share := sum(pieces.samples):
+            report(loss=total * (sum(self._turn.shares) / self._peers.size / share))
+        return total
+
+    def _scaling(self, piece: "_Piece") -> Callable[..., None]:
+        def backward(loss: Tensor, **options: Any) -> None:
+            if self._divided_by_tokens is None:
+                self._divided_by_tokens = self._look_for_tokens(loss, piece.tokens)
+            if not self._divided_by_tokens:
+                self._turn.loss.look(loss, piece.weight)
+            piece.scale = self._scale(piece)
+            self._backward(loss if piece.scale == 1 else loss * piece.scale, **options)
+
+        return backward
+
+    def _scale(self, piece: "_Piece") -> float:
+        turn, held = self._turn, self._turn.holds.asked
+        if not piece.samples:
+            return 0.0
+        if self._divided_by_tokens or turn.loss.is_sum or (held and turn.is_stock):
+            return 1.0
+        with turn.pace.clock.pause():
+            weights, samples = piece.everyones().sum(axis=0).tolist()
+        part = piece.samples / samples if held or not weights else piece.weight / weights
+        return float(part * self._peers.size * self._passes)
+
+    def _weight(self, batch: Mapping[str, Any], samples: int) -> float:
+        """What a model's own mean is over: a label for each token, or else the samples."""
+        labels = batch.get("labels")
+        per_token = isinstance(labels, Tensor) and labels.ndim > 1 and labels.dtype == torch.int64
+        if self._divided_by_tokens or not (samples and per_token):
+            return samples
+        shifted = getattr(self._trainer, "_loss_shifts_labels", False)
+        return int(batch["labels"][..., 1 if shifted else 0 :].ne(_IGNORED).sum())
+
+    def _look_for_tokens(self, loss: Tensor, tokens: Any) -> bool:
+        """Collective. Many models accept the count, and take their own mean all the same."""
+        nodes, wholly = nodes_of(loss), True
+        used = any(getattr(node, "variable", self) is tokens for node in nodes)
+        if used and not any("Compiled" in node.name() for node in nodes):
+            (slope,) = torch.autograd.grad(loss, tokens, retain_graph=True)
+            tolerance = max(4 * torch.finfo(loss.dtype).eps, 1e-5)
+            wholly = not abs((slope * tokens + loss).item()) > tolerance * abs(loss.item())
+        ranks = self._peers.gather((used, wholly))
+        if not all(wholly for _, wholly in ranks):
+            self._turn.holds.ask("the loss has a term for each pass, such as a router's loss")
+        return any(used for used, _ in ranks)
+
+
+class _Piece:
+    def __init__(self, weight: float, samples: int, tokens: Any, everyones: Any) -> None:
+        self.weight, self.samples, self.tokens, self.everyones = weight, samples, tokens, everyones
+        self.scale: float | None = None
+
+
+def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
+    labels = [name for name in _LABELS if isinstance(batch.get(name), Tensor)]
+    return {**batch, **{name: torch.full_like(batch[name], _IGNORED) for name in labels}}

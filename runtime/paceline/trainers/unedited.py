@@ -1,0 +1,81 @@
+"""Making the trainers that an unedited script imports into Paceline's, as it imports them."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from paceline.trainers.run import leave_alone, lone_process
+from paceline.trainers.stand_in import twin
+
+
+def watch_imports() -> None:
+    sys.meta_path.insert(0, _AfterImport())
+
+
+def _accelerate(module: Any) -> None:
+    from paceline.accelerate import Accelerator
+
+    module.Accelerator = Accelerator
+
+
+def _trainer(module: Any) -> None:
+    from paceline.huggingface import _taken_over
+
+    if "accelerate" in sys.modules:  # The Trainer is taken over whole, and not by its accelerator.
+        module.Accelerator = sys.modules["accelerate.accelerator"].Accelerator
+    module.Trainer.train = _taken_over(module.Trainer.train)
+
+
+def _lightning(module: Any) -> None:
+    from paceline.lightning import PacelineCallback
+    from paceline.trainers.strategy import Balancing
+
+    stock, fit = module.strategies.DDPStrategy, module.Trainer.fit
+    strategy = type("PacelineStrategy", (Balancing, stock), {"_reporter": PacelineCallback})
+
+    @functools.wraps(fit)
+    def with_paceline(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        own = trainer.strategy
+        if isinstance(own, Balancing):
+            pass
+        elif type(own) is not stock:
+            reason = f"its strategy is {type(own).__name__}, and not ddp"
+            leave_alone("Lightning", lone_process(trainer.world_size) or reason)
+        elif own.num_processes > 1 and not own.cluster_environment.creates_processes_externally:
+            leave_alone("Lightning", "it starts its own processes. Start them with torchrun.")
+        else:
+            trainer._accelerator_connector.strategy = twin(own, strategy)
+        return fit(trainer, *args, **kwargs)
+
+    module.Trainer.fit = with_paceline
+
+
+_CHANGES: dict[str, Callable[[Any], None]] = {
+    "accelerate": _accelerate,
+    "lightning.pytorch": _lightning,
+    "pytorch_lightning": _lightning,
+    "transformers.trainer": _trainer,
+}
+
+
+class _AfterImport(MetaPathFinder):
+    """Importing them all at once would take many seconds, and precede the script's setup."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name in _CHANGES else None
+        if spec is None or spec.loader is None:
+            return None
+        run = spec.loader.exec_module
+
+        def run_and_change(module: ModuleType) -> None:
+            run(module)
+            _CHANGES[name](module)
+
+        spec.loader.exec_module = run_and_change
+        return spec  # type: ignore[no-any-return]

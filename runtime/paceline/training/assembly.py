@@ -1,0 +1,177 @@
+"""Putting the runtime's parts together, for `prepare` and for the trainers."""
+
+import os
+import socket
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from paceline import devices, sharded
+from paceline._compat import BatchNorm
+from paceline.clock import Clock
+from paceline.gradients import ddp
+from paceline.gradients.alone import Alone
+from paceline.gradients.ddp import Exchange
+from paceline.gradients.replication import start_alike
+from paceline.guards.drift import DriftCheck
+from paceline.guards.holds import Holds
+from paceline.guards.variables import make_alike
+from paceline.reporting.log import logger
+from paceline.reporting.progress import gradient_bytes
+from paceline.sampling.collation import may_drop
+from paceline.sampling.divider import SampleDivider, Sharing
+from paceline.sampling.reading import Reading, open_source
+from paceline.seams import GradientStrategy, Source, StepParticipant
+from paceline.session import Session
+from paceline.training.converted import ConvertedTurn
+from paceline.training.loop import Loop
+from paceline.training.pace import Pace
+from paceline.training.turn import Turn
+from paceline.training.waiting import Gathers, OwnCollectives
+from paceline_core.contract import env
+
+
+class Latest:
+    """A part of the session: the loop whose shares `split` follows."""
+
+    def __init__(self, session: Session) -> None:
+        self.loop: weakref.ref[Loop] | None = None
+
+
+class Assembly:
+    """Models that train on one loader, and the loop around them. Constructing it is collective."""
+
+    def __init__(
+        self,
+        session: Session,
+        models: Sequence[nn.Module],
+        loader: DataLoader[Any],
+        reading: Reading,
+        rules: Sharing,
+        exchange: Exchange,
+    ) -> None:
+        self._session, peers = session, session.peers
+        whole = models[0] if len(models) == 1 else nn.ModuleList(models)
+        norms = [m for m in whole.modules() if isinstance(m, BatchNorm) and peers.size > 1]
+        if norms:  # BatchNorm refuses a batch of one.
+            synchronised = any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
+            follow_speed = rules.follow_speed and not synchronised
+            rules = replace(rules, least=max(rules.least, 2), follow_speed=follow_speed)
+        device = device_of(whole, session)
+        start_reporting(session, whole, device, rules.follow_speed)
+        self._divider = SampleDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
+        if batch := reading.full_batch(loader, peers.size):
+            self._divider.deal(batch)
+        self.holds = Holds(peers.rank, converted=rules.converted)
+        pace = Pace(session, Clock(device), self._divider)
+        self.turn = Turn(pace)
+        if rules.converted and peers.size > 1:
+            self.turn = ConvertedTurn(pace, self.holds, weighted=bool(rules.weight))
+        self._participants: list[StepParticipant] = [self.holds]
+        source = self._open(whole, loader, reading)
+        gradients = _Each([self._strategy(model, exchange, rules) for model in models])
+        if isinstance(self.turn, ConvertedTurn):
+            self._participants += self.turn.loss, Gathers(session, self.turn, self.holds)
+        self.loop = Loop(whole, loader, self.turn, source, gradients)
+        self.loop.converted = rules.converted
+        self.loop.participants += self._participants
+        session.part(Latest).loop = weakref.ref(self.loop)
+        if peers.rank == 0:
+            _announce(peers.size, batch, rules, norms)
+
+    def read(self, loader: DataLoader[Any], reading: Reading) -> None:
+        """Collective. Later passes are over this loader."""
+        self.loop.change_loader(loader, self._open(self.loop.model, loader, reading))
+
+    def _open(self, model: nn.Module, loader: DataLoader[Any], reading: Reading) -> Source:
+        ahead, deal = bool(sharded.within(model)), self._divider.deal
+        source = open_source(loader, self._session.peers, deal, reading, ahead=ahead)
+        return sharded.supplied(model, source, self.turn, self.turn.pace.clock)
+
+    def _strategy(self, model: nn.Module, exchange: Exchange, rules: Sharing) -> GradientStrategy:
+        session, peers, turn = self._session, self._session.peers, self.turn
+        if peers.size == 1:
+            return Alone(model)
+        # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
+        from paceline.gradients.replica import Replica
+        from paceline.guards.carried import CarriedState
+        from paceline.guards.updates import UpdateGuard
+
+        if wrapper := ddp.within(model):
+            model, exchange = wrapper, ddp.take_over(wrapper, exchange)
+        else:
+            start_alike(model, peers)
+            make_alike(model, peers)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return Alone(model)
+        session.part(OwnCollectives)
+        replica = Replica(model, session, exchange, batch=turn, clock=turn.pace.clock)
+        drift = DriftCheck(model, peers, lambda: replica.exchanges)
+        updates = UpdateGuard(
+            session, replica, turn, drift, self.holds if rules.converted else None
+        )
+        self._participants += drift, updates, CarriedState(model, replica, turn, peers, self.holds)
+        return replica
+
+
+class _Each:
+    """The strategies of several models as one."""
+
+    def __init__(self, strategies: list[GradientStrategy]) -> None:
+        self._strategies = strategies
+
+    def before_step(self) -> None:
+        for strategy in self._strategies:
+            strategy.before_step()
+
+    def share_buffers(self, src: int) -> None:
+        for strategy in self._strategies:
+            strategy.share_buffers(src)
+
+
+def device_of(model: nn.Module, session: Session) -> devices.Device:
+    device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
+    if session.device.lags and not device.lags:
+        logger.warning(
+            "rank %d has %s, but its model is on the CPU and trains there. Move the model to "
+            "paceline.init().device before prepare.",
+            *(session.peers.rank, session.device.place),
+        )
+    return device
+
+
+def start_reporting(
+    session: Session, model: nn.Module, device: devices.Device, balance: bool
+) -> None:
+    """Collective. Begin the progress record afresh."""
+    pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
+    members = session.peers.gather((pod, device.name))
+    progress = session.progress
+    progress.step, progress.ranks, progress.mean_loss = 0, (), None
+    progress.global_batch = None
+    progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
+    progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
+
+
+def _announce(ranks: int, batch: int | None, rules: Sharing, norms: list[BatchNorm]) -> None:
+    shares = "in shares that follow their speed" if rules.follow_speed else "in even shares"
+    logger.info(
+        "global batch %s, %s",
+        batch or "as the batch sampler gives it",
+        f"divided between {ranks} ranks {shares}" if ranks > 1 else "on one process",
+    )
+    if any(isinstance(layer, nn.SyncBatchNorm) for layer in norms):
+        logger.warning(
+            "SyncBatchNorm makes the ranks wait for each other in every layer and weighs them "
+            "alike, so shares stay even. GroupNorm or LayerNorm would let them follow speed."
+        )
+    elif norms:
+        logger.warning(
+            "BatchNorm normalises over each rank's share rather than the global batch, so the "
+            "result differs from that of %s. GroupNorm and LayerNorm are exact.",
+            "even shares" if rules.converted else "one process",
+        )

@@ -1,0 +1,244 @@
+"""The Trainer's own features, under shares that move."""
+
+import importlib.util
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import paceline
+from tests.runtime.scripts import Points, mlp
+from tests.trainers.scripts import (
+    SAMPLES,
+    arguments,
+    assert_same,
+    both,
+    finish,
+    llama,
+    on_ranks,
+    terminate_at,
+    texts,
+    train,
+    trainer,
+)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x, labels):
+        return {"loss": F.cross_entropy(self.layers(x), labels)}
+
+
+class IgnoresTheCount(Classifier):
+    def forward(self, x, labels, **_):
+        return super().forward(x, labels)
+
+
+class Tagger(nn.Module):
+    """Its loss is its own mean over tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Embedding(32, 32)
+
+    def forward(self, input_ids, labels, attention_mask):
+        return {"loss": F.cross_entropy(self.layers(input_ids).transpose(1, 2), labels)}
+
+
+def points():
+    return [{"x": x, "labels": y} for x, y, _ in Points(SAMPLES)]
+
+
+def subclass(**methods):
+    from transformers import Trainer
+
+    return type("Own", (Trainer,), methods)
+
+
+def with_own_loss(loss):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return loss(self, model(**inputs)["loss"], inputs)
+
+    return subclass(compute_loss=compute_loss)
+
+
+def gathering(self, loss, inputs):
+    self.accelerator.gather(loss.detach())
+    return loss
+
+
+def stream():
+    import datasets
+
+    return datasets.Dataset.from_list(texts(72)).to_iterable_dataset(4)
+
+
+def equally_long(samples):
+    ids = torch.tensor([(sample["input_ids"] * 3)[:8] for sample in samples])
+    return {"input_ids": ids, "labels": ids}
+
+
+def lora():
+    import peft
+
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+
+
+CLASSIFYING = {"model": Classifier, "data": points, "collate": None}
+STREAMING = {"data": stream, "max_steps": 14, "per_device_train_batch_size": 3}
+MOVING = {
+    "a mean over samples": CLASSIFYING,
+    "a model that ignores the count": CLASSIFYING | {"model": IgnoresTheCount},
+    "a loss that calls the other ranks": CLASSIFYING | {"kind": lambda: with_own_loss(gathering)},
+    "one sample at a time": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5},
+    "checkpointing and evaluation": {"gradient_checkpointing": True, "eval_strategy": "epoch"},
+    "max_steps and workers": {"max_steps": 12, "dataloader_num_workers": 1},
+    "a dispatched stream": STREAMING | {"collate": equally_long},
+    "a stream for each rank": STREAMING | {"accelerator_config": {"dispatch_batches": False}},
+}
+
+
+def every_case(folder):
+    return {name: both(trainer, folder, **options) for name, options in MOVING.items()}
+
+
+def test_these_trainers_give_the_stock_result_under_moving_shares(tmp_path):
+    first, _ = on_ranks(2, every_case, tmp_path)
+    assert not first.logged("stay even") and not first.logged("keeps its even shares")
+    for name, (stock, ours) in first.value.items():
+        assert ours.moved, name
+        assert ours.parameters.allclose(stock.parameters, rtol=0, atol=1e-6), name
+        for key in ("loss", "eval_loss", "step"):
+            logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
+            assert logs[1] == pytest.approx(logs[0], rel=1e-3), (name, key)
+
+
+def test_a_models_own_mean_over_tokens_becomes_that_of_the_whole_batch(tmp_path):
+    whole = {"per_device_train_batch_size": 10, "gradient_accumulation_steps": 1}
+    (alone,) = on_ranks(1, train, trainer, False, tmp_path, model=Tagger, **whole)
+    half = whole | {"per_device_train_batch_size": 5}
+    ours = on_ranks(2, train, trainer, True, tmp_path, model=Tagger, **half)[0].value
+    assert ours.moved
+    assert_same(alone.value, ours)
+
+
+def supervised(use, folder):
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    words = tokenizers.models.WordLevel({str(n): n for n in range(32)}, unk_token="1")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
+    )
+    made = trl.SFTTrainer(
+        lora().float(),
+        arguments(folder, trl.SFTConfig, bf16=False),
+        train_dataset=datasets.Dataset.from_list(texts()),
+        processing_class=tokenizer,
+    )
+    return finish(made, use)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="only the newest TRL is tested")
+def test_trls_trainer_with_lora(tmp_path):
+    stock, ours = on_ranks(2, both, supervised, tmp_path)[0].value
+    assert ours.moved
+    assert_same(stock, ours, 1e-5)
+    assert ours.extra[0]["loss"] == pytest.approx(stock.extra[0]["loss"])
+
+
+def test_mixed_precision(tmp_path):
+    options = {"model": float_llama, "bf16": True}
+    stock, ours = on_ranks(2, both, trainer, tmp_path, **options)[0].value
+    assert ours.moved
+    assert_same(stock, ours, 5e-3)
+
+
+def float_llama():
+    return llama().float()
+
+
+def samples_for_itself():
+    from transformers import Trainer
+
+    return subclass(get_train_dataloader=lambda self: Trainer.get_train_dataloader(self))
+
+
+def left_even(folder):
+    cases = [
+        {"kind": samples_for_itself},
+        {"kind": lambda: with_own_loss(lambda self, loss, _: loss.sqrt()), **CLASSIFYING},
+        {"model": with_a_router},
+        {"data": lambda: texts()[torch.distributed.get_rank() :: 2]},
+    ]
+    return [both(trainer, folder, **options) for options in cases]
+
+
+def with_a_router():
+    model = llama()
+    plain = model.loss_function
+    model.loss_function = lambda logits, **rest: plain(logits, **rest) + logits.square().mean()
+    return model
+
+
+def test_what_cannot_be_exact_stays_even_with_one_message(tmp_path):
+    first, _ = on_ranks(2, left_even, tmp_path)
+    causes = "samples for itself", "not a plain mean", "a term for each pass", "hold other samples"
+    told = [line for line in first.log if "stay even" in line or "its even shares" in line]
+    for (stock, ours), cause, line in zip(first.value, causes, told, strict=True):
+        assert cause in line and not ours.moved
+        assert ours.progress["step"] == stock.extra[-1]["step"]
+        assert_same(stock, ours, 1e-6)
+
+
+def across_formats(folder):
+    saving = {"save_strategy": "steps", "save_steps": 7}
+    whole = train(trainer, False, folder / "stock", **saving)
+    train(trainer, True, folder / "ours", **saving)
+    return (
+        whole,
+        train(trainer, True, folder / "a", resume=str(folder / "stock/checkpoint-7")),
+        train(trainer, False, folder / "b", resume=str(folder / "ours/checkpoint-7")),
+        train(trainer, True, folder / "ours", resume=True),
+    )
+
+
+def test_checkpoints_go_both_ways_between_the_stock_trainer_and_paceline(tmp_path):
+    whole, *resumed = on_ranks(2, across_formats, tmp_path)[0].value
+    for each in resumed:
+        assert_same(whole, each, 1e-6)
+    assert len(resumed[0].shares) == 15 - 7
+
+
+def test_a_restart_takes_the_trainers_own_save_and_one_after_the_end_trains_no_more(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 4, "max_steps": 11}
+    stock = on_ranks(2, train, trainer, False, tmp_path / "stock", **options)[0].value
+    job = (2, train, trainer, True, tmp_path / "output")
+    options["folder"] = tmp_path / "saves"
+    on_ranks(*job, fault=(0, 7, signal.SIGKILL), must_succeed=False, **options)
+    for steps in (7, 0):
+        again = on_ranks(*job, **options)[0].value
+        assert len(again.shares) == steps
+        assert_same(stock, again, 1e-6)
+
+
+def test_a_stream_resumes_in_its_second_epoch(tmp_path):
+    options = MOVING["a dispatched stream"]
+    stock = on_ranks(2, train, trainer, False, tmp_path, **options)[0].value
+    job = (train, trainer, True, tmp_path)
+    on_ranks(2, *job, fault=terminate_at(7), must_succeed=False, **options)
+    resumed = on_ranks(3, *job, **options)[0].value
+    assert len(resumed.shares) == 6
+    assert_same(stock, resumed, 1e-6)
+
+
+def test_only_a_trainer_can_be_prepared():
+    with pytest.raises(TypeError, match=r"pass a transformers\.Trainer, not a Linear"):
+        paceline.huggingface.prepare_trainer(nn.Linear(1, 1))

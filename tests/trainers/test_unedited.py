@@ -1,0 +1,90 @@
+"""`torchrun -m paceline`, and the examples, under the real torchrun."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from paceline_core.contract import env
+from paceline_core.contract.worker import Outcome, parse_summary
+from tests.support import free_port
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "examples" / "ways-in"
+STOCK = {
+    "from paceline.accelerate import": "from accelerate import",
+    "import paceline\n": "",
+    "    strategy=paceline.lightning.PacelineStrategy(),\n": "",
+}
+
+
+def torchrun(folder, *command):
+    """What it printed, and the job's summary."""
+    message = folder / "message"
+    variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", env.TERMINATION_LOG: message}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    done = subprocess.run(
+        [*launcher, *command],
+        env=os.environ | variables,
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout, parse_summary(message.read_text())
+
+
+def assert_balanced(summary, steps):
+    assert (summary.outcome, summary.step, summary.balanced) == (Outcome.FINISHED, steps, True)
+    assert sum(rank.share for rank in summary.ranks) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "steps"),
+    [
+        pytest.param("trainer", "the Trainer", 30, marks=pytest.mark.long),
+        pytest.param("lightning", "Lightning", 87, marks=pytest.mark.long),
+        ("accelerate", "Accelerate", 171),
+    ],
+)
+def test_an_unedited_script_is_taken_over(tmp_path, example, name, steps):
+    text = (EXAMPLES / f"with_{example}.py").read_text()
+    for ours, stock in STOCK.items():
+        text = text.replace(ours, stock)
+    (tmp_path / "train.py").write_text(text)
+    printed, summary = torchrun(tmp_path, "-m", "paceline", "train.py")
+    assert re.findall("took over the loader and the gradient exchange of (.*)", printed) == [name]
+    assert "took over nothing" not in printed
+    assert_balanced(summary, steps)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("example", "steps"), [("ddp", 87), ("lightning", 87), ("accelerate", 171)]
+)
+def test_the_examples_learn(tmp_path, example, steps):
+    printed, summary = torchrun(tmp_path, EXAMPLES / f"with_{example}.py")
+    assert float(re.search(r"epoch 3: loss (\S+)", printed)[1]) < 0.5
+    assert_balanced(summary, steps)
+
+
+def alone(folder, *words):
+    command = [sys.executable, "-m", "paceline", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
+
+
+def test_a_script_runs_as_it_would_have_and_hears_that_nothing_was_taken_over(tmp_path):
+    (tmp_path / "beside.py").write_text("")
+    (tmp_path / "a script.py").write_text(
+        "import sys, beside; print(__name__, sys.argv); sys.exit(3)"
+    )
+    done = alone(tmp_path.parent, f"{tmp_path.name}/a script.py", "--help", "-m", "--")
+    assert done.stdout == f"__main__ ['{tmp_path.name}/a script.py', '--help', '-m', '--']\n"
+    assert done.returncode == 3 and "took over nothing" in done.stderr
+    assert "there is no file absent.py" in alone(tmp_path, "absent.py").stderr
