@@ -13,7 +13,7 @@ from paceline_cli.errors import CliError
 from paceline_core.api import API_VERSION, PLURAL
 from paceline_core.kube import ApiError, Kube, NoClusterError, connect, default_namespace, path
 from paceline_core.pods import Json
-from paceline_core.prometheus import Prometheus, PrometheusError, Source
+from paceline_core.prometheus import Prometheus, PrometheusError, Source, read_rows
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
@@ -47,7 +47,7 @@ class Cluster:
             return await Prometheus(self.session, source).ask(endpoint, **parameters)
         proxy = path("services", self.home, "paceline-prometheus:9090", "proxy/api/v1", endpoint)
         try:
-            return list((await self.kube.get(proxy, **parameters))["data"]["result"])
+            return read_rows(await self.kube.get(proxy, **parameters))
         except ApiError as error:
             raise PrometheusError(
                 f"{error}. Set PACELINE_PROMETHEUS_URL, or ask to be in prometheus.viewers"

@@ -1,7 +1,6 @@
 """What Prometheus knows of a job's ranks and of the nodes."""
 
 import asyncio
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from paceline_cli.cluster import Cluster
 from paceline_core.contract import node, worker
 from paceline_core.pods import Json
-from paceline_core.prometheus import Sample
+from paceline_core.prometheus import Sample, read_samples
 from paceline_scheduler.cluster import gpu_queries
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings
@@ -123,5 +122,5 @@ async def _gather(
     ):
         if isinstance(rows, BaseException):
             raise rows
-        found += [(field, row["metric"], float(row["value"][1])) for row in rows]
-    return [each for each in found if math.isfinite(each[2])]
+        found += [(field, each.labels, each.value) for each in read_samples(rows)]
+    return found

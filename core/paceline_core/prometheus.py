@@ -1,8 +1,8 @@
 """Queries against Prometheus."""
 
 import base64
-import math
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,9 +11,12 @@ from typing import Any
 import aiohttp
 import orjson
 
+# No measurement comes near this, and products of smaller numbers stay finite.
+_LARGEST = 1e30
+
 
 class PrometheusError(Exception):
-    """It could not be reached, or refused the query."""
+    """It could not be reached, refused the query, or answered only in part."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +34,41 @@ class Source:
     `tls.key`. It is read for each query, so a renewed Secret needs no restart."""
 
 
+def read_rows(answer: Any) -> list[dict[str, Any]]:
+    """The result of a query. An answer that says it is incomplete counts as none."""
+    match answer:
+        case {"status": "error"}:
+            raise PrometheusError(f"the query failed: {str(answer.get('error'))[:200]}")
+        case {"isPartial": True}:
+            raise PrometheusError("the answer is partial")
+        # Thanos and remote reads warn of a store that is down. PromQL's own notes lose no data.
+        case {"warnings": list(notes)} if any(not str(n).startswith("PromQL") for n in notes):
+            raise PrometheusError(f"the answer may be partial: {str(notes)[:200]}")
+        case {"data": {"result": list(rows)}}:
+            return [row for row in rows if isinstance(row, dict)]
+    raise PrometheusError(f"the answer is no query result: {str(answer)[:200]}")
+
+
+def read_samples(rows: Iterable[dict[str, Any]]) -> list[Sample]:
+    """Those rows that have labels and a plausible number. A native histogram, say, has none."""
+    samples = []
+    for row in rows:
+        try:
+            labels, value = dict(row["metric"]), float(row["value"][1])
+        except (LookupError, TypeError, ValueError):
+            continue
+        if abs(value) < _LARGEST and all(isinstance(text, str) for text in labels.values()):
+            samples.append(Sample(labels, value))
+    return samples
+
+
 class Prometheus:
     def __init__(self, session: aiohttp.ClientSession, source: Source) -> None:
         self._session, self._secret = session, source.secret
         self._url = source.url.rstrip("/") + "/api/v1/"
 
     async def query(self, expression: str) -> list[Sample]:
-        """The samples whose values are finite."""
-        rows = await self.ask("query", query=expression)
-        samples = (Sample(row["metric"], float(row["value"][1])) for row in rows)
-        return [sample for sample in samples if math.isfinite(sample.value)]
+        return read_samples(await self.ask("query", query=expression))
 
     async def ask(self, endpoint: str, **parameters: str) -> list[dict[str, Any]]:
         try:
@@ -57,8 +85,8 @@ class Prometheus:
                     raise PrometheusError(
                         f"{response.status}: {body[:200].decode(errors='replace')}"
                     )
-            return list(orjson.loads(body)["data"]["result"])
-        except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
+            return read_rows(orjson.loads(body))
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             raise PrometheusError(f"{self._url}: {str(error) or 'timed out'}") from error
 
     def _headers(self) -> dict[str, str]:

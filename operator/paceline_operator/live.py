@@ -34,9 +34,10 @@ async def follow(
         try:
             deliver(await read(prometheus))
             well = True
-        except PrometheusError as error:
+        except Exception as error:  # no answer, however odd, may end the operator
             if well:
-                _log.warning("jobs' progress is unknown for now: %s", error)
+                odd = not isinstance(error, PrometheusError)
+                _log.warning("jobs' progress is unknown for now: %s", error, exc_info=odd)
             deliver({})
             well = False
         await asyncio.sleep(interval)

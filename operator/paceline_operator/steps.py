@@ -43,12 +43,14 @@ def record_live(report: Report, attempt: Attempt, live: Mapping[str, Live], now:
 def stall(
     report: Report, attempt: Attempt, live: Mapping[str, Live], limit: int | None, now: float
 ) -> Verdict | None:
-    """Only on Prometheus's word: it must still be asking the first worker, answered or not."""
+    """Only on Prometheus's word: the first worker's step is the same, or it does not answer."""
     if limit is None or attempt.step_time is None or not attempt.workers:
         return None
     first = live.get(attempt.workers[0].pod)
     overdue = now >= parse_time(attempt.step_time) + limit
     if first is None or not overdue or _has_moved(report, first):
+        return None
+    if first.step is None and first.up != 0:  # the answer lacks the step
         return None
     step = (report.status.progress or Progress()).step
     message = f"no step after step {step} for progressDeadlineSeconds ({limit})"

@@ -6,7 +6,14 @@ import pytest
 import trustme
 from aiohttp import web
 
-from paceline_core.prometheus import Prometheus, PrometheusError, Source
+from paceline_core.prometheus import (
+    Prometheus,
+    PrometheusError,
+    Sample,
+    Source,
+    read_rows,
+    read_samples,
+)
 
 
 async def headers_seen(folder, authority):
@@ -46,3 +53,36 @@ def test_credentials_come_from_the_secrets_files_as_they_are_now(tmp_path):
     assert (seen["Authorization"], seen["X-Scope-OrgID"]) == ("Basic YTpi", "team")
     (tmp_path / "token").write_text("renewed\n")
     assert asyncio.run(headers_seen(tmp_path, authority))["Authorization"] == "Bearer renewed"
+
+
+GOOD = {"metric": {"node": "a"}, "value": [1, "2"]}
+ODD_ROWS = [
+    {"metric": {"node": "a"}, "histogram": [1, {"count": "1"}]},
+    {"value": [1, "2"]},
+    {"metric": None, "value": [1, "2"]},
+    {"metric": {"node": ["a"]}, "value": [1, "2"]},
+    *({"metric": {}, "value": v} for v in (None, [1], [1, "x"], [1, "NaN"], [1, "1e308"])),
+    None,
+    "row",
+]
+
+
+def test_odd_rows_are_skipped_and_the_rest_is_read():
+    answer = {"warnings": ["PromQL info: no counter"], "data": {"result": [*ODD_ROWS, GOOD]}}
+    assert read_samples(read_rows(answer)) == [Sample({"node": "a"}, 2)]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        None,
+        [],
+        {"data": {"result": None}},
+        {"status": "error", "data": {"result": [GOOD]}},
+        {"isPartial": True, "data": {"result": [GOOD]}},
+        {"warnings": ["store 2 is down"], "data": {"result": [GOOD]}},
+    ],
+)
+def test_an_answer_that_is_partial_or_no_result_counts_as_none(answer):
+    with pytest.raises(PrometheusError):
+        read_rows(answer)

@@ -181,9 +181,10 @@ def test_progress_shows_in_the_status_but_is_not_written_at_every_reading():
         ({"step": 10}, {"up": 0}, True),
         ({"step": 10}, {"step": 11}, False),
         ({"step": 10}, {}, False),
+        ({"step": 10}, {"up": 1}, False),
         ({"up": 0}, {"up": 0}, False),
     ],
-    ids=["hung", "silent", "slow", "Prometheus is down", "it never reported"],
+    ids=["hung", "silent", "slow", "Prometheus is down", "a partial answer", "it never reported"],
 )
 def test_an_attempt_stalls_only_if_steps_were_reported_and_have_stopped(first, later, stalls):
     world = running(runPolicy={"progressDeadlineSeconds": 100, "backoffLimit": 0})

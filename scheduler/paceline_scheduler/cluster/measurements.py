@@ -6,7 +6,7 @@ Decisions never wait for Prometheus. While it is down, the last values stand.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from paceline_core.contract import node, worker
@@ -46,6 +46,10 @@ _WORKERS = 'job="paceline-worker"'
 JOB_QUERY = f'{{__name__=~"{"|".join(_JOB_FIELDS)}",{_WORKERS}}}'
 SPEED_QUERY = f"sum by (namespace, pod) ({worker.SPEED}{{{_WORKERS}}})"
 
+# The other GPU queries are about faults and MIG, and give nothing for most nodes.
+_GPU_FACTS = ("count", "memory", "link")
+_GAP_POLLS = 4
+
 PodKey = tuple[str, str]
 
 
@@ -54,6 +58,31 @@ class LiveReports(NamedTuple):
 
     reports: Mapping[PodKey, RunReport]
     speeds: Mapping[PodKey, float]
+
+
+class _GapFiller:
+    """Where an answer lacks one of a node's figures, the last stands in for a few polls."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, str], tuple[int, list[Sample]]] = {}
+        """By query and node: for how many polls it has been missing, and the samples."""
+
+    def fill(
+        self, answers: Mapping[str, list[Sample]], exempt: Container[str | None]
+    ) -> dict[str, list[Sample]]:
+        found: dict[tuple[str, str], tuple[int, list[Sample]]] = {}
+        for key, samples in answers.items():
+            for sample in samples:
+                found.setdefault((key, sample.labels.get("node", "")), (0, []))[1].append(sample)
+        heard = {name for _, name in found if name not in exempt}
+        for (key, name), (missed, samples) in self._last.items():
+            if name in heard and missed < _GAP_POLLS:
+                found.setdefault((key, name), (missed + 1, samples))
+        self._last = found
+        whole: dict[str, list[Sample]] = {key: [] for key in answers}
+        for (key, _), (_, samples) in found.items():
+            whole[key] += samples
+        return whole
 
 
 class Measurements:
@@ -67,6 +96,7 @@ class Measurements:
         """Prometheus has answered or failed once."""
         self.up = False
         self._busy: dict[str, float] = {}
+        self._gaps = _GapFiller()
 
     async def follow(
         self, prometheus: Prometheus, interval: float, changed: Callable[[], None]
@@ -75,9 +105,10 @@ class Measurements:
             try:
                 await self.poll(prometheus)
                 changed()
-            except PrometheusError as error:
+            except Exception as error:  # no answer, however odd, may end the scheduler
                 if self.up or not self.asked.is_set():
-                    _log.warning("going on with the last measurements: %s", error)
+                    odd = not isinstance(error, PrometheusError)
+                    _log.warning("going on with the last measurements: %s", error, exc_info=odd)
                 self.up = False
             self.asked.set()
             await asyncio.sleep(interval)
@@ -87,7 +118,11 @@ class Measurements:
         gpus = {key: await prometheus.query(query) for key, query in gpu_queries.QUERIES.items()}
         reports = _reports(await prometheus.query(JOB_QUERY))
         speeds = {_pod(s): s.value for s in await prometheus.query(SPEED_QUERY) if s.value > 0}
-        fresh = read_nodes(answers, gpu_queries.read(gpus), time.time())
+        # A node whose devices are all lost rightly has none to describe.
+        lost = {sample.labels.get("node") for sample in gpus["lost"]}
+        whole = self._gaps.fill(answers | {key: gpus[key] for key in _GPU_FACTS}, lost)
+        gpus |= {key: whole.pop(key) for key in _GPU_FACTS}
+        fresh = read_nodes(whole, gpu_queries.read(gpus), time.time())
         busy = {name: measured.busy_cores for name, measured in fresh.items()}
         for name, measured in fresh.items():
             # Load counts once it is seen twice: starting a container is a spike, not a tenant.
@@ -111,7 +146,8 @@ def read_nodes(
                 continue
             fields, labels = found.setdefault(sample.labels["node"], {"at": now}), sample.labels
             if key == "bandwidth":
-                fields.setdefault("bandwidth_from", {})[labels.get(node.PEER_LABEL)] = sample.value
+                peer = labels.get(node.PEER_LABEL, "")
+                fields.setdefault("bandwidth_from", {})[peer] = sample.value
             else:
                 fields[key] = sample.value
     for fields in found.values():
@@ -123,8 +159,8 @@ def read_nodes(
 def _reports(samples: Iterable[Sample]) -> dict[PodKey, RunReport]:
     reports: dict[PodKey, RunReport] = {}
     for sample in samples:
-        if 0 <= sample.value < 2**63:
-            field = _JOB_FIELDS[sample.labels["__name__"]]
+        field = _JOB_FIELDS.get(sample.labels.get("__name__", ""))
+        if field and 0 <= sample.value < 2**63:
             value = bool(sample.value) if field == "balanced" else sample.value
             setattr(reports.setdefault(_pod(sample), RunReport()), field, value)
     return reports
