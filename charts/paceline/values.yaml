@@ -17,6 +17,15 @@ networkPolicy:
   # With a Prometheus of your own and none named here, any pod may read the services' metrics.
   readers: []
 
+# For the operator, the planner and kube-scheduler. Each time must be shorter than the one above it.
+leaderElection:
+  # How long a standby waits for a leader that has died.
+  leaseDurationSeconds: 30
+  # A leader stands by after this long without a renewal. It keeps its Lease while each request to
+  # the API server takes under half of this, less a second.
+  renewDeadlineSeconds: 24
+  retryPeriodSeconds: 2
+
 operator:
   # One leads; the others stand by.
   replicas: 2

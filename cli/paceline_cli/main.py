@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -13,6 +13,9 @@ from typer import Option
 from paceline_cli import bench, commands
 from paceline_cli.errors import CliError
 from paceline_cli.profile.command import profile
+
+if TYPE_CHECKING:
+    from paceline_core.lease import LeaseTimes
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(commands.app)
@@ -26,6 +29,9 @@ PrometheusSecret = Annotated[
     Path | None, Option(exists=True, file_okay=False, help="A folder of credentials for it.")
 ]
 PollSeconds = Annotated[float, Option(min=0.1, help="How often to read them.")]
+LeaseDuration = Annotated[int, Option(help="How long a standby waits for a silent leader.")]
+RenewDeadline = Annotated[int, Option(help="How long a leader goes on without its Lease renewed.")]
+RetryPeriod = Annotated[int, Option(help="The time between tries to take or renew the Lease.")]
 
 
 class QueueOrder(StrEnum):
@@ -37,6 +43,15 @@ def _print_version(asked: bool) -> None:
     if asked:
         typer.echo(importlib.metadata.version("paceline"))
         raise typer.Exit
+
+
+def _lease_times(duration: int, renew_deadline: int, retry_period: int) -> "LeaseTimes":
+    from paceline_core.lease import LeaseTimes
+
+    try:
+        return LeaseTimes(duration, renew_deadline, retry_period)
+    except ValueError as error:
+        raise CliError(error) from None
 
 
 @app.callback()
@@ -62,6 +77,9 @@ def operator(
     prometheus_url: PrometheusUrl = None,
     prometheus_secret: PrometheusSecret = None,
     poll_seconds: PollSeconds = 15,
+    lease_duration_seconds: LeaseDuration = 30,
+    renew_deadline_seconds: RenewDeadline = 24,
+    retry_period_seconds: RetryPeriod = 2,
 ) -> None:
     """Serve as the operator, which runs TrainingJobs."""
     from paceline_core import service
@@ -69,7 +87,9 @@ def operator(
     from paceline_operator import main
 
     source = Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None
-    raise typer.Exit(service.run(main.serve(namespace=namespace, port=port, source=source)))
+    times = _lease_times(lease_duration_seconds, renew_deadline_seconds, retry_period_seconds)
+    serving = main.serve(namespace=namespace, port=port, source=source, times=times)
+    raise typer.Exit(service.run(serving))
 
 
 @app.command()
@@ -94,6 +114,9 @@ def scheduler(
     autoscaling: Annotated[
         bool, Option(help="Show gangs that do not fit as unschedulable pods, for node autoscalers.")
     ] = False,
+    lease_duration_seconds: LeaseDuration = 30,
+    renew_deadline_seconds: RenewDeadline = 24,
+    retry_period_seconds: RetryPeriod = 2,
 ) -> None:
     """Serve as the scheduler, which plans gangs and answers kube-scheduler."""
     from paceline_core import service
@@ -109,6 +132,9 @@ def scheduler(
         extender_port=extender_port,
         source=Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None,
         options=Options(policy, autoscaling),
+        lease_times=_lease_times(
+            lease_duration_seconds, renew_deadline_seconds, retry_period_seconds
+        ),
     )
     raise typer.Exit(service.run(main.serve(settings)))
 

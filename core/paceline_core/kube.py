@@ -5,6 +5,7 @@ forty times what parsing does.
 """
 
 import os
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ import orjson
 import yaml
 from kubernetes.aio import client, config
 
+from paceline_core.clock import ClusterClock
 from paceline_core.pods import Json
 
 MERGE = "application/merge-patch+json"
@@ -48,6 +50,7 @@ def path(resource: str, namespace: str | None = None, *rest: str, group: str = "
 class Kube:
     def __init__(self, api: Any) -> None:
         self._api = api
+        self.clock = ClusterClock()
 
     async def get(self, path: str, **query: str) -> Json:
         return await self._call("GET", path, query)
@@ -151,8 +154,12 @@ class Kube:
             auth_settings=["BearerToken"],
         )
         try:
+            sent = time.time()
             reply = await self._api.call_api(method, url, headers, body, _request_timeout=limits)
             async with reply.response as response:
+                # What a pod or a Service answers through the API server has that node's date.
+                if not path.endswith("/log") and "/proxy/" not in path:
+                    self.clock.observe(response.headers.get("Date"), sent, time.time())
                 if response.status >= 400:
                     raise ApiError(response.status, _message(await response.read()))
                 yield response

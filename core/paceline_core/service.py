@@ -13,7 +13,6 @@ import prometheus_client
 from aiohttp import web
 
 from paceline_core.kube import ApiError, NoClusterError
-from paceline_core.lease import LeaseLostError
 from paceline_core.times import format_time
 
 _log = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ def run(main: Coroutine[Any, Any, None]) -> int:
     code = 0
     try:
         asyncio.run(until_signalled())
-    except* (LeaseLostError, NoClusterError, ApiError, OSError) as errors:
+    except* (NoClusterError, ApiError, OSError) as errors:
         cause: BaseException = errors
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 
 from paceline_core.api import API_VERSION, KIND, PLURAL
@@ -101,7 +100,7 @@ class Controller:
         self._queue.add_after(job.uid, min(30, 0.25 * 2 ** min(tracked.errors, 10)))
 
     async def _reconcile(self, tracked: Tracked) -> None:
-        job, now = tracked.job, time.time()
+        job, now = tracked.job, self._kube.clock.now()
         decided = plan(job, self._observe(tracked), now)
         if decided.status != job.status and not await self._store(job, decided, now):
             return
@@ -124,7 +123,7 @@ class Controller:
         if decided.delete_job:
             await self._kube.delete(_job_path(job), job.uid)
         if decided.look_again_at is not None:
-            self._queue.add_after(job.uid, decided.look_again_at - time.time())
+            self._queue.add_after(job.uid, decided.look_again_at - self._kube.clock.now())
 
     def _observe(self, tracked: Tracked) -> Observed:
         job = tracked.job

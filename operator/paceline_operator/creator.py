@@ -1,7 +1,6 @@
 """Creates a gang's objects, and says why if it cannot."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 
 from paceline_core.api.spec import TrainingJobSpec
@@ -20,7 +19,7 @@ _PLURALS = {"NetworkPolicy": "networkpolicies"}
 
 async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
     """Leaves the outcome in `tracked.refusal`."""
-    job, now = tracked.job, time.time()
+    job, now = tracked.job, kube.clock.now()
     spec, attempt = job.spec, job.status.attempt
     if spec is None or attempt is None or job.digest != attempt.spec_digest:
         return
@@ -35,7 +34,7 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
         name = spec.checkpoint.claim_name
         claim = await kube.find(path("persistentvolumeclaims", job.namespace, name))
         if obstacle := admission.claim_obstacle(spec, name, claim):
-            _refuse(tracked, reasons.CLAIM_UNUSABLE, obstacle)
+            _refuse(tracked, now, reasons.CLAIM_UNUSABLE, obstacle)
             return
     # One pod first: if the template is refused, the rest would be too.
     batches = [manifests.companions(job, spec), pods[:1]]
@@ -48,7 +47,7 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
             # A webhook's refusal may come with any code, and may be lifted.
             final = error.status in (400, 422) and "admission webhook" not in str(error)
             shortfall = await _shortfall(kube, job, spec, str(error))
-            _refuse(tracked, reasons.CREATE_REFUSED, str(error), final, shortfall)
+            _refuse(tracked, kube.clock.now(), reasons.CREATE_REFUSED, str(error), final, shortfall)
             return
     tracked.refusal, tracked.refusals = None, 0
 
@@ -65,7 +64,7 @@ async def _create_one(kube: Kube, tracked: Tracked, body: Json) -> ApiError | No
         if error.status != 409 or "already exists" not in str(error):
             return error
     if body["kind"] == "Pod":
-        tracked.created[body["metadata"]["name"]] = time.time()
+        tracked.created[body["metadata"]["name"]] = kube.clock.now()
     return None
 
 
@@ -82,6 +81,7 @@ async def _shortfall(
 
 def _refuse(
     tracked: Tracked,
+    now: float,
     reason: str,
     message: str,
     final: bool = False,
@@ -89,5 +89,5 @@ def _refuse(
 ) -> None:
     tracked.refusals += 1
     tracked.created.clear()
-    retry_at = time.time() + min(60, 2 ** min(tracked.refusals, 10))
+    retry_at = now + min(60, 2 ** min(tracked.refusals, 10))
     tracked.refusal = Refusal(message, final, retry_at, reason, shortfall)

@@ -16,38 +16,54 @@ from prometheus_client import REGISTRY
 from paceline_core import service
 from paceline_core.api import GROUP, PLURAL, VERSION
 from paceline_core.kube import connect
-from paceline_core.lease import Lease
+from paceline_core.lease import Lease, LeaseTimes
 from paceline_core.prometheus import Prometheus, Source
 from paceline_operator import live
 from paceline_operator.controller import Controller
 from paceline_operator.metrics import JobCollector
 
-_WATCH_SECONDS = 60
+_log = logging.getLogger(__name__)
+_WATCH_SECONDS, _RETRY_SECONDS = 60, 2
 
 
-async def serve(*, namespace: str, port: int, source: Source | None) -> None:
+async def serve(*, namespace: str, port: int, source: Source | None, times: LeaseTimes) -> None:
     async with connect("paceline-operator") as kube, aiohttp.ClientSession() as session:
-        lease = Lease(kube, namespace, "paceline-operator")
+        lease = Lease(kube, namespace, "paceline-operator", times)
         controller: Controller | None = None
 
         async def lead() -> None:
             nonlocal controller
             # Made only now: a cache from before the last leader's last write must not be used.
             controller = Controller(kube)
-            REGISTRY.register(JobCollector(controller.jobs_and_pods))
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(controller.run())
-                if source:
-                    prometheus = Prometheus(session, source)
-                    tasks.create_task(live.follow(prometheus, source.poll_seconds, controller.hear))
-                await _watch_jobs(controller)
-                raise OSError("kopf has stopped")
+            collector = JobCollector(controller.jobs_and_pods)
+            REGISTRY.register(collector)
+            try:
+                await _operate(controller, session, source)
+            finally:
+                REGISTRY.unregister(collector)
+                controller = None
 
         app = service.status_app(
             alive=lambda: controller is None or controller.fresh, ready=lambda: lease.reachable
         )
         async with service.serving(app, None, port):
             await lease.lead(lead)
+
+
+async def _operate(
+    controller: Controller, session: aiohttp.ClientSession, source: Source | None
+) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(controller.run())
+        if source:
+            prometheus = Prometheus(session, source)
+            tasks.create_task(live.follow(prometheus, source.poll_seconds, controller.hear))
+        while True:
+            try:
+                await _watch_jobs(controller)
+            except Exception as error:  # kopf gives up on an API server that stays slow
+                _log.warning("kopf has stopped, and starts again: %r", error)
+            await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _watch_jobs(controller: Controller) -> None:

@@ -11,7 +11,7 @@ import aiohttp
 
 from paceline_core import service
 from paceline_core.kube import ApiError, Kube, connect, path
-from paceline_core.lease import Lease
+from paceline_core.lease import Lease, LeaseTimes
 from paceline_core.mirror import Mirror
 from paceline_core.prometheus import Prometheus, Source
 from paceline_scheduler.cluster import metrics
@@ -39,6 +39,7 @@ class Settings:
     extender_port: int
     source: Source | None
     options: Options
+    lease_times: LeaseTimes
 
 
 async def serve(settings: Settings) -> None:
@@ -65,7 +66,7 @@ async def serve(settings: Settings) -> None:
                 tasks.create_task(measurements.follow(prometheus, source.poll_seconds, changed))
                 with suppress(TimeoutError):
                     await asyncio.wait_for(measurements.asked.wait(), _FIRST_MEASUREMENTS_SECONDS)
-            lease = Lease(kube, settings.namespace, "paceline-planner")
+            lease = Lease(kube, settings.namespace, "paceline-planner", settings.lease_times)
             await lease.lead(lambda: _lead(kube, state, settings))
 
 
@@ -93,21 +94,41 @@ async def _run_optional(mirror: Mirror[Any]) -> None:
 
 
 async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:
-    learned = store.WorkloadStore()
-    stored = await kube.find(path("configmaps", settings.namespace, CONFIG_MAP)) or {}
-    learned.load(stored.get("data", {}).get(store.KEY, "{}"))
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(
-            Planner(state, learned, Writer(kube, state, tasks), settings.options).run()
-        )
-        while True:
+    learned = await _load(kube, settings.namespace)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            writer = Writer(kube, state, tasks)
+            planner = Planner(state, learned, writer, settings.options, kube.clock.now)
+            tasks.create_task(planner.run())
+            await _keep_saved(kube, settings.namespace, learned)
+    finally:
+        # Writes that were under way are cancelled, and another leader may plan those pods anew.
+        state.forget_assumptions()
+        metrics.WAITING.set(0)
+
+
+async def _load(kube: Kube, namespace: str) -> store.WorkloadStore:
+    while True:
+        try:
+            stored = await kube.find(path("configmaps", namespace, CONFIG_MAP)) or {}
+        except ApiError as error:
+            _log.warning("cannot read what was learned: %s", error)
             await asyncio.sleep(_SAVE_SECONDS)
-            if learned.dirty:
-                try:
-                    await _store(kube, settings.namespace, await asyncio.to_thread(learned.dump))
-                except ApiError as error:
-                    _log.warning("cannot store what was learned: %s", error)
-                    learned.dirty = True
+        else:
+            learned = store.WorkloadStore()
+            learned.load(stored.get("data", {}).get(store.KEY, "{}"))
+            return learned
+
+
+async def _keep_saved(kube: Kube, namespace: str, learned: store.WorkloadStore) -> None:
+    while True:
+        await asyncio.sleep(_SAVE_SECONDS)
+        if learned.dirty:
+            try:
+                await _store(kube, namespace, await asyncio.to_thread(learned.dump))
+            except ApiError as error:
+                _log.warning("cannot store what was learned: %s", error)
+                learned.dirty = True
 
 
 async def _store(kube: Kube, namespace: str, text: str) -> None:

@@ -7,6 +7,7 @@ thread sees only its copy, and writes nothing: a leader that is deposed meanwhil
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -67,8 +68,14 @@ class Planner:
     """Runs a cycle when pods or nodes change, and every few seconds. One runs at a time."""
 
     def __init__(
-        self, state: ClusterState, store: WorkloadStore, writer: Writer, options: Options
+        self,
+        state: ClusterState,
+        store: WorkloadStore,
+        writer: Writer,
+        options: Options,
+        clock: Callable[[], float],
     ) -> None:
+        self._clock = clock
         self._state, self._writer, self._policy = state, writer, options.policy
         self._snapshots = SnapshotBuilder(store, options.policy.bind_seconds)
         self._notices = Notices(autoscaling=options.autoscaling)
@@ -93,7 +100,7 @@ class Planner:
         """Only on a `tick` does it learn from running gangs, and look for one to move."""
         with metrics.CYCLE_SECONDS.time():
             outcome = await asyncio.to_thread(self._decide, await self._state.view(), tick)
-        now = time.time()
+        now = self._clock()
         for evict in outcome.evictions:
             self._evict(evict, outcome.groups[evict.gang.name], now)
         self._preempt(outcome.preemptions, now)
@@ -105,7 +112,7 @@ class Planner:
             self._writer.notify(notice)
 
     def _decide(self, view: ClusterView, tick: bool) -> _Outcome:
-        now = time.time()
+        now = self._clock()
         snapshot, groups = self._snapshots.build(view, now, learn_live=tick)
         cycle = Cycle(snapshot, self._policy)
         decisions = cycle.decide(move=tick and now >= self._moved + _BETWEEN_MOVES)

@@ -40,6 +40,21 @@ def test_a_misspelt_value_is_refused():
         render("--set=operator.replicaz=2")
 
 
+@pytest.mark.parametrize(
+    ("flag", "seconds"),
+    [("leaderElection.leaseDurationSeconds=90", 90), ("leaderElection=null", 30)],
+)
+def test_the_leases_times_reach_all_three_leaders(flag, seconds):
+    text = json.dumps(render(f"--set={flag}"))
+    assert text.count(f"--lease-duration-seconds={seconds}") == 2
+    assert f"leaseDuration: {seconds}s" in text
+
+
+def test_a_leader_may_not_outlast_its_lease():
+    with pytest.raises(LabError, match="must be below leaseDurationSeconds"):
+        render("--set=leaderElection.renewDeadlineSeconds=30")
+
+
 @pytest.mark.parametrize("version", ["v1.33.5-eks-3025e55", "v1.33.5+k3s1", "v1.33.5-gke.1080000"])
 def test_kube_scheduler_follows_the_clusters_version(version):
     containers = pod_specs(render(f"--kube-version={version}"))["paceline-scheduler"]["containers"]

@@ -1,6 +1,7 @@
 """The real planner and watch caches, fed with the API's JSON. Only the API server is left out."""
 
 import asyncio
+import time
 
 from paceline_core.contract import gang
 from paceline_core.kube import ApiError
@@ -105,7 +106,9 @@ class Cluster:
     async def run_cycle(self):
         if self._planner is None:
             writer = Writer(self, self.state, self)
-            self._planner = Planner(self.state, WorkloadStore(), writer, Options())
+            self._planner = Planner(
+                self.state, WorkloadStore(), writer, Options(), lambda: time.time()
+            )
         async with asyncio.TaskGroup() as self._writing:
             await self._planner.cycle(tick=True)
 

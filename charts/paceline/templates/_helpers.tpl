@@ -116,6 +116,31 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* The defaults are repeated for `helm upgrade --reuse-values`, which adds no new value. */}}
+{{- define "paceline.leaseTimes" -}}
+{{- $given := .Values.leaderElection | default dict }}
+{{- $duration := $given.leaseDurationSeconds | default 30 | int }}
+{{- $renew := $given.renewDeadlineSeconds | default 24 | int }}
+{{- $retry := $given.retryPeriodSeconds | default 2 | int }}
+{{- if or (le $duration $renew) (lt $renew (mul 2 $retry)) }}
+{{- fail "leaderElection: renewDeadlineSeconds must be below leaseDurationSeconds, and at least twice retryPeriodSeconds" }}
+{{- end -}}
+{duration: {{ $duration }}, renew: {{ $renew }}, retry: {{ $retry }}}
+{{- end }}
+
+{{- define "paceline.leaseFlags" -}}
+{{- with include "paceline.leaseTimes" . | fromYaml -}}
+- --lease-duration-seconds={{ .duration }}
+- --renew-deadline-seconds={{ .renew }}
+- --retry-period-seconds={{ .retry }}
+{{- end }}
+{{- end }}
+
+{{- define "paceline.leaseHolder" -}}
+env:
+  - {name: PACELINE_POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+{{- end }}
+
 {{- define "paceline.prometheusMounts" -}}
 {{- if .Values.prometheus.secretName -}}
 - {name: prometheus, mountPath: /etc/prometheus, readOnly: true}

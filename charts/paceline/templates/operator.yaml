@@ -47,10 +47,12 @@ spec:
       containers:
         - name: operator
           {{- include "paceline.service" . | nindent 10 }}
+          {{- include "paceline.leaseHolder" . | nindent 10 }}
           args:
             - operator
             - --namespace={{ .Release.Namespace }}
             {{- include "paceline.prometheusFlags" . | nindent 12 }}
+            {{- include "paceline.leaseFlags" . | nindent 12 }}
           resources: {{ toJson .Values.operator.resources }}
           volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
       volumes: {{- include "paceline.prometheusVolume" . | default "[]" | nindent 8 }}

@@ -4,6 +4,11 @@ kind: KubeSchedulerConfiguration
 leaderElection:
   resourceName: paceline-kube-scheduler
   resourceNamespace: {{ .Release.Namespace | quote }}
+  {{- with include "paceline.leaseTimes" . | fromYaml }}
+  leaseDuration: {{ .duration }}s
+  renewDeadline: {{ .renew }}s
+  retryPeriod: {{ .retry }}s
+  {{- end }}
 # The default 50 requests a second would bound how fast gangs start.
 clientConnection: {qps: 1000, burst: 2000}
 # Or, above 100 nodes, the planned node might not be among those offered.
@@ -85,10 +90,12 @@ spec:
       containers:
         - name: scheduler
           {{- include "paceline.service" . | nindent 10 }}
+          {{- include "paceline.leaseHolder" . | nindent 10 }}
           args:
             - scheduler
             - --namespace={{ .Release.Namespace }}
             {{- include "paceline.prometheusFlags" . | nindent 12 }}
+            {{- include "paceline.leaseFlags" . | nindent 12 }}
             - --queue-order={{ .Values.scheduler.queueOrder }}
             - --restart-seconds={{ .Values.scheduler.restartSeconds }}
             - --{{ if not .Values.scheduler.autoscaling }}no-{{ end }}autoscaling

@@ -51,6 +51,8 @@ class SnapshotBuilder:
         self._preempting: dict[str, tuple[float, int]] = {}
         """By gang, when it may preempt ordinary pods again, and how often it has."""
         self._formed: dict[str, _Formed] = {}
+        self._unbound: dict[str, float] = {}
+        """By UID, when a released pod was first seen without a node."""
 
     def build(
         self, view: ClusterView, now: float, *, learn_live: bool
@@ -65,10 +67,13 @@ class SnapshotBuilder:
         self._preempting = {name: each for name, each in self._preempting.items() if name in groups}
         self._learn(view, groups, now, learn_live)
         waiting, running = [], []
+        unbound, self._unbound = self._unbound, {}
         for name, group in groups.items():
             gang, workers = group.gang, group.workers
             if isinstance(gang, RunningGang):
                 gang = runs.recall_running(gang, workers, self._store, view.live, now)
+                if gang.unbound_since is not None:
+                    gang = replace(gang, unbound_since=self._unbound_since(group, unbound, now))
                 running.append(replace(gang, leaving=True) if name in self._evicted else gang)
             elif gang and self._backoff.holds(group, now):
                 groups[name] = PodGroup(workers, obstacle=backoff.MESSAGE)
@@ -101,6 +106,13 @@ class SnapshotBuilder:
         for name in {each.gang.name for each in preemptions}:
             times = min(self._preempting.get(name, (0, 0))[1], _MAX_DOUBLINGS)
             self._preempting[name] = now + _PREEMPT_AGAIN_SECONDS * 2**times, times + 1
+
+    def _unbound_since(self, group: PodGroup, before: Mapping[str, float], now: float) -> float:
+        """On our own clock: other machines wrote the times on the pods."""
+        released = (*(w for w in group.workers if w.live and w.node), *group.unplanned)
+        since = {w.pod.uid: before.get(w.pod.uid, now) for w in released if not w.pod.node}
+        self._unbound |= since
+        return max(since.values(), default=now)
 
     def _waiting(self, gang: WaitingGang, group: PodGroup, now: float) -> WaitingGang:
         gang = runs.recall_waiting(gang, group.workers[0], self._store, now)

@@ -20,6 +20,9 @@ from paceline_scheduler.model.records import Booking, DisruptionBudget, Node
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import Survey, survey
 
+# A standby runs no cycle, and would keep every gang that ever ended.
+_MAX_ENDED = 1000
+
 
 @dataclass(frozen=True)
 class PodPlan:
@@ -134,6 +137,10 @@ class ClusterState:
                 self._assumed[uid] = plan
             self._pod_changed(pod, pod)
 
+    def forget_assumptions(self) -> None:
+        for uid in list(self._assumed):
+            self.assume(uid, None)
+
     async def ledger(self, names: Collection[str]) -> Ledger:
         """Of just these nodes, with every bound or planned pod booked."""
         nodes, surveyed = await self._survey()
@@ -219,6 +226,8 @@ class ClusterState:
                 name = _gang_name(new)
                 earlier = {worker.pod.uid: worker for worker in self.ended.get(name, ())}
                 self.ended[name] = list((earlier | self._members[name]).values())
+                if len(self.ended) > _MAX_ENDED:
+                    del self.ended[next(iter(self.ended))]
 
     def _add(self, pod: Pod) -> None:
         node = pod.node

@@ -160,8 +160,7 @@ class Cycle:
             yield Start(gang, placement)
             return
         limit = self._policy.bind_seconds
-        # A time far in the future was not written by us, and must not hold room for ever.
-        if gang.unbound_since is not None and abs(self._now - gang.unbound_since) >= limit:
+        if gang.unbound_since is not None and self._now - gang.unbound_since >= limit:
             message = f"because not all of its workers found a node within {limit:.0f} s"
             yield self._evict(gang, INCOMPLETE, message)
 
