@@ -5,7 +5,6 @@ do so before the disruption shows. So disruptions are looked for first, and a fa
 for a moment before it counts.
 """
 
-import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -13,8 +12,8 @@ from typing import Literal
 from paceline_core.api.status import Attempt, Verdict, Worker
 from paceline_core.contract.worker import Outcome
 from paceline_core.times import format_time, parse_time
-from paceline_operator import reasons
-from paceline_operator.pod import Exit, Pod
+from paceline_operator import blame, reasons
+from paceline_operator.pod import Pod
 
 SETTLE_SECONDS = 5
 """How long a failure must stand, in case it is the echo of a disruption or of another failure."""
@@ -22,13 +21,6 @@ STUCK_SECONDS = 120
 """How long a gang may hold its devices while the kubelet says that a worker cannot start."""
 START_SECONDS = 1800
 """How long a gang may take to start with no error shown. Images of 20 GB exist."""
-
-_LAST_LINES = 20
-# What a healthy rank says when another has died.
-_ECHO = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|DistNetworkError|ncclRemoteError"
-    r"|remote process exited|Read error \["
-)
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,7 @@ def judge(
     if failed:
         if now < since + SETTLE_SECONDS:
             return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
-        return ended("Failed", _failure(*min(failed, key=_blame)))
+        return ended("Failed", blame.first_failure(failed))
     if stuck:
         if now < since + STUCK_SECONDS:
             return Judgement(troubled=True, look_again_at=since + STUCK_SECONDS)
@@ -76,7 +68,7 @@ def judge(
         deadline = parse_time(attempt.release_time) + START_SECONDS
         if now < deadline:
             return Judgement(look_again_at=deadline)
-        message = f"{_who(late[0])} did not start in {START_SECONDS} s; see the pod's events"
+        message = f"{late[0].title} did not start in {START_SECONDS} s; see the pod's events"
         return ended("Failed", (reasons.CANNOT_START, message))
     return Judgement()
 
@@ -96,7 +88,7 @@ def is_done(worker: Worker, pod: Pod | None) -> bool:
 
 def describe_obstacle(pod: Pod) -> str:
     reason, message = pod.obstacle or ("", "")
-    return f"{_who(pod)} cannot start: {reason}: {message}"
+    return f"{pod.title} cannot start: {reason}: {message}"
 
 
 def _disruption(
@@ -105,13 +97,13 @@ def _disruption(
     if pod is None or pod.uid != worker.uid:
         return reasons.DISRUPTED, f"worker {index} (pod {worker.pod}) was deleted"
     if pod.disruption:
-        return reasons.DISRUPTED, f"{_who(pod)} was evicted: {pod.disruption}"
+        return reasons.DISRUPTED, f"{pod.title} was evicted: {pod.disruption}"
     if pod.gone_by:
-        return reasons.DISRUPTED, f"{_who(pod)} was deleted"
+        return reasons.DISRUPTED, f"{pod.title} was deleted"
     if pod.node in lost_nodes:
-        return reasons.NODE_LOST, f"{_who(pod)} is on a node that has stopped reporting"
+        return reasons.NODE_LOST, f"{pod.title} is on a node that has stopped reporting"
     if _interrupted(pod):
-        return reasons.DISRUPTED, f"{_who(pod)} stopped because a worker was told to"
+        return reasons.DISRUPTED, f"{pod.title} stopped because a worker was told to"
     return None
 
 
@@ -120,27 +112,5 @@ def _interrupted(pod: Pod) -> bool:
     return summary is not None and summary.outcome == Outcome.INTERRUPTED
 
 
-def _blame(failure: tuple[Pod, Exit]) -> tuple[bool, float, int]:
-    """A slow culprit can take longer to exit than the ranks that it brought down."""
-    pod, end = failure
-    echo = end.summary.lost_peer if end.summary else bool(_ECHO.search(end.message))
-    return echo, end.time, pod.index
-
-
-def _failure(pod: Pod, end: Exit) -> tuple[str, str]:
-    who = f"init container {end.container} of {_who(pod)}" if end.container else _who(pod)
-    how = "" if end.reason == "Error" else f" ({end.reason})"
-    message = f"{who} exited with code {end.code}{how}"
-    if lines := end.message.strip().splitlines()[-_LAST_LINES:]:
-        message += ":\n" + "\n".join(lines)
-    memory = end.reason == "OOMKilled" or (end.summary is not None and end.summary.out_of_memory)
-    return reasons.OUT_OF_MEMORY if memory else reasons.WORKER_FAILED, message
-
-
 def _success(count: int) -> str:
     return "the worker exited with 0" if count == 1 else f"all {count} workers exited with 0"
-
-
-def _who(pod: Pod) -> str:
-    where = f" on {pod.node}" if pod.node else ""
-    return f"worker {pod.index} (pod {pod.name}{where})"

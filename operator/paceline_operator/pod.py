@@ -59,6 +59,11 @@ class Pod:
     obstacle: tuple[str, str] | None = None
     """The reason and message of whatever keeps it from starting."""
 
+    @property
+    def title(self) -> str:
+        where = f" on {self.node}" if self.node else ""
+        return f"worker {self.index} (pod {self.name}{where})"
+
 
 def read_pod(body: Json) -> Pod | None:
     """None for a pod that has our labels but that no TrainingJob controls."""
