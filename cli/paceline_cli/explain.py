@@ -60,6 +60,18 @@ def from_status(job: Json) -> Iterator[Finding]:
     for key, topic in _TOPICS.items():
         if key in conditions and status["state"] in _ONLY_IN.get(topic, [status["state"]]):
             yield Finding(topic, conditions[key])
+    for entry in status.get("history", ()):
+        if entry["outcome"] != "Succeeded":
+            yield Finding(f"Attempt {entry['number']}", _past(entry))
+
+
+def _past(entry: Json) -> str:
+    where = f" on {', '.join(entry['nodes'])}" if entry.get("nodes") else ""
+    text = f"{entry['reason']} at {entry['endTime']}{where}"
+    if "stepsLost" in entry:
+        text += f", back to step {entry.get('savedStep', 0)} with {entry['stepsLost']} lost"
+    first_line = entry["message"].partition("\n")[0]
+    return f"{text}; {first_line.removesuffix(':')}"
 
 
 def from_readings(job: Json, ranks: Sequence[Rank], nodes: Sequence[Node]) -> Iterator[Finding]:

@@ -72,6 +72,10 @@ class Controller:
             if not self._pods_of[old.job_uid]:
                 del self._pods_of[old.job_uid]
             self._queue.add_after(old.job_uid, _GATHER_SECONDS)
+            # A pod that is being deleted goes within a moment of showing its summary.
+            tracked = self.jobs.get(old.job_uid) if not new and old.exit else None
+            if tracked and tracked.job.namespace == old.namespace and not tracked.job.deleting:
+                tracked.departed.append(old)
         if new:
             self._pods_of.setdefault(new.job_uid, {})[new.uid] = new
             self._queue.add_after(new.job_uid, _GATHER_SECONDS)
@@ -100,10 +104,13 @@ class Controller:
         self._queue.add_after(job.uid, min(30, 0.25 * 2 ** min(tracked.errors, 10)))
 
     async def _reconcile(self, tracked: Tracked) -> None:
-        job, now = tracked.job, self._kube.clock.now()
-        decided = plan(job, self._observe(tracked), now)
+        job = tracked.job
+        pods = await tracked.slow_starts.explain(self._kube, job, self._pods_in(job))
+        seen, now = self._observe(job, tracked, pods), self._kube.clock.now()
+        decided = plan(job, seen, now)
         if decided.status != job.status and not await self._store(job, decided, now):
             return
+        del tracked.departed[: len(seen.departed)]
         pods_path = path("pods", job.namespace)
         await asyncio.gather(
             *(
@@ -122,12 +129,10 @@ class Controller:
         self._claim(job, tracked.refusal.shortfall if tracked.refusal else None)
         if decided.delete_job:
             await self._kube.delete(_job_path(job), job.uid)
-        if decided.look_again_at is not None:
-            self._queue.add_after(job.uid, decided.look_again_at - self._kube.clock.now())
+        for time in filter(None, (decided.look_again_at, tracked.slow_starts.look_again_at)):
+            self._queue.add_after(job.uid, time - self._kube.clock.now())
 
-    def _observe(self, tracked: Tracked) -> Observed:
-        job = tracked.job
-        pods = self._pods_in(job)
+    def _observe(self, job: Job, tracked: Tracked, pods: list[Pod]) -> Observed:
         for pod in pods:
             tracked.created.pop(pod.name, None)
         live = {p.name: each for p in pods if (each := self._live.get((job.namespace, p.name)))}
@@ -136,7 +141,8 @@ class Controller:
         if claimants and job.spec:
             give_way = quota.give_way_to(job.spec, self._priority(job), claimants.values())
         rival = admission.rival_writer(job, self.jobs.neighbours(job))
-        return Observed(pods, self._lost, tracked.refusal, live, give_way, rival)
+        departed = list(tracked.departed)
+        return Observed(pods, self._lost, tracked.refusal, live, give_way, rival, departed)
 
     def _pods_in(self, job: Job) -> list[Pod]:
         """Anyone can write an owner reference, on a pod of their own namespace."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
-from paceline_operator import admission, manifests, quota, reasons
+from paceline_operator import admission, history, manifests, obstacles, quota, reasons
 from paceline_operator.job import Job
 from paceline_operator.jobs import Tracked
 from paceline_operator.plan import Refusal
@@ -36,6 +36,9 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
         if obstacle := admission.claim_obstacle(spec, name, claim):
             _refuse(tracked, now, reasons.CLAIM_UNUSABLE, obstacle)
             return
+    if missing := await _still_missing(kube, job):
+        _refuse(tracked, now, reasons.CANNOT_START, missing)
+        return
     # One pod first: if the template is refused, the rest would be too.
     batches = [manifests.companions(job, spec), pods[:1]]
     batches += [pods[start : start + _AT_ONCE] for start in range(1, len(pods), _AT_ONCE)]
@@ -66,6 +69,25 @@ async def _create_one(kube: Kube, tracked: Tracked, body: Json) -> ApiError | No
     if body["kind"] == "Pod":
         tracked.created[body["metadata"]["name"]] = kube.clock.now()
     return None
+
+
+async def _still_missing(kube: Kube, job: Job) -> str | None:
+    """If the last gang could not start for lack of an object, the next would hold nodes in vain."""
+    loop = history.streak(job.status)
+    if not loop or loop[-1].reason != reasons.CANNOT_START:
+        return None
+    if not (missing := obstacles.missing_object(loop[-1].message)):
+        return None
+    kind, name = missing
+    body = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}
+    try:
+        # Only a name that is free passes. This needs no right to read Secrets.
+        await kube.create(path(kind.lower() + "s", job.namespace), body, dryRun="All")
+    except ApiError as error:
+        if error.status in (0, 429):
+            raise
+        return None
+    return f"the {kind} {name} does not exist, and the pods cannot start without it"
 
 
 async def _shortfall(

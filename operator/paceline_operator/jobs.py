@@ -10,6 +10,8 @@ from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_operator.job import Job, read_job
 from paceline_operator.plan import Refusal
+from paceline_operator.pod import Pod
+from paceline_operator.starts import SlowStarts
 
 _log = logging.getLogger(__name__)
 RESYNC_SECONDS = 120
@@ -26,6 +28,8 @@ class Tracked:
     refusal: Refusal | None = None
     refusals: int = 0
     errors: int = 0
+    departed: list[Pod] = field(default_factory=list)
+    slow_starts: SlowStarts = field(default_factory=SlowStarts)
 
 
 class Jobs:

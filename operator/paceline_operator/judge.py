@@ -5,14 +5,15 @@ do so before the disruption shows. So disruptions are looked for first, and a fa
 for a moment before it counts.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from paceline_core.api.spec import RunPolicy
 from paceline_core.api.status import Attempt, Verdict, Worker
 from paceline_core.contract.worker import Outcome
 from paceline_core.times import format_time, parse_time
 from paceline_operator import blame, reasons
+from paceline_operator.blame import Cause, Failure
 from paceline_operator.pod import Pod
 
 SETTLE_SECONDS = 5
@@ -32,45 +33,47 @@ class Judgement:
 
 
 def judge(
-    attempt: Attempt, pods: Mapping[int, Pod], lost_nodes: Container[str], now: float
+    attempt: Attempt,
+    pods: Mapping[int, Pod],
+    lost_nodes: Container[str],
+    policy: RunPolicy,
+    now: float,
 ) -> Judgement:
     """`pods` are the attempt's, by index."""
-
-    def ended(
-        outcome: Literal["Succeeded", "Failed", "Disrupted"], why: tuple[str, str]
-    ) -> Judgement:
-        reason, message = why
-        return Judgement(
-            Verdict(outcome=outcome, reason=reason, message=message, time=format_time(now))
-        )
-
     workers = trainers(attempt, pods)
     for index, worker in enumerate(workers):
         if not worker.finished and (why := _disruption(index, worker, pods.get(index), lost_nodes)):
-            return ended("Disrupted", why)
+            return Judgement(Cause("Disrupted", *why, pods.get(index)).verdict(now))
     left = [pods[index] for index, worker in enumerate(workers) if not worker.finished]
     if all(pod.exit and pod.exit.code == 0 for pod in left):
-        return ended("Succeeded", (reasons.WORKERS_SUCCEEDED, _success(len(workers))))
+        success = Cause("Succeeded", reasons.WORKERS_SUCCEEDED, _success(len(workers)))
+        return Judgement(success.verdict(now))
 
     since = parse_time(attempt.trouble_time) if attempt.trouble_time else now
-    failed = [(pod, pod.exit) for pod in left if pod.exit and pod.exit.code]
-    stuck = [pod for pod in left if pod.obstacle and pod.node and not pod.started]
-    if failed:
-        if now < since + SETTLE_SECONDS:
-            return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
-        return ended("Failed", blame.first_failure(failed))
-    if stuck:
+    failures = [
+        Failure(pod, pod.exit, parse_time(workers[pod.index].exit_time or format_time(now)))
+        for pod in left
+        if pod.exit and pod.exit.code
+    ]
+    if not failures:
+        return _judge_start(attempt, [pod for pod in left if not pod.started], since, now)
+    if now < since + SETTLE_SECONDS:
+        return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
+    return Judgement(blame.find_cause(failures, list(pods.values()), policy).verdict(now))
+
+
+def _judge_start(attempt: Attempt, late: Sequence[Pod], since: float, now: float) -> Judgement:
+    if stuck := next((pod for pod in late if pod.obstacle and pod.node), None):
         if now < since + STUCK_SECONDS:
             return Judgement(troubled=True, look_again_at=since + STUCK_SECONDS)
-        return ended("Failed", (reasons.CANNOT_START, describe_obstacle(stuck[0])))
-    late = [pod for pod in left if not pod.started]
-    if late and attempt.release_time:
-        deadline = parse_time(attempt.release_time) + START_SECONDS
-        if now < deadline:
-            return Judgement(look_again_at=deadline)
-        message = f"{late[0].title} did not start in {START_SECONDS} s; see the pod's events"
-        return ended("Failed", (reasons.CANNOT_START, message))
-    return Judgement()
+        cause = Cause("Failed", reasons.CANNOT_START, describe_obstacle(stuck), stuck)
+        return Judgement(cause.verdict(now))
+    if not late or not attempt.release_time:
+        return Judgement()
+    if now < (deadline := parse_time(attempt.release_time) + START_SECONDS):
+        return Judgement(look_again_at=deadline)
+    message = f"{late[0].title} did not start in {START_SECONDS} s; see the pod's events"
+    return Judgement(Cause("Failed", reasons.CANNOT_START, message, late[0]).verdict(now))
 
 
 def trainers(attempt: Attempt, pods: Mapping[int, Pod]) -> list[Worker]:

@@ -11,7 +11,7 @@ from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict, Worker
 from paceline_core.api.status import ConditionType as Type
 from paceline_core.times import parse_time
-from paceline_operator import judge, progress, reasons, steps
+from paceline_operator import blame, history, judge, progress, reasons, steps
 from paceline_operator.job import Job
 from paceline_operator.pod import Live, Pod
 from paceline_operator.quota import Shortfall
@@ -21,6 +21,7 @@ from paceline_operator.report import Report
 _LINGER_SECONDS = 30
 # Once a peer is dead the others cannot save. They hang in a collective, holding their GPUs.
 _HOPELESS_GRACE_SECONDS = 15
+_AND = "; "
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Observed:
     """Why a gang that waits should leave its quota to another."""
     rival: str | None = None
     """Why the job may not write to its checkpoint folder."""
+    departed: Sequence[Pod] = ()
+    """Pods that had exited, and have gone since the last plan."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +66,44 @@ class Plan:
 def plan(job: Job, seen: Observed, now: float) -> Plan:
     report = Report(job.status, now)
     report.update(observed_generation=job.generation)
+    _record_last_words(report, seen)
     if job.status.completion_time:
         decided = _clean_up(job, report, seen, now)
     else:
-        steps.record_summaries(report, seen.pods)
         decided = _suspend(report, seen) if job.policy.suspend else _run(job, report, seen, now)
     doomed = [pod for pod in decided.delete if not pod.gone_by]
     return replace(decided, delete=doomed, grace_seconds=_grace(job, decided.status))
 
 
-def backoff_seconds(failures: int) -> float:
-    return float(min(300, 5 * 2 ** min(failures - 1, 10)))
+def _record_last_words(report: Report, seen: Observed) -> None:
+    """Workers that are stopped after the verdict may still save, or name a rank that hangs."""
+    if (attempt := report.status.attempt) is None:
+        return
+    pods = _pods_of(attempt, seen)
+    steps.record_summaries(report, pods)
+    if (verdict := attempt.verdict) is None:
+        return
+    if verdict.reason == reasons.STALLED and (hang := blame.find_hang(pods)):
+        verdict = _name_hang(report, attempt, verdict, hang)
+    history.record(report, attempt, verdict, summarised=steps.has_steps(pods))
+
+
+def _name_hang(report: Report, attempt: Attempt, verdict: Verdict, hang: blame.Cause) -> Verdict:
+    # Not once the worker with the stack has gone, and the others only know the rank.
+    message = f"{verdict.message.partition(_AND)[0]}{_AND}{hang.message}"
+    if len(message) <= len(verdict.message):
+        return verdict
+    named = hang.verdict(parse_time(verdict.time))
+    verdict = named.model_copy(update={"reason": verdict.reason, "message": message})
+    report.update_attempt(attempt, verdict=verdict)
+    for kind in (Type.RESTARTING, Type.FAILED):
+        if (said := report.get(kind)) and said.status == "True" and said.reason == verdict.reason:
+            report.set(kind, True, verdict.reason, message)
+    return verdict
+
+
+def _pods_of(attempt: Attempt, seen: Observed) -> list[Pod]:
+    return [pod for pod in (*seen.pods, *seen.departed) if pod.attempt == attempt.number]
 
 
 def _grace(job: Job, status: TrainingJobStatus) -> int | None:
@@ -124,15 +154,14 @@ def _advance(job: Job, spec: TrainingJobSpec, report: Report, seen: Observed, no
         withdrawn = _disrupted(report, reasons.WITHDRAWN, seen.give_way)
         return _conclude(job, report, attempt, withdrawn, seen, now)
     attempt = progress.describe(report, attempt, pods, spec)
-    found = judge.judge(attempt, pods, seen.lost_nodes, now)
-    verdict = found.verdict
-    if verdict is None and not any(pod.exit for pod in pods.values()):
-        attempt = steps.record_live(report, attempt, seen.live, now)
-        verdict = steps.stall(report, attempt, seen.live, job.policy.progress_deadline_seconds, now)
-    if verdict:
-        return _conclude(job, report, attempt, verdict, seen, now)
+    found = judge.judge(attempt, pods, seen.lost_nodes, job.policy, now)
     trouble_time = (attempt.trouble_time or report.now) if found.troubled else None
-    report.update_attempt(attempt, trouble_time=trouble_time)
+    attempt = report.update_attempt(attempt, trouble_time=trouble_time)
+    if found == judge.Judgement():
+        limit = job.policy.progress_deadline_seconds
+        found = steps.watch(report, attempt, pods, seen.live, limit, now)
+    if found.verdict:
+        return _conclude(job, report, report.status.attempt or attempt, found.verdict, seen, now)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
     return Plan(report.status, delete=stale, look_again_at=found.look_again_at)
 
@@ -165,9 +194,7 @@ def _create(
 
 def _wait_to_restart(report: Report, verdict: Verdict, seen: Observed, now: float) -> float | None:
     """Until the back-off has passed, and the old workers have saved and gone."""
-    until = parse_time(verdict.time)
-    if verdict.outcome == "Failed":
-        until += backoff_seconds(report.status.failures or 1)
+    until = parse_time(verdict.time) + history.backoff_seconds(report.status)
     for pod in seen.pods:
         if pod.node not in seen.lost_nodes:
             until = max(until, (pod.gone_by or now) + _LINGER_SECONDS)
@@ -177,13 +204,13 @@ def _wait_to_restart(report: Report, verdict: Verdict, seen: Observed, now: floa
 def _conclude(
     job: Job, report: Report, attempt: Attempt, verdict: Verdict, seen: Observed, now: float
 ) -> Plan:
-    _close(report, attempt, verdict)
+    _close(report, attempt, verdict, seen)
     if verdict.outcome == "Succeeded":
         return _finish(job, report, seen, now, Type.SUCCEEDED, verdict.reason, verdict.message)
     if verdict.outcome == "Failed":
         failures = (report.status.failures or 0) + 1
         report.update(failures=failures)
-        if failures > job.policy.backoff_limit:
+        if failures > job.policy.backoff_limit or verdict.reason == reasons.FINAL_EXIT_CODE:
             return _fail(job, report, seen, now, verdict.reason, verdict.message)
     report.update(state="Restarting", active=0)
     report.set(Type.RESTARTING, True, verdict.reason, verdict.message)
@@ -193,8 +220,9 @@ def _conclude(
     return Plan(report.status, delete=seen.pods, look_again_at=wait or now)
 
 
-def _close(report: Report, attempt: Attempt, verdict: Verdict) -> None:
+def _close(report: Report, attempt: Attempt, verdict: Verdict, seen: Observed) -> None:
     report.update_attempt(attempt, verdict=verdict, trouble_time=None)
+    _record_last_words(report, seen)
     if attempt.release_time:
         ran = int(parse_time(verdict.time) - parse_time(attempt.release_time))
         report.update(service_seconds=(report.status.service_seconds or 0) + max(0, ran))
@@ -204,7 +232,7 @@ def _suspend(report: Report, seen: Observed) -> Plan:
     message = "runPolicy.suspend is true"
     attempt = report.status.attempt
     if attempt and not attempt.verdict:
-        _close(report, attempt, _disrupted(report, reasons.SUSPENDED, message))
+        _close(report, attempt, _disrupted(report, reasons.SUSPENDED, message), seen)
     report.update(state="Suspended", active=0, start_time=None)
     report.set(Type.SUSPENDED, True, reasons.SUSPENDED, message)
     busy = (Type.CREATED, Type.SCHEDULED, Type.RUNNING, Type.RESTARTING)
@@ -213,6 +241,8 @@ def _suspend(report: Report, seen: Observed) -> Plan:
 
 
 def _fail(job: Job, report: Report, seen: Observed, now: float, reason: str, message: str) -> Plan:
+    if (attempt := report.status.attempt) and not attempt.verdict:
+        _close(report, attempt, _disrupted(report, reason, message), seen)
     return _finish(job, report, seen, now, Type.FAILED, reason, message)
 
 

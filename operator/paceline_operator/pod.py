@@ -1,5 +1,6 @@
 """What the operator keeps of a worker's pod."""
 
+import re
 from dataclasses import dataclass
 
 from paceline_core.api import KIND
@@ -10,6 +11,10 @@ from paceline_core.times import parse_time
 
 # The reasons for which a container waits when all is well.
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+# torchrun exits with 1 whatever its processes did, and ends its log with their codes.
+_UNDER_TORCHRUN = re.compile(
+    r"Root Cause \(first observed failure\):.*?exitcode *: (-?[0-9]{1,3})\b", re.DOTALL
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +26,14 @@ class Exit:
     summary: Summary | None = None
     container: str | None = None
     """Named only if it is not the trainer."""
+
+    @property
+    def script_code(self) -> int:
+        """The code of the process that failed first, where a launcher hides it."""
+        if self.code != 1 or not (found := _UNDER_TORCHRUN.search(self.message)):
+            return self.code
+        code = int(found[1])
+        return code if code > 0 else 128 - code
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,8 @@ _UNHEARD = "the gang waits for the Paceline scheduler"
 def describe(
     report: Report, attempt: Attempt, pods: Mapping[int, Pod], spec: TrainingJobSpec
 ) -> Attempt:
-    workers = [_worker(w, pods.get(i), spec) for i, w in enumerate(judge.trainers(attempt, pods))]
+    trainers = enumerate(judge.trainers(attempt, pods))
+    workers = [_worker(worker, pods.get(index), spec, report.now) for index, worker in trainers]
     live = [pods[index] for index in range(len(workers)) if index in pods]
     explanation = pods[0].explanation if 0 in pods else ""
     report.update(active=sum(pod.started and not pod.exit for pod in live))
@@ -45,7 +46,7 @@ def describe(
     return attempt
 
 
-def _worker(worker: Worker, pod: Pod | None, spec: TrainingJobSpec) -> Worker:
+def _worker(worker: Worker, pod: Pod | None, spec: TrainingJobSpec, now: str) -> Worker:
     if pod is None or pod.uid != worker.uid:
         return worker
     share = worker.share
@@ -54,7 +55,9 @@ def _worker(worker: Worker, pod: Pod | None, spec: TrainingJobSpec) -> Worker:
         mine = (rank.share for rank in summary.ranks if rank.rank // processes == pod.index)
         share = round(sum(mine), 4)
     finished = worker.finished or judge.is_done(worker, pod) or None
-    return worker.model_copy(update={"node": pod.node, "finished": finished, "share": share})
+    exit_time = worker.exit_time or (now if pod.exit else None)
+    fields = {"node": pod.node, "finished": finished, "share": share, "exit_time": exit_time}
+    return worker.model_copy(update=fields)
 
 
 def _last_restart(report: Report) -> str:

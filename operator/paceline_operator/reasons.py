@@ -16,14 +16,17 @@ DISRUPTED = "Disrupted"
 NODE_LOST = "NodeLost"
 SPEC_CHANGED = "SpecChanged"
 WITHDRAWN = "Withdrawn"
+FREE_EXIT_CODE = "FreeExitCode"
 
 # Why an attempt fails.
 WORKER_FAILED = "WorkerFailed"
+WORKER_HUNG = "WorkerHung"
 OUT_OF_MEMORY = "OutOfMemory"
 CANNOT_START = "CannotStart"
 STALLED = "ProgressDeadlineExceeded"
 
 # Why a job fails at once.
+FINAL_EXIT_CODE = "FinalExitCode"
 INVALID_SPEC = "InvalidSpec"
 CHECKPOINT_IN_USE = "CheckpointInUse"
 DEADLINE_EXCEEDED = "DeadlineExceeded"

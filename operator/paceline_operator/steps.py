@@ -1,10 +1,13 @@
 """Keeps a job's steps in its status, and notices when they stop."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
-from paceline_core.api.status import Attempt, Progress, Verdict
+from paceline_core.api.status import Attempt, Progress
+from paceline_core.contract.worker import Outcome
 from paceline_core.times import parse_time
 from paceline_operator import reasons
+from paceline_operator.blame import Cause
+from paceline_operator.judge import Judgement
 from paceline_operator.pod import Live, Pod
 from paceline_operator.report import Report
 
@@ -12,15 +15,57 @@ REFRESH_SECONDS = 30
 """Progress alone rewrites a status no more often than this."""
 
 
-def record_summaries(report: Report, pods: Iterable[Pod]) -> None:
-    summaries = (pod.exit.summary for pod in pods if pod.exit and pod.exit.summary)
+def record_summaries(report: Report, pods: Sequence[Pod]) -> None:
+    summaries = [pod.exit.summary for pod in pods if pod.exit and pod.exit.summary]
+    if any(pod.index == 0 and pod.started and not pod.exit for pod in pods):
+        # The first worker may go on after the others have finished, and reports for itself.
+        summaries = [each for each in summaries if each.outcome != Outcome.FINISHED]
     last = max(summaries, key=lambda each: (each.saved_step or 0, each.step or 0), default=None)
     old = report.status.progress or Progress()
     if last and last.step is not None and (last.saved_step or 0) >= (old.saved_step or 0):
         report.update(progress=_progress(last.step, last.total_steps, last.saved_step, None))
 
 
-def record_live(report: Report, attempt: Attempt, live: Mapping[str, Live], now: float) -> Attempt:
+def has_steps(pods: Sequence[Pod]) -> bool:
+    """Whether any of them left a summary with a step."""
+    return any(pod.exit and pod.exit.summary and pod.exit.summary.step is not None for pod in pods)
+
+
+def watch(
+    report: Report,
+    attempt: Attempt,
+    pods: Mapping[int, Pod],
+    live: Mapping[str, Live],
+    limit: int | None,
+    now: float,
+) -> Judgement:
+    """Record the steps of an attempt in which nothing has failed, and end it if they stop."""
+    if not (workers := attempt.workers):
+        return Judgement()
+    first = workers[0]
+    if not first.exit_time:
+        attempt = _record_live(report, attempt, live, now)
+    exits = [worker.exit_time for worker in workers if worker.exit_time]
+    signs_of_life = [*exits, attempt.step_time] if attempt.step_time else exits
+    if limit is None or not signs_of_life:
+        return Judgement()
+    if now < (deadline := parse_time(max(signs_of_life)) + limit):
+        return Judgement(look_again_at=deadline if exits else None)  # each reading brings a look
+    if attempt.step_time and not first.exit_time and not _has_stopped(report, live.get(first.pod)):
+        return Judgement()
+    within = f"progressDeadlineSeconds ({limit})"
+    if not exits:
+        message = f"no step after step {(report.status.progress or Progress()).step} for {within}"
+        return Judgement(Cause("Failed", reasons.STALLED, message).verdict(now))
+    pod = next(pods[i] for i, worker in enumerate(workers) if not worker.exit_time)
+    message = (
+        f"{len(exits)} of {len(workers)} workers have exited, but {pod.title} neither"
+        f" exited nor reported a step for {within}"
+    )
+    return Judgement(Cause("Failed", reasons.STALLED, message, pod).verdict(now))
+
+
+def _record_live(report: Report, attempt: Attempt, live: Mapping[str, Live], now: float) -> Attempt:
     workers = attempt.workers or []
     first = live.get(workers[0].pod) if workers else None
     if first is None or not first.step:
@@ -40,21 +85,11 @@ def record_live(report: Report, attempt: Attempt, live: Mapping[str, Live], now:
     return report.update_attempt(attempt, workers=workers, step_time=report.now)
 
 
-def stall(
-    report: Report, attempt: Attempt, live: Mapping[str, Live], limit: int | None, now: float
-) -> Verdict | None:
+def _has_stopped(report: Report, first: Live | None) -> bool:
     """Only on Prometheus's word: the first worker's step is the same, or it does not answer."""
-    if limit is None or attempt.step_time is None or not attempt.workers:
-        return None
-    first = live.get(attempt.workers[0].pod)
-    overdue = now >= parse_time(attempt.step_time) + limit
-    if first is None or not overdue or _has_moved(report, first):
-        return None
-    if first.step is None and first.up != 0:  # the answer lacks the step
-        return None
-    step = (report.status.progress or Progress()).step
-    message = f"no step after step {step} for progressDeadlineSeconds ({limit})"
-    return Verdict(outcome="Failed", reason=reasons.STALLED, message=message, time=report.now)
+    if first is None or _has_moved(report, first):
+        return False
+    return first.step is not None or first.up == 0
 
 
 def _has_moved(report: Report, first: Live) -> bool:

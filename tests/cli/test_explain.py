@@ -50,3 +50,12 @@ def test_a_users_text_stays_text_on_a_page_and_a_terminal():
     console = Console(width=200, record=True)
     console.print(views.nodes([Node("a", accelerators=(Accelerator(model=text),))]))
     assert text in console.export_text()
+
+
+def test_past_attempts_are_told_with_the_step_that_the_job_went_back_to():
+    entry = {"number": 2, "outcome": "Failed", "reason": "WorkerFailed", "endTime": "noon"}
+    entry |= {"nodes": ["a", "b"], "savedStep": 9, "stepsLost": 1, "message": "code 3:\nTraceback"}
+    (found,) = explain.from_status({"status": {"state": "Running", "history": [entry]}})
+    assert found == explain.Finding(
+        "Attempt 2", "WorkerFailed at noon on a, b, back to step 9 with 1 lost; code 3"
+    )

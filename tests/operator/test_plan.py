@@ -6,13 +6,7 @@ from paceline_core.contract.worker import Outcome, Summary
 from paceline_operator import judge, steps
 from paceline_operator.plan import Refusal
 from paceline_operator.pod import Live
-from tests.operator.world import World
-
-
-def running(**options):
-    world = World(**options)
-    world.start()
-    return world
+from tests.operator.world import World, running
 
 
 def test_success_needs_every_trainer():

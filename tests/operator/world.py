@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from paceline_core.times import parse_time
 from paceline_operator.job import read_job
 from paceline_operator.plan import Observed, plan
 from paceline_operator.pod import Exit, Pod
@@ -20,7 +21,7 @@ class World:
         self.job = job_of(self.body)
         self.pods, self.lost, self.refusal, self.live = {}, set(), None, {}
         self.now, self.deleted, self.made = 1_000_000.0, False, 0
-        self.give_way = None
+        self.give_way, self.departed = None, []
         self.settle()
 
     @property
@@ -41,11 +42,9 @@ class World:
 
     def step(self):
         """One reconcile. True if it changed anything."""
-        self.plan = plan(
-            self.job,
-            Observed(list(self.pods.values()), self.lost, self.refusal, self.live, self.give_way),
-            self.now,
-        )
+        pods, departed, self.departed = list(self.pods.values()), self.departed, []
+        seen = Observed(pods, self.lost, self.refusal, self.live, self.give_way, None, departed)
+        self.plan = plan(self.job, seen, self.now)
         changed = self.plan.status != self.status or self.plan.create or self.plan.delete
         # Through JSON, as a restarted operator would find it.
         self.job = job_of(self.body | {"status": self.plan.status.to_json()})
@@ -92,9 +91,15 @@ class World:
             )
         self.settle()
 
-    def exit(self, index, code, message="", *, reason="Error", summary=None, stopped=True):
-        end = Exit(code, reason, self.now, message, summary)
+    def exit(self, index, code, message="", *, reason="Error", summary=None, stopped=True, skew=0):
+        end = Exit(code, reason, self.now + skew, message, summary)
         self.change(next(pod for pod in self.gang if pod.index == index), exit=end, stopped=stopped)
+        self.settle()
+
+    def leave(self, index, summary):
+        """A worker that was told to stop exits, and its pod goes before the next reconcile."""
+        pod = self.pods.pop(next(pod.name for pod in self.gang if pod.index == index))
+        self.departed.append(replace(pod, exit=Exit(143, "Error", self.now, "", summary)))
         self.settle()
 
     def delete(self, pod):
@@ -103,6 +108,22 @@ class World:
         else:
             self.change(pod, gone_by=self.now + 30)
 
+    def restart(self):
+        """Let the attempt end, and return the seconds from its verdict to the next attempt."""
+        number = self.status.attempt.number
+        for _ in range(1000):
+            if self.status.attempt.number > number or self.status.completion_time:
+                return self.now - parse_time(self.status.history[-1].end_time)
+            self.wait(1)
+            self.reap()
+        raise AssertionError("the attempt does not end")
+
     def reap(self):
         self.pods = {name: pod for name, pod in self.pods.items() if not pod.gone_by}
         self.settle()
+
+
+def running(**options):
+    world = World(**options)
+    world.start()
+    return world

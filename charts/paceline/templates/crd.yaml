@@ -253,6 +253,23 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  finalExitCodes:
+                    items:
+                      maximum: 255
+                      minimum: 1
+                      type: integer
+                    maxItems: 255
+                    type: array
+                    description: A worker that exits with one of these fails the job at once.
+                  freeExitCodes:
+                    items:
+                      maximum: 255
+                      minimum: 1
+                      type: integer
+                    maxItems: 255
+                    type: array
+                    description: A worker that exits with one of these restarts the gang, and spends no
+                      retry.
                   activeDeadlineSeconds:
                     maximum: 316224000
                     minimum: 1
@@ -268,7 +285,8 @@ spec:
                     minimum: 60
                     type: integer
                     description: An attempt fails if the script has reported steps, and then reports none
-                      for this long. Leave room for evaluation and saving.
+                      for this long; or if some workers have exited, and the rest neither exit nor report
+                      a step for this long. Leave room for evaluation and saving.
                   cleanPodPolicy:
                     default: Running
                     description: Which pods are deleted when the job ends. Running keeps those that have
@@ -283,6 +301,10 @@ spec:
                     description: While true, the job has no pods.
                     type: boolean
                 type: object
+                x-kubernetes-validations:
+                - message: an exit code cannot be in both finalExitCodes and freeExitCodes
+                  rule: '!has(self.finalExitCodes) || !has(self.freeExitCodes) || !self.finalExitCodes.exists(code,
+                    code in self.freeExitCodes)'
                 default: {}
                 description: Retries, deadlines and cleaning up.
             required:
@@ -417,6 +439,10 @@ spec:
                         finished:
                           type: boolean
                           description: Its trainer exited with 0, undisturbed.
+                        exitTime:
+                          format: date-time
+                          type: string
+                          description: When the operator first saw that its trainer had exited.
                         share:
                           type: number
                           description: Its part of the global batch, from 0 to 1, if the script uses `paceline.prepare`.
@@ -457,6 +483,13 @@ spec:
                         description: When the attempt ended.
                         format: date-time
                         type: string
+                      worker:
+                        type: integer
+                        description: The index of the worker with which the trouble began, if that is
+                          known.
+                      node:
+                        type: string
+                        description: That worker's node.
                     required:
                     - outcome
                     - reason
@@ -469,6 +502,59 @@ spec:
                 - specDigest
                 type: object
                 description: The current gang, or the last.
+              history:
+                items:
+                  properties:
+                    number:
+                      description: Counts from 0.
+                      type: integer
+                    startTime:
+                      format: date-time
+                      type: string
+                      description: When the scheduler let the gang start. Absent if it never did.
+                    endTime:
+                      description: When the attempt ended.
+                      format: date-time
+                      type: string
+                    nodes:
+                      items:
+                        type: string
+                      type: array
+                      description: 'Where it ran: at most 16 nodes, in order of their first workers.'
+                    outcome:
+                      description: Only Failed counts against `backoffLimit`.
+                      enum:
+                      - Succeeded
+                      - Failed
+                      - Disrupted
+                      type: string
+                    reason:
+                      description: Why it ended, as one word for programs.
+                      type: string
+                    message:
+                      description: Why it ended, for people. A long message keeps its start and its end.
+                      type: string
+                    worker:
+                      type: integer
+                      description: The index of the worker with which the trouble began, if that is known.
+                    node:
+                      type: string
+                      description: That worker's node.
+                    savedStep:
+                      type: integer
+                      description: The step of the newest checkpoint, to which the next attempt goes back.
+                    stepsLost:
+                      type: integer
+                      description: Steps that the script reported after that checkpoint.
+                  required:
+                  - number
+                  - endTime
+                  - outcome
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: The last ten attempts that have ended, oldest first.
             type: object
             description: How it is going.
         x-kubernetes-validations:

@@ -11,6 +11,10 @@ rules:
   - {apiGroups: [paceline.dev], resources: [trainingjobs/status, trainingjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [services, events], verbs: [create]}
+  # A kubelet reports a failed mount only in an Event.
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+  # As a dry run, to tell whether one that a pod lacked exists by now.
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   # A key and a policy for each MPI job. It can read neither.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}

@@ -1,8 +1,8 @@
 """What a user asks for."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from paceline_core import pods
 from paceline_core.api.base import Model, rules
@@ -21,6 +21,9 @@ _ACCELERATE = (
     ' --main_process_ip="$MASTER_ADDR" --main_process_port="$MASTER_PORT" "$@"'
 )
 _OUTSIDE = "path must stay inside the claim: no leading / and no .."
+_BOTH = "an exit code cannot be in both finalExitCodes and freeExitCodes"
+
+ExitCode = Annotated[StrictInt, Field(ge=1, le=255)]
 
 
 class Workload(Model):
@@ -62,20 +65,41 @@ class Checkpoint(Model):
 
 
 class RunPolicy(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!has(self.finalExitCodes) || !has(self.freeExitCodes)"
+                " || !self.finalExitCodes.exists(code, code in self.freeExitCodes)",
+                _BOTH,
+            )
+        )
+    )
+
     backoff_limit: int = Field(3, ge=0, le=10_000)
     """How often the gang is started again after a failure. Disruptions do not count."""
+    final_exit_codes: list[ExitCode] | None = Field(None, max_length=255)
+    """A worker that exits with one of these fails the job at once."""
+    free_exit_codes: list[ExitCode] | None = Field(None, max_length=255)
+    """A worker that exits with one of these restarts the gang, and spends no retry."""
     active_deadline_seconds: int | None = Field(None, ge=1, le=_TEN_YEARS)
     """The job fails this long after it was created or last resumed."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_TEN_YEARS)
     """The job is deleted this long after it ends."""
     progress_deadline_seconds: int | None = Field(None, ge=60, le=_TEN_YEARS)
-    """An attempt fails if the script has reported steps, and then reports none for this long.
+    """An attempt fails if the script has reported steps, and then reports none for this long;
+    or if some workers have exited, and the rest neither exit nor report a step for this long.
     Leave room for evaluation and saving."""
     clean_pod_policy: Literal["Running", "All", "None"] = "Running"
     """Which pods are deleted when the job ends. Running keeps those that have exited, and so
     their logs."""
     suspend: bool = False
     """While true, the job has no pods."""
+
+    @model_validator(mode="after")
+    def _exit_codes_agree(self) -> Self:
+        if set(self.final_exit_codes or ()) & set(self.free_exit_codes or ()):
+            raise ValueError(_BOTH)
+        return self
 
 
 _FIXED = ["template", "processesPerWorker", "launcher", "workload", "devices", "checkpoint"]

@@ -42,6 +42,8 @@ class Worker(Model):
     """Where it runs."""
     finished: bool | None = None
     """Its trainer exited with 0, undisturbed."""
+    exit_time: Time | None = None
+    """When the operator first saw that its trainer had exited."""
     share: float | None = None
     """Its part of the global batch, from 0 to 1, if the script uses `paceline.prepare`."""
 
@@ -55,6 +57,10 @@ class Verdict(Model):
     """The cause, for people."""
     time: Time
     """When the attempt ended."""
+    worker: int | None = None
+    """The index of the worker with which the trouble began, if that is known."""
+    node: str | None = None
+    """That worker's node."""
 
 
 class Attempt(Model):
@@ -72,6 +78,31 @@ class Attempt(Model):
     """Since when a worker has been failing or unable to start."""
     verdict: Verdict | None = None
     """How the attempt ended. It is stored before any pod is deleted."""
+
+
+class PastAttempt(Model):
+    number: int
+    """Counts from 0."""
+    start_time: Time | None = None
+    """When the scheduler let the gang start. Absent if it never did."""
+    end_time: Time
+    """When the attempt ended."""
+    nodes: list[str] | None = None
+    """Where it ran: at most 16 nodes, in order of their first workers."""
+    outcome: Literal["Succeeded", "Failed", "Disrupted"]
+    """Only Failed counts against `backoffLimit`."""
+    reason: str
+    """Why it ended, as one word for programs."""
+    message: str
+    """Why it ended, for people. A long message keeps its start and its end."""
+    worker: int | None = None
+    """The index of the worker with which the trouble began, if that is known."""
+    node: str | None = None
+    """That worker's node."""
+    saved_step: int | None = None
+    """The step of the newest checkpoint, to which the next attempt goes back."""
+    steps_lost: int | None = None
+    """Steps that the script reported after that checkpoint."""
 
 
 class Progress(Model):
@@ -115,3 +146,5 @@ class TrainingJobStatus(Model):
     """What the script last reported, if it uses the runtime."""
     attempt: Attempt | None = None
     """The current gang, or the last."""
+    history: list[PastAttempt] | None = None
+    """The last ten attempts that have ended, oldest first."""

@@ -143,6 +143,10 @@ class Summary:
     """The failure was the device running out of memory."""
     lost_peer: bool = False
     """The failure was a broken connection to another rank, so its cause lies with that rank."""
+    hung_rank: int | None = None
+    """The rank that did not arrive where the others waited. It may be the writer itself."""
+    hung_stack: str | None = None
+    """That rank's stack, with the innermost frame last."""
     device: str | None = None
     step: int | None = None
     total_steps: int | None = None
@@ -160,8 +164,9 @@ class Summary:
         """One line of ASCII JSON, never longer than `SUMMARY_MAX_BYTES`."""
         ranks = sorted(self.ranks, key=lambda entry: (entry.rank < self.rank, entry.rank))
         summary = replace(self, ranks=tuple(ranks[:128]), device=self.device and self.device[:64])
-        while len(json.dumps(summary.error)) > SUMMARY_MAX_BYTES // 2 and summary.error:
-            summary = replace(summary, error=_shorten(summary.error))
+        stack = _fit(summary.hung_stack, SUMMARY_MAX_BYTES // 2)
+        room = SUMMARY_MAX_BYTES // (8 if stack else 2)
+        summary = replace(summary, error=_fit(summary.error, room), hung_stack=stack)
         while len(text := _dump(summary)) > SUMMARY_MAX_BYTES and summary.ranks:
             summary = replace(summary, ranks=summary.ranks[:-1])
         return text
@@ -187,6 +192,8 @@ def parse_summary(message: str | None) -> Summary | None:
         error=_text(data.get("error")),
         out_of_memory=data.get("out_of_memory") is True,
         lost_peer=data.get("lost_peer") is True,
+        hung_rank=_count(data.get("hung_rank")),
+        hung_stack=_text(data.get("hung_stack")),
         device=_text(data.get("device")),
         step=_count(data.get("step")),
         total_steps=_count(data.get("total_steps")),
@@ -199,6 +206,12 @@ def parse_summary(message: str | None) -> Summary | None:
         balanced=data.get("balanced") is True,
         ranks=_ranks(data.get("ranks")),
     )
+
+
+def _fit(text: str | None, size: int) -> str | None:
+    while text and len(json.dumps(text)) > size:
+        text = _shorten(text)
+    return text
 
 
 def _shorten(text: str) -> str:
