@@ -33,6 +33,12 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} is lost, too hot or has memory errors"
           action: Drain the node; jobs with checkpoints resume elsewhere. Then read `nvidia-smi -q` and the kernel's log there.
+      - alert: PacelineNodeSuspected
+        expr: max by (node) (label_replace(paceline_suspect_node, "node", "$1", "name", "(.*)"))
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} is under suspicion, so new gangs keep off it"
+          action: Run `paceline nodes` for the evidence. Drain and repair the node, or lift the suspicion with `paceline nodes --clear NODE`.
       - alert: PacelineAgentSilent
         expr: min by (node) (up{job="paceline-agent"} == 0 or paceline_agent_collector_up == 0)
         for: 5m

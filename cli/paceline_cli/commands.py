@@ -138,12 +138,22 @@ def top(
 
 
 @app.command()
-def nodes(namespace: Namespace = None, context: Context = None, form: Output = None) -> None:
-    """Show what the agents have measured, and each node's GPUs with their ratings."""
-    from paceline_cli import views
-    from paceline_cli.nodes import read
+def nodes(
+    clear: Annotated[
+        str | None, Option(metavar="NODE", help="Lift the suspicion from this node instead.")
+    ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    form: Output = None,
+) -> None:
+    """Show what the agents have measured, each node's GPUs, and the nodes under suspicion."""
+    from paceline_cli import nodes, views
 
-    found = _on_cluster(namespace, context, read)
+    if clear is not None:
+        _on_cluster(namespace, context, lambda cluster: nodes.clear(cluster, clear))
+        _show(form, {"cleared": clear}, f"node/{clear} cleared")
+        return
+    found = _on_cluster(namespace, context, nodes.read)
     for warning in found.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     _show(form, found.nodes, views.nodes(found.nodes))

@@ -46,6 +46,8 @@ class Node:
     accelerators: tuple[Accelerator, ...] = ()
     profiled_cpu_flops: float | None = None
     """What `paceline profile` reached on the node's cores."""
+    suspicion: dict[str, str] | None = None
+    """Its `evidence`, a `message`, and `until` when it lasts."""
 
 
 def selector(job: Json) -> str:

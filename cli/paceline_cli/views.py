@@ -1,7 +1,7 @@
 """Tables for a terminal. Every cell is plain text, whatever a job or a worker calls itself."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
@@ -33,7 +33,7 @@ def jobs(found: Sequence[Json]) -> Table:
     return table
 
 
-def nodes(found: Iterable[Node]) -> Table:
+def nodes(found: Sequence[Node]) -> RenderableType:
     table = _table(
         "NODE", "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS", "RATING"
     )
@@ -50,7 +50,12 @@ def nodes(found: Iterable[Node]) -> Table:
             _gpus(node),
             _ratings(node),
         )
-    return table
+    notes = [
+        Text("{0} is under suspicion until {until}: {message}".format(node.name, **node.suspicion))
+        for node in found
+        if node.suspicion
+    ]
+    return Group(table, *notes)
 
 
 def top(job: Json, ranks: Sequence[Rank]) -> RenderableType:

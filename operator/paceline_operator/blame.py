@@ -58,25 +58,28 @@ class Failure(NamedTuple):
         return self.end.time if -1 <= self.seen - self.end.time <= _REPORT_SECONDS else self.seen
 
 
-def find_cause(failures: Sequence[Failure], gang: Sequence[Pod], policy: RunPolicy) -> Cause:
+def culprits(failures: Sequence[Failure]) -> list[Failure]:
+    """Earliest first, without the ranks that they brought down, which may well exit sooner."""
+    found = [each for each in failures if not each.is_echo] or failures
+    return sorted(found, key=lambda each: (each.time, each.end.time, each.pod.index))
+
+
+def find_cause(culprits: Sequence[Failure], gang: Sequence[Pod], policy: RunPolicy) -> Cause:
     """`gang` has the pods of all workers, failed or not."""
-    # A slow culprit can take longer to exit than the ranks that it brought down.
-    suspects = [each for each in failures if not each.is_echo] or list(failures)
-    suspects.sort(key=lambda each: (each.time, each.end.time, each.pod.index))
     if hang := find_hang(gang):
         return hang
-    for each in suspects:
+    for each in culprits:
         if each.end.script_code in (policy.final_exit_codes or ()):
-            message = _describe(each, ", which is in finalExitCodes")
+            message = describe(each, ", which is in finalExitCodes")
             return Cause("Failed", reasons.FINAL_EXIT_CODE, message, each.pod)
-    first = suspects[0]
+    first = culprits[0]
     if first.end.script_code in (policy.free_exit_codes or ()):
-        message = _describe(first, ", which is in freeExitCodes")
+        message = describe(first, ", which is in freeExitCodes")
         return Cause("Disrupted", reasons.FREE_EXIT_CODE, message, first.pod)
     summary = first.end.summary
     memory = first.end.reason == "OOMKilled" or (summary is not None and summary.out_of_memory)
     reason = reasons.OUT_OF_MEMORY if memory else reasons.WORKER_FAILED
-    return Cause("Failed", reason, _describe(first), first.pod)
+    return Cause("Failed", reason, describe(first), first.pod)
 
 
 def find_hang(gang: Sequence[Pod]) -> Cause | None:
@@ -97,7 +100,7 @@ def find_hang(gang: Sequence[Pod]) -> Cause | None:
     return Cause("Failed", reasons.WORKER_HUNG, message, pod)
 
 
-def _describe(failure: Failure, remark: str = "") -> str:
+def describe(failure: Failure, remark: str = "") -> str:
     pod, end, _ = failure
     who = f"init container {end.container} of {pod.title}" if end.container else pod.title
     how = "" if end.reason == "Error" else f" ({end.reason})"

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from paceline_core.api import API_VERSION, KIND, PLURAL
 from paceline_core.contract import gang
@@ -16,6 +18,7 @@ from paceline_operator.live import Readings
 from paceline_operator.plan import Observed, Plan, plan
 from paceline_operator.pod import Pod, read_pod
 from paceline_operator.queue import WorkQueue
+from paceline_operator.suspect_store import SuspectStore
 
 _log = logging.getLogger(__name__)
 _WORKERS = 16
@@ -23,8 +26,13 @@ _WORKERS = 16
 _GATHER_SECONDS = 0.2
 
 
+class _Node(NamedTuple):
+    name: str
+    lost: bool
+
+
 class Controller:
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: Kube, namespace: str) -> None:
         self._kube = kube
         self._queue = WorkQueue()
         self.jobs = Jobs(kube, self._job_changed)
@@ -34,7 +42,10 @@ class Controller:
         self._claimants: dict[str, dict[str, quota.Claimant]] = {}
         """The jobs that wait for quota, by namespace and UID."""
         self._pods = Mirror(kube, path("pods"), read_pod, self._pod_changed, labelSelector=gang.JOB)
-        self._nodes = Mirror(kube, path("nodes"), _name_if_lost, self._lost_changed)
+        self._nodes = Mirror(kube, path("nodes"), _read_node, self._node_changed)
+        self.suspect_store = SuspectStore(
+            kube, namespace, lambda: {node.name for node in self._nodes.records.values()}
+        )
         self._classes = Mirror(
             kube, path("priorityclasses", group="scheduling.k8s.io/v1"), quota.read_class
         )
@@ -47,7 +58,8 @@ class Controller:
         """Safe to call from another thread."""
         return [(job, self._pods_in(job)) for job in self.jobs.all()]
 
-    def hear(self, readings: Readings) -> None:
+    def hear(self, readings: Readings, device_faults: Mapping[str, int]) -> None:
+        self.suspect_store.hear_agents(device_faults)
         self._live = readings
         for uid, pods in self._pods_of.items() if readings else ():
             if any(pod.started and not pod.exit for pod in pods.values()):
@@ -58,11 +70,13 @@ class Controller:
             for cache in (self._pods, self._nodes, self._classes, self.jobs):
                 tasks.create_task(cache.run())
                 await cache.loaded.wait()
+            tasks.create_task(self.suspect_store.run())
             for _ in range(_WORKERS):
                 tasks.create_task(self._work())
 
     def _job_changed(self, job: Job) -> None:
         self._queue.add(job.uid)
+        self.suspect_store.hear_job(job)
         if job.deleting or self.jobs.get(job.uid) is None:
             self._claim(job, None)
 
@@ -80,11 +94,14 @@ class Controller:
             self._pods_of.setdefault(new.job_uid, {})[new.uid] = new
             self._queue.add_after(new.job_uid, _GATHER_SECONDS)
 
-    def _lost_changed(self, old: str | None, new: str | None) -> None:
-        self._lost = set(self._nodes.records.values())
-        for pod in self._pods.records.values():
-            if new and pod.node == new:
-                self._queue.add(pod.job_uid)
+    def _node_changed(self, old: _Node | None, new: _Node | None) -> None:
+        if old:
+            self._lost.discard(old.name)
+        if new and new.lost:
+            self._lost.add(new.name)
+            for pod in self._pods.records.values():
+                if pod.node == new.name:
+                    self._queue.add(pod.job_uid)
 
     async def _work(self) -> None:
         while True:
@@ -203,7 +220,7 @@ def _job_path(job: Job, *subresource: str) -> str:
     return path(PLURAL, job.namespace, job.name, *subresource, group=API_VERSION)
 
 
-def _name_if_lost(node: Json) -> str | None:
+def _read_node(node: Json) -> _Node:
     conditions = node.get("status", {}).get("conditions", ())
     lost = any(c["type"] == "Ready" and c["status"] == "Unknown" for c in conditions)
-    return node["metadata"]["name"] if lost else None
+    return _Node(node["metadata"]["name"], lost)

@@ -8,12 +8,12 @@ for a moment before it counts.
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from paceline_core.api.spec import RunPolicy
 from paceline_core.api.status import Attempt, Verdict, Worker
 from paceline_core.contract.worker import Outcome
 from paceline_core.times import format_time, parse_time
-from paceline_operator import blame, reasons
+from paceline_operator import bad_nodes, blame, reasons
 from paceline_operator.blame import Cause, Failure
+from paceline_operator.job import Job
 from paceline_operator.pod import Pod
 
 SETTLE_SECONDS = 5
@@ -36,7 +36,7 @@ def judge(
     attempt: Attempt,
     pods: Mapping[int, Pod],
     lost_nodes: Container[str],
-    policy: RunPolicy,
+    job: Job,
     now: float,
 ) -> Judgement:
     """`pods` are the attempt's, by index."""
@@ -56,17 +56,24 @@ def judge(
         if pod.exit and pod.exit.code
     ]
     if not failures:
-        return _judge_start(attempt, [pod for pod in left if not pod.started], since, now)
+        return _judge_start(attempt, left, job, since, now)
     if now < since + SETTLE_SECONDS:
         return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
-    return Judgement(blame.find_cause(failures, list(pods.values()), policy).verdict(now))
+    gang, culprits = list(pods.values()), blame.culprits(failures)
+    cause = bad_nodes.behind_exit(culprits, gang, job.status, now)
+    return Judgement((cause or blame.find_cause(culprits, gang, job.policy)).verdict(now))
 
 
-def _judge_start(attempt: Attempt, late: Sequence[Pod], since: float, now: float) -> Judgement:
+def _judge_start(
+    attempt: Attempt, pods: Sequence[Pod], job: Job, since: float, now: float
+) -> Judgement:
+    late = [pod for pod in pods if not pod.started]
     if stuck := next((pod for pod in late if pod.obstacle and pod.node), None):
         if now < since + STUCK_SECONDS:
             return Judgement(troubled=True, look_again_at=since + STUCK_SECONDS)
         cause = Cause("Failed", reasons.CANNOT_START, describe_obstacle(stuck), stuck)
+        if bad_nodes.blocks_start(stuck, pods, job.status):
+            cause = cause._replace(outcome="Disrupted", reason=reasons.NODE_FAILED)
         return Judgement(cause.verdict(now))
     if not late or not attempt.release_time:
         return Judgement()
@@ -99,6 +106,8 @@ def _disruption(
 ) -> tuple[str, str] | None:
     if pod is None or pod.uid != worker.uid:
         return reasons.DISRUPTED, f"worker {index} (pod {worker.pod}) was deleted"
+    if pod.rejection:
+        return reasons.POD_REJECTED, f"{pod.title} was refused by its kubelet: {pod.rejection}"
     if pod.disruption:
         return reasons.DISRUPTED, f"{pod.title} was evicted: {pod.disruption}"
     if pod.gone_by:

@@ -20,7 +20,7 @@ from paceline_core.lease import Lease, LeaseTimes
 from paceline_core.prometheus import Prometheus, Source
 from paceline_operator import live
 from paceline_operator.controller import Controller
-from paceline_operator.metrics import JobCollector
+from paceline_operator.metrics import OperatorCollector
 
 _log = logging.getLogger(__name__)
 _WATCH_SECONDS, _RETRY_SECONDS = 60, 2
@@ -34,8 +34,10 @@ async def serve(*, namespace: str, port: int, source: Source | None, times: Leas
         async def lead() -> None:
             nonlocal controller
             # Made only now: a cache from before the last leader's last write must not be used.
-            controller = Controller(kube)
-            collector = JobCollector(controller.jobs_and_pods)
+            controller = Controller(kube, namespace)
+            collector = OperatorCollector(
+                controller.jobs_and_pods, controller.suspect_store.suspects
+            )
             REGISTRY.register(collector)
             try:
                 await _operate(controller, session, source)

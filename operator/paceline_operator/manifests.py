@@ -5,7 +5,7 @@ from paceline_core.api import API_VERSION, KIND
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.contract import env, gang
 from paceline_core.pods import Json
-from paceline_operator import launchers
+from paceline_operator import bad_nodes, launchers
 from paceline_operator.job import Job, digest
 
 CHECKPOINT_MOUNT = "/paceline/checkpoints"
@@ -56,7 +56,11 @@ def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> Json:
     metadata = {
         "name": name,
         "labels": {**theirs.get("labels", {}), **labels},
-        "annotations": {**notes, **_gang_annotations(job, spec)},
+        "annotations": {
+            **notes,
+            **_gang_annotations(job, spec),
+            **bad_nodes.annotations(job.status),
+        },
         "ownerReferences": _owner(job),
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body}

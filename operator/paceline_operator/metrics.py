@@ -1,18 +1,23 @@
-"""What the leading operator exports about the jobs that have not ended."""
+"""What the leading operator exports about the jobs that have not ended, and about bad nodes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from paceline_core.api.suspects import Suspicion
 from paceline_core.contract import control
 from paceline_operator.job import Job
 from paceline_operator.pod import Pod
 
 
-class JobCollector(Collector):
-    def __init__(self, jobs: Callable[[], Iterable[tuple[Job, list[Pod]]]]) -> None:
-        self._jobs = jobs
+class OperatorCollector(Collector):
+    def __init__(
+        self,
+        jobs: Callable[[], Iterable[tuple[Job, list[Pod]]]],
+        suspects: Callable[[], Mapping[str, Suspicion]],
+    ) -> None:
+        self._jobs, self._suspects = jobs, suspects
 
     def collect(self) -> Iterator[Metric]:
         labels = ["namespace", "training_job"]
@@ -29,4 +34,7 @@ class JobCollector(Collector):
             failures.add_metric(who, status.failures or 0)
             if seconds := next((pod.predicted_step for pod in pods if pod.predicted_step), None):
                 predicted.add_metric(who, seconds)
-        yield from (state, attempt, failures, predicted)
+        suspect = GaugeMetricFamily(control.SUSPECT_NODE, "Always 1.", labels=["name", "evidence"])
+        for name, suspicion in self._suspects().items():
+            suspect.add_metric([name, suspicion.evidence], 1)
+        yield from (state, attempt, failures, predicted, suspect)

@@ -21,6 +21,12 @@ from paceline_operator.report import Report
 _LINGER_SECONDS = 30
 # Once a peer is dead the others cannot save. They hang in a collective, holding their GPUs.
 _HOPELESS_GRACE_SECONDS = 15
+_PEER_IS_GONE = (
+    reasons.FREE_EXIT_CODE,
+    reasons.NODE_FAILED,
+    reasons.NODE_LOST,
+    reasons.POD_REJECTED,
+)
 _AND = "; "
 
 
@@ -108,7 +114,7 @@ def _pods_of(attempt: Attempt, seen: Observed) -> list[Pod]:
 
 def _grace(job: Job, status: TrainingJobStatus) -> int | None:
     verdict = status.attempt.verdict if status.attempt else None
-    if verdict is None or not (verdict.outcome == "Failed" or verdict.reason == reasons.NODE_LOST):
+    if verdict is None or not (verdict.outcome == "Failed" or verdict.reason in _PEER_IS_GONE):
         return None
     own = job.spec.template.spec.termination_grace_period_seconds if job.spec else None
     return _HOPELESS_GRACE_SECONDS if own is None or own > _HOPELESS_GRACE_SECONDS else None
@@ -154,7 +160,7 @@ def _advance(job: Job, spec: TrainingJobSpec, report: Report, seen: Observed, no
         withdrawn = _disrupted(report, reasons.WITHDRAWN, seen.give_way)
         return _conclude(job, report, attempt, withdrawn, seen, now)
     attempt = progress.describe(report, attempt, pods, spec)
-    found = judge.judge(attempt, pods, seen.lost_nodes, job.policy, now)
+    found = judge.judge(attempt, pods, seen.lost_nodes, job, now)
     trouble_time = (attempt.trouble_time or report.now) if found.troubled else None
     attempt = report.update_attempt(attempt, trouble_time=trouble_time)
     if found == judge.Judgement():

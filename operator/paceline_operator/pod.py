@@ -9,6 +9,8 @@ from paceline_core.contract.worker import Summary, parse_summary
 from paceline_core.pods import Json, trainer_of
 from paceline_core.times import parse_time
 
+DEVICE_REFUSAL = "UnexpectedAdmissionError"
+"""A kubelet's reason when it cannot give a pod the devices that the node offers."""
 # The reasons for which a container waits when all is well.
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 # torchrun exits with 1 whatever its processes did, and ends its log with their codes.
@@ -69,6 +71,8 @@ class Pod:
     gone_by: float | None = None
     """It is being deleted, and its grace period ends then."""
     disruption: str | None = None
+    rejection: str | None = None
+    """Why its kubelet refused to run it."""
     obstacle: tuple[str, str] | None = None
     """The reason and message of whatever keeps it from starting."""
 
@@ -107,6 +111,7 @@ def read_pod(body: Json) -> Pod | None:
         stopped=status.get("phase") in ("Succeeded", "Failed"),
         gone_by=parse_time(deleted) if deleted else None,
         disruption=(why := _disruption(status)) and notes.get(gang.EVICTED, why),
+        rejection=_rejection(status),
         obstacle=_obstacle(status),
     )
 
@@ -146,10 +151,14 @@ def _disruption(status: Json) -> str | None:
     for condition in status.get("conditions", ()):
         if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
             return str(condition.get("message") or condition.get("reason"))
-    # A kubelet that refuses a pod, for lack of room say, fails it before anything has run.
-    if status.get("phase") == "Failed" and status.get("message", "").startswith("Pod was rejected"):
-        return str(status["message"])
     return None
+
+
+def _rejection(status: Json) -> str | None:
+    """A kubelet that refuses a pod, for lack of room say, fails it before anything has run."""
+    reason, message = status.get("reason", ""), status.get("message", "")
+    refused = message.startswith("Pod was rejected") or reason.startswith((DEVICE_REFUSAL, "OutOf"))
+    return f"{reason}: {message}" if refused and status.get("phase") == "Failed" else None
 
 
 def _obstacle(status: Json) -> tuple[str, str] | None:

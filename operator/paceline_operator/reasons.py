@@ -14,6 +14,8 @@ RESUMED = "Resumed"
 # Why an attempt ends without counting against `backoffLimit`.
 DISRUPTED = "Disrupted"
 NODE_LOST = "NodeLost"
+NODE_FAILED = "NodeFailed"
+POD_REJECTED = "PodRejected"
 SPEC_CHANGED = "SpecChanged"
 WITHDRAWN = "Withdrawn"
 FREE_EXIT_CODE = "FreeExitCode"

@@ -56,7 +56,9 @@ async def serve(settings: Settings) -> None:
         )
         async with (
             service.serving(status, None, settings.port),
-            service.serving(Extender(state).app(), "127.0.0.1", settings.extender_port),
+            service.serving(
+                Extender(state, kube.clock.now).app(), "127.0.0.1", settings.extender_port
+            ),
             asyncio.TaskGroup() as tasks,
         ):
             await _start_watches(state, tasks)

@@ -50,6 +50,8 @@ def test_a_users_text_stays_text_on_a_page_and_a_terminal():
     console = Console(width=200, record=True)
     console.print(views.nodes([Node("a", accelerators=(Accelerator(model=text),))]))
     assert text in console.export_text()
+    console.print(views.nodes([Node("a", suspicion={"message": text, "until": "noon"})]))
+    assert f"a is under suspicion until noon: {text}" in console.export_text()
 
 
 def test_past_attempts_are_told_with_the_step_that_the_job_went_back_to():

@@ -35,10 +35,10 @@ def h100s(simulation, user):
     return simulation.node("medium").driver.gpus
 
 
-def apply(user, command, gpus=1):
+def apply(user, command, gpus=1, pod=None):
     name = f"job-{next(_numbers)}"
     trainer = {"resources": {"limits": {RESOURCE: gpus}}}
-    user.apply(name, command, 1, trainer, runPolicy={"backoffLimit": 0})
+    user.apply(name, command, 1, trainer, pod, runPolicy={"backoffLimit": 0})
     return name
 
 
@@ -67,7 +67,8 @@ def wait_for_metric(lab, query, expected):
 
 def listed(lab):
     """The lines of `paceline nodes`, by node."""
-    return {line.split()[0]: line for line in lab.run("paceline", "nodes").splitlines()[1:]}
+    lines = lab.run("paceline", "nodes").splitlines()[1:]
+    return {line.split()[0]: line for line in lines if "under suspicion" not in line}
 
 
 def test_the_agents_find_the_models_on_nodes_without_labels(lab, simulation):
@@ -122,7 +123,10 @@ def test_a_device_that_falls_off_the_bus_is_given_to_no_job(lab, user, h100s):
         eventually(lambda: lab.get("node", "medium")["status"]["allocatable"][RESOURCE] == "1")
         assert f"1 {H100.name}, 1 lost" in listed(lab)["medium"]
         wait_for_placement(user, "fast", gpus=2)
-        assert user.logs(wait_for_placement(user, "medium")).strip() == h100s[1].uuid
+        eventually(lambda: "medium is under suspicion" in lab.run("paceline", "nodes"), every=1)
+        pinned = {"nodeSelector": {"kubernetes.io/hostname": "medium"}}
+        name = apply(user, ["printenv", "NVIDIA_VISIBLE_DEVICES"], pod=pinned)
+        assert user.logs(user.wait(name, "Succeeded")).strip() == h100s[1].uuid
 
 
 def test_an_agent_that_is_older_than_the_driver_restarts_once_to_get_it(lab, simulation):

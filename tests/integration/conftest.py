@@ -3,6 +3,8 @@
 There are no kubelets: a test reports what containers do by writing the pods' status.
 """
 
+import os
+import subprocess
 import uuid
 
 import pytest
@@ -11,6 +13,7 @@ from lab import programs
 from lab.api import Api
 from lab.control_plane import on_loopback
 from lab.services import Services
+from tests.cli.test_run import PACELINE
 from tests.integration.space import SCHEDULER_FLAGS, Space
 from tests.support import eventually, need_programs
 
@@ -51,3 +54,15 @@ def space(plane, services):
     api.delete("jobs")
     api.delete("pods", gracePeriodSeconds="0")
     api.delete("nodes", labelSelector=f"pool={name}")
+
+
+@pytest.fixture
+def command(plane, space):
+    def run(*words, code=0, **env):
+        env = os.environ | {"KUBECONFIG": str(plane.kubeconfig), **env}
+        argv = [PACELINE, words[0], "-n", space.name, *words[1:]]
+        done = subprocess.run(argv, env=env, capture_output=True, text=True)
+        assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
+        return done.stdout + done.stderr
+
+    return run

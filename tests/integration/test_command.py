@@ -18,18 +18,6 @@ from tests.cli.test_run import PACELINE
 from tests.support import public_data
 
 
-@pytest.fixture
-def command(plane, space):
-    def run(*words, code=0, **env):
-        env = os.environ | {"KUBECONFIG": str(plane.kubeconfig), **env}
-        argv = [PACELINE, words[0], "-n", space.name, *words[1:]]
-        done = subprocess.run(argv, env=env, capture_output=True, text=True)
-        assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
-        return done.stdout + done.stderr
-
-    return run
-
-
 def test_a_submitted_job_is_listed_and_its_wait_explained(command, space):
     script = ROOT / "examples/digits/train.py"
     job = json.loads(command("submit", script, "--image=i", "--workers=2", "--gpus=99", "-ojson"))

@@ -15,6 +15,7 @@ from paceline_agent.collectors import Collectors, Reading
 from paceline_agent.collectors.gpu import Gpus
 from paceline_core.contract import node, worker
 from paceline_core.prometheus import Prometheus, PrometheusError, Source
+from paceline_operator import live
 from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
 from tests.agent.recorded import SAMPLE, RecordedNvml
@@ -106,6 +107,11 @@ def poll(measurements, url):
     return True
 
 
+async def device_faults(url):
+    async with aiohttp.ClientSession() as session:
+        return await live.read_device_faults(Prometheus(session, Source(url)))
+
+
 def test_measurements_arrive_and_outlast_a_driver_and_prometheus(prometheus, nvml):
     process, url = prometheus
     measurements = Measurements()
@@ -114,6 +120,7 @@ def test_measurements_arrive_and_outlast_a_driver_and_prometheus(prometheus, nvm
         every=0.5,
     )
     assert poll(measurements, url)
+    assert asyncio.run(device_faults(url))["a"] == 1
     nvml.nvmlInit = failing(pynvml.NVML_ERROR_UNKNOWN)
     eventually(lambda: poll(later := Measurements(), url) and not later.nodes["mixed"].gpus.groups)
     assert poll(measurements, url)

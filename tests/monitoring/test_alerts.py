@@ -39,6 +39,7 @@ FAULTS = [
     ("GpuFailing", GPU, {f"paceline_gpu_up{{{GPU}}}": DIES}),
     ("GpuFailing", GPU, {ERRORS: "2+0x40 3+0x19"}),
     ("GpuFailing", GPU, {THROTTLED % "thermal": "1+0x60"}),
+    ("NodeSuspected", 'node="a"', {'paceline_suspect_node{name="a",node="system"}': "1+0x60"}),
     ("AgentSilent", 'node="a"', {'up{job="paceline-agent",node="a"}': DIES}),
     ("AgentSilent", 'node="a"', {'paceline_agent_collector_up{node="a"}': DIES}),
     ("JobStalled", JOB, {LAST_STEP: "0+60x40 2400+0x19"}),

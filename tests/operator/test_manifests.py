@@ -104,7 +104,7 @@ def ended(code):
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "disrupted"),
+    ("status", "code", "rejected"),
     [
         ({"initContainerStatuses": [{"name": "fetch", "state": ended(2)}]}, 2, False),
         ({"reason": "Evicted", "message": "over its ephemeral storage"}, 137, False),
@@ -112,8 +112,8 @@ def ended(code):
         ({"reason": "DeadlineExceeded"}, 1, False),
     ],
 )
-def test_a_pod_that_failed_before_its_trainer_exited_still_has_an_end(status, code, disrupted):
+def test_a_pod_that_failed_before_its_trainer_exited_still_has_an_end(status, code, rejected):
     body = pod_of() | {"status": {"phase": "Failed", **status}}
     body["metadata"] |= {"namespace": "space", "uid": "u"}
     pod = read_pod(body)
-    assert (pod.exit.code, bool(pod.disruption)) == (code, disrupted)
+    assert (pod.exit.code, bool(pod.rejection)) == (code, rejected)

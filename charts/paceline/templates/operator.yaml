@@ -32,6 +32,11 @@ kind: Role
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [paceline-operator], verbs: [get, update]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [paceline-suspect-nodes]
+    verbs: [list, watch, update]
 ---
 {{ include "paceline.budget" $me }}
 ---

@@ -49,7 +49,10 @@ kind: Role
 {{ include "paceline.metadata" (list $ "viewers") }}
 rules:
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["paceline-prometheus:9090"], verbs: [get]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-device-profiles], verbs: [get]}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [paceline-device-profiles, paceline-suspect-nodes]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

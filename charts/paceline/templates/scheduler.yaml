@@ -61,7 +61,7 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-workloads], verbs: [get, patch]}
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [paceline-device-profiles]
+    resourceNames: [paceline-device-profiles, paceline-suspect-nodes]
     verbs: [list, watch]
 ---
 apiVersion: v1

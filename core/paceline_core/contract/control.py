@@ -7,6 +7,9 @@ ATTEMPT = "paceline_trainingjob_attempt"
 FAILURES = "paceline_trainingjob_failures"
 PREDICTED_STEP = "paceline_trainingjob_predicted_step_seconds"
 
+SUSPECT_NODE = "paceline_suspect_node"
+"""The operator's too. The label `name` is the node's, since `node` is where the operator runs."""
+
 # The scheduler's.
 
 WAITING = "paceline_scheduler_waiting_gangs"

@@ -44,6 +44,12 @@ SERVICE_SECONDS = "paceline.dev/service-seconds"
 STEPS_LEFT = "paceline.dev/steps-left"
 """Steps from the last checkpoint to the end, as an earlier gang of the same work reported."""
 
+BARRED_NODES = "paceline.dev/barred-nodes"
+"""`NODE=TIME,...`. Until that time, the gang uses the node only if it could never fit without."""
+
+AVOIDED_NODES = "paceline.dev/avoided-nodes"
+"""The same form, for nodes that the gang leaves if others have room now. The worst comes first."""
+
 # Annotations that the scheduler sets.
 
 WAITING = "paceline.dev/waiting"

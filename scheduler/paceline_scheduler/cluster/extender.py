@@ -1,11 +1,15 @@
 """Answers kube-scheduler's `filter` and `prioritize`, from memory, and never waits for a cycle."""
 
+import time
+from collections.abc import Callable
+
 import orjson
 from aiohttp import web
 
 from paceline_core.contract import gang as contract
 from paceline_core.pods import Json
 from paceline_scheduler.cluster import metrics, objects
+from paceline_scheduler.cluster.avoidance import Avoidance
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.placement.cost import CostModel
@@ -18,8 +22,8 @@ _MAX_REQUEST_BYTES = 16 << 20
 class Extender:
     """The HTTP extender of the kube-scheduler in the same pod."""
 
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
+    def __init__(self, state: ClusterState, clock: Callable[[], float] = time.time) -> None:
+        self._state, self._clock = state, clock
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
@@ -85,6 +89,10 @@ class Extender:
         gang = _alone(body).running(
             (Booking(pod.member.planned, pod.footprint),), pod.member.planned_at
         )
+        avoidance = Avoidance(state.suspects.records.values(), self._clock())
+        gang = avoidance.apply(gang, pod.member.annotations)
+        if pod.member.planned in gang.barred:  # the planner found nothing better
+            gang = gang.unbarred()
         usable = ledger.like(gang)
         placement = place(ledger, gang, [usable[name] for name in offered if name in usable])
         if placement is None:

@@ -19,6 +19,7 @@ from paceline_scheduler.model.resources import pod_requests, read_resources
 
 T = TypeVar("T")
 _INDEX_LABELS = (gang.INDEX, "batch.kubernetes.io/job-completion-index")
+_MAX_AVOIDED = 100
 # Tell Cluster Autoscaler and Karpenter not to evict a worker to save a node.
 KEEP = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -39,6 +40,9 @@ class GangAnnotations:
     queued_at: float | None = None
     service_seconds: float = 0
     steps_left: float | None = None
+    barred: tuple[tuple[str, float], ...] = ()
+    """Nodes, each with the time until which that holds."""
+    avoided: tuple[tuple[str, float], ...] = ()
     mistake: str = ""
 
 
@@ -201,6 +205,8 @@ def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
             queued_at=read(gang.QUEUED_AT, parse_time, None),
             service_seconds=read(gang.SERVICE_SECONDS, _between(0, 1e10, float), 0),
             steps_left=read(gang.STEPS_LEFT, _between(0, 2**63, float), None),
+            barred=read(gang.BARRED_NODES, _nodes_until, ()),
+            avoided=read(gang.AVOIDED_NODES, _nodes_until, ()),
         )
     except ValueError as error:
         return GangAnnotations(mistake=str(error))
@@ -277,6 +283,13 @@ def _between(low: float, high: float, convert: Callable[[str], Any]) -> Callable
 
 def _bytes(text: str) -> float:
     return float(parse_quantity(text))
+
+
+def _nodes_until(text: str) -> tuple[tuple[str, float], ...]:
+    entries = [entry.strip().partition("=") for entry in text.split(",") if entry.strip()]
+    if len(entries) > _MAX_AVOIDED or not all(name and time for name, _, time in entries):
+        raise ValueError(f"expected at most {_MAX_AVOIDED} of NODE=TIME, between commas")
+    return tuple((name, parse_time(time)) for name, _, time in entries)
 
 
 def _mix(text: str) -> str:

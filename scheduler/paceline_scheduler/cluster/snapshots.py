@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from paceline_scheduler.cluster import backoff, gangs, runs
+from paceline_scheduler.cluster.avoidance import Avoidance
 from paceline_scheduler.cluster.gangs import GangPod, PodGroup
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.cluster.volumes import Volumes
@@ -68,9 +69,13 @@ class SnapshotBuilder:
         self._learn(view, groups, now, learn_live)
         waiting, running = [], []
         unbound, self._unbound = self._unbound, {}
+        avoidance = Avoidance(view.suspects, now)
         for name, group in groups.items():
-            gang, workers = group.gang, group.workers
+            workers = group.workers
+            gang = group.gang and avoidance.apply(group.gang, workers[0].member.annotations)
             if isinstance(gang, RunningGang):
+                # It may have been given a barred node, and must be able to complete itself there.
+                gang = gang.unbarred() if gang.barred else gang
                 gang = runs.recall_running(gang, workers, self._store, view.live, now)
                 if gang.unbound_since is not None:
                     gang = replace(gang, unbound_since=self._unbound_since(group, unbound, now))

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+from paceline_core.api import suspects
+from paceline_core.api.suspects import Suspects
 from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
 from paceline_core.mirror import Mirror
@@ -50,6 +52,7 @@ class ClusterView:
     """The bound pods in no gang that could be evicted. Paceline's own are not among them."""
     volumes: Volumes
     live: LiveReports
+    suspects: Sequence[Suspects] = ()
 
 
 class ClusterState:
@@ -76,6 +79,13 @@ class ClusterState:
             objects.read_device_profiles,
             self._resurvey,
             fieldSelector=f"metadata.name={device_profiles.CONFIG_MAP}",
+        )
+        self.suspects = Mirror(
+            kube,
+            path("configmaps", namespace),
+            suspects.read,
+            lambda old, new: self.changed.set(),
+            fieldSelector=f"metadata.name={suspects.CONFIG_MAP}",
         )
         self.claims = Mirror(
             kube, path("persistentvolumeclaims"), read_claim, self._storage_changed
@@ -115,7 +125,7 @@ class ClusterState:
     @property
     def optional_mirrors(self) -> tuple[Mirror[Any], ...]:
         """Without these the scheduler is still ready, and goes by what else it knows."""
-        return self.device_profiles, self.claims, self.volumes, self.storage_classes
+        return self.device_profiles, self.suspects, self.claims, self.volumes, self.storage_classes
 
     @property
     def loaded(self) -> bool:
@@ -165,6 +175,7 @@ class ClusterState:
             ordinary=list(self._ordinary.values()),
             volumes=self._read_volumes(),
             live=LiveReports(self.measurements.reports, self.measurements.speeds),
+            suspects=list(self.suspects.records.values()),
         )
 
     async def _survey(self) -> tuple[Sequence[Node], Survey]:

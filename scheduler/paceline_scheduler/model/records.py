@@ -108,6 +108,10 @@ class Gang:
     steps_left: float | None = None
     resumable: bool = False
     """It has shown that it saves and resumes."""
+    barred: frozenset[str] = frozenset()
+    """Nodes that it may not use, unless it could never fit without them."""
+    avoided: tuple[str, ...] = ()
+    """Nodes that it leaves if others have room now, the worst first."""
 
     def demand_of(self, worker: int) -> Demand:
         return self.demands[worker] if self.demands else self.demand
@@ -152,12 +156,18 @@ class Gang:
         """Equal for gangs that may use the same nodes, whatever is on them."""
         demand = self.demand
         gpus = demand.gpu_resource if demand.gpus else None
-        return demand.rules, gpus, demand.devices, self.workload.too_small, self.needs_equal_gpus
+        devices = demand.devices, self.workload.too_small, self.needs_equal_gpus
+        return demand.rules, gpus, devices, self.barred
 
     @property
     def needs(self) -> Hashable:
         """Equal for gangs of which as many workers would fit, if no pod had anti-affinity."""
         return self.eligibility, tuple(self.demand.footprint.requests.items()), self.mixes
+
+    def unbarred(self) -> Self:
+        """The gang with its barred nodes as a last resort."""
+        avoided = dict.fromkeys((*self.avoided, *sorted(self.barred)))
+        return replace(self, barred=frozenset(), avoided=tuple(avoided))
 
     def waiting(self) -> "WaitingGang":
         return WaitingGang(**self._common())

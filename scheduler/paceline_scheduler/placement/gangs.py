@@ -37,6 +37,21 @@ def is_simple(ledger: Ledger, gang: Gang) -> bool:
 
 def place_gang(ledger: Ledger, gang: Gang) -> Placement | None:
     """The fastest placement that was found. None if fewer than the gang's least size fit."""
+    best = _fastest(ledger, gang)
+    if best is None or set(gang.avoided).isdisjoint(best.nodes):
+        return best
+    as_large = gang.first(len(best.nodes))
+    for left in dict.fromkeys((gang.avoided, gang.avoided[:1])):
+        if other := _fastest(ledger, replace(as_large, barred=gang.barred.union(left))):
+            return other
+    if gang.demands:
+        return best
+    # With other workers on each node, a second crash shows whether it follows the node or the rank.
+    turn = best.nodes.count(best.nodes[0])
+    return replace(best, nodes=best.nodes[turn:] + best.nodes[:turn])
+
+
+def _fastest(ledger: Ledger, gang: Gang) -> Placement | None:
     if is_simple(ledger, gang):
         return place(ledger, gang, _candidates(ledger, gang, gang))
     sizes = sizes_between(gang.min_size, min(gang.size, Room(ledger, gang).workers))

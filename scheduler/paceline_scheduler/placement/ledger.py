@@ -53,6 +53,8 @@ class Host:
     def objection(self, gang: Gang) -> str:
         """Why the gang could not use this node even if it were empty. Empty if it could."""
         node, demand = self.node, gang.demand
+        if node.name in gang.barred:
+            return "that failed this job, or are under suspicion"
         for rules in demand.rules:
             if (node.taints or rules.choices) and (
                 objection := rules.objection(node.name, node.labels, node.taints)

@@ -123,9 +123,7 @@ class Cycle:
         blocked: list[Gang] = []
         leaving, looks = len(self._leaving), 0
         for gang in in_order(self._waiting, shares, self._policy):
-            if gang.workload.too_small and self._fits_nowhere(gang):
-                # Better to try again, and fail with a reason, than to wait for ever.
-                gang = replace(gang, workload=replace(gang.workload, too_small=frozenset()))
+            gang = self._relent(gang)
             if placement := self._fit(gang):
                 shares.add(gang.namespace, self._start(gang, placement))
                 yield Start(gang, placement)
@@ -139,6 +137,14 @@ class Cycle:
             blocked.append(gang)
         if move and len(self._leaving) == leaving:  # nobody was evicted just now
             yield from self._move(blocked)
+
+    def _relent(self, gang: WaitingGang) -> WaitingGang:
+        """Better to try again where it failed, and fail with a reason, than to wait for ever."""
+        if gang.barred and (self._fits_nowhere(gang) or self._cannot_bind(gang)):
+            gang = gang.unbarred()
+        if gang.workload.too_small and self._fits_nowhere(gang):
+            gang = replace(gang, workload=replace(gang.workload, too_small=frozenset()))
+        return gang
 
     def _book(self, bookings: Sequence[Booking]) -> None:
         self.ledger.book(bookings)

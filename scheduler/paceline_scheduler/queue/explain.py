@@ -34,6 +34,10 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         text += f" No current measurements of {_names(blind)}."
     if gang.min_size <= len(placement.nodes) < gang.size:
         text += f" Of the sizes that fit now, {len(placement.nodes)} workers are predicted fastest."
+    if doubtful := [name for name in gang.avoided if name in placement.nodes]:
+        text += f" It would avoid {_names(doubtful)}, but nothing else has room."
+    elif left := gang.unbarred().avoided:
+        text += f" It avoids {_names(list(left))}, for recent failures."
     return text + _advice(ledger, gang, placement)
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
 from paceline_scheduler.model.records import Footprint, RunningGang
 from paceline_scheduler.placement.cost import CostModel
@@ -27,8 +28,8 @@ def find(
     for gang in running:
         if not gang.resumable or gang.protected or gang.released_at > settled:
             continue
-        if (needs := gang.needs) not in best_free:
-            best_free[needs] = _best_free(ledger, gang)
+        if (needs := (mover := _as_mover(gang)).needs) not in best_free:
+            best_free[needs] = _best_free(ledger, mover)
         if best_free[needs] and (present := predict(ledger, gang)):
             model = CostModel(gang, ledger.survey)
             at_best = 1 / (gang.size * max(map(model.rate, best_free[needs])))
@@ -39,13 +40,21 @@ def find(
     tried = random.Random(now).sample(list(hopeful), min(_TRIES, len(hopeful)))
     for gang in sorted(tried, key=lambda gang: rank(gang, policy)):
         with ledger.without(gang.bookings):
-            better = place_gang(ledger, gang)
+            better = place_gang(ledger, _as_mover(gang))
         if better and _worth(gang, policy, hopeful[gang], better.prediction.step):
             return gang, (
                 f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
                 f" not {len(gang.bookings)} at {hopeful[gang]:.3g} s"
             )
     return None
+
+
+def _as_mover(gang: RunningGang) -> RunningGang:
+    """It may stay on a node that it avoids, but never moves to one."""
+    if not gang.avoided:
+        return gang
+    own = {booking.node for booking in gang.bookings}
+    return replace(gang, barred=frozenset(gang.avoided) - own, avoided=())
 
 
 def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
