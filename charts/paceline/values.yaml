@@ -27,6 +27,9 @@ leaderElection:
   retryPeriodSeconds: 2
 
 operator:
+  # Copy the end of workers' logs into a ConfigMap beside their job before their pods are deleted.
+  # The operator may then read any pod's log, and delete ConfigMaps.
+  keepLogs: true
   # One leads; the others stand by.
   replicas: 2
   resources:

@@ -83,7 +83,7 @@ def submit(
     name = job["metadata"]["name"]
     _show(form, job, f"trainingjob/{name} created")
     if follow:
-        logs(str(name), True, namespace, context)
+        logs(str(name), follow=True, namespace=namespace, context=context)
 
 
 @app.command()
@@ -109,14 +109,22 @@ def jobs(
 def logs(
     job: JobName,
     follow: Annotated[bool, Option("--follow", "-f", help="Until the job ends.")] = False,
+    attempt: Annotated[
+        int | None, Option(min=0, metavar="N", help="Counts from 0. Default: the latest.")
+    ] = None,
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
     """Show all workers' output. With --follow, exit with 1 if the job fails."""
-    from paceline_cli.logs import show
+    from paceline_cli import logs
 
-    last = _on_cluster(namespace, context, lambda cluster: show(cluster, job, follow=follow))
-    if follow and last["status"]["state"] == "Failed":
+    if not follow:
+        _on_cluster(namespace, context, lambda cluster: logs.show(cluster, job, attempt))
+        return
+    if attempt is not None:
+        raise CliError("--follow goes on from the latest attempt, so it cannot take --attempt")
+    last = _on_cluster(namespace, context, lambda cluster: logs.follow(cluster, job))
+    if last["status"]["state"] == "Failed":
         raise typer.Exit(1)
 
 

@@ -80,6 +80,9 @@ def operator(
     lease_duration_seconds: LeaseDuration = 30,
     renew_deadline_seconds: RenewDeadline = 24,
     retry_period_seconds: RetryPeriod = 2,
+    keep_logs: Annotated[
+        bool, Option(help="Copy the end of workers' logs before their pods are deleted.")
+    ] = True,
 ) -> None:
     """Serve as the operator, which runs TrainingJobs."""
     from paceline_core import service
@@ -88,7 +91,9 @@ def operator(
 
     source = Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None
     times = _lease_times(lease_duration_seconds, renew_deadline_seconds, retry_period_seconds)
-    serving = main.serve(namespace=namespace, port=port, source=source, times=times)
+    serving = main.serve(
+        namespace=namespace, port=port, source=source, times=times, keep_logs=keep_logs
+    )
     raise typer.Exit(service.run(serving))
 
 

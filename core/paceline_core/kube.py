@@ -22,6 +22,7 @@ from paceline_core.pods import Json
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
 _TIMEOUT = aiohttp.ClientTimeout(total=30)
+_ENDLESS = aiohttp.ClientTimeout(sock_connect=10)
 
 
 class ApiError(Exception):
@@ -73,8 +74,8 @@ class Kube:
     async def patch(self, path: str, body: Json, kind: str = MERGE) -> Json:
         return await self._call("PATCH", path, {}, body, kind)
 
-    async def delete(self, path: str, uid: str, grace_seconds: int | None = None) -> None:
-        """Delete this very object. One that is gone, or was replaced, is no error."""
+    async def delete(self, path: str, uid: str | None, grace_seconds: int | None = None) -> None:
+        """Delete the object with this UID, or with any. One that is gone is no error."""
         options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         if grace_seconds is not None:
             options["gracePeriodSeconds"] = grace_seconds
@@ -106,7 +107,15 @@ class Kube:
 
     def lines(self, path: str, **query: str) -> AsyncIterator[bytes]:
         """A stream of text, such as a log, for as long as it lasts."""
-        return self._lines(path, query, aiohttp.ClientTimeout(sock_connect=10), unfinished=True)
+        return self._lines(path, query, _ENDLESS, unfinished=True)
+
+    async def tail(self, path: str, size: int, **query: str) -> bytes:
+        """The last bytes of a stream of text. They start with a whole line, if they hold one."""
+        async with self._open("GET", path, query, limits=_ENDLESS) as response:
+            end = b""
+            async for chunk in response.content.iter_any():
+                end = (end + chunk)[-size - 1 :]
+        return end if len(end) <= size else end.partition(b"\n")[2] or end[1:]
 
     async def _lines(
         self,

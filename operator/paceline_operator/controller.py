@@ -15,6 +15,7 @@ from paceline_operator import admission, creator, events, quota
 from paceline_operator.job import Job
 from paceline_operator.jobs import Jobs, Tracked
 from paceline_operator.live import Readings
+from paceline_operator.log_keeper import LogKeeper
 from paceline_operator.plan import Observed, Plan, plan
 from paceline_operator.pod import Pod, read_pod
 from paceline_operator.queue import WorkQueue
@@ -32,8 +33,8 @@ class _Node(NamedTuple):
 
 
 class Controller:
-    def __init__(self, kube: Kube, namespace: str) -> None:
-        self._kube = kube
+    def __init__(self, kube: Kube, namespace: str, *, keep_logs: bool) -> None:
+        self._kube, self._keep_logs = kube, keep_logs
         self._queue = WorkQueue()
         self.jobs = Jobs(kube, self._job_changed)
         self._pods_of: dict[str, dict[str, Pod]] = {}
@@ -71,8 +72,9 @@ class Controller:
                 tasks.create_task(cache.run())
                 await cache.loaded.wait()
             tasks.create_task(self.suspect_store.run())
+            logs = LogKeeper(self._kube, tasks, self._lost) if self._keep_logs else None
             for _ in range(_WORKERS):
-                tasks.create_task(self._work())
+                tasks.create_task(self._work(logs))
 
     def _job_changed(self, job: Job) -> None:
         self._queue.add(job.uid)
@@ -103,12 +105,12 @@ class Controller:
                 if pod.node == new.name:
                     self._queue.add(pod.job_uid)
 
-    async def _work(self) -> None:
+    async def _work(self, logs: LogKeeper | None) -> None:
         while True:
             uid = await self._queue.take()
             if (tracked := self.jobs.get(uid)) and not tracked.job.deleting:
                 try:
-                    await self._reconcile(tracked)
+                    await self._reconcile(tracked, logs)
                     tracked.errors = 0
                 except Exception as error:  # one job must never stop the others
                     self._retry(tracked, error)
@@ -120,7 +122,7 @@ class Controller:
         tracked.errors += 1
         self._queue.add_after(job.uid, min(30, 0.25 * 2 ** min(tracked.errors, 10)))
 
-    async def _reconcile(self, tracked: Tracked) -> None:
+    async def _reconcile(self, tracked: Tracked, logs: LogKeeper | None) -> None:
         job = tracked.job
         pods = await tracked.slow_starts.explain(self._kube, job, self._pods_in(job))
         seen, now = self._observe(job, tracked, pods), self._kube.clock.now()
@@ -128,6 +130,8 @@ class Controller:
         if decided.status != job.status and not await self._store(job, decided, now):
             return
         del tracked.departed[: len(seen.departed)]
+        if logs and not decided.delete_job:
+            await logs.keep(tracked, pods, decided.delete)
         pods_path = path("pods", job.namespace)
         await asyncio.gather(
             *(

@@ -42,6 +42,9 @@ class Job:
     def pod_name(self, attempt: int, index: int) -> str:
         return f"{self.gang_name(attempt)}-{index}"
 
+    def logs_name(self, attempt: int) -> str:
+        return f"{self.gang_name(attempt)}-logs"
+
     @property
     def _stem(self) -> str:
         """A job's name may hold dots, start with a digit and fill a label; a host name may not."""

@@ -29,6 +29,8 @@ class Tracked:
     refusals: int = 0
     errors: int = 0
     departed: list[Pod] = field(default_factory=list)
+    logs_kept: int | None = None
+    """The last attempt whose logs were copied."""
     slow_starts: SlowStarts = field(default_factory=SlowStarts)
 
 

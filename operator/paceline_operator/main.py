@@ -26,7 +26,9 @@ _log = logging.getLogger(__name__)
 _WATCH_SECONDS, _RETRY_SECONDS = 60, 2
 
 
-async def serve(*, namespace: str, port: int, source: Source | None, times: LeaseTimes) -> None:
+async def serve(
+    *, namespace: str, port: int, source: Source | None, times: LeaseTimes, keep_logs: bool
+) -> None:
     async with connect("paceline-operator") as kube, aiohttp.ClientSession() as session:
         lease = Lease(kube, namespace, "paceline-operator", times)
         controller: Controller | None = None
@@ -34,7 +36,7 @@ async def serve(*, namespace: str, port: int, source: Source | None, times: Leas
         async def lead() -> None:
             nonlocal controller
             # Made only now: a cache from before the last leader's last write must not be used.
-            controller = Controller(kube, namespace)
+            controller = Controller(kube, namespace, keep_logs=keep_logs)
             collector = OperatorCollector(
                 controller.jobs_and_pods, controller.suspect_store.suspects
             )

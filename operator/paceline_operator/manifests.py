@@ -1,7 +1,9 @@
 """Builds a job's pods, and the objects that they need, as plain manifests."""
 
+from collections.abc import Mapping
+
 from paceline_core import pods
-from paceline_core.api import API_VERSION, KIND
+from paceline_core.api import API_VERSION, KIND, kept_logs
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.contract import env, gang
 from paceline_core.pods import Json
@@ -64,6 +66,15 @@ def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> Json:
         "ownerReferences": _owner(job),
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body}
+
+
+def logs(job: Job, attempt: int, by_worker: Mapping[int, bytes]) -> Json:
+    metadata = {
+        "name": job.logs_name(attempt),
+        "labels": kept_logs.labels(job.name, attempt),
+        "ownerReferences": _owner(job),
+    }
+    return {"metadata": metadata, "immutable": True, "binaryData": kept_logs.encode(by_worker)}
 
 
 def _owner(job: Job) -> list[Json]:

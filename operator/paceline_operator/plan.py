@@ -262,28 +262,29 @@ def _finish(
 
 
 def _clean_up(job: Job, report: Report, seen: Observed, now: float) -> Plan:
-    policy = job.policy.clean_pod_policy
-    attempt = report.status.attempt
+    policy, attempt = job.policy.clean_pod_policy, report.status.attempt
+    ended = parse_time(report.status.completion_time or report.now)
+    settled = ended + judge.SETTLE_SECONDS
     doomed = [
         pod
         for pod in seen.pods
         if policy == "All"
         or pod.node is None  # it has no logs to keep, and might yet be scheduled
         or (attempt and pod.attempt < attempt.number)
-        or (policy == "Running" and not pod.stopped and not _about_to_stop(pod, now))
+        or (policy == "Running" and _runs_on(pod, now >= settled))
     ]
-    times = [pod.exit.time + judge.SETTLE_SECONDS for pod in seen.pods if pod.exit]
+    times = [settled] if any(pod.has_sidecar for pod in seen.pods) else []
     ttl, expired = job.policy.ttl_seconds_after_finished, False
     if ttl is not None:
-        times.append(parse_time(report.status.completion_time or report.now) + ttl)
+        times.append(ended + ttl)
         expired = now >= times[-1]
     later = min((time for time in times if time > now), default=None)
     return Plan(report.status, delete=doomed, delete_job=expired, look_again_at=later)
 
 
-def _about_to_stop(pod: Pod, now: float) -> bool:
-    """A pod's phase follows its trainer's exit by a moment. If it does not, a sidecar lives on."""
-    return pod.exit is not None and now < pod.exit.time + judge.SETTLE_SECONDS
+def _runs_on(pod: Pod, settled: bool) -> bool:
+    """On a busy node, a pod's phase can follow its last container's exit by many seconds."""
+    return not pod.stopped and (pod.exit is None or (pod.has_sidecar and settled))
 
 
 def _disrupted(report: Report, reason: str, message: str) -> Verdict:

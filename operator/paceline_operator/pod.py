@@ -58,6 +58,8 @@ class Pod:
     job_uid: str
     attempt: int
     index: int
+    trainer: str = gang.TRAINER
+    """The container's name."""
     node: str | None = None
     world_size: int | None = None
     """None while the scheduler holds the pod back."""
@@ -68,6 +70,8 @@ class Pod:
     exit: Exit | None = None
     stopped: bool = False
     """All of its containers have ended."""
+    has_sidecar: bool = False
+    """A container beside the trainer has not ended, and the kubelet will not end it."""
     gone_by: float | None = None
     """It is being deleted, and its grace period ends then."""
     disruption: str | None = None
@@ -102,6 +106,7 @@ def read_pod(body: Json) -> Pod | None:
         job_uid=owner["uid"],
         attempt=int(metadata["labels"][gang.ATTEMPT]),
         index=int(metadata["labels"][gang.INDEX]),
+        trainer=name,
         node=body["spec"].get("nodeName"),
         world_size=int(notes[gang.WORLD_SIZE]) if gang.WORLD_SIZE in notes else None,
         explanation=notes.get(gang.PLACEMENT) or notes.get(gang.WAITING, ""),
@@ -109,6 +114,10 @@ def read_pod(body: Json) -> Pod | None:
         started="running" in trainer or "terminated" in trainer,
         exit=_exit(status, trainer),
         stopped=status.get("phase") in ("Succeeded", "Failed"),
+        has_sidecar=any(
+            c["name"] != name and "terminated" not in c["state"]
+            for c in status.get("containerStatuses", ())
+        ),
         gone_by=parse_time(deleted) if deleted else None,
         disruption=(why := _disruption(status)) and notes.get(gang.EVICTED, why),
         rejection=_rejection(status),

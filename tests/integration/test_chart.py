@@ -50,6 +50,12 @@ def test_the_leases_times_reach_all_three_leaders(flag, seconds):
     assert f"leaseDuration: {seconds}s" in text
 
 
+@pytest.mark.parametrize(("value", "kept"), [("false", False), ("null", True)])
+def test_the_operator_may_read_logs_only_if_it_keeps_them(value, kept):
+    text = json.dumps(render(f"--set=operator.keepLogs={value}"))
+    assert ("pods/log" in text, "--keep-logs" in text) == (kept, kept)
+
+
 def test_a_leader_may_not_outlast_its_lease():
     with pytest.raises(LabError, match="must be below leaseDurationSeconds"):
         render("--set=leaderElection.renewDeadlineSeconds=30")

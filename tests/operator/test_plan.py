@@ -97,11 +97,20 @@ def test_a_finished_workers_pod_may_go():
 
 
 def test_a_sidecar_that_never_exits_does_not_keep_the_pod():
-    world = running(workers=1)
-    world.exit(0, 0, stopped=False)
+    world = World(workers=1)
+    world.start(has_sidecar=True)
+    world.exit(0, 0, stopped=False, skew=-600)
     assert world.status.state == "Succeeded" and not world.gang[0].gone_by
     world.wait(judge.SETTLE_SECONDS)
     assert world.gang[0].gone_by
+
+
+def test_a_pod_whose_phase_lags_keeps_its_log():
+    world = running(workers=1)
+    world.exit(0, 0, stopped=False)
+    world.wait(600)
+    world.settle()
+    assert world.status.state == "Succeeded" and not world.gang[0].gone_by
 
 
 @pytest.mark.parametrize(("policy", "kept"), [("Running", [0]), ("All", []), ("None", [0, 1])])

@@ -1,4 +1,6 @@
 {{- $me := list . "operator" .Values }}
+{{- /* `helm upgrade --reuse-values` from a release without this value leaves it unset. */}}
+{{- $keepLogs := ne (toString .Values.operator.keepLogs) "false" }}
 {{- include "paceline.account" $me }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -13,8 +15,13 @@ rules:
   - {apiGroups: [""], resources: [services, events], verbs: [create]}
   # A kubelet reports a failed mount only in an Event.
   - {apiGroups: [""], resources: [events], verbs: [list]}
-  # As a dry run, to tell whether one that a pod lacked exists by now.
+  # For logs and suspect nodes. A dry run also tells whether one that a pod lacked exists by now.
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  {{- if $keepLogs }}
+  # To copy the end of an attempt's logs into a ConfigMap, and to delete the oldest of those.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [delete]}
+  {{- end }}
   # A key and a policy for each MPI job. It can read neither.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
@@ -32,7 +39,6 @@ kind: Role
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [paceline-operator], verbs: [get, update]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [paceline-suspect-nodes]
@@ -62,6 +68,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             {{- include "paceline.prometheusFlags" . | nindent 12 }}
             {{- include "paceline.leaseFlags" . | nindent 12 }}
+            - --{{ if not $keepLogs }}no-{{ end }}keep-logs
           resources: {{ toJson .Values.operator.resources }}
           volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
       volumes: {{- include "paceline.prometheusVolume" . | default "[]" | nindent 8 }}
