@@ -6,7 +6,7 @@ Decisions never wait for Prometheus. While it is down, the last values stand.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from paceline_core.contract import node, worker
@@ -61,20 +61,18 @@ class LiveReports(NamedTuple):
 
 
 class _GapFiller:
-    """Where an answer lacks one of a node's figures, the last stands in for a few polls."""
+    """Where an answer lacks some of a node's figures, the last stands in for a few polls."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, str], tuple[int, list[Sample]]] = {}
         """By query and node: for how many polls it has been missing, and the samples."""
 
-    def fill(
-        self, answers: Mapping[str, list[Sample]], exempt: Container[str | None]
-    ) -> dict[str, list[Sample]]:
+    def fill(self, answers: Mapping[str, list[Sample]]) -> dict[str, list[Sample]]:
         found: dict[tuple[str, str], tuple[int, list[Sample]]] = {}
         for key, samples in answers.items():
             for sample in samples:
                 found.setdefault((key, sample.labels.get("node", "")), (0, []))[1].append(sample)
-        heard = {name for _, name in found if name not in exempt}
+        heard = {name for _, name in found}
         for (key, name), (missed, samples) in self._last.items():
             if name in heard and missed < _GAP_POLLS:
                 found.setdefault((key, name), (missed + 1, samples))
@@ -96,7 +94,7 @@ class Measurements:
         """Prometheus has answered or failed once."""
         self.up = False
         self._busy: dict[str, float] = {}
-        self._gaps = _GapFiller()
+        self._gaps, self._gpu_gaps = _GapFiller(), _GapFiller()
 
     async def follow(
         self, prometheus: Prometheus, interval: float, changed: Callable[[], None]
@@ -118,11 +116,8 @@ class Measurements:
         gpus = {key: await prometheus.query(query) for key, query in gpu_queries.QUERIES.items()}
         reports = _reports(await prometheus.query(JOB_QUERY))
         speeds = {_pod(s): s.value for s in await prometheus.query(SPEED_QUERY) if s.value > 0}
-        # A node whose devices are all lost rightly has none to describe.
-        lost = {sample.labels.get("node") for sample in gpus["lost"]}
-        whole = self._gaps.fill(answers | {key: gpus[key] for key in _GPU_FACTS}, lost)
-        gpus |= {key: whole.pop(key) for key in _GPU_FACTS}
-        fresh = read_nodes(whole, gpu_queries.read(gpus), time.time())
+        gpus |= self._gpu_gaps.fill({key: gpus[key] for key in _GPU_FACTS})
+        fresh = read_nodes(self._gaps.fill(answers), gpu_queries.read(gpus), time.time())
         busy = {name: measured.busy_cores for name, measured in fresh.items()}
         for name, measured in fresh.items():
             # Load counts once it is seen twice: starting a container is a spike, not a tenant.
