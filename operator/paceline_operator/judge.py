@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline_core.api.status import Attempt, Verdict, Worker
-from paceline_core.contract.worker import Outcome
+from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE, Outcome
 from paceline_core.times import format_time, parse_time
 from paceline_operator import bad_nodes, blame, reasons
 from paceline_operator.blame import Cause, Failure
@@ -57,11 +57,18 @@ def judge(
     ]
     if not failures:
         return _judge_start(attempt, left, job, since, now)
-    if now < since + SETTLE_SECONDS:
-        return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
     gang, culprits = list(pods.values()), blame.culprits(failures)
+    if now < since + SETTLE_SECONDS and not _is_settled(left, culprits[0], job):
+        return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
     cause = bad_nodes.behind_exit(culprits, gang, job.status, now)
     return Judgement((cause or blame.find_cause(culprits, gang, job.policy)).verdict(now))
+
+
+def _is_settled(pods: Sequence[Pod], first: Failure, job: Job) -> bool:
+    """Once all pods have stopped, no more is to be learned. A last retry still gets its time."""
+    plain = not first.is_echo and first.end.script_code != INTERRUPTED_EXIT_CODE
+    retried = (job.status.failures or 0) < job.policy.backoff_limit
+    return plain and retried and all(pod.stopped for pod in pods)
 
 
 def _judge_start(

@@ -19,13 +19,21 @@ from paceline_operator.report import Report
 
 # How long past its grace period a pod may linger before the next gang starts without waiting.
 _LINGER_SECONDS = 30
-# Once a peer is dead the others cannot save. They hang in a collective, holding their GPUs.
+# Once a peer is dead or hung, the others may hang in a collective, holding their GPUs.
 _HOPELESS_GRACE_SECONDS = 15
+# The runtime's survivors save by themselves once a peer's connections have closed.
+_SAVING_GRACE_SECONDS = 60
 _PEER_IS_GONE = (
     reasons.FREE_EXIT_CODE,
     reasons.NODE_FAILED,
     reasons.NODE_LOST,
     reasons.POD_REJECTED,
+)
+_PEER_EXITED = (
+    reasons.FREE_EXIT_CODE,
+    reasons.NODE_FAILED,
+    reasons.OUT_OF_MEMORY,
+    reasons.WORKER_FAILED,
 )
 _AND = "; "
 
@@ -116,8 +124,10 @@ def _grace(job: Job, status: TrainingJobStatus) -> int | None:
     verdict = status.attempt.verdict if status.attempt else None
     if verdict is None or not (verdict.outcome == "Failed" or verdict.reason in _PEER_IS_GONE):
         return None
+    saves = job.spec and job.spec.checkpoint and status.progress and verdict.reason in _PEER_EXITED
+    grace = _SAVING_GRACE_SECONDS if saves else _HOPELESS_GRACE_SECONDS
     own = job.spec.template.spec.termination_grace_period_seconds if job.spec else None
-    return _HOPELESS_GRACE_SECONDS if own is None or own > _HOPELESS_GRACE_SECONDS else None
+    return grace if own is None or own > grace else None
 
 
 def _run(job: Job, report: Report, seen: Observed, now: float) -> Plan:
@@ -202,7 +212,8 @@ def _wait_to_restart(report: Report, verdict: Verdict, seen: Observed, now: floa
     """Until the back-off has passed, and the old workers have saved and gone."""
     until = parse_time(verdict.time) + history.backoff_seconds(report.status)
     for pod in seen.pods:
-        if pod.node not in seen.lost_nodes:
+        # A pod that has stopped holds nothing, however long its kubelet takes to remove it.
+        if not (pod.stopped and pod.gone_by) and pod.node not in seen.lost_nodes:
             until = max(until, (pod.gone_by or now) + _LINGER_SECONDS)
     return until if until > now else None
 

@@ -36,8 +36,6 @@ def test_the_culprits_exit_code_decides_and_not_its_victims(code, log, state, re
     world = running(runPolicy=CODES)
     world.exit(0, 1, "Connection reset by peer")
     world.exit(1, code, log)
-    world.wait(judge.SETTLE_SECONDS - 1)
-    world.wait(1 if world.status.state == "Running" else 0)
     status = world.status
     assert (status.state, status.history[0].reason, status.failures) == (state, reason, failures)
 

@@ -18,7 +18,6 @@ def test_an_entry_says_when_where_why_and_what_was_lost():
     world.wait(100)
     world.exit(1, 3, "ValueError: " + "x" * 5000 + " the end", summary=None)
     world.exit(0, 1, summary=saved(70, 50))
-    world.restart()
     (entry,) = world.status.history
     assert (entry.number, entry.nodes, entry.worker, entry.node) == (0, ["n0", "n1"], 1, "n1")
     assert (entry.reason, entry.saved_step, entry.steps_lost) == ("WorkerFailed", 50, 20)
@@ -71,8 +70,10 @@ def test_progress_or_a_resume_ends_the_back_off(progress):
     world.start()
     world.wait(history.HEALTHY_SECONDS if progress == "a long run" else 1)
     world.exit(0, 1, summary=saved(9, 8) if progress == "a save" else None)
-    world.wait(judge.SETTLE_SECONDS + 1)
+    if progress == "a save":
+        world.wait(judge.SETTLE_SECONDS)
     if progress == "a resume":
+        world.wait(1)
         world.edit(runPolicy=POLICY | {"suspend": True})
         world.edit(runPolicy=POLICY)
     assert world.status.attempt.number == 5

@@ -21,7 +21,7 @@ def test_failures_back_off_and_stop_at_the_limit():
     world = running(workers=1, runPolicy={"backoffLimit": 2})
     for attempt, pause in enumerate([5, 10]):
         world.exit(0, 1)
-        world.wait(judge.SETTLE_SECONDS + pause - 1)
+        world.wait(pause - 1)
         assert (world.status.state, world.status.attempt.number) == ("Restarting", attempt)
         world.wait(1)
         world.start()
@@ -86,6 +86,29 @@ def test_the_next_gang_waits_for_the_last_to_save_but_not_for_ever():
     assert world.status.attempt.number == 0
     world.wait(1)
     assert world.status.attempt.number == 1
+
+
+def test_a_gang_that_has_saved_and_stopped_is_followed_without_a_wait():
+    world = running()
+    world.exit(1, 137)
+    world.exit(0, 1, summary=Summary(outcome=Outcome.FAILED, lost_peer=True, step=7, saved_step=7))
+    assert (world.status.attempt.number, world.status.failures) == (1, 1)
+    world.start()
+    for pod in world.gang:
+        world.delete(pod)
+    world.settle()
+    for pod in world.gang:
+        world.change(pod, stopped=True)
+    world.settle()
+    assert world.status.attempt.number == 2
+
+
+@pytest.mark.parametrize(("spec", "grace"), [({}, 15), ({"checkpoint": {"claimName": "c"}}, 60)])
+def test_survivors_get_longer_to_exit_if_they_can_save(spec, grace):
+    world = running(**spec)
+    world.exit(1, 1, summary=Summary(outcome=Outcome.FAILED, step=7))
+    world.wait(judge.SETTLE_SECONDS)
+    assert world.plan.grace_seconds == grace
 
 
 def test_a_finished_workers_pod_may_go():
