@@ -18,12 +18,12 @@ BARRING = [gang.BARRED_NODES, "jobs"]
 AVOIDING = [gang.AVOIDED_NODES, "agent"]
 
 
-def cluster_against(how, size=1, lasting=600):
+def cluster_against(how, size=1, lasting=600, attempt=0):
     """`bad` is the faster of two nodes. `how` is an annotation, or a suspicion's evidence."""
     cluster, until = Cluster(), int(time.time()) + lasting
     cluster.node("bad", model="NVIDIA-H100-80GB-HBM3")
     cluster.node("good")
-    pods = [worker("g", index, size) for index in range(size)]
+    pods = [worker("g", index, size, labels={gang.ATTEMPT: str(attempt)}) for index in range(size)]
     for pod in pods:
         pod["metadata"]["annotations"][gang.MIX_DEVICES] = "always"
         if how.startswith("paceline.dev/"):
@@ -54,11 +54,13 @@ def test_only_a_barred_node_is_worth_waiting_for_another(how):
 
 
 @pytest.mark.parametrize("how", BARRING + AVOIDING)
-def test_a_gang_that_needs_the_node_gets_it_for_another_worker(how):
-    plain, cluster = cluster_against("nothing", size=2), cluster_against(how, size=2)
-    plain.cycle()
-    cluster.cycle()
-    assert cluster.planned("g") == plain.planned("g")[::-1] != [None, None]
+def test_a_gang_that_needs_the_node_puts_another_worker_on_it_each_time(how):
+    on_bad = []
+    for attempt, against in enumerate(["nothing", how, how]):
+        cluster = cluster_against(against, size=2, attempt=attempt)
+        cluster.cycle()
+        on_bad.append(cluster.planned("g").index("bad"))
+    assert on_bad[0] != on_bad[1] != on_bad[2]
 
 
 def test_the_extender_swaps_to_no_barred_node():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from paceline_core.contract.gang import ATTEMPT
 from paceline_scheduler.cluster.objects import Membership, Pod
 from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.model.records import Booking, DisruptionBudget, RunningGang, WaitingGang
@@ -73,7 +74,7 @@ def form(
 
 def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
     pod, first = workers[0]
-    annotations = first.annotations
+    annotations, attempt = first.annotations, pod.footprint.labels.get(ATTEMPT, "")
     demands = tuple(volumes.narrow(w.member.demand, w.member.volume_claims) for w in workers)
     alike = all(demand.role == demands[0].role for demand in demands[1:])
     return WaitingGang(
@@ -88,6 +89,7 @@ def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
         queued_at=min(first.created_at, annotations.queued_at or first.created_at),
         service_seconds=annotations.service_seconds,
         steps_left=annotations.steps_left,
+        attempt=int(attempt) if attempt.isdecimal() else 0,
     )
 
 

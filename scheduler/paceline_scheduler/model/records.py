@@ -112,6 +112,8 @@ class Gang:
     """Nodes that it may not use, unless it could never fit without them."""
     avoided: tuple[str, ...] = ()
     """Nodes that it leaves if others have room now, the worst first."""
+    attempt: int = 0
+    """How many gangs of the same work came before it."""
 
     def demand_of(self, worker: int) -> Demand:
         return self.demands[worker] if self.demands else self.demand

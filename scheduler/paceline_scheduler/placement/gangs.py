@@ -47,7 +47,8 @@ def place_gang(ledger: Ledger, gang: Gang) -> Placement | None:
     if gang.demands:
         return best
     # With other workers on each node, a second crash shows whether it follows the node or the rank.
-    turn = best.nodes.count(best.nodes[0])
+    nodes = list(dict.fromkeys(best.nodes))
+    turn = best.nodes.index(nodes[gang.attempt % len(nodes)])
     return replace(best, nodes=best.nodes[turn:] + best.nodes[:turn])
 
 
