@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 _WORKERS = 16
 # Pods change in bursts. Waiting this long turns a burst into one status write.
 _GATHER_SECONDS = 0.2
+# A restart waits twice for its old pods to change, and a small gang's status is cheap to write.
+_HURRY_SECONDS, _SMALL_GANG = 0.02, 16
 
 
 class _Node(NamedTuple):
@@ -94,7 +96,8 @@ class Controller:
                 tracked.departed.append(old)
         if new:
             self._pods_of.setdefault(new.job_uid, {})[new.uid] = new
-            self._queue.add_after(new.job_uid, _GATHER_SECONDS)
+            ending = (new.exit or new.gone_by) and len(self._pods_of[new.job_uid]) <= _SMALL_GANG
+            self._queue.add_after(new.job_uid, _HURRY_SECONDS if ending else _GATHER_SECONDS)
 
     def _node_changed(self, old: _Node | None, new: _Node | None) -> None:
         if old:

@@ -173,9 +173,11 @@ def _advance(job: Job, spec: TrainingJobSpec, report: Report, seen: Observed, no
     found = judge.judge(attempt, pods, seen.lost_nodes, job, now)
     trouble_time = (attempt.trouble_time or report.now) if found.troubled else None
     attempt = report.update_attempt(attempt, trouble_time=trouble_time)
-    if found == judge.Judgement():
+    if not (found.verdict or found.troubled):
         limit = job.policy.progress_deadline_seconds
-        found = steps.watch(report, attempt, pods, seen.live, limit, now)
+        stalled = steps.watch(report, attempt, pods, seen.live, limit, now)
+        looks = filter(None, (found.look_again_at, stalled.look_again_at))
+        found = replace(stalled, look_again_at=min(looks, default=None))
     if found.verdict:
         return _conclude(job, report, report.status.attempt or attempt, found.verdict, seen, now)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]

@@ -57,7 +57,7 @@ def watch(
     if not exits:
         message = f"no step after step {(report.status.progress or Progress()).step} for {within}"
         return Judgement(Cause("Failed", reasons.STALLED, message).verdict(now))
-    pod = next(pods[i] for i, worker in enumerate(workers) if not worker.exit_time)
+    pod = next(pods[i] for i, w in enumerate(workers) if not (w.exit_time or w.finished))
     message = (
         f"{len(exits)} of {len(workers)} workers have exited, but {pod.title} neither"
         f" exited nor reported a step for {within}"

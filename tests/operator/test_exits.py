@@ -79,6 +79,14 @@ def test_workers_that_outstay_the_others_end_the_attempt(first, reported):
     assert failed.reason == "ProgressDeadlineExceeded" and f"worker {1 - first}" in failed.message
 
 
+def test_so_does_a_worker_that_silently_never_starts():
+    world = running(runPolicy={"backoffLimit": 0, "progressDeadlineSeconds": 60})
+    world.change(world.gang[1], started=False)
+    world.exit(0, 0)
+    world.wait(60)
+    assert world.condition("Failed").reason == "ProgressDeadlineExceeded"
+
+
 def test_a_first_worker_that_trains_on_alone_is_left_until_it_stops():
     world = running(runPolicy={"backoffLimit": 0, "progressDeadlineSeconds": 60})
     world.exit(1, 0, summary=Summary(outcome=Outcome.FINISHED, step=5))
