@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import trustme
 
@@ -57,6 +58,14 @@ class ControlPlane:
     def spawn(self, program: str, flags: Argv) -> None:
         log = self.folder / f"{program}.log"
         self.processes[program] = spawn(self.wrap([BIN / program, *flags]), log)
+
+    def restart(self, program: str) -> None:
+        """Kill it, start it again, and return once the API answers."""
+        process = self.processes[program]
+        process.kill()
+        process.wait()
+        self.processes[program] = spawn(cast(Argv, process.args), self.folder / f"{program}.log")
+        self._wait_for("get", "--raw=/readyz")
 
     def kubectl(self, *arguments: str | Path, stdin: str | None = None) -> str:
         return run(*self._kubectl(arguments), stdin=stdin)
