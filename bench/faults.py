@@ -21,6 +21,7 @@ def main() -> None:
     chance = random.Random(arguments.seed)
     orders = [chance.sample(list(FAULTS), len(FAULTS)) for _ in range(arguments.jobs)]
     seconds: defaultdict[str, list[float]] = defaultdict(list)
+    steps_lost: defaultdict[str, list[int]] = defaultdict(list)
     lost, leaked = [], []
     with cluster.running() as lab:
         for order in orders:
@@ -28,11 +29,11 @@ def main() -> None:
                 trial = Trial(user)
                 try:
                     for name in order:
-                        seconds[name].append(endure(trial, name))
-                        print(
-                            f"{name}: the next step came after {seconds[name][-1]:.1f} s",
-                            flush=True,
-                        )
+                        recovery = endure(trial, name)
+                        seconds[name].append(recovery.seconds)
+                        steps_lost[name].append(recovery.steps_lost)
+                        took = f"{recovery.seconds:.1f} s to the next step"
+                        print(f"{name}: {took}, {recovery.steps_lost} lost", flush=True)
                     trial.finish()
                 except LabError as error:
                     print(f"a job was lost: {error}", flush=True)
@@ -41,16 +42,17 @@ def main() -> None:
                     leaked += trial.leaks()
     everything = [each for times in seconds.values() for each in times]
     restarts = [each for name, times in seconds.items() if FAULTS[name].restarts for each in times]
+    redone = [n for name, each in steps_lost.items() if FAULTS[name].leaves_a_peer for n in each]
     results = [
-        Result("faults", len(everything), f"seed {arguments.seed}", at_least=30),
+        Result("faults", len(everything), f"seed {arguments.seed}", at_least=45),
         Result("jobs_lost", len(lost), "failed, stuck, or with other parameters", at_most=0),
         Result("leaked_objects", len(leaked), "pods, companions and reservations", at_most=0),
+        Result("steps_lost_max", max(redone, default=0), "where a peer lived on", at_most=1),
         Result("seconds_to_next_step", median(everything), "the median over all faults"),
-        Result("seconds_to_restart", median(restarts), "over those that restart the gang"),
+        Result("seconds_to_restart", median(restarts), "where the gang restarts", at_most=12),
     ]
-    publish(
-        "faults", results, {"orders": orders, "seconds": seconds, "lost": lost, "leaked": leaked}
-    )
+    samples = {"orders": orders, "seconds": seconds, "steps_lost": steps_lost}
+    publish("faults", results, {**samples, "lost": lost, "leaked": leaked})
 
 
 if __name__ == "__main__":

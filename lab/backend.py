@@ -43,5 +43,8 @@ class Backend(Protocol):
     def restart_api_server(self) -> None:
         """Kill it. It comes back by itself, in its own time."""
 
+    def stall_api_server(self, seconds: float) -> None:
+        """Freeze it for this long. Requests wait, and are answered afterwards."""
+
     def command(self, argv: Argv) -> list[str]:
         """Turn a command into one that can reach the API server."""

@@ -1,10 +1,10 @@
 """Things that go wrong in a cluster. Each breaks something on entry, and mends it on exit."""
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from lab.cluster import Lab
 from lab.paths import CHART, NAMESPACE
@@ -21,13 +21,49 @@ class Fault:
     restarts: bool = True
     """If not, the gang must not even notice."""
     counts: bool = False
-    """Against `backoffLimit`."""
+    """Against `backoffLimit`, unless the operator finds the node to blame."""
+    leaves_a_peer: bool = False
+    """One worker dies or hangs, and the other could save."""
+
+
+@dataclass(frozen=True)
+class Recovery:
+    seconds: float
+    """From the fault to the next training step."""
+    steps_lost: int
 
 
 @contextmanager
-def _worker_killed(trial: Trial) -> Iterator[None]:
-    (trial.folder / f"kill-{trial.attempt()}-1").touch()
+def _worker_killed(rank: int, trial: Trial) -> Iterator[None]:
+    (trial.folder / f"kill-{trial.attempt()}-{rank}").touch()
     yield
+
+
+@contextmanager
+def _worker_hung(trial: Trial) -> Iterator[None]:
+    """The deadline is set only now, since other faults stop the steps for as long."""
+    (trial.folder / f"hang-{trial.attempt()}-1").touch()
+    trial.set_policy(progressDeadlineSeconds=60)
+    try:
+        yield
+    finally:
+        trial.set_policy(progressDeadlineSeconds=None)
+
+
+@contextmanager
+def _node_kills(trial: Trial) -> Iterator[None]:
+    """Whatever runs there dies, now and in later attempts."""
+    with _marked(trial, f"deadly-{trial.worker(1)['node']}"):
+        yield
+
+
+@contextmanager
+def _volume_full(trial: Trial) -> Iterator[None]:
+    """The gang is told to stop, cannot save, and must go back to its last checkpoint."""
+    with _marked(trial, "full"):
+        trial.next_step(time.time() + 0.5, trial.attempt())
+        _delete_a_pod(trial)
+        yield
 
 
 @contextmanager
@@ -89,6 +125,24 @@ def _api_server_restarted(trial: Trial) -> Iterator[None]:
 
 
 @contextmanager
+def _api_server_slow(trial: Trial) -> Iterator[None]:
+    """For longer than a Lease lasts, requests take up to eight seconds. No service may exit."""
+
+    def restarts() -> int:
+        pods = trial.lab.get(_OURS, "pods")["items"]
+        statuses = (c for pod in pods for c in pod["status"].get("containerStatuses", ()))
+        return sum(each["restartCount"] for each in statuses)
+
+    before = restarts()
+    for _ in range(4):
+        trial.lab.backend.stall_api_server(8)
+        time.sleep(0.5)
+    yield
+    if restarts() > before:
+        raise LabError("one of Paceline's containers exited while the API server was slow")
+
+
+@contextmanager
 def _prometheus_down(trial: Trial) -> Iterator[None]:
     """The gang must be placed again meanwhile."""
     scale = ["kubectl", "scale", _OURS, "deployment/paceline-prometheus"]
@@ -110,13 +164,9 @@ def _preempted(trial: Trial) -> Iterator[None]:
 
 @contextmanager
 def _suspended(trial: Trial) -> Iterator[None]:
-    def suspend(wanted: bool) -> None:
-        patch = json.dumps({"spec": {"runPolicy": {"suspend": wanted}}})
-        trial.user.kubectl("patch", "trainingjob", NAME, "--type=merge", f"--patch={patch}")
-
-    suspend(True)
+    trial.set_policy(suspend=True)
     trial.user.wait(NAME, "Suspended")
-    suspend(False)
+    trial.set_policy(suspend=False)
     yield
 
 
@@ -132,13 +182,18 @@ def _helm_upgraded(trial: Trial) -> Iterator[None]:
 
 
 FAULTS = {
-    "worker_killed": Fault(_worker_killed, counts=True),
+    "worker_killed": Fault(partial(_worker_killed, 1), counts=True, leaves_a_peer=True),
+    "first_worker_killed": Fault(partial(_worker_killed, 0), counts=True, leaves_a_peer=True),
+    "worker_hung": Fault(_worker_hung, counts=True, leaves_a_peer=True),
+    "node_kills": Fault(_node_kills, counts=True, leaves_a_peer=True),
+    "volume_full": Fault(_volume_full),
     "pod_deleted": Fault(_pod_deleted),
     "node_drained": Fault(_node_drained),
-    "node_cut_off": Fault(_node_cut_off),
+    "node_cut_off": Fault(_node_cut_off, leaves_a_peer=True),
     "operator_killed": Fault(_operator_killed),
     "scheduler_killed": Fault(_scheduler_killed),
     "api_server_restarted": Fault(_api_server_restarted, restarts=False),
+    "api_server_slow": Fault(_api_server_slow, restarts=False),
     "prometheus_down": Fault(_prometheus_down),
     "preempted": Fault(_preempted),
     "suspended": Fault(_suspended),
@@ -146,8 +201,8 @@ FAULTS = {
 }
 
 
-def endure(trial: Trial, name: str) -> float:
-    """Apply one fault, and return the seconds from it to the next training step."""
+def endure(trial: Trial, name: str) -> Recovery:
+    """Apply one fault, and raise unless the job gets over it as it should."""
     fault = FAULTS[name]
     trial.settle()
     attempt, failures = trial.attempt(), trial.job()["status"].get("failures", 0)
@@ -158,9 +213,20 @@ def endure(trial: Trial, name: str) -> float:
     status = trial.job()["status"]
     if not fault.restarts and status["attempt"]["number"] != attempt:
         raise LabError(f"{name} restarted the gang: {status}")
-    if status.get("failures", 0) != failures + fault.counts:
+    ended = {each["number"]: each["reason"] for each in status.get("history", ())}
+    counted = fault.counts and ended.get(attempt) != "NodeFailed"
+    if status.get("failures", 0) != failures + counted:
         raise LabError(f"{name} was counted wrongly against backoffLimit: {status}")
-    return seconds
+    return Recovery(seconds, trial.steps_lost(attempt))
+
+
+@contextmanager
+def _marked(trial: Trial, name: str) -> Iterator[None]:
+    (trial.folder / name).touch()
+    try:
+        yield
+    finally:
+        (trial.folder / name).unlink()
 
 
 def _delete_a_pod(trial: Trial) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from typing import Any
 
 from lab import images, programs
@@ -114,10 +115,22 @@ class Kind:
         run(*_inside(node), "ctr", *KILL, container)
 
     def restart_api_server(self) -> None:
-        self.kill(SYSTEM, run(*_inside(SYSTEM), "crictl", "ps", "-q", "--name=apiserver").strip())
+        self.kill(SYSTEM, _api_server())
+
+    def stall_api_server(self, seconds: float) -> None:
+        tasks, container = [*_inside(SYSTEM), "ctr", "--namespace=k8s.io", "tasks"], _api_server()
+        run(*tasks, "pause", container)
+        try:
+            time.sleep(seconds)
+        finally:
+            run(*tasks, "resume", container)
 
     def command(self, argv: Argv) -> list[str]:
         return [str(word) for word in argv]
+
+
+def _api_server() -> str:
+    return run(*_inside(SYSTEM), "crictl", "ps", "-q", "--name=apiserver").strip()
 
 
 def _inside(node: str) -> list[str]:

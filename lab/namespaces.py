@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -131,6 +132,14 @@ class Namespaces:
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: pid not in hub.processes(), "the API server to die")
         spawn(hub.command(self.command(argv)), RUN / "kube-apiserver.log")
+
+    def stall_api_server(self, seconds: float) -> None:
+        pid, _ = self.cgroup().child("hub").find("kube-apiserver")
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            time.sleep(seconds)
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def command(self, argv: Argv) -> list[str]:
         return self._network.hub.command(argv)

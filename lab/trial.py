@@ -18,7 +18,7 @@ from paceline_core.pods import Json
 
 NAME = "trial"
 _SCRIPT = Path(__file__).with_name("trial_script.py")
-_OWNED = "pods,services,secrets,networkpolicies"
+_OWNED = "pods,services,configmaps,secrets,networkpolicies"
 
 
 class Trial:
@@ -34,7 +34,10 @@ class Trial:
         terms = {"nodeSelectorTerms": [{"matchExpressions": [quick]}]}
         affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
         spec = {"workload": {"gradientSize": "1Ki"}, "checkpoint": {"claimName": CLAIM}} | spec
+        spec = {"runPolicy": {"backoffLimit": 10}} | spec
         trainer = most_of_a_node(user) | spec.pop("trainer", {})
+        node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+        trainer["env"] = [*trainer.get("env", ()), node]
         user.apply(NAME, command, 2, trainer, {"affinity": affinity, **(pod or {})}, **spec)
         self.next_step(0, 0)
 
@@ -51,14 +54,24 @@ class Trial:
         """Wait for a step after this time, by this attempt or a later one. Return its time."""
 
         def times() -> list[float]:
-            rows = (line.split() for line in (self.folder / "steps").read_text().split("\n")[:-1])
-            return [float(at) for by, at in rows if int(by) >= attempt and float(at) > after]
+            return [at for by, at, _ in self._steps() if by >= attempt and at > after]
 
         try:
             wait_until(times, f"a step of attempt {attempt}", timeout=300)
         except LabError as error:
             raise LabError(f"{error}: {self.job().get('status')}") from None
         return times()[0]
+
+    def steps_lost(self, attempt: int) -> int:
+        """How many of the steps up to this attempt's end a later one had to do again."""
+        steps = self._steps()
+        reached = [number for by, _, number in steps if by <= attempt][-1]
+        resumed = next((number - 1 for by, _, number in steps if by > attempt), reached)
+        return max(0, reached - resumed)
+
+    def set_policy(self, **fields: Any) -> None:
+        patch = json.dumps({"spec": {"runPolicy": fields}})
+        self.user.kubectl("patch", "trainingjob", NAME, "--type=merge", f"--patch={patch}")
 
     def settle(self) -> None:
         """Until the status shows the gang that trains, and it has made a few steps."""
@@ -79,12 +92,17 @@ class Trial:
         last = {worker["pod"] for worker in jobs.workers(self.job())}
         found = self._remaining("pods", but=last)
         self.user.kubectl("delete", "trainingjob", NAME)
-        found += self._remaining(_OWNED, but=set())
+        found += self._remaining(_OWNED, but={"kube-root-ca.crt"})
         try:
             fill_the_cluster(self.user)
         except LabError as error:
             found.append(f"a reservation ({error})")
         return found
+
+    def _steps(self) -> list[tuple[int, float, int]]:
+        """Each step's attempt, time and number."""
+        rows = (line.split() for line in (self.folder / "steps").read_text().split("\n")[:-1])
+        return [(int(by), float(at), int(number)) for by, at, number in rows]
 
     def _remaining(self, kinds: str, but: set[str]) -> list[str]:
         def names() -> list[str]:

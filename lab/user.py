@@ -10,8 +10,9 @@ from typing import Any
 
 from lab import images, jobs
 from lab.cluster import Lab
-from lab.paths import RUN
+from lab.paths import NAMESPACE, RUN
 from lab.shell import LabError, wait_until
+from paceline_core.api import suspects
 from paceline_core.pods import Json
 
 CLAIM = "saves"
@@ -98,4 +99,6 @@ def new_user(lab: Lab) -> Iterator[User]:
     finally:
         user.kubectl("delete", "trainingjobs", "--all", "--cascade=foreground")
         doomed = [f"{kind}/{user.namespace}" for kind in ("namespace", "persistentvolume")]
+        # What one user's faults say against a node must not steer the next user's jobs.
+        doomed += [f"configmap/{suspects.CONFIG_MAP}", f"--namespace={NAMESPACE}"]
         lab.run("kubectl", "delete", *doomed, "--wait=false", "--ignore-not-found")
