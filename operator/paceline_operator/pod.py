@@ -95,9 +95,8 @@ def read_pod(body: Json) -> Pod | None:
         return None
     notes = metadata.get("annotations", {})
     name = trainer_of(body["spec"])["name"]
-    trainer: Json = next(
-        (c["state"] for c in status.get("containerStatuses", ()) if c["name"] == name), {}
-    )
+    states = {each["name"]: each["state"] for each in status.get("containerStatuses", ())}
+    trainer: Json = states.get(name, {})
     deleted = metadata.get("deletionTimestamp")
     return Pod(
         namespace=metadata["namespace"],
@@ -115,8 +114,8 @@ def read_pod(body: Json) -> Pod | None:
         exit=_exit(status, trainer),
         stopped=status.get("phase") in ("Succeeded", "Failed"),
         has_sidecar=any(
-            c["name"] != name and "terminated" not in c["state"]
-            for c in status.get("containerStatuses", ())
+            each["name"] != name and "terminated" not in states.get(each["name"], ())
+            for each in body["spec"]["containers"]
         ),
         gone_by=parse_time(deleted) if deleted else None,
         disruption=(why := _disruption(status)) and notes.get(gang.EVICTED, why),

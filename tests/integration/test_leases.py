@@ -4,6 +4,8 @@ import asyncio
 import signal
 import uuid
 
+import pytest
+
 from paceline_core.kube import connect
 from paceline_core.lease import Lease, LeaseTimes
 from tests.integration.space import SCHEDULER_FLAGS
@@ -19,6 +21,7 @@ def restart(services, *flags):
         services.start(part, *own, *flags, wait=part == "scheduler")
 
 
+@pytest.mark.long
 def test_both_services_stand_by_when_they_lose_their_leases_and_then_lead_again(
     plane, services, space
 ):
