@@ -38,11 +38,8 @@ class Scattered(dict[str, dict[int, Any]]):
 class Source(Protocol):
     """Passes over a loader's data. Only `begin` and `has_next` are collective."""
 
-    def begin(self, saved: Any = None) -> None:
-        """Start a pass, or take up the one that `state` described.
-
-        A converted script's source also takes a number, of batches to leave out of a new pass.
-        """
+    def begin(self, saved: Any = None, skip: int = 0) -> None:
+        """Start a pass, or take up the one that `state` described. Then leave out some batches."""
 
     def has_next(self) -> bool: ...
 
@@ -51,7 +48,7 @@ class Source(Protocol):
     def end(self) -> None: ...
 
     def state(self) -> Any:
-        """What is left of the pass, as plain data. Rank 0's counts, unless it is `Scattered`."""
+        """What is left of the pass, as plain data. Any rank's will do, unless it is `Scattered`."""
 
 
 @runtime_checkable

@@ -129,11 +129,11 @@ class Stages:
         self._manager: _Manager | None = None
         self._depth = LOOK_AHEAD if any(table.looks_ahead for table in tables) else 0
 
-    def begin(self, saved: Any = None) -> None:
+    def begin(self, saved: Any = None, skip: int = 0) -> None:
         self.end()
         self._loading.submit(lambda: None).result()  # A load of the last pass may still run.
         self._manager = session.current().part(_Managers).borrow() if self._depth else None
-        self._source.begin(saved)
+        self._source.begin(saved, skip)
 
     def has_next(self) -> bool:
         started = time.perf_counter()

@@ -77,9 +77,9 @@ class GroupDivider:
         speeds = [self._team.speed(rank) or speed for rank, speed in enumerate(plain)]
         return (self._recent / self._recent.sum()).tolist(), speeds
 
-    def begin(self, saved: OrderState | None = None) -> None:
+    def begin(self, saved: OrderState | None = None, skip: int = 0) -> None:
         self.end()
-        self._order.begin(saved)
+        self._order.begin(saved, skip)
 
     def has_next(self) -> bool:
         self._next = self._next or self._order.next() or []

@@ -6,13 +6,12 @@ ranks compare them.
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from paceline._updates import before_update
 from paceline.gradients import checksums
 from paceline.gradients.replica import Replica, exchanged_in
 from paceline.guards.drift import DriftCheck
@@ -57,33 +56,14 @@ class UpdateGuard(StepParticipant):
         self._step = 0
         own = weakref.ref(self)
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def hook(optimiser: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-            guard = own()
-            return guard._before_step_of(optimiser, args, kwargs) if guard else None
+        def check(optimiser: Optimizer) -> None:
+            if guard := own():
+                guard._before_update(optimiser)
 
-        weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
+        weakref.finalize(self, register_optimizer_step_pre_hook(before_update(check)).remove)
 
     def after_step(self, step: int) -> None:
         self._step = step
-
-    def _before_step_of(
-        self, optimiser: Optimizer, args: Any, kwargs: Any
-    ) -> tuple[Any, Any] | None:
-        """A step that is given a closure gets its gradients from that."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._before_update(optimiser)
-            return None
-
-        def checked(*own: Any, **named: Any) -> Any:
-            loss = closure(*own, **named)
-            self._before_update(optimiser)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], checked, *args[2:]), kwargs
-        return args, kwargs | {"closure": checked}
 
     def _before_update(self, optimiser: Optimizer) -> None:
         replica, in_hand = self._replica, self._batch.in_hand

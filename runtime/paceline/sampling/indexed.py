@@ -50,11 +50,12 @@ class IndexedSource:
         )
         self._loaded: Iterator[Any] | None = None
 
-    def begin(self, saved: OrderState | int | None = None) -> None:
+    def begin(self, saved: OrderState | None = None, skip: int = 0) -> None:
         self.end()
-        self._order.begin(saved)
+        self._order.begin(saved, skip)
         # Workers of different ranks must not draw the same augmentations.
-        self._seeds.manual_seed(randomness.derive_seed(self._order.seed, self._rank, bool(saved)))
+        resumed = bool(saved or skip)
+        self._seeds.manual_seed(randomness.derive_seed(self._order.seed, self._rank, resumed))
 
     def has_next(self) -> bool:
         while len(self._planned) <= self._depth and (indices := self._order.next()):

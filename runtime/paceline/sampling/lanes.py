@@ -38,10 +38,10 @@ class _Lanes(ABC):
         self._next: tuple[_Held, Shares] | None = None
         self._places = Scattered(lanes={})
 
-    def begin(self, saved: Scattered | int | None = None) -> None:
+    def begin(self, saved: Scattered | None = None, skip: int = 0) -> None:
         self.end()
-        self._open({} if saved is None or isinstance(saved, int) else saved)
-        for _ in range(saved if isinstance(saved, int) else 0):
+        self._open(saved or {})
+        for _ in range(skip):
             if not any(self._read()[1]):
                 break
         self._places = self._places_now()

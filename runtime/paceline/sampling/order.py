@@ -76,16 +76,16 @@ class Order:
         self._begun = False
         self.seed = 0
         """The seed that the script's loader would have given its workers."""
-        # Only a rank that draws keeps the rest.
         self._batches: Iterator[Indices] = iter(())
+        """Only of a rank that draws."""
         self._start: dict[str, Any] = {}
         self._drawn = 0
         self._last_drawn = 0
 
-    def begin(self, saved: OrderState | int | None) -> None:
+    def begin(self, saved: OrderState | None, skip: int = 0) -> None:
         self._ahead.clear()
         self._exhausted = False
-        if isinstance(saved, dict):
+        if saved:
             self._take_up(saved)
         elif self._draws:
             self._draw_alike()
@@ -93,10 +93,10 @@ class Order:
             self._start = {"random": randomness.capture(self._generators), "again": again}
             self._open()
         self._begun = True
-        if not isinstance(saved, dict):
+        if not saved:
             self._refill()
-            for _ in range(saved or 0):
-                self.next()
+        for _ in range(skip):
+            self.next()
 
     def next(self) -> Indices | None:
         if not self._ahead and not self._exhausted:
@@ -141,13 +141,17 @@ class Order:
 
     def _refill(self) -> None:
         self._draw_alike()
-        message = self._draw() if self._draws else ([], True, 0)
-        batches, self._exhausted, self.seed = (
-            message if self._per_rank else self._peers.from_first(message)
-        )
+        batches, self._exhausted = self._draw() if self._draws else ([], True)
+        if not self._per_rank:
+            batches, told = self._peers.from_first((batches, self.state(())))
+            self._note(told)
         self._ahead.extend(batches)
 
-    def _draw(self) -> tuple[list[Indices], bool, int]:
+    def _note(self, state: OrderState) -> None:
+        self._exhausted, self.seed, self._start = state["exhausted"], state["seed"], state["start"]
+        self._drawn, self._last_drawn = state["drawn"], state["last_drawn"]
+
+    def _draw(self) -> tuple[list[Indices], bool]:
         room = ENDLESS_WINDOW if length(self._loader) is None else WINDOW
         batches = []
         for indices in self._batches:
@@ -157,26 +161,25 @@ class Order:
             room -= max(len(indices), 1)
             if room <= 0:
                 self._last_drawn = _fingerprint(indices)
-                return batches, False, self.seed
-        return batches, True, self.seed
+                return batches, False
+        return batches, True
 
     def _take_up(self, saved: OrderState) -> None:
         batches = _unpack(saved["ahead"])
         if "stock" in saved:
             batches = list(map(_rejoined, batches, saved["stock"].tolist()))
         self._ahead.extend(batches)
-        self._exhausted, self._start = saved["exhausted"], saved["start"]
-        if self._draws and not self._exhausted:
-            self._replay(saved["drawn"], saved["last_drawn"])
-        self.seed = saved["seed"]
+        if self._draws and not saved["exhausted"]:
+            self._replay(saved)
+        self._note(saved)
 
-    def _replay(self, drawn: int, last_drawn: int) -> None:
+    def _replay(self, saved: OrderState) -> None:
         """Bring the sampler to where it was, by running it again from the epoch's random state."""
+        self._start = saved["start"]
         randomness.restore(self._start["random"], self._generators)
         self._open()
-        last: Any = next(itertools.islice(self._batches, drawn - 1, None), [])
-        self._drawn, self._last_drawn = drawn, last_drawn
-        if _fingerprint(last) != last_drawn and self._peers.rank == 0:
+        last: Any = next(itertools.islice(self._batches, saved["drawn"] - 1, None), [])
+        if _fingerprint(last) != saved["last_drawn"] and self._peers.rank == 0:
             logger.warning(
                 "the sampler gave another order than before the resume, so this epoch may repeat "
                 "or skip samples. Let it draw from torch's, NumPy's or Python's global generator, "

@@ -27,12 +27,14 @@ class StreamSource:
         self._reader = Reader(loader, loader.dataset, functools.partial(batches_of, loader))
         self._reading: Future[Item] | None = None
 
-    def begin(self, saved: Place | None = None) -> None:
+    def begin(self, saved: Place | None = None, skip: int = 0) -> None:
         self.end()
         start = self._peers.from_first(randomness.capture(self._generators))
         # All open the stream from rank 0's random state, but only rank 0 keeps what that leaves.
         with randomness.kept(self._generators) if self._peers.rank else contextlib.nullcontext():
             self._reader.begin(start, saved)
+            for _ in range(skip):
+                self._reader.take()
 
     def has_next(self) -> bool:
         place = self.state()

@@ -269,7 +269,8 @@ class Loop:
         self._request |= self._pace.receive()
         # Outside `epochs`, as in `next(iter(loader))`, a pass must not use up the saved epoch.
         saved = self._saved if self.in_run else None
-        self._source.begin(saved["source"] if saved else skip or None)
+        source, passed = (saved["source"], 0) if saved else (None, skip)
+        self._source.begin(source, passed)
         self.position = saved["position"] if saved else skip
         if saved:
             self._saved, self.step = None, saved["step"]
