@@ -66,7 +66,8 @@ def culprits(failures: Sequence[Failure]) -> list[Failure]:
 
 def find_cause(culprits: Sequence[Failure], gang: Sequence[Pod], policy: RunPolicy) -> Cause:
     """`gang` has the pods of all workers, failed or not."""
-    if hang := find_hang(gang):
+    # A worker that has waited long names a rank in case it is killed, and gives no error yet.
+    if hang := find_hang([p for p in gang if p.exit and p.exit.summary and p.exit.summary.error]):
         return hang
     for each in culprits:
         if each.end.script_code in (policy.final_exit_codes or ()):

@@ -41,7 +41,8 @@ def calls_that_wait_for_peers() -> list[tuple[type, str]]:
 
     The host waits in `Work.wait`. A GPU's stream does too, or else in the call itself.
     """
-    verbs = ("reduce", "gather", "scatter", "broadcast", "alltoall", "all_to_all", "barrier")
+    verbs = ["reduce", "gather", "scatter", "broadcast", "alltoall", "all_to_all", "barrier"]
+    verbs += "send", "recv"
     names = [name for name in vars(dist.ProcessGroup) if any(verb in name for verb in verbs)]
     return [(dist.Work, "wait"), *((dist.ProcessGroup, name) for name in names)]
 
@@ -49,6 +50,10 @@ def calls_that_wait_for_peers() -> list[tuple[type, str]]:
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def changes(module: torch.nn.Module) -> int:
+    return sum(map(version, module.parameters()))
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -117,6 +122,14 @@ class GradientHooks:
 def copy_all(targets: list[Tensor], sources: list[Any]) -> None:
     """On a GPU, with a few kernels for all of them."""
     torch._foreach_copy_(targets, sources)
+
+
+@torch.no_grad()
+def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+    copies = list(map(torch.empty_like, tensors))
+    if copies:
+        copy_all(copies, tensors)
+    return copies
 
 
 def scale_all(tensors: Sequence[Tensor], factor: float) -> None:

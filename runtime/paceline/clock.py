@@ -63,6 +63,16 @@ class Clock:
         self._ended.append(self.lap)
         self.lap = Lap(end, end)
 
+    def waits(self) -> tuple[bool | None, Mark | None]:
+        """From any thread: whether the step is in a pause, and the end that its device waits for.
+
+        None if the device has done all that was timed, and the host is in no pause.
+        """
+        laps = (*self._ended, self.lap)
+        ahead = [p for lap in laps for p in (*lap.exchanges, *lap.pauses) if not p[1].reached()]
+        awaited = next((end for start, end in ahead if start.reached()), None)
+        return (bool(awaited) if ahead else self._stopped or None), awaited
+
     def oldest(self) -> Timing | None:
         """The oldest step that has not been dropped, if the device has done it."""
         if not (self._ended and self._ended[0].end.reached()):

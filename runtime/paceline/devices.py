@@ -78,6 +78,13 @@ class Device:
     def mark(self) -> Mark:
         return self.stream().mark()
 
+    def settles(self, seconds: float) -> bool:
+        """Whether it does all that is queued in the current stream within this time."""
+        end, deadline = self.mark(), time.monotonic() + seconds
+        while not end.reached() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return end.reached()
+
     def from_host(self, tensor: Tensor) -> Tensor:
         """`tensor` on this device, copied in the current stream if it is not here."""
         return tensor
@@ -224,6 +231,11 @@ def gpu_random_state() -> Tensor | None:
 def set_gpu_random_state(state: Tensor | None) -> None:
     if state is not None and gpu_in_use():
         torch.cuda.set_rng_state(state)
+
+
+def seed_gpu(seed: int) -> None:
+    if gpu_in_use():
+        torch.cuda.manual_seed(seed)
 
 
 def pinned_empty(nbytes: int) -> Tensor:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
 from paceline import world
+from paceline._compat import Store
 from paceline.balance.speed import Floats
 
 T = TypeVar("T")
@@ -71,6 +72,10 @@ class Peers:
             time.sleep(0.005)
         # The first answer stands, so a rank that comes late cannot wait for one that has left.
         return bool(store.compare_set(key, "", "yes" if last else "no") == b"yes")
+
+    def own_store(self) -> Store:
+        """A connection to the ranks' store, on which nothing else waits."""
+        return self._group.get_group_store().clone()  # type: ignore[no-any-return]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

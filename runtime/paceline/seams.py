@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import IntFlag, auto
-from typing import Any, Protocol, TypedDict, runtime_checkable
+from typing import Any, NotRequired, Protocol, TypedDict, runtime_checkable
 
 from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
@@ -142,6 +142,9 @@ class StepParticipant:
     def before_step(self, request: Request) -> None:
         """The last step's update is done, and the next batch is not yet drawn."""
 
+    def between_steps(self) -> None:
+        """Not collective. The script is done with its batch, and no peer has been called since."""
+
     def after_step(self, step: int) -> None:
         pass
 
@@ -169,3 +172,5 @@ class DataPlace(TypedDict):
     """Each rank's random state."""
     source: Any
     """What its source's `state` gave, or None between epochs."""
+    skip: NotRequired[int]
+    """The batches that were trained on since `source` was taken."""

@@ -27,6 +27,8 @@ from tests.runtime.scripts import Points, mlp
 SAMPLES, BATCH, EPOCHS = 70, 4, 3
 """No number of ranks divides an epoch evenly, so the libraries pad it."""
 
+EVERY_RANK = -1
+
 _begin = Turn.begin
 
 
@@ -72,7 +74,7 @@ def train(script, use, *args, fault=None, **options):
     def begin(self, part):
         seen.append(part.shares)
         _begin(self, part)
-        if fault and fault[:2] == (dist.get_rank(), len(seen)):
+        if fault and fault[0] in (dist.get_rank(), EVERY_RANK) and fault[1] == len(seen):
             os.kill(os.getpid(), fault[2])
 
     Balancer.observe, Turn.begin = observe, begin

@@ -66,12 +66,17 @@ def test_sigterm_saves_at_one_step_and_the_next_attempt_goes_on(undisturbed, way
 
 
 @pytest.mark.parametrize("way", TRAINERS)
-def test_a_kill_and_a_resume_on_fewer_ranks_keep_the_global_batch(undisturbed, way, tmp_path):
+@pytest.mark.parametrize(("script", "lost"), [(saving_often, 1), (train, 0)])
+def test_a_kill_and_a_resume_on_fewer_ranks_keep_the_global_batch(
+    undisturbed, way, script, lost, tmp_path
+):
+    """Without periodic saves, it is a survivor that has saved."""
     stock, whole = undisturbed(way)[0].value
     job = (WAYS[way], True, tmp_path / "output")
-    folder, fault = tmp_path / "saves", (1, 5, signal.SIGKILL)
-    killed = on_ranks(3, saving_often, *job, folder=folder, fault=fault, must_succeed=False)
+    folder, fault = tmp_path / "saves", (lost, 5, signal.SIGKILL)
+    killed = on_ranks(3, script, *job, folder=folder, fault=fault, must_succeed=False)
     assert all(rank.exit_code for rank in killed)
+    assert not any(rank.logged("cannot save") for rank in killed), killed
     resumed = on_ranks(2, train, *job, folder=folder)
     assert resumed[0].logged("the global batch stays that of 3 ranks, now on 2")
     for rank in resumed:

@@ -6,6 +6,7 @@ Only the shards of embedding tables are written by the ranks that hold them.
 import atexit
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -16,8 +17,10 @@ from paceline.checkpoints import format, shards
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.leaving import Leaving
+from paceline.checkpoints.moments import state_of
 from paceline.checkpoints.saver import Saver
 from paceline.checkpoints.snapshot import snapshot
+from paceline.checkpoints.store import Draft, Store
 from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.reporting import process
 from paceline.reporting.log import logger
@@ -35,6 +38,7 @@ class Checkpointer(Saver):
         self,
         loop: Loop,
         state: Mapping[str, Any],
+        store: Store,
         writer: Writer | None,
         *,
         every_seconds: float,
@@ -43,17 +47,19 @@ class Checkpointer(Saver):
         """Only rank 0 has a `writer`."""
         optimisers = [item for item in state.values() if isinstance(item, Optimizer)]
         super().__init__(loop, optimisers, every_seconds=every_seconds, every_steps=every_steps)
-        self._state, self._writer = state, writer
+        self._state, self._store, self._writer = state, store, writer
         self._first_step, self._divergence = loop.step, Divergence(state)
         self._leaving, self._ended = Leaving(loop, state), False
         self._before_hook: RemovableHandle | None = None
 
     def begin_run(self) -> None:
         super().begin_run()
-        self._ended = False
+        self._ended = self.is_saving = False
         self._before_hook = register_optimizer_step_pre_hook(
             lambda optimiser, *_: self._leaving.note("begun", optimiser)
         )
+        divided = "each rank holds a part of the tables" if shards.tables_in(self._state) else ""
+        self.outlive_peers(self._state, self._store.own, divided)
 
     def before_step(self, request: Request) -> None:
         if self._loop.can_be_resumed and self._writer and self._writer.superseded:
@@ -67,23 +73,31 @@ class Checkpointer(Saver):
     def leave_pass(self) -> None:
         if not (self._ended or self._loop.failed):
             self._leaving.leave_pass(accumulating=self.accumulating)
+        super().leave_pass()
 
     def end_run(self) -> None:
         self._ended = True
         self._save_once()
+        self.is_saving = True
         self._finish()
 
     def leave_run(self) -> None:
+        super().leave_run()
+        if self._before_hook:
+            self._before_hook.remove()
+
+    def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
+        self._divergence.refuse_on_host()
+        contents = format.contents(read_state(self._state, pinned=False)(), place, {})
+        return lambda: self._store.add_beside(contents, Draft(folder / "draft"))
+
+    def _leave_together(self) -> None:
         """It may run while an iterator is being freed, from where no error can be raised."""
         try:
             if not (self._ended or self._loop.failed or sys.is_finalizing()):
                 self._save_what_is_left()
         except CheckpointError as error:
             atexit.register(process.fail_at_exit, error)
-        finally:
-            super().leave_run()
-            if self._before_hook:
-                self._before_hook.remove()
 
     def _save_what_is_left(self) -> None:
         loop, place = self._loop, self._leaving.place()
@@ -166,10 +180,7 @@ class Checkpointer(Saver):
         self._leaving.note("done", optimiser)
 
 
-def read_state(state: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
+def read_state(state: Mapping[str, Any], *, pinned: bool = True) -> Callable[[], dict[str, Any]]:
     """Start copying the state as it is now. The function returned waits for the copy."""
-    copies = {
-        name: snapshot(item if isinstance(item, dict) else item.state_dict(), name)
-        for name, item in state.items()
-    }
+    copies = {name: snapshot(state_of(item), name, pinned=pinned) for name, item in state.items()}
     return lambda: {name: copy.result() for name, copy in copies.items()}

@@ -1,7 +1,7 @@
 """One checkpoint on disk: a folder with `state.pt`, and a manifest that vouches for it.
 
-Version 2 adds the shards of embedding tables, and version 3 the places of a stream's lanes. Each is
-written as the lowest version that holds it.
+Version 2 adds the shards of embedding tables, and version 3 the places of a stream's lanes, and the
+batches that a survivor's checkpoint skips. Each is written as the lowest version that holds it.
 Every later release must open every version written here.
 """
 
@@ -72,8 +72,8 @@ def write(
 
 
 def _lowest_version(contents: Mapping[str, Any], shards: Mapping[str, str]) -> int:
-    source = contents.get("loop", {}).get("source") or {}
-    return 3 if "lanes" in source else 2 if shards else 1
+    place = contents.get("loop", {})
+    return 3 if "skip" in place or "lanes" in (place.get("source") or {}) else 2 if shards else 1
 
 
 def verify(folder: Path) -> None:

@@ -10,6 +10,7 @@ from paceline._arguments import check_whole
 from paceline.checkpoints import format, shards
 from paceline.checkpoints.checkpointer import Checkpointer, read_state
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.moments import load_state
 from paceline.checkpoints.store import Store
 from paceline.checkpoints.writer import Writer
 from paceline.reporting.log import logger
@@ -65,9 +66,13 @@ def checkpoint(
     elif store:
         logger.info("no checkpoint in %s yet: training from the start", store.root)
     writer = Writer(store, loop.session.progress, keep=keep) if store else None
+    shared = loop.peers.from_first(store)
+    assert shared is not None
     loop.checkpointed = True
     loop.participants.append(
-        Checkpointer(loop, everything, writer, every_seconds=every_seconds, every_steps=every_steps)
+        Checkpointer(
+            loop, everything, shared, writer, every_seconds=every_seconds, every_steps=every_steps
+        )
     )
 
 
@@ -128,11 +133,7 @@ def _load(loop: Loop, folder: Path, state: Mapping[str, Any]) -> int:
             raise ValueError(f"it holds {list(contents['state'])}, not {list(state)}")
         shards.read(shards.tables_in(state), contents, folder)
         for name, item in state.items():
-            if isinstance(item, dict):
-                item.clear()
-                item.update(contents["state"][name])
-            else:
-                item.load_state_dict(contents["state"][name])
+            load_state(item, contents["state"][name])
         loop.restore(contents["loop"])
     except pickle.UnpicklingError:
         raise CheckpointError(

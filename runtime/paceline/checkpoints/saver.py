@@ -4,27 +4,26 @@ A save happens only between two steps, after the optimiser has used all gradient
 optimiser and the place in the data always belong together.
 """
 
-import os
-import signal
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from paceline.checkpoints.sigterm import Sigterm
+from paceline.checkpoints.survival import Survival
 from paceline.reporting import process
 from paceline.reporting.log import logger
-from paceline.seams import Request, StepParticipant
+from paceline.seams import DataPlace, Request, StepParticipant
 from paceline.training.loop import Loop
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 
 
 class Saver(StepParticipant, ABC):
-    """Saves when it is time, and when a rank is told to stop. A subclass says how."""
+    """Saves when it is time, when a rank is told to stop, and when one is lost."""
 
     def __init__(
         self,
@@ -38,7 +37,9 @@ class Saver(StepParticipant, ABC):
         self._every_seconds, self._every_steps = every_seconds, every_steps
         self._progress = loop.session.progress
         self._pending = Request.NONE
-        self._sigterm = _Sigterm()
+        self._sigterm = Sigterm()
+        self._survival: Survival | None = None
+        self.is_saving = False
         self._saved_at, self._saved_step = time.monotonic(), loop.step
         self._updated_step: int | None = None
         """The last step in which an optimiser used the model's gradients."""
@@ -54,6 +55,20 @@ class Saver(StepParticipant, ABC):
         self._updated_step = self._loop.step
         self._sigterm.catch()
 
+    def outlive_peers(self, state: Mapping[str, Any], folder: Path, obstacle: str = "") -> None:
+        """Collective. For the rest of this run, save alone if a peer is lost."""
+        if self._loop.peers.size > 1:
+            self._survival = Survival(self._loop, self, state, folder, obstacle)
+
+    def told_to_stop(self) -> bool:
+        return self._sigterm.came_while_stuck()
+
+    def trains(self, optimiser: Optimizer) -> bool:
+        if any(optimiser is known for known in self._optimisers):
+            return True
+        own = {id(parameter) for parameter in self._loop.model.parameters()}
+        return any(id(p) in own for group in optimiser.param_groups for p in group["params"])
+
     def request(self) -> Request:
         if self._sigterm.came:
             return Request.STOP
@@ -67,16 +82,36 @@ class Saver(StepParticipant, ABC):
             return
         if self._every_steps and step // self._every_steps > self._saved_step // self._every_steps:
             self._pending |= Request.SAVE
-        if not self._pending or self.accumulating:
-            return
-        if Request.STOP in self._pending:
-            self._stop()
-        self._pending = Request.NONE
-        self._save_once()
+        if self._pending and not self.accumulating:
+            if Request.STOP in self._pending:
+                self._stop()
+            self._pending = Request.NONE
+            self._save_once()
+        if self._survival:
+            self._survival.before_step(self._saved_step)
+
+    def between_steps(self) -> None:
+        if self._survival:
+            self._survival.between_steps()
+
+    def leave_pass(self) -> None:
+        if self._survival:
+            self._survival.save_if_peer_is_lost()
 
     def leave_run(self) -> None:
-        self._hook.remove()
-        self._sigterm.release()
+        survival, self._survival = self._survival, None
+        try:
+            if not (survival and survival.leave()):
+                self._leave_together()
+        finally:
+            self._hook.remove()
+            self._sigterm.release()
+
+    @abstractmethod
+    def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]: ...
+
+    def _leave_together(self) -> None:
+        """The run is left, and no peer is known to be lost."""
 
     @abstractmethod
     def _save(self) -> None:
@@ -92,7 +127,9 @@ class Saver(StepParticipant, ABC):
 
     def _save_once(self) -> None:
         if self._loop.step != self._saved_step:
+            self.is_saving = True
             self._save()
+            self.is_saving = False
             self._mark_saved()
 
     def _mark_saved(self) -> None:
@@ -101,6 +138,7 @@ class Saver(StepParticipant, ABC):
     def _stop(self) -> None:
         step, first = self._loop.step, self._loop.peers.rank == 0
         self._save_once()
+        self.is_saving = True
         self._settle()
         if first and self._progress.saved_step == step:
             logger.info("stopping on SIGTERM: step %d is saved", step)
@@ -111,10 +149,9 @@ class Saver(StepParticipant, ABC):
         raise SystemExit(INTERRUPTED_EXIT_CODE)
 
     def _after_step_of(self, optimiser: Optimizer, *_: Any) -> None:
+        if not self.trains(optimiser):
+            return
         if not any(optimiser is known for known in self._optimisers):
-            own = {id(parameter) for parameter in self._loop.model.parameters()}
-            if not any(id(p) in own for group in optimiser.param_groups for p in group["params"]):
-                return
             self._optimisers.append(optimiser)
             self._meet(optimiser)
         self._after_update(optimiser)
@@ -124,28 +161,3 @@ class Saver(StepParticipant, ABC):
 
     def _after_update(self, optimiser: Optimizer) -> None:
         self._updated_step = self._loop.step
-
-
-class _Sigterm:
-    def __init__(self) -> None:
-        self.came = False
-        self._pid = os.getpid()
-        self._previous_handler: Any = None
-
-    def catch(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._previous_handler = signal.signal(signal.SIGTERM, self._handle)
-        else:
-            logger.warning("training is not on the main thread, so SIGTERM will not cause a save")
-
-    def release(self) -> None:
-        if self._previous_handler is not None:
-            signal.signal(signal.SIGTERM, self._previous_handler)
-            self._previous_handler = None
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() == self._pid:
-            self.came = True
-        else:  # A forked child inherits the handler, and its parent must be able to end it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)

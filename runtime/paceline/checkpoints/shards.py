@@ -30,7 +30,7 @@ def tables_in(state: Mapping[str, Any]) -> Tables:
 
 def check_shared(store: Store | None, peers: Peers) -> None:
     """Collective. A rank that cannot write its shard should say so now, not at the first save."""
-    own = peers.from_first(store.draft().folder.parent if store else Path())
+    own = peers.from_first(store.own if store else Path())
     if not all(seen := peers.gather(own.exists())):
         raise CheckpointError(
             f"rank {seen.index(False)} cannot see what rank 0 writes in {own.parent}. All ranks "

@@ -20,7 +20,9 @@ from paceline import devices
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
-_Copies = dict[Any, tuple[torch.Tensor, torch.Tensor]]
+class _Copies(dict[Any, tuple[torch.Tensor, torch.Tensor]]):
+    def __init__(self, pinned: bool) -> None:
+        self.pinned = pinned
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ class Snapshot:
         return self._value
 
 
-def snapshot(value: Any, name: str) -> Snapshot:
-    copies: _Copies = {}
+def snapshot(value: Any, name: str, *, pinned: bool = True) -> Snapshot:
+    """Pinning memory can wait for a device that is stuck. Without it, the copies are waited for."""
+    copies = _Copies(pinned)
     copy = _copy(value, name, copies)
-    places = {original.device for original, _ in copies.values()}
+    places = {original.device for original, _ in copies.values() if pinned}
     return Snapshot(copy, [devices.of(place).mark() for place in places])
 
 
@@ -77,5 +80,6 @@ def _copy_tensor(tensor: torch.Tensor, tensors: _Copies) -> torch.Tensor:
     key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     if key not in tensors:
         # Holding the original keeps its address from being used again.
-        tensors[key] = tensor, devices.of(tensor.device).to_host(tensor)
+        device = devices.of(tensor.device) if tensors.pinned else devices.HOST
+        tensors[key] = tensor, device.to_host(tensor)
     return tensors[key][1]

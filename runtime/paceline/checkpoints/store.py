@@ -11,6 +11,7 @@ import errno
 import hashlib
 import re
 import shutil
+import sys
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,20 +60,20 @@ class Store:
         earlier = self._writers()
         generation = 1 + max((writer.generation for writer in earlier), default=0)
         job = job and hashlib.sha256(job.encode()).hexdigest()[:16]
-        self._own = root / f".writer-{generation}-{job}-{attempt}-{uuid.uuid4().hex[:8]}"
-        me = _Writer(self._own, generation, job, attempt)
+        self.own = root / f".writer-{generation}-{job}-{attempt}-{uuid.uuid4().hex[:8]}"
+        me = _Writer(self.own, generation, job, attempt)
         if any(other.follows(me) for other in earlier):
             raise self._superseded()
         try:
             # Renaming, unlike making a folder, works on a disk that a killed write has filled.
-            earlier[0].folder.rename(self._own)
+            earlier[0].folder.rename(self.own)
         except (IndexError, FileNotFoundError):
-            self._own.mkdir()
-        for remains in self._own.iterdir():
+            self.own.mkdir()
+        for remains in self.own.iterdir():
             shutil.rmtree(remains, ignore_errors=True)
         others = [writer for writer in self._writers() if writer != me]
         if any(other.follows(me) for other in others):
-            shutil.rmtree(self._own, ignore_errors=True)
+            shutil.rmtree(self.own, ignore_errors=True)
             raise self._superseded()
         for other in others:
             with contextlib.suppress(FileNotFoundError):
@@ -105,7 +106,7 @@ class Store:
         return None
 
     def draft(self) -> Draft:
-        return Draft(self._own / uuid.uuid4().hex)
+        return Draft(self.own / uuid.uuid4().hex)
 
     def add(
         self,
@@ -129,6 +130,15 @@ class Store:
         finally:
             shutil.rmtree(draft.folder, ignore_errors=True)
         return final
+
+    def add_beside(self, contents: format.Contents, draft: Draft) -> None:
+        """For a survivor. It removes none, since rank 0 may be adding the same step just now."""
+        step, ranks = contents["loop"]["step"], len(contents["loop"]["random"])
+        try:
+            self.add(contents, step=step, world_size=ranks, keep=sys.maxsize, draft=draft)
+        except OSError:
+            if step not in dict(self.steps()):
+                raise
 
     def make_room(self, error: OSError) -> bool:
         """After a write has failed: whether the disk was full, and a checkpoint could be spared."""
@@ -157,11 +167,11 @@ class Store:
         return True
 
     def _check_owner(self) -> None:
-        if not self._own.exists():
+        if not self.own.exists():
             raise self._superseded() from None
 
     def _discard(self, folder: Path) -> None:
-        shutil.rmtree(folder.rename(self._own / uuid.uuid4().hex), ignore_errors=True)
+        shutil.rmtree(folder.rename(self.own / uuid.uuid4().hex), ignore_errors=True)
 
     def _writers(self) -> list[_Writer]:
         matches = (_WRITER.fullmatch(path.name) for path in self.root.iterdir())

@@ -36,6 +36,7 @@ from paceline.training.loop import Loop
 from paceline.training.pace import Pace
 from paceline.training.preparation import check_loader
 from paceline.training.turn import Turn
+from paceline.training.watchdog import watch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,6 +94,7 @@ def prepare(
     divider = GroupDivider(session, loader, team)
     loop = Loop(model, loader, Turn(Pace(session, team.clock, divider)), divider, team)
     loop.participants.append(DriftCheck(model, peers, lambda: loop.step))
+    watch(loop)
     return model, Loader(loop, Reading())
 
 

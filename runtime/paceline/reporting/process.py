@@ -102,6 +102,22 @@ def mark_interrupted() -> None:
         _summary.write(summarise(progress, Outcome.INTERRUPTED))
 
 
+def mark_failed(error: BaseException) -> None:
+    """The same, for a process that has lost a peer and saved what it could."""
+    if _summary:
+        _summary.write(summarise(current(), Outcome.FAILED, error))
+
+
+def leaves_summary() -> bool:
+    return _summary is not None
+
+
+def note_hang() -> None:
+    """Keep the summary up to date with the rank that this one waits for."""
+    if _summary:
+        _summary.suspect(current())
+
+
 @atexit.register
 def _report_failed_start() -> None:
     """A launcher's own traceback would push the cause out of the end of the log."""

@@ -21,6 +21,20 @@ class RankProgress:
     waiting_seconds: float
 
 
+@dataclass(frozen=True)
+class Hang:
+    """The rank that did not arrive where the others wait."""
+
+    rank: int
+    stack: str | None
+
+    def describe(self) -> str:
+        text = f"rank {self.rank} did not arrive where the other ranks wait"
+        if self.stack is None:
+            return f"{text}, and does not answer: it is frozen, cut off or holds Python's lock."
+        return f"{text}. It is at:\n{self.stack.rstrip()}"
+
+
 @dataclass
 class TableProgress:
     """One rank's counts for one embedding table."""
@@ -54,6 +68,7 @@ class Progress:
     gradient_bytes: int | None = None
     balanced: bool = False
     interrupted: bool = False
+    hang: Hang | None = None
     ranks: tuple[RankProgress, ...] = ()
     tables: dict[str, tuple[TableProgress, ...]] = field(default_factory=dict)
     allreduce: dict[str, object] = field(default_factory=dict)

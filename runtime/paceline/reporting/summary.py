@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -58,6 +59,13 @@ class SummaryFile:
 
     def write(self, summary: Summary | None) -> None:
         """Store `summary`, or nothing for an unexplained exit, unless the file says more."""
+        self._replace(summary, lambda present: _priority(summary) > _priority(present))
+
+    def suspect(self, progress: Progress) -> None:
+        """Name the rank that hangs, or take that back."""
+        self._replace(summarise(progress, Outcome.FAILED) if progress.hang else None, _is_suspicion)
+
+    def _replace(self, summary: Summary | None, gives_way: Callable[[Summary], bool]) -> None:
         try:
             # In place: the file is a mount point, shared by the pod's processes.
             with self._path.open("a+", encoding="ascii", errors="replace") as file:
@@ -65,7 +73,7 @@ class SummaryFile:
                 file.seek(0)
                 text = file.read()
                 present = parse_summary(text)
-                if not text or (present and _priority(summary) > _priority(present)):
+                if not text or (present and gives_way(present)):
                     file.truncate(0)
                     file.write(summary.encode() if summary else "")
         except OSError as error:
@@ -73,13 +81,16 @@ class SummaryFile:
 
 
 def summarise(progress: Progress, outcome: Outcome, error: BaseException | None = None) -> Summary:
+    hang = progress.hang if outcome is not Outcome.FINISHED else None
     return Summary(
         outcome=outcome,
         rank=progress.rank,
         world_size=progress.world_size,
         error=_describe(error) if error else None,
         out_of_memory=isinstance(error, torch.OutOfMemoryError),
-        lost_peer=isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))),
+        lost_peer=bool(hang) or (error is not None and is_lost_peer(error)),
+        hung_rank=hang.rank if hang else None,
+        hung_stack=hang.stack if hang else None,
         device=progress.devices[progress.rank],
         step=progress.step,
         total_steps=progress.total_steps,
@@ -97,13 +108,24 @@ def summarise(progress: Progress, outcome: Outcome, error: BaseException | None 
     )
 
 
+def is_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+
+
 def _describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(error, limit=-3, chain=False)).rstrip()
+
+
+def _is_suspicion(summary: Summary) -> bool:
+    """One that a process left while it waited, in case it would be killed."""
+    return summary.outcome is Outcome.FAILED and summary.error is None
 
 
 def _priority(summary: Summary | None) -> int:
     if summary is None:
         return 1
+    if _is_suspicion(summary):
+        return -1
     if summary.outcome is Outcome.FAILED:
         return 2 if summary.lost_peer else 4
     return 3 if summary.outcome is Outcome.INTERRUPTED else 0

@@ -46,6 +46,38 @@ def restore(state: State, generators: Sequence[torch.Generator]) -> None:
         generator.set_state(saved)
 
 
+def presumed(theirs: State, own_then: State, own_now: State) -> State:
+    """Another rank's state now, from what both had earlier and what this one has drawn since.
+
+    A stream of its own that has moved on cannot be followed. It is marked, to be seeded afresh.
+    """
+    alike = [name for name in theirs if _is_same(theirs[name], own_then[name])]
+    moved = [name for name in theirs if not _is_same(own_now[name], own_then[name])]
+    stale = [name for name in moved if name not in alike]
+    return theirs | {name: own_now[name] for name in alike} | {"stale": stale}
+
+
+def refresh(state: State, rank: int, step: int) -> None:
+    """After `restore`, or a stream that `presumed` has marked would repeat its numbers."""
+    seed, stale = derive_seed(torch.initial_seed(), rank, step), state.get("stale", ())
+    if "python" in stale:
+        random.seed(seed)
+    if "numpy" in stale:
+        np.random.seed(seed % 2**32)
+    if "torch" in stale:
+        torch.default_generator.manual_seed(seed)
+    if "cuda" in stale:
+        devices.seed_gpu(seed)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return one.equal(other)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return type(one) is type(other) and bool(one == other)
+
+
 @contextlib.contextmanager
 def kept(generators: Sequence[torch.Generator]) -> Iterator[None]:
     """Whatever is drawn inside leaves no trace."""

@@ -4,6 +4,7 @@ The checkpoints themselves are in the trainer's own format. Every later release 
 version written here.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -35,7 +36,7 @@ class _Record:
 
 
 class Journal:
-    """That of one training run. Only rank 0 reads and writes it."""
+    """That of one training run. Rank 0 reads and writes it."""
 
     def __init__(self, peers: Peers, number: int, trainers_folder: str | None) -> None:
         """`number` counts the runs of this process, since a script may train more than once."""
@@ -87,8 +88,22 @@ class Journal:
 
     def add(self, step: int, path: Path) -> None:
         """Once all ranks have written it. Older ones of Paceline's own make way."""
-        if self._peers.rank:
-            return
+        if self._peers.rank == 0:
+            self._add(step, path)
+
+    def add_alone(self, step: int, path: Path) -> None:
+        """From a rank that has outlived its peers. Only rank 0 has followed the saves."""
+        there, own = self._read(), self._record
+        if isinstance(there, _Record) and (there.job, there.attempt) == (own.job, own.attempt):
+            own.saves = there.saves if there.began_from == own.began_from else own.saves
+        self._add(step, path)
+
+    def make_folder(self) -> None:
+        if self._peers.rank == 0:
+            with contextlib.suppress(OSError):  # The first save will say so.
+                self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _add(self, step: int, path: Path) -> None:
         path = path.resolve()
         for file in (*path.rglob("*"), path, path.parent):
             sync_folder(file)
@@ -99,7 +114,7 @@ class Journal:
         self._record.saves = [save for save in saves if save in kept]
         self._write()
         for _, old in own[_OWN_KEPT:]:
-            _remove(Path(old))
+            _remove(self.folder / Path(old).relative_to(self.folder).parts[0])
 
     def finish(self) -> None:
         if self._peers.rank == 0 and self._record.saves:

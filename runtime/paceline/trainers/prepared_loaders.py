@@ -1,9 +1,11 @@
 """The loaders that Accelerate prepares, which the Hugging Face Trainer uses too."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from accelerate import DistributedType
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import synchronize_rng_states
 from torch import nn
@@ -13,6 +15,7 @@ from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers import resizing
 from paceline.trainers.run import Run, lone_process, too_old
+from paceline.trainers.stand_in import replaced
 
 _REPLICATED = DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU
 
@@ -29,6 +32,18 @@ def accelerator_obstacle(accelerator: Any) -> str | None:
     if accelerator.use_stateful_dataloader:
         return "its loaders keep their own state, with use_stateful_dataloader"
     return lone_process(accelerator.num_processes)
+
+
+@contextlib.contextmanager
+def as_only_process(accelerator: Any) -> Iterator[None]:
+    """Inside, Accelerate and the Trainer write all files here, and wait for no peer."""
+    alone = {"process_index": 0, "local_process_index": 0, "num_processes": 1}
+    with (
+        replaced(PartialState(), distributed_type=DistributedType.NO, **alone),
+        replaced(accelerator.state, distributed_type=DistributedType.NO, **alone),
+        replaced(dist, is_initialized=lambda: False),
+    ):
+        yield
 
 
 def obstacle(run: Run, models: Sequence[nn.Module], loader: Any) -> str | None:

@@ -1,9 +1,10 @@
 """One run of a trainer's own loop, with Paceline's loop between its steps."""
 
+import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -51,6 +52,15 @@ Write = Callable[[Path, bool], Path]
 
 It is told whether the job is about to stop.
 """
+
+
+@dataclass(frozen=True)
+class Alone:
+    """How one rank saves for a trainer when its peers are lost."""
+
+    state: Mapping[str, Any]
+    """All that a step changes, beside the model and the optimisers."""
+    write: Callable[[Path], Path]
 
 
 class RunState(TypedDict):
@@ -121,6 +131,14 @@ class Run:
     @property
     def running(self) -> bool:
         return self.parts is not None and self.loop.in_run
+
+    @property
+    def lone_place(self) -> DataPlace | None:
+        """While this rank saves without its peers."""
+        return self._saver.lone_place if self._saver else None
+
+    def name_of_save(self) -> str:
+        return f"step-{self.lone_place['step'] if self.lone_place else self.loop.step:09d}"
 
     def take_up(self, state: RunState | None) -> None:
         if state and state["version"] > VERSION:
@@ -195,14 +213,16 @@ class Run:
         if self.parts and isinstance(self.parts.turn, ConvertedTurn):
             self.parts.turn.watch_loss()
 
-    def begin(self, step: int, optimisers: Iterable[Optimizer], write: Write | None) -> None:
+    def begin(
+        self, step: int, optimisers: Sequence[Optimizer], write: Write | None, alone: Alone
+    ) -> None:
         """Just before the first batch. Without `write`, nothing is saved."""
         loop, progress = self.loop, self.session.progress
         loop.step = progress.step = step
         if step:
             progress.saved_step = progress.resumed_step = step
         if write:
-            self._saver = _TrainerSaver(loop, optimisers, self.journal, write)
+            self._saver = _TrainerSaver(loop, optimisers, self.journal, write, alone)
             loop.participants.append(self._saver)
         loop.begin_run()
 
@@ -225,14 +245,14 @@ class Run:
 
     def state(self, notes: dict[str, int] | None = None) -> RunState:
         """Between two steps. Rank 0's answer is complete."""
-        place = snapshot(self.loop.join(self.loop.place()), "the loader").result()
+        place = self.lone_place or snapshot(self.loop.join(self.loop.place()), "loader").result()
         return RunState(
             version=VERSION, place=place, ranks=self.ranks, batch=self._batch, notes=notes or {}
         )
 
     def save_state_in(self, folder: Path, notes: dict[str, int] | None = None) -> None:
         state = self.state(notes)
-        if self.peers.rank == 0:
+        if self.peers.rank == 0 or self.lone_place:
             torch.save(state, folder / STATE_FILE)
 
     def note_saved(self, path: Path) -> None:
@@ -261,13 +281,32 @@ class Run:
 
 class _TrainerSaver(Saver):
     def __init__(
-        self, loop: Loop, optimisers: Iterable[Optimizer], journal: Journal, write: Write
+        self,
+        loop: Loop,
+        optimisers: Iterable[Optimizer],
+        journal: Journal,
+        write: Write,
+        alone: Alone,
     ) -> None:
         seconds = SECONDS_BETWEEN_SAVES if journal.lasting else math.inf
         super().__init__(loop, optimisers, every_seconds=seconds)
-        self._journal, self._write = journal, write
+        self._journal, self._write, self._alone = journal, write, alone
+        self.lone_place: DataPlace | None = None
         self._divergence = Divergence({"model": loop.model})
         self._writing = False
+
+    def begin_run(self) -> None:
+        super().begin_run()
+        if self._journal.lasting:
+            optimisers = {f"optimiser {n}": each for n, each in enumerate(self._optimisers)}
+            state = {"model": self._loop.model, **optimisers, **self._alone.state}
+            self._journal.make_folder()
+            self.outlive_peers(state, self._journal.folder)
+
+    def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
+        self._divergence.refuse_on_host()
+        self.lone_place, self._writing = place, True
+        return functools.partial(self._journal.add_alone, place["step"], self._alone.write(folder))
 
     def end_run(self) -> None:
         if self._journal.lasting:

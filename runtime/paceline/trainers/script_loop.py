@@ -25,8 +25,8 @@ from paceline.gradients import ddp
 from paceline.reporting import process
 from paceline.sampling.divider import Sharing
 from paceline.trainers import prepared_loaders
-from paceline.trainers.run import Run, leave_alone
-from paceline.trainers.stand_in import iterating_as, replaced
+from paceline.trainers.run import Alone, Run, leave_alone
+from paceline.trainers.stand_in import Attributes, iterating_as, replaced
 from paceline.training.looks import updates_in
 from paceline_core.contract import env
 
@@ -50,8 +50,8 @@ class ScriptLoop:
         self._loaders: list[Any] = []
         self._training: Any = None
         """The loader that is taken over. Until it has trained, another may take its place."""
-        self._stock: Any = None
-        """What the script would loop over in this pass."""
+        self._iteration = 0
+        """By which the loader is shuffled in this pass."""
         self._left_alone = False
         self._epoch = self._position = 0
         atexit.register(self.end)
@@ -135,8 +135,10 @@ class ScriptLoop:
         run = self.run
         if not run.running:
             step = run.saved["place"]["step"] if run.saved else 0
-            run.begin(step, self._optimisers(), self._write if self._can_save() else None)
-        self._stock, updates, own = stock, updates_in(run.session), {"iteration": loader.iteration}
+            write = self._write if self._can_save() else None
+            run.begin(step, self._optimisers(), write, self._alone())
+        self._iteration = stock.iteration
+        updates, own = updates_in(run.session), {"iteration": loader.iteration}
         with contextlib.nullcontext() if stock is loader else replaced(loader, **own):
             prepared_loaders.begin_epoch(loader, stock.iteration)
         try:
@@ -205,14 +207,28 @@ class ScriptLoop:
             )
         return self._has_folder and bool(whole)
 
+    def _alone(self) -> Alone:
+        accelerator = self._accelerator
+        others = [*accelerator._schedulers, *accelerator._custom_objects, accelerator.scaler]
+        state = {
+            f"{type(item).__name__} {n}": item for n, item in enumerate(others) if item is not None
+        }
+        state |= {
+            "accelerator": Attributes(accelerator, "step"),
+            "pass": Attributes(self, "_iteration"),
+        }
+
+        def write(folder: Path) -> Path:
+            with prepared_loaders.as_only_process(accelerator):
+                return self._write(folder, stopping=False)
+
+        return Alone(state, write)
+
     def _write(self, folder: Path, stopping: bool) -> Path:
-        path, project = (
-            folder / f"step-{self.run.loop.step:09d}",
-            self._accelerator.project_configuration,
-        )
+        path, project = folder / self.run.name_of_save(), self._accelerator.project_configuration
         notes = {
             "loader": self._loaders.index(self._training),
-            "iteration": self._stock.iteration,
+            "iteration": self._iteration,
             "saves": project.iteration,
         }
         with replaced(project, automatic_checkpoint_naming=False, iteration=project.iteration):

@@ -19,6 +19,20 @@ def iterating_as(loader: T, iterate: Callable[[], Iterator[Any]]) -> T:
     return twin(loader, type(type(loader).__name__, (type(loader),), members))
 
 
+class Attributes:
+    """Some attributes of an object, as a state of their own."""
+
+    def __init__(self, owner: object, *names: str) -> None:
+        self._owner, self._names = owner, [name for name in names if hasattr(owner, name)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self._owner, name) for name in self._names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self._owner, name, value)
+
+
 @contextlib.contextmanager
 def replaced(owner: object, **attributes: Any) -> Iterator[None]:
     """Inside, this one object has these attributes or methods."""

@@ -15,7 +15,7 @@ from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.trainers import resizing
-from paceline.trainers.run import Run, leave_alone, too_old
+from paceline.trainers.run import Alone, Run, leave_alone, too_old
 from paceline.trainers.stand_in import iterating_as, replaced
 
 if TYPE_CHECKING:
@@ -179,8 +179,9 @@ class Balancing(_Base):  # type: ignore[misc]
         )
         if not run.running:
             run.watch_loss()
-            run.begin(progress.total.ready, trainer.optimizers, self._write)
+            run.begin(progress.total.ready, trainer.optimizers, self._write, self._alone(run))
             report(total_steps=_total_batches(trainer))
+        run.loop.between_steps()
         for batch in run.batches(trainer.current_epoch, progress.current.ready):
             if fetcher.length is None:
                 fetcher.done = run.loop.is_at_last_batch()
@@ -194,11 +195,27 @@ class Balancing(_Base):  # type: ignore[misc]
 
     def _write(self, folder: Path, stopping: bool) -> Path:
         assert self._run is not None
-        path, io = folder / f"step-{self._run.loop.step:09d}.ckpt", self.checkpoint_io
-        # A plugin that writes in the background would return before the file is whole.
-        with replaced(self, _checkpoint_io=getattr(io, "checkpoint_io", io)):
+        path = folder / f"{self._run.name_of_save()}.ckpt"
+        with replaced(self, _checkpoint_io=self._plain_io()):
             self._trainer.save_checkpoint(path, weights_only=False)
         return path
+
+    def _plain_io(self) -> Any:
+        """A plugin that writes in the background would return before the file is whole."""
+        return getattr(self.checkpoint_io, "checkpoint_io", self.checkpoint_io)
+
+    def _alone(self, run: Run) -> Alone:
+        trainer = self._trainer
+        state = {f"schedule {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
+        state |= {"loops": trainer.fit_loop, "precision": self.precision_plugin}
+
+        def write(folder: Path) -> Path:
+            path = folder / f"{run.name_of_save()}.ckpt"
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+            self._plain_io().save_checkpoint(checkpoint | {_KEY: run.state()}, path)
+            return path
+
+        return Alone(state, write)
 
 
 def _total_batches(trainer: Any) -> int | None:

@@ -14,11 +14,12 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from paceline.balance.shares import UNLIMITED
+from paceline.checkpoints.format import CheckpointError
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
-from paceline.trainers.run import Run, leave_alone, too_old
-from paceline.trainers.stand_in import replaced
+from paceline.trainers.run import Alone, Run, leave_alone, too_old
+from paceline.trainers.stand_in import Attributes, replaced
 from paceline.trainers.trainer_step import Stepper
 from paceline.training.converted import ConvertedTurn
 
@@ -121,11 +122,13 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         )
         if run.saved:  # The Trainer would load it too late, and draw the same numbers twice.
             self._replace(trainer, _load_rng_state=lambda _: None)
-        run.begin(state.global_step, [], self._write)
+        optimiser = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        run.begin(state.global_step, [optimiser], self._write, self._alone())
         run.session.progress.total_steps = state.max_steps
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self._run.running:
+            self._run.loop.between_steps()
             self._run.loop.end_step()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -183,6 +186,9 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             self._begun = True
         if (pieces := next(self._batches, None)) is None:
             return [], None
+        if batches := length(self._loader):  # transformers 4 miscounts them after a resume.
+            done = (self._run.loop.position - 1) * self._accumulated
+            passes = min(self._accumulated, batches - done)
         if self._stepper:
             return self._stepper.batch_samples(pieces, passes, device)
         return pieces.batches, trainer._get_num_items_in_batch(pieces.batches, device)
@@ -209,6 +215,22 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         ):
             self._save_checkpoint(trainer.model_wrapped, None)
             return self._folder()
+
+    def _alone(self) -> Alone:
+        trainer = self._trainer
+        counts = Attributes(trainer.state, "global_step", "epoch", "num_input_tokens_seen")
+        state = {"counts": counts, "schedule": trainer.lr_scheduler}
+        if scaler := trainer.accelerator.scaler:
+            state["scaler"] = scaler
+
+        def write(folder: Path) -> Path:
+            with prepared_loaders.as_only_process(trainer.accelerator):
+                path = self._write(folder, stopping=False)
+            if not any(path.glob("*model*")):
+                raise CheckpointError("the Trainer writes its weights only on rank 0")
+            return path
+
+        return Alone(state, write)
 
     def _folder(self) -> Path:
         trainer = self._trainer

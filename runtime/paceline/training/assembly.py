@@ -32,6 +32,7 @@ from paceline.training.loop import Loop
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn
 from paceline.training.waiting import Gathers, OwnCollectives
+from paceline.training.watchdog import watch
 from paceline_core.contract import env
 
 
@@ -80,6 +81,7 @@ class Assembly:
         self.loop.converted = rules.converted
         self.loop.participants += self._participants
         session.part(Latest).loop = weakref.ref(self.loop)
+        watch(self.loop)
         if peers.rank == 0:
             _announce(peers.size, batch, rules, norms)
 

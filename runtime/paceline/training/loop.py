@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.balance.shares import Shares
+from paceline.clock import Clock
 from paceline.reporting.log import logger
 from paceline.sampling import randomness
 from paceline.sampling.source import length, samplers_of
@@ -75,7 +76,7 @@ class Loop:
         self._pace: Pace = turn.pace
         self._saved: DataPlace | None = None
         self._request = Request.NONE
-        self._passes = 0
+        self.passes = 0
         self._open: _OpenPass | None = None
         self._epoch_trained = self._pass_ended = False
         self._part: Part | None = None
@@ -83,6 +84,14 @@ class Loop:
     @property
     def in_step(self) -> bool:
         return self._turn.in_hand
+
+    @property
+    def is_training(self) -> bool:
+        return self.in_run or self._open is not None
+
+    @property
+    def clock(self) -> Clock:
+        return self._pace.clock
 
     @property
     def shares(self) -> Shares:
@@ -140,6 +149,7 @@ class Loop:
                 for batch in self.batches():
                     yield batch
                     if self.step >= count:
+                        self.between_steps()
                         self.end_pass()
                         self.end_run()
                         return
@@ -152,15 +162,16 @@ class Loop:
     def batches(self, skip: int = 0) -> Iterator[Any]:
         """One pass. Only a converted script's can `skip` its first batches."""
         self._begin_pass(skip)
-        this_pass, new_pass = self._passes, True
+        this_pass, new_pass = self.passes, True
         try:
             while self._source.has_next():
                 yield self._begin_step(new_pass=new_pass)
-                if this_pass != self._passes:
+                if this_pass != self.passes:
                     raise RuntimeError(
                         "a prepared loader runs one training pass at a time. To evaluate on it in "
                         "mid-epoch, loop over it under torch.no_grad()."
                     )
+                self.between_steps()
                 self.end_step()
                 new_pass = False
             self.end_pass()
@@ -169,12 +180,16 @@ class Loop:
             raise
         finally:
             # Also runs when a loop is left early, at a moment that the ranks need not share.
-            if this_pass == self._passes:
+            if this_pass == self.passes:
                 self._leave_pass()
 
     def is_at_last_batch(self) -> bool:
         """Collective."""
         return not self._source.has_next()
+
+    def between_steps(self) -> None:
+        for participant in self.participants:
+            participant.between_steps()
 
     def end_step(self) -> None:
         """Collective. It happens by itself when the next batch is asked for."""
@@ -263,13 +278,13 @@ class Loop:
 
     def _begin_pass(self, skip: int) -> None:
         self._leave_pass()
-        self._passes += 1
+        self.passes += 1
         self.failed = self._pass_ended = False
         self._turn.begin_pass()
         self._request |= self._pace.receive()
         # Outside `epochs`, as in `next(iter(loader))`, a pass must not use up the saved epoch.
         saved = self._saved if self.in_run else None
-        source, passed = (saved["source"], 0) if saved else (None, skip)
+        source, passed = (saved["source"], saved.get("skip", 0)) if saved else (None, skip)
         self._source.begin(source, passed)
         self.position = saved["position"] if saved else skip
         if saved:
@@ -278,7 +293,7 @@ class Loop:
         # A save before a pass's first batch may be of a look, which then draws the same again.
         again = saved if self.position else None
         self._open = _OpenPass(self.step, self.position, again, self._trace())
-        if self._passes == 1:
+        if self.passes == 1:
             self._before_first_step(resumed=bool(saved))
         if self._last_epoch is not None and (batches := length(self.loader)) is not None:
             left = (self._last_epoch - self.epoch) * batches - self.position
@@ -336,5 +351,6 @@ class Loop:
     def _restore_random(self, states: list[randomness.State]) -> None:
         if self.peers.rank < len(states):
             randomness.restore(states[self.peers.rank], randomness.generators_of(self.loader))
+            randomness.refresh(states[self.peers.rank], self.peers.rank, self.step)
         else:
             randomness.diverge(self.peers.rank, self.step)

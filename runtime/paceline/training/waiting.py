@@ -26,6 +26,8 @@ class OwnCollectives:
         self._session = session
         self.on_gather: Callable[[Any], None] | None = None
         """Sees what the script gives to each all_gather in a step."""
+        self.on_error: Callable[[RuntimeError], None] | None = None
+        """Sees what any call raises, in any thread."""
         self._plain = {(o, name): vars(o)[name] for o, name in _compat.calls_that_wait_for_peers()}
         for owner, name in self._plain:
             setattr(owner, name, self._pausing(name, getattr(owner, name)))
@@ -38,13 +40,18 @@ class OwnCollectives:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             clock = self._session.clock
-            # What other threads and backward's hooks send travels beside the compute.
-            if clock is None or clock.thread != threading.get_ident() or _compat.in_backward():
-                return method(*args, **kwargs)
-            if self.on_gather and "all" in name and "gather" in name and len(args) > 2:
-                self.on_gather(args[2])
-            with clock.pause():
-                return method(*args, **kwargs)
+            try:
+                # What other threads and backward's hooks send travels beside the compute.
+                if clock is None or clock.thread != threading.get_ident() or _compat.in_backward():
+                    return method(*args, **kwargs)
+                if self.on_gather and "all" in name and "gather" in name and len(args) > 2:
+                    self.on_gather(args[2])
+                with clock.pause():
+                    return method(*args, **kwargs)
+            except RuntimeError as error:
+                if self.on_error:
+                    self.on_error(error)
+                raise
 
         return call
 

@@ -1,0 +1,120 @@
+"""Noticing that a peer has died or hangs, also while this rank is stuck waiting for it."""
+
+import atexit
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from paceline.devices import Mark
+from paceline.reporting import process
+from paceline.reporting.progress import Hang
+from paceline.reporting.summary import is_lost_peer
+from paceline.session import Session
+from paceline.training.hangs import Board, Sighting, sight_main_thread
+from paceline.training.loop import Loop
+from paceline.training.waiting import OwnCollectives
+
+TICK_SECONDS = 1.0
+SECONDS_TO_SUSPECT = 30.0
+"""Less than the shortest progress deadline, which may end the process with no warning."""
+
+# torch ends the process when an NCCL call times out.
+_SECONDS_BEFORE_TIMEOUT = 30.0
+
+
+def watch(loop: Loop) -> None:
+    """Collective."""
+    if loop.peers.size > 1:
+        loop.session.part(Watchdog).follow(loop)
+
+
+class Watchdog:
+    """A part of the session. Constructing it is collective."""
+
+    def __init__(self, session: Session) -> None:
+        self.error: BaseException | None = None
+        """That of a call which lost its peer. Whoever sees training go on clears it."""
+        self.on_wait: Callable[[float, bool], None] | None = None
+        """Called in the watchdog's thread: for how long, and whether the timeout is near."""
+        self._progress, self._timeout = session.progress, session.world.timeout.total_seconds()
+        self._board = Board(session.peers)
+        self._loop: Callable[[], Loop | None] = lambda: None
+        self._step = -1
+        self._wait: tuple[Sighting, Mark | None] | None = None
+        self._waiting_since = self._suspected_at = 0.0
+        self._closed, self._noting = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="paceline-watchdog", daemon=True)
+        self._thread.start()
+        session.part(OwnCollectives).on_error = self._note
+        atexit.register(self.close)
+
+    def follow(self, loop: Loop) -> None:
+        self._loop = weakref.ref(loop)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(TICK_SECONDS)
+
+    def name_hang(self) -> Hang | None:
+        """For the summary too."""
+        self._progress.hang = self._board.find_hang()
+        return self._progress.hang
+
+    def _note(self, error: RuntimeError) -> None:
+        """From any thread."""
+        if not is_lost_peer(error):
+            return
+        with self._noting:
+            if self.error is None:
+                # A rank that times out closes its connections, so another may get that error first.
+                late = self._waited() + 3 * TICK_SECONDS >= self._timeout and self._wait
+                self._progress.hang = (
+                    self.name_hang() if late or "Timed out" in str(error) else None
+                )
+                self.error = error
+        if hang := self._progress.hang:
+            error.args = (f"{hang.describe()}\n{error}",)
+
+    def _waited(self) -> float:
+        return time.monotonic() - self._waiting_since if self._wait else 0.0
+
+    def _run(self) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            if self.error is None:
+                self._look()
+
+    def _look(self) -> None:
+        loop = self._loop()
+        before, self._step = self._step, loop.step if loop and loop.is_training else -1
+        if loop is None or self._step < 0 or self._step != before:
+            self._board.post(None)
+            self._stop_waiting()
+            return
+        waits, awaited = loop.clock.waits()
+        sighting = sight_main_thread(loop.step, clock_waits=waits)
+        self._board.post(sighting)
+        if not sighting.waits or self._wait != (sighting, awaited):
+            self._stop_waiting()
+        if sighting.waits:
+            self._go_on_waiting(sighting, awaited)
+
+    def _go_on_waiting(self, sighting: Sighting, awaited: Mark | None) -> None:
+        now = time.monotonic()
+        if self._wait is None:
+            self._wait = sighting, awaited
+            self._waiting_since = self._suspected_at = now
+        if now - self._suspected_at >= SECONDS_TO_SUSPECT and process.leaves_summary():
+            self._suspected_at = now
+            self.name_hang()
+            process.note_hang()
+        late = self._waited() >= max(self._timeout - _SECONDS_BEFORE_TIMEOUT, 0.8 * self._timeout)
+        if self.on_wait:
+            self.on_wait(self._waited(), late and awaited is not None)
+
+    def _stop_waiting(self) -> None:
+        with self._noting:
+            self._wait = None
+            if self._progress.hang and self.error is None:
+                self._progress.hang = None
+                process.note_hang()
