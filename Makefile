@@ -8,7 +8,7 @@ PY := $(VENV)/bin/python
 GPU_PY := PYTHONPATH=agent:core:runtime$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(PY)),$(PYTHON))
 PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check
 
-.PHONY: demo test test-units test-integration test-long test-gpu gpus setup programs images check lab-up lab-down bench generate dist
+.PHONY: demo test test-units test-integration test-long test-oldest test-gpu gpus setup programs images check lab-up lab-down bench generate dist
 
 demo: $(VENV)/lab.done
 	@$(PY) -m lab.demo
@@ -26,8 +26,14 @@ test-integration: images setup
 	$(PY) -m pytest tests/integration
 
 # Every fault, and every unmodified script under every launcher.
-test-long: setup
+test-long: setup test-oldest
 	$(PY) -m pytest -m long
+
+# The runtime installed alone, beside the oldest torch and trainers that it supports.
+test-oldest: | $(PY)
+	@$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet --requirement requirements/oldest.txt ./runtime
+	build/oldest/bin/python -m pytest tests/runtime tests/trainers
 
 test-gpu: gpus
 	$(GPU_PY) -m pytest -m gpu tests/devices

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 
@@ -48,6 +49,25 @@ def test_the_wheel_holds_the_six_parts_and_nothing_for_contributors(wheel):
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     parts = {f"paceline_{part}" for part in ("agent", "cli", "core", "operator", "scheduler")}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"paceline", *parts}
+
+
+@pytest.mark.parametrize("source", ["folder", "git"])
+def test_the_runtime_installs_alone_and_needs_little_beside_torch(repository, tmp_path, source):
+    alone, whole = (
+        tomllib.loads((repository / folder / "pyproject.toml").read_text())["project"]
+        for folder in ("runtime", ".")
+    )
+    assert alone["version"] == whole["version"] and len(alone["dependencies"]) <= 4
+    url = f"git+{repository.as_uri()}#subdirectory=runtime"
+    requirement = url if source == "git" else repository / "runtime"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, requirement)
+    script = "import sys, paceline; paceline.init(); print(paceline.__file__, *sys.modules)"
+    here = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}, "text": True}
+    file, *modules = subprocess.check_output([sys.executable, "-c", script], **here).split()
+    assert file.startswith(str(tmp_path))
+    assert not {"aiohttp", "kopf", "kubernetes", "pydantic"} & set(modules)
+    packages = {path.name for path in tmp_path.iterdir() if path.suffix != ".dist-info"}
+    assert packages == {"paceline", "paceline_core"}
 
 
 @pytest.mark.parametrize(("source", "epochs", "accuracy"), [("wheel", 10, 0.97), ("git", 2, 0.5)])

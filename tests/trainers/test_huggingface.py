@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import paceline
 from tests.runtime.scripts import Points, mlp
 from tests.trainers.scripts import (
+    EVERY_RANK,
     SAMPLES,
     arguments,
     assert_same,
@@ -205,13 +206,16 @@ def across_formats(folder):
     return (
         whole,
         train(trainer, True, folder / "a", resume=str(folder / "stock/checkpoint-7")),
-        train(trainer, False, folder / "b", resume=str(folder / "ours/checkpoint-7")),
         train(trainer, True, folder / "ours", resume=True),
+        train(trainer, False, folder / "b", resume=str(folder / "ours/checkpoint-7")),
+        train(trainer, False, folder / "c", resume=str(folder / "stock/checkpoint-7")),
     )
 
 
 def test_checkpoints_go_both_ways_between_the_stock_trainer_and_paceline(tmp_path):
-    whole, *resumed = on_ranks(2, across_formats, tmp_path)[0].value
+    whole, *resumed, from_ours, from_its_own = on_ranks(2, across_formats, tmp_path)[0].value
+    # The stock Trainer of transformers 4 does not itself come back to the undisturbed result.
+    assert_same(from_its_own, from_ours, 1e-6)
     for each in resumed:
         assert_same(whole, each, 1e-6)
     assert len(resumed[0].shares) == 15 - 7
@@ -222,7 +226,8 @@ def test_a_restart_takes_the_trainers_own_save_and_one_after_the_end_trains_no_m
     stock = on_ranks(2, train, trainer, False, tmp_path / "stock", **options)[0].value
     job = (2, train, trainer, True, tmp_path / "output")
     options["folder"] = tmp_path / "saves"
-    on_ranks(*job, fault=(0, 7, signal.SIGKILL), must_succeed=False, **options)
+    all_at_once = EVERY_RANK, 7, signal.SIGKILL
+    on_ranks(*job, fault=all_at_once, must_succeed=False, **options)
     for steps in (7, 0):
         again = on_ranks(*job, **options)[0].value
         assert len(again.shares) == steps

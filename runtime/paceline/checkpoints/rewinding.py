@@ -1,7 +1,7 @@
 """Going back to the last whole step, from wherever in a later one a rank was stopped.
 
 On a GPU the host runs ahead, and the optimiser's kernels wait behind the sum that is stuck. The
-step to go back to is then the one whose update the device has done, and whose next it has not begun.
+step to go back to is then the last whose update the device has done.
 """
 
 import threading

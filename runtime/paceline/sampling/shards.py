@@ -32,7 +32,7 @@ def most_parts(stream: Any) -> int:
 
 
 def part(stream: Any, count: int, index: int) -> Any:
-    found = stream.shard(num_shards=count, index=index) if count > 1 else copy.copy(stream)
+    found = stream.shard(num_shards=count, index=index) if count > 1 else _copied(stream)
     if hasattr(stream, "epoch") and hasattr(found, "set_epoch"):
         found.set_epoch(stream.epoch)
     return found
@@ -46,9 +46,16 @@ def saves_its_place(stream: Any) -> bool:
 
 def at_place(stream: Any, state: Any) -> Any:
     """Hugging Face's would begin every later pass there too, so a copy is loaded."""
-    loaded = copy.copy(stream) if hasattr(stream, "_ex_iterable") else stream
+    loaded = _copied(stream) if hasattr(stream, "_ex_iterable") else stream
     loaded.load_state_dict(copy.deepcopy(state))
     return loaded
+
+
+def _copied(stream: Any) -> Any:
+    """`copy.copy` alone would leave Hugging Face's with the very attributes of the original."""
+    other = copy.copy(stream)
+    other.__dict__ = dict(vars(other))
+    return other
 
 
 def _stages(stream: Any) -> Iterator[str]:
