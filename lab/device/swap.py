@@ -42,6 +42,10 @@ class SimulatedNccl(TorchGrouped):
     def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait:
         return self._enqueue(super().start_reduce_scatter(output, tensor), [tensor], [output])
 
+    def all_gather(self, tensor: Tensor, own: Tensor) -> None:
+        super().all_gather(tensor, own)
+        self._enqueue(lambda: None, [], [tensor])()
+
     def _enqueue(self, transfer: Wait, reads: list[Tensor], writes: list[Tensor]) -> Wait:
         transfer()
         device = self._device

@@ -18,7 +18,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 __all__ = ["BatchNorm", "GradBucket", "HashStore", "Store", "TCPStore", "pin_memory"]
 
-# torch 2.13 renamed it.
+# torch 2.13 renamed them.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 

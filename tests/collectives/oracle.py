@@ -12,7 +12,12 @@ from paceline.collectives.plan import LIBRARY_ALGORITHMS, Plan
 from paceline.collectives.program import Finish, Post, Receive, segment_length
 
 LENGTH = 1 << 30
-STAND_IN = {"all_reduce": "ring", "broadcast": "chain", "reduce_scatter": "direct"}
+STAND_IN = {
+    "all_reduce": "ring",
+    "broadcast": "chain",
+    "reduce_scatter": "direct",
+    "all_gather": "circle",
+}
 
 
 def inferred(rates, hosts):
@@ -98,6 +103,14 @@ def stages(plan, size, length, src=0):
             return [[Move(a, b, *whole, False)] for a, b in pairwise(order[first:] + order[:first])]
         case "direct":
             return [to_owners(order, range(size), split(whole, shares))]
+        case "spread":
+            return [returned(to_owners(order, range(size), split(whole, shares)))]
+        case "circle":
+            shards, after = split(whole, shares), order[1:] + order[:1]
+            return [
+                [Move(order[i], after[i], *shards[order[i - hop]], False) for i in range(size)]
+                for hop in range(size - 1)
+            ]
 
 
 def split(span, shares):

@@ -52,10 +52,10 @@ def perform(transport, size, operation, plan, data, src):
         result = comm.reduce_scatter(tensor, plan)
         assert torch.equal(storage, before), "the input changed"
     else:
-        if operation == "all_reduce":
-            comm.all_reduce(tensor, plan)
-        else:
+        if operation == "broadcast":
             comm.broadcast(tensor, src, plan)
+        else:
+            getattr(comm, operation)(tensor, plan)
         result = tensor.clone(memory_format=torch.contiguous_format)
         tensor.zero_()
         assert not storage.count_nonzero(), "memory around the tensor changed"
@@ -99,6 +99,9 @@ def compare(results, operation, plan, data, src):
     assert found.dtype == data.dtype
     if operation == "broadcast":
         assert torch.equal(found, inputs[src])
+    elif operation == "all_gather":
+        shards = [each.tensor_split(size)[rank] for rank, each in enumerate(inputs)]
+        assert torch.equal(found, torch.cat(shards))
     elif data.dtype.is_complex or (data.dtype.is_floating_point and not data.exact):
         wide = torch.stack(inputs).to(torch.complex128)
         bound = size * torch.finfo(data.dtype).eps * wide.abs().sum(0) + 1e-7

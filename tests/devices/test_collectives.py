@@ -19,6 +19,7 @@ SOURCE = 1
 LARGE = Data((1031, 257), torch.float32, "contiguous")
 LAYOUT_OPTIONS = {
     "ring": {"order": (0, 2, 1)},
+    "circle": {"order": (0, 2, 1)},
     "chain": {"order": (0, 2, 1)},
     "node-local": {"groups": ((0, 2), (1,)), "shares": (3, 1)},
     "weighted": {"shares": (3, 0, 1)},
@@ -29,7 +30,7 @@ LAYOUT_OPTIONS = {
 def call(operation, plan, tensor):
     """With no `plan`, the public function, which tunes."""
     source = {"src": SOURCE} if operation == "broadcast" else {}
-    if plan is None:
+    if plan is None and operation != "all_gather":
         return getattr(paceline, operation)(tensor, **source)
     result = getattr(communicator.shared(tensor.is_cuda), operation)(tensor, plan=plan, **source)
     return result if operation == "reduce_scatter" else tensor

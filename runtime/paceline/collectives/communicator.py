@@ -85,14 +85,32 @@ class Communicator:
         self._call("broadcast", flat.nbytes, src, plan, False, execute.broadcast, flat, src)
         _restore(tensor, flat)
 
-    def reduce_scatter(self, tensor: Tensor, plan: Plan | None = None) -> Tensor:
+    def broadcast_in_lane(self, tensor: Tensor, src: int) -> None:
+        """From a job in the lane."""
+        flat = self._flatten(tensor, "broadcast")
+        self._call("broadcast", flat.nbytes, src, None, True, execute.broadcast, flat, src)
+        _restore(tensor, flat)
+
+    def all_gather(self, tensor: Tensor, plan: Plan | None = None) -> None:
+        """Give all ranks each one's rows, cut as by `torch.tensor_split`."""
+        flat = self._flatten(tensor, "broadcast")
+        counts = _counts(self._rows(tensor), len(flat))
+        self._call("all_gather", flat.nbytes, 0, plan, False, execute.all_gather, flat, counts)
+        _restore(tensor, flat)
+
+    def reduce_scatter(
+        self, tensor: Tensor, plan: Plan | None = None, *, into: Tensor | None = None
+    ) -> Tensor:
+        """`into` is flat memory that may be used for the result."""
         if tensor.ndim == 0:
             raise ValueError("reduce_scatter splits the first dimension, and a scalar has none")
         rank, size = self.transport.rank, self.transport.size
-        rows = [len(tensor) // size + (r < len(tensor) % size) for r in range(size)]
-        flat = self._flatten(tensor, "reduce_scatter")
-        counts = tuple(len(flat) // max(1, len(tensor)) * count for count in rows)
-        output = flat.clone() if size == 1 else flat.new_empty(counts[rank])
+        rows, flat = self._rows(tensor), self._flatten(tensor, "reduce_scatter")
+        counts = _counts(rows, len(flat))
+        if size > 1 and into is not None and (into.device, into.dtype) == (flat.device, flat.dtype):
+            output = into
+        else:
+            output = flat.clone() if size == 1 else flat.new_empty(counts[rank])
         self._call(
             "reduce_scatter", flat.nbytes, 0, plan, False, execute.reduce_scatter,
             flat, output, counts,
@@ -157,6 +175,10 @@ class Communicator:
             raise
         self.last_plan = plan
 
+    def _rows(self, tensor: Tensor) -> list[int]:
+        size = self.transport.size
+        return [len(tensor) // size + (rank < len(tensor) % size) for rank in range(size)]
+
     def _flatten(self, tensor: Tensor, operation: Operation) -> Tensor:
         """`tensor`'s elements in a row that the transport can take; a copy only if need be."""
         if type(tensor) is Tensor and tensor.dtype in _SUMMABLE and _is_row(tensor):
@@ -182,6 +204,10 @@ class Communicator:
         if flat.is_cuda and not self.transport.carries_cuda:
             flat = devices.of(flat.device).read(flat)
         return flat
+
+
+def _counts(rows: list[int], elements: int) -> tuple[int, ...]:
+    return tuple(elements // max(1, sum(rows)) * count for count in rows)
 
 
 def _is_row(tensor: Tensor) -> bool:

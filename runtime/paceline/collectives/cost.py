@@ -20,6 +20,7 @@ from paceline.collectives.plan import (
 
 _SEGMENTS = [64 * KIB << shift for shift in range(11)]
 _DEPTH = 2
+_ALONG_THE_RING = "ring", "chain", "circle"
 # A plan predicted to be this much slower than the best is not worth even one trial.
 _HOPELESS = 1.3
 _CHALLENGERS = 3
@@ -30,6 +31,7 @@ _STAND_IN: dict[Operation, str] = {
     "all_reduce": "ring",
     "broadcast": "chain",
     "reduce_scatter": "direct",
+    "all_gather": "circle",
 }
 
 
@@ -154,7 +156,7 @@ class CostModel:
                 if shares:
                     yield Plan(algorithm, order=order, shares=shares)
             else:
-                yield Plan(algorithm, order=order if algorithm in ("ring", "chain") else ())
+                yield Plan(algorithm, order=order if algorithm in _ALONG_THE_RING else ())
 
     def _segmentations(self, plan: Plan) -> list[Plan]:
         if plan.algorithm in ("library", "nonblocking"):

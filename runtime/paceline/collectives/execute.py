@@ -115,6 +115,18 @@ def reduce_scatter(
         _in_flight(plan.depth, map(transport.start_reduce_scatter, output.split(step), stripes))
 
 
+def all_gather(transport: Transport, plan: Plan, tensor: Tensor, counts: tuple[int, ...]) -> None:
+    """Each rank's `counts[rank]` elements replace those in the same place on all others."""
+    if plan.algorithm not in LIBRARY_ALGORITHMS:
+        _run(transport, replace(plan, shares=counts), _Row([tensor]))
+    elif len(set(counts)) == 1 and counts[0] <= _LARGEST_CALL:
+        transport.all_gather(tensor, tensor.split(counts)[transport.rank])
+    else:
+        for src, shard in enumerate(tensor.split(counts)):
+            if len(shard):
+                broadcast(transport, plan, shard, src)
+
+
 def _countable(tensor: Tensor) -> Iterable[Tensor]:
     if tensor.nbytes <= _LARGEST_CALL:
         return (tensor,)

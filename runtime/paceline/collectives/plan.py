@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-Operation = Literal["all_reduce", "broadcast", "reduce_scatter"]
+Operation = Literal["all_reduce", "broadcast", "reduce_scatter", "all_gather"]
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -23,6 +23,7 @@ ALGORITHMS: dict[Operation, tuple[str, ...]] = {
     ),
     "broadcast": (*LIBRARY_ALGORITHMS, "chain"),
     "reduce_scatter": (*LIBRARY_ALGORITHMS, "direct"),
+    "all_gather": ("library", "circle", "spread"),
 }
 
 

@@ -42,6 +42,10 @@ def build(plan: Plan, size: int, length: int, src: int = 0) -> Schedule:
         case "direct":
             # The shares are the shards' lengths here, so they cut the buffer exactly.
             return [_to_owners(size, order, np.arange(size), _cuts(length, shares))]
+        case "spread":
+            return [Returned(_to_owners(size, order, np.arange(size), _cuts(length, shares)))]
+        case "circle":
+            return [_circle(order, _cuts(length, shares))]
     raise ValueError(f"{plan.algorithm!r} has no schedule")
 
 
@@ -74,6 +78,13 @@ def _ring(order: Integers, cuts: Integers) -> Relay:
     half = len(order) - 1
     starts, stops = _rotating(cuts[:-1], 2 * half), _rotating(cuts[1:], 2 * half)
     return Relay(order, np.roll(order, -1), starts, stops, adding=half)
+
+
+def _circle(order: Integers, cuts: Integers) -> Relay:
+    """The second half of a ring, in which each rank starts with the shard of its own number."""
+    hops, following = len(order) - 1, np.roll(order, -1)
+    starts, stops = _rotating(cuts[following], hops), _rotating(cuts[following + 1], hops)
+    return Relay(order, following, starts, stops, adding=0)
 
 
 def _chain(order: Integers, length: int) -> Relay:

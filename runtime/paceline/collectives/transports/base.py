@@ -89,6 +89,10 @@ class Transport(ABC):
     def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait: ...
 
     @abstractmethod
+    def all_gather(self, tensor: Tensor, own: Tensor) -> None:
+        """`own` is this rank's one of the equal parts of `tensor`."""
+
+    @abstractmethod
     def gather(self, row: Sequence[float]) -> list[list[float]]:
         """Every rank's row, by rank. It goes from host to host, and waits for no device."""
 

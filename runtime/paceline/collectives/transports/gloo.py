@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline import peers
-from paceline._compat import reduce_scatter_single
+from paceline._compat import all_gather_single, reduce_scatter_single
 from paceline.collectives.transports.base import Transfer, Transport, Wait
 
 
@@ -45,6 +45,9 @@ class Gloo(Transport):
     def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait:
         work: dist.Work = reduce_scatter_single(output, tensor, group=self._group, async_op=True)
         return work.wait
+
+    def all_gather(self, tensor: Tensor, own: Tensor) -> None:
+        all_gather_single(tensor, own, group=self._group)
 
     def gather(self, row: Sequence[float]) -> list[list[float]]:
         rows: list[list[float]] = peers.start_gather(self._group, row)().tolist()

@@ -103,6 +103,9 @@ class Mpi(Transport):
             buffers = (_memory(tensor), kind), (_memory(output), kind)
             self._block(self._comm.Reduce_scatter_block, *buffers, op)
 
+    def all_gather(self, tensor: Tensor, own: Tensor) -> None:
+        self._block(self._comm.Allgather, MPI.IN_PLACE, _memory(tensor))
+
     def gather(self, row: Sequence[float]) -> list[list[float]]:
         own, rows = np.array(row, dtype=np.float64), np.empty((self.size, len(row)))
         self._waiter([self._comm.Iallgather(own, rows)], own, rows)()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline import _addresses, peers
-from paceline._compat import reduce_scatter_single, urgent_nccl_options
+from paceline._compat import all_gather_single, reduce_scatter_single, urgent_nccl_options
 from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
 
 
@@ -53,6 +53,9 @@ class TorchGrouped(Transport):
     def start_reduce_scatter(self, output: Tensor, tensor: Tensor) -> Wait:
         work: dist.Work = reduce_scatter_single(output, tensor, group=self._group, async_op=True)
         return work.wait
+
+    def all_gather(self, tensor: Tensor, own: Tensor) -> None:
+        all_gather_single(tensor, own, group=self._group)
 
     def gather(self, row: Sequence[float]) -> list[list[float]]:
         return self.start_gather(row)()
