@@ -28,6 +28,8 @@ def pytest_collection_finish(session):
     if any(item.path.parent.name == "trainers" for item in session.items):
         modules += ["paceline.trainers.trainer", "torchmetrics"]
         modules += ["transformers.models.llama.modeling_llama"]
+    if any(item.path.parent.name == "sharded" for item in session.items):
+        modules += ["paceline.checkpoints.chunks", "paceline.gradients.fsdp"]
     if any(item.get_closest_marker("gpu") for item in session.items):
         # A fork cannot use CUDA if its parent has started it, as any import but torch's own might.
         modules = ["torch"]

@@ -12,7 +12,9 @@ from types import ModuleType
 
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.resume import checkpoint
+from paceline.checkpoints.weights import load_weights
 from paceline.collectives import all_reduce, broadcast, reduce_scatter
+from paceline.gradients.owners import shard_optimizer
 from paceline.reporting.process import report
 from paceline.session import init
 from paceline.training.preparation import prepare, split
@@ -23,9 +25,11 @@ __all__ = [
     "broadcast",
     "checkpoint",
     "init",
+    "load_weights",
     "prepare",
     "reduce_scatter",
     "report",
+    "shard_optimizer",
     "split",
 ]
 

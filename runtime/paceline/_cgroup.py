@@ -1,9 +1,29 @@
-"""The memory limit of this process's container."""
+"""The memory limit of this process's container, and what the process holds."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 CGROUP = Path("/sys/fs/cgroup")
+_PLENTY = 2.0**60
 _FILES = ("memory.max", "memory/memory.limit_in_bytes")
+
+
+def free_memory(sharers: int) -> float:
+    """What this process may yet take of its part of the limit."""
+    limit = cgroup_limit()
+    return limit / sharers - resident().private if limit else _PLENTY
+
+
+class Resident(NamedTuple):
+    private: int
+    files: int
+    shared: int
+
+
+def resident() -> Resident:
+    rows = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
+    sizes = {row[0]: int(row[1]) * 1024 for row in rows if row[0].startswith("Rss")}
+    return Resident(*(sizes.get(name, 0) for name in ("RssAnon:", "RssFile:", "RssShmem:")))
 
 
 def cgroup_limit(root: Path = CGROUP) -> int | None:

@@ -1,6 +1,7 @@
 """What the runtime needs of torch that torch does not make public, or has renamed."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -55,6 +56,17 @@ def version(tensor: Tensor) -> int:
 
 def changes(module: torch.nn.Module) -> int:
     return sum(map(version, module.parameters()))
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Inside, no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,18 +1,22 @@
-"""What the loop and checkpoints know of tables that are divided between the ranks.
+"""What the loop and checkpoints know of state that is divided between the ranks.
 
-`paceline.embedding` implements it. Nothing here costs a model that has no such table anything.
+`paceline.embedding` and `paceline.gradients` implement it. It costs other models nothing.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from paceline.clock import Clock
 from paceline.seams import BatchInHand, DataSource, Source
 from paceline.session import Session
+
+_OWNERS = "_paceline_owners"
 
 
 class Sharded(ABC):
@@ -66,12 +70,38 @@ def supplied(model: nn.Module, source: DataSource, batch: BatchInHand, clock: Cl
     return next(iter(tables.values())).supply(tables, source, batch, clock) if tables else source
 
 
-def attendants(session: Session) -> list[Callable[[], None]]:
-    """A part of the session. Each answers the other ranks' lookups until all have called it."""
+class OwnedState(ABC):
+    """That of an optimiser whose every parameter has its state on one rank."""
+
+    def __init__(self, optimiser: Optimizer) -> None:
+        vars(optimiser)[_OWNERS] = self
+
+    @abstractmethod
+    def own_state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def own_among(self, parameters: Sequence[Tensor]) -> list[bool]:
+        """Every rank must ask of the same ones."""
+
+
+def owners_of(item: object) -> OwnedState | None:
+    return vars(item).get(_OWNERS) if isinstance(item, Optimizer) else None
+
+
+Attendant = Callable[[], contextlib.AbstractContextManager[None]]
+"""On leaving, it answers what the other ranks ask of this one's part, until all have left."""
+
+
+def attendants(session: Session) -> list[Callable[[], Attendant | None]]:
+    """A part of the session. It holds them weakly."""
     return []
 
 
-def attend(session: Session) -> None:
-    """After a batch in which some rank had no samples, and so made no lookups of its own."""
-    for attendant in session.part(attendants):
-        attendant()
+@contextlib.contextmanager
+def attended(session: Session) -> Iterator[None]:
+    """Around a batch in which some rank has no samples, and so does not run the model."""
+    with contextlib.ExitStack() as stack:
+        for reference in session.part(attendants):
+            if attendant := reference():
+                stack.enter_context(attendant())
+        yield

@@ -10,7 +10,6 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import (
@@ -48,7 +47,6 @@ def refusals():
         "Remove the wrapper": lambda: (nn.Sequential(DistributedDataParallel(mlp())), loader),
         "share a parameter": lambda: ([shared := mlp(), nn.Sequential(shared)], loader),
         "wrapped in DataParallel": lambda: (nn.Sequential(nn.DataParallel(mlp())), loader),
-        "paceline.report instead": lambda: (fully_shard(mlp(), mesh=cpu_mesh()), loader),
         "use paceline.split": lambda: (prepared[0], loader),
         "Pass the original": lambda: (mlp(), prepared[1]),
         "no values yet": lambda: (nn.LazyLinear(3), loader),
@@ -72,10 +70,6 @@ def refusals():
     with pytest.raises(ValueError, match="not negative"):
         next(iter(paceline.prepare(mlp(), loader, weight=lambda batch: -1)[1]))
     return len(mistakes)
-
-
-def cpu_mesh():
-    return torch.distributed.init_device_mesh("cpu", (paceline.init().size,))
 
 
 def test_what_would_train_wrongly_is_refused_with_the_fix():

@@ -131,8 +131,8 @@ def test_a_kill_and_a_resume_from_three_ranks_to_two(tmp_path, kind):
     assert [rank.exit_code for rank in first] == [1, -signal.SIGKILL, 1]
     take_seen(tmp_path)
     second = run(2, train, tmp_path, kind=kind, every_steps=4)
-    assert second[0].logged("step 8, batch 1 of epoch 1, world size 2 (was 3)")
-    assert take_seen(tmp_path) == {step: batches[step] for step in range(9, 22)}
+    assert second[0].logged("step 11, batch 4 of epoch 1, world size 2 (was 3)")
+    assert take_seen(tmp_path) == {step: batches[step] for step in range(12, 22)}
     assert_same(second, parameters)
     assert [rank.value[1] for rank in second] == [21, 21]
 

@@ -88,6 +88,12 @@ GLOBAL_BATCH = "paceline_job_global_batch_samples"
 GRADIENT_BYTES = "paceline_job_gradient_bytes"
 """Gauge. The size of the gradients that a step sums across ranks."""
 
+GATHERED_BYTES = "paceline_job_gathered_bytes"
+"""Gauge. All that a sharded job's step gathers, beside scattering its gradients once."""
+
+SHARDED_BYTES = "paceline_job_sharded_bytes"
+"""Gauge. The state that is divided between the ranks, so that fewer ranks each hold more."""
+
 BALANCED = "paceline_job_balanced"
 """Gauge. 1 if shares follow speed, 0 if every rank takes the same."""
 
@@ -156,6 +162,8 @@ class Summary:
     step_seconds: float | None = None
     global_batch: int | None = None
     gradient_bytes: int | None = None
+    gathered_bytes: int | None = None
+    sharded_bytes: int | None = None
     balanced: bool = False
     ranks: tuple[RankSummary, ...] = ()
     """Every rank, or in a large job as many as fit, from the writer onwards."""
@@ -203,6 +211,8 @@ def parse_summary(message: str | None) -> Summary | None:
         step_seconds=_number(data.get("step_seconds")),
         global_batch=_count(data.get("global_batch")),
         gradient_bytes=_count(data.get("gradient_bytes")),
+        gathered_bytes=_count(data.get("gathered_bytes")),
+        sharded_bytes=_count(data.get("sharded_bytes")),
         balanced=data.get("balanced") is True,
         ranks=_ranks(data.get("ranks")),
     )

@@ -1,31 +1,33 @@
 """Saving in Paceline's own format. Replicas are equal, so rank 0 writes.
 
-Only the shards of embedding tables are written by the ranks that hold them.
+Only embedding tables and sharded state are written by the ranks that hold them.
 """
 
 import atexit
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from paceline.checkpoints import format, shards
+from paceline.checkpoints import shards
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.leaving import Leaving
-from paceline.checkpoints.moments import state_of
 from paceline.checkpoints.saver import Saver
-from paceline.checkpoints.snapshot import snapshot
+from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Draft, Store
 from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.reporting import process
 from paceline.reporting.log import logger
 from paceline.seams import DataPlace, Request
 from paceline.training.loop import Loop
+
+if TYPE_CHECKING:
+    from paceline.checkpoints.divided_writer import DividedWriter
 
 # A rank that has failed alone waits this long before it exits.
 _SECONDS_TO_LEAVE = 5.0
@@ -37,7 +39,7 @@ class Checkpointer(Saver):
     def __init__(
         self,
         loop: Loop,
-        state: Mapping[str, Any],
+        state: State,
         store: Store,
         writer: Writer | None,
         *,
@@ -45,12 +47,17 @@ class Checkpointer(Saver):
         every_steps: int | None,
     ) -> None:
         """Only rank 0 has a `writer`."""
-        optimisers = [item for item in state.values() if isinstance(item, Optimizer)]
+        optimisers = [item for item in state.items.values() if isinstance(item, Optimizer)]
         super().__init__(loop, optimisers, every_seconds=every_seconds, every_steps=every_steps)
         self._state, self._store, self._writer = state, store, writer
-        self._first_step, self._divergence = loop.step, Divergence(state)
-        self._leaving, self._ended = Leaving(loop, state), False
+        self._first_step, self._divergence = loop.step, Divergence(state.items)
+        self._leaving, self._ended = Leaving(loop, state.items), False
         self._before_hook: RemovableHandle | None = None
+        self._divided: DividedWriter | None = None
+        if state.is_divided:
+            from paceline.checkpoints import divided_writer  # It takes seconds to import.
+
+            self._divided = divided_writer.DividedWriter(loop.session, writer)
 
     def begin_run(self) -> None:
         super().begin_run()
@@ -58,8 +65,9 @@ class Checkpointer(Saver):
         self._before_hook = register_optimizer_step_pre_hook(
             lambda optimiser, *_: self._leaving.note("begun", optimiser)
         )
-        divided = "each rank holds a part of the tables" if shards.tables_in(self._state) else ""
-        self.outlive_peers(self._state, self._store.own, divided)
+        divided = self._state.tables or self._state.is_divided
+        obstacle = "each rank holds only a part of the state" if divided else ""
+        self.outlive_peers(self._state.items, self._store.own, obstacle)
 
     def before_step(self, request: Request) -> None:
         if self._loop.can_be_resumed and self._writer and self._writer.superseded:
@@ -88,7 +96,7 @@ class Checkpointer(Saver):
 
     def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
         self._divergence.refuse_on_host()
-        contents = format.contents(read_state(self._state, pinned=False)(), place, {})
+        contents = self._state.copy(place, {}, pinned=False)()
         return lambda: self._store.add_beside(contents, Draft(folder / "draft"))
 
     def _leave_together(self) -> None:
@@ -127,7 +135,7 @@ class Checkpointer(Saver):
             raise CheckpointError(self._loop.peers.from_first(self._writer and self._writer.told()))
 
     def _keeps_time(self) -> bool:
-        return bool(self._writer and not self._writer.busy)
+        return bool(self._writer) and not any(w and w.busy for w in (self._writer, self._divided))
 
     def _save(self) -> None:
         self._write(self._loop.place())
@@ -136,13 +144,15 @@ class Checkpointer(Saver):
         loop, step = self._loop, own["step"]
         self._refuse_diverged()
         loop.share_buffers()
-        place = loop.join(own)
-        tables = shards.tables_in(self._state)
+        place, frozen = loop.join(own), self._state.frozen_base()
+        if self._divided:
+            self._divided.wait()
+            self._divided.submit(*self._state.divide(place, frozen), step)
+            return
+        tables = self._state.tables
         draft = shards.write(tables, loop.peers, self._writer, step) if tables else None
         if self._writer and (draft or not tables):
-            state, rest = read_state(self._state), snapshot(place, "the loader").result()
-            described = {name: table.describe() for name, table in tables.items()}
-            self._writer.submit(lambda: format.contents(state(), rest, described), step, draft)
+            self._writer.submit(self._state.copy(place, frozen), step, draft)
 
     def _refuse_diverged(self) -> None:
         if name := next(filter(None, self._loop.peers.gather(self._divergence.find())), None):
@@ -156,6 +166,8 @@ class Checkpointer(Saver):
             )
 
     def _settle(self) -> None:
+        if self._divided:
+            self._divided.wait()
         if self._writer:
             self._writer.wait()
             if self._writer.superseded:
@@ -178,9 +190,3 @@ class Checkpointer(Saver):
             )
         super()._after_update(optimiser)
         self._leaving.note("done", optimiser)
-
-
-def read_state(state: Mapping[str, Any], *, pinned: bool = True) -> Callable[[], dict[str, Any]]:
-    """Start copying the state as it is now. The function returned waits for the copy."""
-    copies = {name: snapshot(state_of(item), name, pinned=pinned) for name, item in state.items()}
-    return lambda: {name: copy.result() for name, copy in copies.items()}

@@ -1,7 +1,8 @@
 """One checkpoint on disk: a folder with `state.pt`, and a manifest that vouches for it.
 
-Version 2 adds the shards of embedding tables, and version 3 the places of a stream's lanes, and the
-batches that a survivor's checkpoint skips. Each is written as the lowest version that holds it.
+Version 2 adds the shards of embedding tables. Version 3 adds the places of a stream's lanes, and
+the batches that a survivor's checkpoint skips. Version 4 adds tensors that are divided between the
+ranks, and models without their frozen base. Each is written as the lowest version that holds it.
 Every later release must open every version written here.
 """
 
@@ -16,9 +17,10 @@ import torch
 from paceline._durable import durable, sync_folder
 from paceline.seams import DataPlace
 
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 STATE = "state.pt"
+CHUNKS_METADATA = ".metadata"
 
 
 class Contents(TypedDict):
@@ -29,11 +31,22 @@ class Contents(TypedDict):
     loop: DataPlace
     tables: NotRequired[dict[str, dict[str, Any]]]
     """From version 2: each table's description, in the order of their files' numbers."""
+    frozen: NotRequired[dict[str, int]]
+    """From version 4: the digest of each entry that is left out of the model's state."""
 
 
-def contents(state: dict[str, Any], loop: DataPlace, tables: dict[str, dict[str, Any]]) -> Contents:
-    plain = Contents(state=state, loop=loop)
-    return plain | {"tables": tables} if tables else plain
+def contents(
+    state: dict[str, Any],
+    loop: DataPlace,
+    tables: dict[str, dict[str, Any]],
+    frozen: dict[str, int],
+) -> Contents:
+    found = Contents(state=state, loop=loop)
+    if tables:
+        found["tables"] = tables
+    if frozen:
+        found["frozen"] = frozen
+    return found
 
 
 class CheckpointError(RuntimeError):
@@ -42,6 +55,13 @@ class CheckpointError(RuntimeError):
 
 class DamagedError(CheckpointError):
     """The files are not as they were written. Other errors, which may pass, are not this."""
+
+
+def could_run_code(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} holds more than tensors and plain data, so Paceline did not write it. "
+        "It was not loaded, because that could run code."
+    )
 
 
 def write(
@@ -72,6 +92,8 @@ def write(
 
 
 def _lowest_version(contents: Mapping[str, Any], shards: Mapping[str, str]) -> int:
+    if "frozen" in contents or CHUNKS_METADATA in shards:
+        return 4
     place = contents.get("loop", {})
     return 3 if "skip" in place or "lanes" in (place.get("source") or {}) else 2 if shards else 1
 
@@ -94,7 +116,9 @@ def verify(folder: Path) -> None:
         raise DamagedError(f"{MANIFEST} is not a manifest") from None
 
 
-def read(folder: Path) -> Contents:
+def read(folder: Path, *, mapped: bool = False) -> Contents:
     """Load tensors and plain data only: a file that names any other class or function fails."""
-    contents: Contents = torch.load(folder / STATE, map_location="cpu", weights_only=True)
+    contents: Contents = torch.load(
+        folder / STATE, map_location="cpu", weights_only=True, mmap=mapped
+    )
     return contents

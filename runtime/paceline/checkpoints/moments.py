@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline import _compat
+from paceline import _compat, sharded
 
 _SMALL_BYTES = 1 << 20
 
@@ -142,6 +142,8 @@ def load_state(item: Any, state: Any) -> None:
 
 
 def state_of(item: Any) -> Any:
+    if owners := sharded.owners_of(item):
+        return owners.own_state_dict()
     return item if isinstance(item, dict) else item.state_dict()
 
 

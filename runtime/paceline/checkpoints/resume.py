@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from paceline._arguments import check_whole
 from paceline.checkpoints import format, shards
-from paceline.checkpoints.checkpointer import Checkpointer, read_state
+from paceline.checkpoints.checkpointer import Checkpointer
 from paceline.checkpoints.format import CheckpointError
-from paceline.checkpoints.moments import load_state
+from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Store
 from paceline.checkpoints.writer import Writer
 from paceline.reporting.log import logger
@@ -29,6 +29,7 @@ def checkpoint(
     every_seconds: float = 300.0,
     every_steps: int | None = None,
     keep: int = 3,
+    save_frozen: bool = True,
 ) -> None:
     """Resume from the newest checkpoint, then save periodically, on SIGTERM and at the end.
 
@@ -43,9 +44,11 @@ def checkpoint(
         every_seconds: The time between saves.
         every_steps: Also save whenever the step passes a multiple of this.
         keep: How many checkpoints stay on disk.
+        save_frozen: False leaves out the model's frozen parameters, such as an adapter's base. A
+            resume then checks that the script has loaded the same ones.
     """
     loop = loop_of(loader)
-    everything = _with_model(loop, state)
+    items = _with_model(loop, state)
     for name, value in (("every_seconds", every_seconds), ("every_steps", every_steps)):
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}")
@@ -55,11 +58,11 @@ def checkpoint(
     folder = directory or os.environ.get(env.CHECKPOINT_DIR)
     if not folder:
         return
-    tables = shards.tables_in(everything)
-    for table in tables.values():
+    everything = State(items, loop.peers, save_frozen=save_frozen)
+    for table in everything.tables.values():
         table.kept = True
     store, newest = _together(loop, lambda: _open(loop, Path(folder).absolute(), everything))
-    if tables:
+    if everything.tables or everything.is_divided:
         shards.check_shared(store, loop.peers)
     if (newest := loop.peers.from_first(newest)) is not None:
         _resume(loop, newest, everything)
@@ -91,10 +94,10 @@ def _with_model(loop: Loop, state: Mapping[str, Any]) -> dict[str, Any]:
     return {"model": loop.model, **state}
 
 
-def _open(loop: Loop, root: Path, state: Mapping[str, Any]) -> tuple[Store | None, Path | None]:
+def _open(loop: Loop, root: Path, state: State) -> tuple[Store | None, Path | None]:
     if loop.peers.rank:
         return None, None
-    read_state(state)  # What cannot be saved should fail now, not at the first save.
+    state.check()
     attempt = os.environ.get(env.ATTEMPT, "").strip() or "0"
     if not attempt.isdecimal():
         raise ValueError(f"{env.ATTEMPT} must be a whole number, not {attempt!r}")
@@ -105,7 +108,7 @@ def _open(loop: Loop, root: Path, state: Mapping[str, Any]) -> tuple[Store | Non
         raise CheckpointError(f"cannot keep checkpoints in {root}: {error}") from error
 
 
-def _resume(loop: Loop, folder: Path, state: Mapping[str, Any]) -> None:
+def _resume(loop: Loop, folder: Path, state: State) -> None:
     ranks_before = _together(loop, lambda: _load(loop, folder, state))
     progress = loop.session.progress
     progress.step = progress.saved_step = progress.resumed_step = loop.step
@@ -122,30 +125,21 @@ def _resume(loop: Loop, folder: Path, state: Mapping[str, Any]) -> None:
             )
 
 
-def _load(loop: Loop, folder: Path, state: Mapping[str, Any]) -> int:
+def _load(loop: Loop, folder: Path, state: State) -> int:
     if not folder.exists():
         raise CheckpointError(
             f"rank {loop.peers.rank} cannot see {folder}. All ranks must share the folder."
         )
     try:
-        contents = format.read(folder)
-        if contents["state"].keys() != state.keys():
-            raise ValueError(f"it holds {list(contents['state'])}, not {list(state)}")
-        shards.read(shards.tables_in(state), contents, folder)
-        for name, item in state.items():
-            load_state(item, contents["state"][name])
-        loop.restore(contents["loop"])
+        loop.restore(place := state.load(folder))
     except pickle.UnpicklingError:
-        raise CheckpointError(
-            f"{folder} holds more than tensors and plain data, so Paceline did not write it. "
-            "It was not loaded, because that could run code."
-        ) from None
+        raise format.could_run_code(folder) from None
     except (KeyError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"{folder} does not fit this script: {error}. To train from the start, use another "
             "folder."
         ) from error
-    return len(contents["loop"]["random"])
+    return len(place["random"])
 
 
 def _together(loop: Loop, action: Callable[[], T]) -> T:

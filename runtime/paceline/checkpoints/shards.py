@@ -3,7 +3,7 @@
 A shard may be larger than memory, so it is not copied first. Training waits while it is written.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def check_shared(store: Store | None, peers: Peers) -> None:
     if not all(seen := peers.gather(own.exists())):
         raise CheckpointError(
             f"rank {seen.index(False)} cannot see what rank 0 writes in {own.parent}. All ranks "
-            "must share the folder, since each writes its part of the embedding tables."
+            "must share the folder, since each writes its own part of the state."
         )
 
 
@@ -42,9 +42,21 @@ def write(tables: Tables, peers: Peers, writer: Writer | None, step: int) -> Dra
     """Collective. None if some rank failed, which rank 0's `writer` has then reported."""
     for table in tables.values():
         table.settle()
+    return write_together(
+        lambda folder: _write_own(tables, folder, peers.rank), peers, writer, step
+    )
+
+
+def write_together(
+    write_own: Callable[[Path], dict[str, str] | OSError],
+    peers: Peers,
+    writer: Writer | None,
+    step: int,
+) -> Draft | None:
+    """The same, for any files. `write_own` gives the checksum of each."""
     while True:
         draft = peers.from_first(writer.draft() if writer else Draft(Path()))
-        outcomes = peers.gather(_write_own(tables, draft.folder, peers.rank))
+        outcomes = peers.gather(write_own(draft.folder))
         errors = [outcome for outcome in outcomes if isinstance(outcome, OSError)]
         if not errors:
             for outcome in outcomes:

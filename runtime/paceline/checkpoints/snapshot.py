@@ -8,7 +8,7 @@ training's own stream: in another, any later kernel that changes one could tear 
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,13 @@ from paceline import devices
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
+Replacer = Callable[[torch.Tensor, str], Any]
+"""Given a tensor and where it is, what is to stand for it, or None to have it copied."""
+
+
 class _Copies(dict[Any, tuple[torch.Tensor, torch.Tensor]]):
-    def __init__(self, pinned: bool) -> None:
-        self.pinned = pinned
+    def __init__(self, pinned: bool, replace: Replacer | None) -> None:
+        self.pinned, self.replace = pinned, replace
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,11 @@ class Snapshot:
         return self._value
 
 
-def snapshot(value: Any, name: str, *, pinned: bool = True) -> Snapshot:
+def snapshot(
+    value: Any, name: str, *, pinned: bool = True, replace: Replacer | None = None
+) -> Snapshot:
     """Pinning memory can wait for a device that is stuck. Without it, the copies are waited for."""
-    copies = _Copies(pinned)
+    copies = _Copies(pinned, replace)
     copy = _copy(value, name, copies)
     places = {original.device for original, _ in copies.values() if pinned}
     return Snapshot(copy, [devices.of(place).mark() for place in places])
@@ -50,6 +56,9 @@ def snapshot(value: Any, name: str, *, pinned: bool = True) -> Snapshot:
 def _copy(value: Any, where: str, tensors: _Copies) -> Any:
     if type(value) in _PLAIN:
         return value
+    replace = tensors.replace if isinstance(value, torch.Tensor) else None
+    if replace and (stand_in := replace(value, where)) is not None:
+        return stand_in
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         return _copy_tensor(value, tensors)
     if isinstance(value, np.number | np.bool_ | np.str_):

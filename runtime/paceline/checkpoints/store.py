@@ -52,6 +52,12 @@ class _Writer:
         return (self.generation, self.folder) > (other.generation, other.folder)
 
 
+def steps_in(root: Path) -> list[tuple[int, Path]]:
+    """The checkpoints, newest first."""
+    matches = ((_STEP.fullmatch(path.name), path) for path in root.iterdir())
+    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
 class Store:
     def __init__(self, root: Path, *, job: str = "", attempt: int = 0) -> None:
         """Become the folder's one writer."""
@@ -80,9 +86,7 @@ class Store:
                 self._discard(other.folder)
 
     def steps(self) -> list[tuple[int, Path]]:
-        """The checkpoints, newest first."""
-        matches = ((_STEP.fullmatch(path.name), path) for path in self.root.iterdir())
-        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+        return steps_in(self.root)
 
     def newest_sound(self) -> Path | None:
         """The newest checkpoint that is whole. Damaged ones above it are set aside, not deleted."""

@@ -54,7 +54,7 @@ class Writer:
             self._last.cancel()
         # A cancelled call stays in the executor's queue, so it must not hold its snapshot.
         box = [contents]
-        self._last = self._thread.submit(lambda: self._write(box[0], step, draft))
+        self._last = self._thread.submit(lambda: self.write_now(box[0], step, draft))
         self._last.add_done_callback(lambda _: box.clear())
 
     def wait(self) -> None:
@@ -66,7 +66,7 @@ class Writer:
         reason, self._untold = self._untold, None
         return reason
 
-    def _write(self, contents: Arriving, step: int, draft: Draft | None) -> None:
+    def write_now(self, contents: Arriving, step: int, draft: Draft | None) -> None:
         ranks = self._progress.world_size
         try:
             self._store.add(contents(), step=step, world_size=ranks, keep=self._keep, draft=draft)

@@ -54,13 +54,15 @@ class _Tables:
     def __init__(self, session: Session) -> None:
         self._living: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        session.part(attendants).append(self._attend)
+        session.part(attendants).append(weakref.WeakMethod(self._attending))
 
     def add(self, table: "Table") -> int:
         self._living[number := next(self._numbers)] = table
         return number
 
-    def _attend(self) -> None:
+    @contextlib.contextmanager
+    def _attending(self) -> Iterator[None]:
+        yield
         channel = Channel(shared(False))
         while True:
             call, number, counts = channel.announce(Call.IDLE, 0)

@@ -15,6 +15,12 @@ _JOINED_BYTES = 32 * MIB
 
 def start_alike(model: nn.Module, peers: Peers) -> None:
     """Collective. Give every rank rank 0's parameters and buffers."""
+    check_alike(model, peers)
+    copy_from(0, [*model.parameters(), *model.buffers()])
+
+
+def check_alike(model: nn.Module, peers: Peers) -> None:
+    """Collective."""
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     mine = [(name, tuple(t.shape), t.dtype, t.requires_grad) for name, t in tensors.items()]
     first = peers.from_first(mine)
@@ -26,7 +32,6 @@ def start_alike(model: nn.Module, peers: Peers) -> None:
                 f"the models of ranks 0 and {rank} differ in {name!r}. Every rank must build the "
                 "same model, with the same shapes, types and frozen parameters."
             )
-    copy_from(0, tensors.values())
 
 
 @torch.no_grad()

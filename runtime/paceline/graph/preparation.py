@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.utils.data import DataLoader
 
+from paceline import _fsdp, sharded
 from paceline import session as sessions
-from paceline import sharded
 from paceline._arguments import check_whole
 from paceline.clock import Clock
 from paceline.gradients import ddp
@@ -100,6 +100,8 @@ def prepare(
 
 def _check_model(model: nn.Module) -> None:
     checks.check_models([model])
+    if _fsdp.shards(model):
+        raise ValueError("each rank trains other groups, so a graph model cannot use FSDP")
     if ddp.within(model):
         raise ValueError("the model is wrapped in DDP. Remove the wrapper: prepare does its work.")
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):

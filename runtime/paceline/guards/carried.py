@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from paceline._nested import tensors_in
 from paceline.gradients.checksums import checksum
+from paceline.gradients.fsdp import FullySharded
 from paceline.gradients.replica import Replica
 from paceline.guards.holds import Holds
 from paceline.peers import Peers
@@ -28,23 +29,28 @@ class CarriedState(StepParticipant):
     """Finds a result of one batch's forward pass among what the next batch's reads."""
 
     def __init__(
-        self, model: nn.Module, replica: Replica, batch: BatchInHand, peers: Peers, holds: Holds
+        self,
+        model: nn.Module,
+        strategy: Replica | FullySharded,
+        batch: BatchInHand,
+        peers: Peers,
+        holds: Holds,
     ) -> None:
-        self._model, self._replica, self._batch, self._rank = model, replica, batch, peers.rank
+        self._model, self._strategy, self._batch, self._rank = model, strategy, batch, peers.rank
         self._holds = holds
         self._earlier: set[_Fingerprint] = set()
         self._latest: set[_Fingerprint] = set()
         self._steps = 0
         self._first: dict[int, Tensor] = {}
         self._first = {id(tensor): tensor for _, tensor in self._attributes()}
-        replica.watcher = self
+        strategy.watcher = self
 
     def after_step(self, step: int) -> None:
         if self._latest:
             self._earlier, self._latest = self._latest, set()
         self._steps += 1
         if self._holds.asked or self._steps == _STEPS:
-            self._replica.watcher, self._first = None, {}
+            self._strategy.watcher, self._first = None, {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:

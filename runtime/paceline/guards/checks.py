@@ -1,21 +1,18 @@
 """Refusing what would train wrongly in silence. Every message gives the fix."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from paceline import sharded
+from paceline import _fsdp, sharded
 from paceline.gradients import ddp
 from paceline.gradients.attached import is_prepared
 
-_KEEP_SHARDING = (
-    "prepare keeps a whole replica on every rank. Pass the plain model, or if it does not fit one "
-    "device, keep the sharding and call paceline.report instead of prepare."
-)
+_ALONE = "To keep it, with even shares, call paceline.report instead of prepare."
 
 
 def check_models(models: Sequence[nn.Module], *, again: bool = False) -> None:
@@ -45,16 +42,39 @@ def _check_model(model: nn.Module, *, again: bool) -> None:
             raise ValueError(
                 "the model is already prepared. For an evaluation loader, use paceline.split."
             )
-        if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel", "FSDPModule"):
-            raise ValueError(f"the model is sharded with FSDP, and {_KEEP_SHARDING}")
+        if _fsdp.is_fsdp1(module):
+            raise ValueError(f"the model is sharded with FSDP1. Use fully_shard. {_ALONE}")
+    _check_sharding(model)
     for name, parameter in model.named_parameters():
-        if _is_a(parameter, "torch.distributed.tensor", "DTensor"):
-            raise ValueError(f"parameter {name!r} is sharded, and {_KEEP_SHARDING}")
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(
                 f"parameter {name!r} has no values yet. Load the weights, or run one batch "
                 "through lazy layers, before prepare."
             )
+
+
+def _check_sharding(model: nn.Module) -> None:
+    groups = _fsdp.groups_of(model)
+    for group in groups:
+        group.reshard()  # A forward pass with no backward one leaves the root gathered.
+    managed: set[Any] = {p for group in groups for p in _fsdp.sharded_parameters(group)}
+    foreign = (p for p in model.parameters() if _fsdp.is_distributed(p) and p not in managed)
+    if any(map(_fsdp.is_tensor_parallel, groups)) or next(foreign, None) is not None:
+        raise ValueError(
+            f"the model uses tensor parallelism, whose ranks must hold the same samples. {_ALONE}"
+        )
+    if any(parameter.device_mesh.size() != dist.get_world_size() for parameter in managed):
+        raise ValueError(
+            f"the model is sharded over only some ranks, as under pipeline parallelism. {_ALONE}"
+        )
+    for name, parameter in model.named_parameters() if groups else ():
+        if parameter.requires_grad and parameter not in managed:
+            raise ValueError(
+                f"parameter {name!r} is not sharded like the rest, so its gradient would be this "
+                "rank's alone. Apply fully_shard to the whole model last."
+            )
+    if groups and sharded.within(model):
+        raise ValueError("a model with embedding tables cannot also be sharded with FSDP")
 
 
 def _check_devices(model: nn.Module) -> None:
@@ -83,8 +103,3 @@ def check_loader(loader: DataLoader[Any]) -> None:
             "with batch_size=None the loader hands out ready-made batches, which cannot be "
             "divided. Let the data set give single samples, and set batch_size or batch_sampler."
         )
-
-
-def _is_a(value: object, module: str, *names: str) -> bool:
-    """`isinstance`, without importing a large module that the script has not."""
-    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))

@@ -105,6 +105,8 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
         (worker.LAST_STEP_TIME, "When the last step ended.", progress.last_step_time),
         (worker.GLOBAL_BATCH, "Samples a step over all ranks.", progress.global_batch),
         (worker.GRADIENT_BYTES, "Size of the gradients of a step.", progress.gradient_bytes),
+        (worker.GATHERED_BYTES, "Parameters gathered in a step.", progress.gathered_bytes),
+        (worker.SHARDED_BYTES, "State divided between the ranks.", progress.sharded_bytes),
         (worker.BALANCED, "1 if shares follow speed.", progress.balanced),
         (worker.SAVED_STEP, "Step of the newest checkpoint.", progress.saved_step),
         (worker.RESUMED_STEP, "Step from which this attempt started.", progress.resumed_step),

@@ -66,6 +66,8 @@ class Progress:
     step_seconds: float | None = None
     global_batch: int | None = None
     gradient_bytes: int | None = None
+    gathered_bytes: int | None = None
+    sharded_bytes: int | None = None
     balanced: bool = False
     interrupted: bool = False
     hang: Hang | None = None

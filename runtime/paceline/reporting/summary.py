@@ -100,6 +100,8 @@ def summarise(progress: Progress, outcome: Outcome, error: BaseException | None 
         step_seconds=progress.step_seconds,
         global_batch=progress.global_batch,
         gradient_bytes=progress.gradient_bytes,
+        gathered_bytes=progress.gathered_bytes,
+        sharded_bytes=progress.sharded_bytes,
         balanced=progress.balanced,
         ranks=tuple(
             RankSummary(rank, entry.share, entry.samples_per_second)

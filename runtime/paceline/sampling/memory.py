@@ -2,20 +2,13 @@
 
 import resource
 from pathlib import Path
-from typing import NamedTuple
 
-from paceline._cgroup import CGROUP, cgroup_limit
+from paceline._cgroup import CGROUP, Resident, cgroup_limit, resident
 from paceline.balance.shares import UNLIMITED
 from paceline.devices import Device
 
 USABLE = 0.9
 """The rest is left for fragmentation, and for batches that need more than those seen so far."""
-
-
-class _Resident(NamedTuple):
-    private: int
-    files: int
-    shared: int
 
 
 def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:
@@ -37,7 +30,7 @@ class Memory:
         self._largest = 0
         self._peak = 0
         self._resting = 0
-        self._before = _Resident(0, 0, 0)
+        self._before = Resident(0, 0, 0)
         self._room = UNLIMITED
         self._sizes: set[int] = set()
         """The shares that have had their first step."""
@@ -55,7 +48,7 @@ class Memory:
         if self._device.lags:
             self._resting = self._device.allocated()
         elif self._host_capacity:
-            self._before = _resident()
+            self._before = resident()
             self._resting = sum(self._before)
 
     def before_pass(self) -> None:
@@ -91,13 +84,7 @@ class Memory:
         if not self._device.lags:
             # Neither grows with the share: an embedding table's rows, which are in shared memory,
             # and mapped files, whose pages the kernel takes back when it needs them.
-            now = _resident()
+            now = resident()
             resting += max(now.shared - self._before.shared, 0)
             peak -= max(now.files - self._before.files, 0)
         return room(samples=samples, resting=resting, peak=peak, capacity=capacity)
-
-
-def _resident() -> _Resident:
-    rows = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    sizes = {row[0]: int(row[1]) * 1024 for row in rows if row[0].startswith("Rss")}
-    return _Resident(*(sizes.get(name, 0) for name in ("RssAnon:", "RssFile:", "RssShmem:")))

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
+from paceline import _fsdp
 from paceline import session as sessions
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
@@ -181,7 +182,7 @@ class Run:
 
     def obstacle(self, models: Sequence[nn.Module], loader: DataLoader[Any]) -> str | None:
         """Why these cannot be taken over, on any rank."""
-        found = None
+        found = "the model is sharded" if any(map(_fsdp.shards, models)) else None
         try:
             checks.check_models(models, again=True)
             checks.check_loader(loader)

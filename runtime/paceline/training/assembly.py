@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import devices, sharded
+from paceline import _fsdp, devices, sharded
 from paceline._compat import BatchNorm
 from paceline.clock import Clock
 from paceline.gradients import ddp
@@ -99,10 +99,18 @@ class Assembly:
         if peers.size == 1:
             return Alone(model)
         # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
+        from paceline.gradients.fsdp import FullySharded
         from paceline.gradients.replica import Replica
         from paceline.guards.carried import CarriedState
+        from paceline.guards.unsharded import UnshardedGuard
         from paceline.guards.updates import UpdateGuard
 
+        if _fsdp.shards(model):
+            session.part(OwnCollectives)
+            fsdp = FullySharded(model, session, batch=turn, clock=turn.pace.clock)
+            carried = CarriedState(model, fsdp, turn, peers, self.holds)
+            self._participants += UnshardedGuard(session, turn), carried
+            return fsdp
         if wrapper := ddp.within(model):
             model, exchange = wrapper, ddp.take_over(wrapper, exchange)
         else:
@@ -136,7 +144,11 @@ class _Each:
 
 
 def device_of(model: nn.Module, session: Session) -> devices.Device:
-    device = devices.of(next(p.device for p in model.parameters() if p.requires_grad))
+    # FSDP may keep its shards on the host.
+    places = [group.device for group in _fsdp.groups_of(model)]
+    device = devices.of(
+        next(iter(places or (p.device for p in model.parameters() if p.requires_grad)))
+    )
     if session.device.lags and not device.lags:
         logger.warning(
             "rank %d has %s, but its model is on the CPU and trains there. Move the model to "
@@ -156,6 +168,10 @@ def start_reporting(
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
     progress.global_batch = None
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
+    if divided := [p for p in model.parameters() if _fsdp.is_distributed(p)]:
+        # With a gradient and, as under Adam, two moments for each that trains.
+        copies = (p.numel() * p.itemsize * (4 if p.requires_grad else 1) for p in divided)
+        progress.sharded_bytes = sum(copies)
     progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
 
 

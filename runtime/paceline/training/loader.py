@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader
 from paceline import sharded
 from paceline._arguments import check_whole
 from paceline.balance.shares import UNLIMITED, Shares, proportional
+from paceline.sampling.collation import may_drop
 from paceline.sampling.deal import Deal, Pieces
 from paceline.sampling.reading import Reading, open_source
+from paceline.seams import Part
 from paceline.session import Session
 from paceline.training.loop import Loop
 
@@ -39,6 +41,7 @@ class SplitLoader(_Wrapper):
         super().__init__(loader)
         self._session, self._training, self._peers = session, training, session.peers
         self._source = open_source(loader, self._peers, self._deal, reading)
+        self._may_drop = may_drop(loader.collate_fn) and bool(session.part(sharded.attendants))
 
     def __iter__(self) -> Iterator[Any]:
         if self._training:
@@ -46,11 +49,17 @@ class SplitLoader(_Wrapper):
         self._source.begin()
         while self._source.has_next():
             part = self._source.take()
-            if part.shares[self._peers.rank] > part.dropped:
-                yield part.batch
-            if not all(part.shares):
-                sharded.attend(self._session)
+            short = not all(part.shares) or (self._may_drop and self._any_is_empty(part))
+            with sharded.attended(self._session) if short else contextlib.nullcontext():
+                if part.shares[self._peers.rank] > part.dropped:
+                    yield part.batch
         self._source.end()
+
+    def _any_is_empty(self, part: Part) -> bool:
+        """Collective. Whether `collate_fn` has dropped all the samples of some rank."""
+        return bool(
+            self._peers.start_gather([part.shares[self._peers.rank] <= part.dropped])().any()
+        )
 
     def _deal(self, size: int, stock: Shares | None = None) -> Deal:
         shares, ranks = self._training.shares if self._training else (), self._peers.size

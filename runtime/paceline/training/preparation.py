@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from paceline import _fsdp, sharded
 from paceline import session as sessions
-from paceline import sharded
 from paceline._arguments import check_whole
 from paceline.balance.shares import UNLIMITED
 from paceline.collectives.pipeline import check_wire_dtype
@@ -46,7 +46,7 @@ def prepare(
 
     Args:
         model: Or a list of models. Each is changed in place, must already be on its device, and may
-            be wrapped in DistributedDataParallel.
+            be wrapped in DistributedDataParallel or sharded with `fully_shard`.
         weight: For a loss that is a mean over something other than samples, such as tokens. It
             gets this rank's part of a batch, and returns what the loss divides by.
         balance: False keeps the shares even.
@@ -65,8 +65,14 @@ def prepare(
         check_whole("max_samples", max_samples, 1)
     if pieces and any(map(sharded.within, models)):
         raise ValueError("embedding tables fetch the rows of a whole share, so leave pieces out")
+    fully_sharded = any(map(_fsdp.shards, models))
+    if fully_sharded and (pieces or wire_dtype):
+        raise ValueError(
+            "under FSDP all ranks meet at every layer, so leave out pieces, and accumulate over "
+            "batches. In place of wire_dtype, give MixedPrecisionPolicy a reduce_dtype."
+        )
     session = sessions.current()
-    reading = _reading(loader, session, wrapped=any(map(ddp.within, models)))
+    reading = _reading(loader, session, wrapped=fully_sharded or any(map(ddp.within, models)))
     limit = max_samples or UNLIMITED
     rules = Sharing(
         weight,
@@ -129,7 +135,7 @@ def _reading(loader: DataLoader[Any], session: Session, *, wrapped: bool) -> Rea
     check_same_data(loader, session)
     if wrapped and session.peers.rank == 0 and session.peers.size > 1:
         logger.warning(
-            "the model is wrapped in DDP, but the loader has no DistributedSampler, so its "
+            "the model uses DDP or FSDP, but the loader has no DistributedSampler, so its "
             "batch_size is taken as that of all ranks together"
         )
     return Reading()

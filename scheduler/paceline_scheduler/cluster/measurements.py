@@ -31,6 +31,8 @@ _JOB_FIELDS = {
     worker.STEP_SECONDS: "step_seconds",
     worker.GLOBAL_BATCH: "global_batch",
     worker.GRADIENT_BYTES: "gradient_bytes",
+    worker.GATHERED_BYTES: "gathered_bytes",
+    worker.SHARDED_BYTES: "sharded_bytes",
     worker.BALANCED: "balanced",
 }
 _AGENTS = '{job="paceline-agent"}'

@@ -141,6 +141,8 @@ def _from_summary(summary: Summary, workers: int) -> RunReport:
         step_seconds=summary.step_seconds,
         global_batch=summary.global_batch,
         gradient_bytes=summary.gradient_bytes,
+        gathered_bytes=summary.gathered_bytes,
+        sharded_bytes=summary.sharded_bytes,
         balanced=summary.balanced if summary.step else None,
         speeds={index: sum(each) for index, each in speeds.items() if len(each) == processes},
     )

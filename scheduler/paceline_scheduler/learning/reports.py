@@ -29,6 +29,8 @@ class RunReport:
     step_seconds: float | None = None
     global_batch: float | None = None
     gradient_bytes: float | None = None
+    gathered_bytes: float | None = None
+    sharded_bytes: float | None = None
     balanced: bool | None = None
     speeds: dict[int, float] = field(default_factory=dict)
     """Samples for each second of compute, by worker."""
@@ -48,6 +50,9 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
         total_steps=int(report.total_steps) if report.total_steps else known.total_steps,
         resumes=known.resumes or bool(report.resumed_step),
     )
+    if report.gradient_bytes is not None:  # A script that no longer shards reports neither.
+        gathered, sharded = report.gathered_bytes or 0, report.sharded_bytes or 0
+        known = replace(known, gathered_bytes=gathered, sharded_bytes=sharded)
     if gang.demand.gpus and (host := ledger.hosts.get(report.out_of_memory_on or "")):
         known = replace(known, too_small=known.too_small | {host.model_for(gang)})
     if not report.step_seconds or not nodes or any(node not in ledger.hosts for node in nodes):
@@ -82,10 +87,7 @@ def _with_exchange(
         # Quicker than the links allow, so it sends less: it accumulates, or narrows the gradients.
         # In halves, so that noise does not keep changing what is stored.
         part = 2.0 ** math.floor(math.log2(max(sent, _LEAST_SENT)))
-        known, exchange = (
-            replace(known, gradient_bytes=known.exchanged_bytes * part),
-            exchange * part,
-        )
+        known, exchange = known.sending(part), exchange * part
     return replace(known, exchange_factor=_clamp(shown / exchange, _FACTOR))
 
 

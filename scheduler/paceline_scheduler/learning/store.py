@@ -34,6 +34,8 @@ class _Entry(BaseModel):
     used: int
     seconds: dict[str, _Positive] = {}
     gradient_bytes: Annotated[float, Field(ge=0, lt=1e30)] | None = None
+    gathered_bytes: Annotated[float, Field(ge=0, lt=1e30)] = 0
+    sharded_bytes: Annotated[float, Field(ge=0, lt=1e30)] = 0
     exchange_factor: _Positive = 1.0
     balanced: bool = False
     total_steps: int | None = None
@@ -62,6 +64,8 @@ class WorkloadStore:
             gradient_bytes=hints.gradient_bytes
             if entry.gradient_bytes is None
             else entry.gradient_bytes,
+            gathered_bytes=entry.gathered_bytes,
+            sharded_bytes=entry.sharded_bytes,
             exchange_factor=entry.exchange_factor,
             balanced=entry.balanced,
             total_steps=entry.total_steps,
@@ -83,6 +87,8 @@ class WorkloadStore:
             used=int(now),
             seconds={model: float(f"{value:.4g}") for model, value in workload.seconds.items()},
             gradient_bytes=workload.gradient_bytes,
+            gathered_bytes=workload.gathered_bytes,
+            sharded_bytes=workload.sharded_bytes,
             exchange_factor=round(workload.exchange_factor, 3),
             balanced=workload.balanced,
             total_steps=workload.total_steps,

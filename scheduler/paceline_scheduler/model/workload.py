@@ -1,8 +1,9 @@
 """What is known of a kind of work: first its hints, then what its runs showed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
+from typing import Self
 
 from paceline_scheduler.model.accelerators import ratings
 
@@ -23,6 +24,10 @@ class Workload:
     seconds: Mapping[str, float] = field(default_factory=dict)
     """Compute for one global batch on one healthy device, by model. For `cpu`, on one core."""
     gradient_bytes: float | None = None
+    gathered_bytes: float = 0
+    """The parameters that a sharded job gathers in a step."""
+    sharded_bytes: float = 0
+    """The state that its workers divide between them."""
     exchange_factor: float = 1.0
     """How much of the predicted exchange really shows: overlap hides some, overheads add."""
     balanced: bool = False
@@ -34,7 +39,20 @@ class Workload:
 
     @property
     def exchanged_bytes(self) -> float:
+        """What an allreduce with a step's traffic would sum.
+
+        A gather is half an allreduce, and so is the scattering of a sharded job's gradients.
+        """
+        if self.gathered_bytes:
+            return ((self.gradient_bytes or 0) + self.gathered_bytes) / 2
         return _GRADIENT_BYTES if self.gradient_bytes is None else self.gradient_bytes
+
+    def sending(self, part: float) -> Self:
+        """The workload, if it has only this part of that traffic."""
+        gradients = (self.gradient_bytes or 0) if self.gathered_bytes else self.exchanged_bytes
+        return replace(
+            self, gradient_bytes=gradients * part, gathered_bytes=self.gathered_bytes * part
+        )
 
     @property
     def compute_is_known(self) -> bool:

@@ -14,6 +14,7 @@ from paceline_scheduler.placement.gangs import is_simple, place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room, has_room
 from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.placement.sharding import with_room_for_state
 from paceline_scheduler.queue import moves, reclaim
 from paceline_scheduler.queue.ordering import FairShares, Policy, in_order, remaining, standing
 from paceline_scheduler.queue.reclaim import Tenant, bookings_of
@@ -90,8 +91,10 @@ class Cycle:
 
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
         self.ledger = Ledger(snapshot.nodes, snapshot.survey, snapshot.bookings)
-        self._policy, self._now, self._waiting = policy, snapshot.now, snapshot.waiting
-        self._running = [gang for gang in snapshot.running if not gang.leaving]
+        self._policy, self._now = policy, snapshot.now
+        self._waiting = [with_room_for_state(self.ledger, gang) for gang in snapshot.waiting]
+        staying = (gang for gang in snapshot.running if not gang.leaving)
+        self._running = [with_room_for_state(self.ledger, gang) for gang in staying]
         self._leaving = [
             *snapshot.terminating,
             *(booking for gang in snapshot.running if gang.leaving for booking in gang.bookings),

@@ -1,0 +1,74 @@
+"""The largest model that really trains on ranks whose memory limits differ."""
+
+import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench.ranks import Cluster, Node, cluster
+from lab import cgroups
+from lab.cgroups import Cgroup
+from lab.shell import LabError
+
+LIMITS = [n * (192 << 20) for n in (4, 2, 1)]
+"""Above what a rank takes to train a model of no size."""
+
+PROMPT_FREEING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+"""Left alone, glibc keeps hundreds of MB of freed tensors."""
+
+_LAYERS = range(5, 36)
+# As in a container, the rank is in its group from the start, and sees that as the root.
+_CONFINE = """
+import os, sys
+group = f"{sys.argv[1]}/{os.environ['RANK']}"
+with open(f"{group}/cgroup.procs", "w") as members:
+    members.write(str(os.getpid()))
+then = 'mount --bind "$0" /sys/fs/cgroup/memory && exec "$@"'
+os.execvp("unshare", ["unshare", "--mount", "sh", "-c", then, group, sys.executable, *sys.argv[2:]])
+"""
+
+
+def largest_models() -> dict[str, int]:
+    """In layers, by the way of training."""
+    if not cgroups.available():
+        raise LabError("this case limits memory, which needs root and cgroup v1")
+    with cluster([Node()] * len(LIMITS)) as nodes:
+        return {way: _largest(nodes, way) for way in ("ddp", "paceline", "fsdp", "zero")}
+
+
+def _largest(nodes: Cluster, way: str) -> int:
+    with _groups(nodes) as folders:
+        _train(nodes, folders, way, 0)
+        idle = [int((folder / "memory.max_usage_in_bytes").read_text()) for folder in folders]
+
+    def runs_out(layers: int) -> bool:
+        with _groups(nodes) as folders:
+            for folder, rest, limit in zip(folders, idle, LIMITS, strict=True):
+                (folder / "memory.limit_in_bytes").write_text(str(rest + limit))
+                (folder / "memory.swappiness").write_text("0")
+            try:
+                _train(nodes, folders, way, layers)
+            except LabError:
+                if all("oom_kill 0" in (f / "memory.oom_control").read_text() for f in folders):
+                    raise
+                return True
+        return False
+
+    fitting = bisect.bisect_left(_LAYERS, True, key=runs_out)
+    if not 0 < fitting < len(_LAYERS):
+        raise LabError(f"the largest model under {way} is not within {_LAYERS} layers")
+    return _LAYERS[fitting - 1]
+
+
+def _train(nodes: Cluster, folders: list[Path], way: str, layers: int) -> None:
+    rank = ["-c", _CONFINE, str(folders[0].parent), "-m", "bench.sharded.stack", way, str(layers)]
+    nodes.run(rank, env=PROMPT_FREEING, timeout=180)
+
+
+@contextmanager
+def _groups(nodes: Cluster) -> Iterator[list[Path]]:
+    group = Cgroup.below_current(nodes.name, only=["memory"])
+    try:
+        yield [group.create().child(str(rank)).create().folders[0] for rank in range(len(LIMITS))]
+    finally:
+        group.destroy()

@@ -1,0 +1,124 @@
+"""What the runtime needs of FSDP2 and DTensor, of which much is not public.
+
+Neither is imported unless the script has done so, since that takes seconds.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+WAITING_METHODS = "unshard", "wait_for_unshard", "post_backward", "finalize_backward"
+"""Those of a parameter group in which training's stream may wait for other ranks."""
+
+
+class Chunk(NamedTuple):
+    """What one rank holds of a tensor."""
+
+    values: Tensor
+    offsets: torch.Size
+    shape: torch.Size
+    """Of the whole."""
+
+
+def is_unit(module: object) -> bool:
+    """Whether `fully_shard` has been applied to it."""
+    return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_fsdp1(module: object) -> bool:
+    return _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def is_distributed(tensor: object) -> bool:
+    return _is_a(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def shards(model: nn.Module) -> bool:
+    return any(map(is_unit, model.modules()))
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's values, in the same memory."""
+    own: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
+    return own.detach()
+
+
+def chunk_of(tensor: Any) -> Chunk:
+    if not is_distributed(tensor):
+        return Chunk(tensor.detach(), torch.Size([0] * tensor.ndim), tensor.shape)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise TypeError("a DTensor that is a partial sum cannot be saved. Redistribute it.")
+    (place,) = tensor.__create_chunk_list__()
+    return Chunk(local(tensor), place.offsets, tensor.shape)
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for the entries of a state dict that are one tensor, also where its shard is empty."""
+    own = local(tensor)
+    return own.untyped_storage()._cdata, own.storage_offset(), own.stride(), tensor.shape
+
+
+def replica_dimensions(tensor: Any) -> list[int]:
+    """Those of its mesh along which other ranks hold the same values."""
+    return [number for number, place in enumerate(tensor.placements) if place.is_replicate()]
+
+
+def is_first_replica(tensor: Any) -> bool:
+    return not any(map(tensor.device_mesh.get_local_rank, replica_dimensions(tensor)))
+
+
+def groups_of(model: nn.Module) -> list[Any]:
+    """Each holds parameters that are gathered together."""
+    units: Iterator[Any] = filter(is_unit, model.modules())
+    states = dict.fromkeys(unit._get_fsdp_state() for unit in units)
+    # torch 2.12 let a unit have several.
+    groups = (vars(s).get("_fsdp_param_groups", [s._fsdp_param_group]) for s in states)
+    return [group for own in groups for group in own if group]
+
+
+def sharded_parameters(group: Any) -> list[Tensor]:
+    return [each.sharded_param for each in group.fsdp_params]
+
+
+def gathered_parameters(group: Any) -> list[Tensor]:
+    """They are made by its first gather, and stay the same objects."""
+    return [each._unsharded_param for each in group.fsdp_params if "_unsharded_param" in vars(each)]
+
+
+def is_tensor_parallel(group: Any) -> bool:
+    return any(each.is_dtensor for each in group.fsdp_params)
+
+
+def gathered_bytes(group: Any) -> int:
+    """For one forward and backward pass."""
+    narrower = group.mp_policy.param_dtype
+    once = sum(p.numel() * (narrower or p.dtype).itemsize for p in sharded_parameters(group))
+    return int(once * (2 if group._reshard_after_forward else 1))
+
+
+def has_stock_collectives(group: Any) -> bool:
+    kinds = type(group._all_gather_comm).__name__, type(group._reduce_scatter_comm).__name__
+    return kinds == ("DefaultAllGather", "DefaultReduceScatter")
+
+
+def collectives_of(group: Any) -> tuple[Any, Any]:
+    return group._all_gather_comm, group._reduce_scatter_comm
+
+
+def set_collectives(group: Any, all_gather: Any, reduce_scatter: Any) -> None:
+    """The public setters take a whole unit, and so could not tell its groups apart."""
+    group._all_gather_comm, group._reduce_scatter_comm = all_gather, reduce_scatter
+
+
+def gather_and_drop(group: Any) -> None:
+    group.lazy_init()
+    group.unshard()
+    group.wait_for_unshard()
+    group.reshard()
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,160 @@
+"""State that FSDP or `shard_optimizer` has divided between the ranks.
+
+In `state.pt`, a stub stands where each such tensor would be, and names it in the ranks' files. Any
+checkpoint loads into any script: a stub into a whole tensor, or a whole tensor into a shard.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline import _fsdp, devices, sharded
+from paceline._fsdp import Chunk
+from paceline._nested import tensors_in
+from paceline.checkpoints.moments import state_of
+from paceline.checkpoints.snapshot import Replacer, snapshot
+from paceline.peers import Peers
+
+_STUB = "paceline.divided"
+
+
+def is_divided(state: Mapping[str, Any]) -> bool:
+    items = state.values()
+    return any(map(sharded.owners_of, items)) or any(
+        map(_fsdp.is_distributed, tensors_in([_tensors_of(item) for item in items]))
+    )
+
+
+class Division:
+    """A snapshot in which each rank copies only its own chunks. Constructing it is collective."""
+
+    def __init__(self, states: Mapping[str, Any], owned: set[str], peers: Peers) -> None:
+        """`states` are state dicts. Of those named in `owned`, each rank has other entries."""
+        self._chunks: dict[str, Chunk] = {}
+        self._stubs: dict[object, dict[str, Any]] = {}
+        self._copies = {}
+        for name, state in states.items():
+            replace = self._replacer(owned=name in owned, keeps_rest=peers.rank == 0)
+            self._copies[name] = snapshot(state, name, replace=replace)
+        self._arrivals = [devices.of(place).mark() for place in _places(states)]
+        for name in sorted(owned):
+            entries = self._copies[name].result()["state"]
+            for theirs in peers.gather(dict(entries)):
+                entries.update(theirs)
+
+    def chunks(self) -> dict[str, Chunk]:
+        """From any thread. It waits until they have reached the host."""
+        for arrival in self._arrivals:
+            arrival.wait()
+        return self._chunks
+
+    def rest(self) -> dict[str, Any]:
+        """Rank 0's is whole."""
+        return {name: copy.result() for name, copy in self._copies.items()}
+
+    def _replacer(self, *, owned: bool, keeps_rest: bool) -> Replacer:
+        def replace(tensor: Tensor, where: str) -> dict[str, Any] | None:
+            distributed, dense = _fsdp.is_distributed(tensor), tensor.layout is torch.strided
+            if not (distributed or (owned and dense and tensor.ndim and "['state']" in where)):
+                return None if keeps_rest or owned else {}
+            # Tied weights are stored once.
+            identity = _fsdp.identity(tensor)
+            if identity not in self._stubs:
+                self._stubs[identity] = {_STUB: where, "shape": tensor.shape, "dtype": tensor.dtype}
+                chunk = _fsdp.chunk_of(tensor)
+                if chunk.values.numel() and (not distributed or _fsdp.is_first_replica(tensor)):
+                    copy = devices.of(chunk.values.device).to_host(chunk.values)
+                    self._chunks[where] = chunk._replace(values=copy)
+            return self._stubs[identity]
+
+        return replace
+
+
+def fitted(item: Any, saved: Any, folder: Path, *, mapped: bool) -> Any:
+    """What `item` can load, given what was saved for it. `mapped` tensors lie in a file."""
+    filling = _Filling(folder, in_place=isinstance(item, nn.Module), mapped=mapped)
+    if isinstance(item, Optimizer):
+        return filling.done(_for_optimiser(item, saved, filling.fit))
+    return filling.done(filling.fit(saved, state_of(item)))
+
+
+def whole(saved: Any, folder: Path) -> Any:
+    filling = _Filling(folder, in_place=False, mapped=True)
+    return filling.done(filling.fit(saved, None))
+
+
+class _Filling:
+    def __init__(self, folder: Path, *, in_place: bool, mapped: bool) -> None:
+        self._folder, self._in_place, self._mapped = folder, in_place, mapped
+        self._rounds: list[dict[str, Chunk]] = []
+        """A tensor that was tied may now be read into several."""
+
+    def fit(self, saved: Any, like: Any) -> Any:
+        """`like` is the live value in the same place, if there is one."""
+        if isinstance(saved, dict) and _STUB in saved:
+            target = self._target(saved["shape"], saved["dtype"], like)
+            if not (free := [chunks for chunks in self._rounds if saved[_STUB] not in chunks]):
+                self._rounds += (free := [{}])
+            free[0][saved[_STUB]] = _fsdp.chunk_of(target)
+            return target
+        if isinstance(saved, Tensor):
+            return self._fit_tensor(saved, like)
+        if isinstance(saved, dict):
+            for key, value in saved.items():
+                saved[key] = self.fit(value, like.get(key) if isinstance(like, Mapping) else like)
+        elif type(saved) in (list, tuple) and any(isinstance(v, Tensor | dict) for v in saved):
+            alike = isinstance(like, list | tuple) and len(like) == len(saved)
+            return type(saved)(map(self.fit, saved, like if alike else [like] * len(saved)))
+        return saved
+
+    def done(self, fitted: Any) -> Any:
+        if self._rounds:
+            from paceline.checkpoints import chunks  # It takes seconds to import.
+
+            for wanted in self._rounds:
+                chunks.read(self._folder, wanted)
+        return fitted
+
+    def _fit_tensor(self, saved: Tensor, like: Any) -> Tensor:
+        if not (_fsdp.is_distributed(like) and like.shape == saved.shape and saved.ndim):
+            return saved.clone() if self._mapped and not self._in_place else saved
+        target = self._target(saved.shape, saved.dtype, like)
+        values, offsets, _ = _fsdp.chunk_of(target)
+        spans = zip(offsets, values.shape, strict=True)
+        values.copy_(saved[tuple(slice(start, start + length) for start, length in spans)])
+        return target
+
+    def _target(self, shape: torch.Size, dtype: torch.dtype, like: Any) -> Tensor:
+        fits = isinstance(like, Tensor) and like.shape == shape
+        if fits and self._in_place:
+            return like  # type: ignore[no-any-return]
+        if fits and _fsdp.is_distributed(like):
+            return torch.empty_like(like.detach(), dtype=dtype)
+        return torch.empty(shape, dtype=dtype)
+
+
+def _for_optimiser(optimiser: Optimizer, saved: Any, fit: Callable[[Any, Any], Any]) -> Any:
+    """An entry that has its parameter's shape is sharded like it."""
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    live = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    if len(numbers) != len(live):
+        raise ValueError(f"its optimiser has {len(numbers)} parameters, and not {len(live)}")
+    held = {n: parameter for n, parameter in zip(numbers, live, strict=True) if n in saved["state"]}
+    owners = sharded.owners_of(optimiser)
+    own = owners.own_among([*held.values()]) if owners else [True] * len(held)
+    state = {
+        n: fit(saved["state"][n], held[n]) for n, is_own in zip(held, own, strict=True) if is_own
+    }
+    return fit(saved | {"state": {}}, None) | {"state": state}
+
+
+def _tensors_of(item: Any) -> Any:
+    return item.param_groups if isinstance(item, Optimizer) else state_of(item)
+
+
+def _places(states: Mapping[str, Any]) -> set[torch.device]:
+    return {_fsdp.local(tensor).device for tensor in tensors_in(states)}

@@ -1,0 +1,82 @@
+"""What a script has given to `checkpoint`: reading it out, and loading it back."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline import sharded
+from paceline.checkpoints import divided, format, shards
+from paceline.checkpoints.frozen import FrozenBase
+from paceline.checkpoints.moments import load_state, state_of
+from paceline.checkpoints.snapshot import snapshot
+from paceline.peers import Peers
+from paceline.seams import DataPlace
+
+
+class State:
+    """Constructing it is collective. The item "model" is the prepared one."""
+
+    def __init__(self, items: Mapping[str, Any], peers: Peers, *, save_frozen: bool) -> None:
+        self.items, self._peers = items, peers
+        self.tables = shards.tables_in(items)
+        self.is_divided = divided.is_divided(items)
+        if self.tables and self.is_divided:
+            raise ValueError("embedding tables cannot be saved beside a sharded optimiser or model")
+        self._base = None if save_frozen else FrozenBase(items["model"], peers)
+
+    def frozen_base(self) -> dict[str, int]:
+        """Collective. The digest of each of the model's entries that need not be saved."""
+        return self._base.unchanged() if self._base else {}
+
+    def check(self) -> None:
+        """What cannot be saved should fail now, and not at the first save."""
+        for name, state in self._state_dicts({}).items():
+            snapshot(state, name, replace=(lambda *_: {}) if self.is_divided else None)
+
+    def copy(
+        self, place: DataPlace, frozen: dict[str, int], *, pinned: bool = True
+    ) -> Callable[[], format.Contents]:
+        """Start copying a replica's state as it is now. The function returned waits for that."""
+        states = self._state_dicts(frozen).items()
+        copies = {name: snapshot(state, name, pinned=pinned) for name, state in states}
+        rest = snapshot(place, "the loader").result()
+        tables = {name: table.describe() for name, table in self.tables.items()}
+        return lambda: format.contents(
+            {name: copy.result() for name, copy in copies.items()}, rest, tables, frozen
+        )
+
+    def divide(
+        self, place: DataPlace, frozen: dict[str, int]
+    ) -> tuple[divided.Division, Callable[[], format.Contents]]:
+        """Collective. The same for a divided state, with the chunks that go beside it."""
+        owned = {name for name, item in self.items.items() if sharded.owners_of(item)}
+        division = divided.Division(self._state_dicts(frozen), owned, self._peers)
+        rest = snapshot(place, "the loader").result()
+        return division, lambda: format.contents(division.rest(), rest, {}, frozen)
+
+    def load(self, folder: Path) -> DataPlace:
+        contents = format.read(folder, mapped=self.is_divided)
+        saved = contents["state"]
+        if saved.keys() != self.items.keys():
+            raise ValueError(f"it holds {list(saved)}, not {list(self.items)}")
+        shards.read(self.tables, contents, folder)
+        if (frozen := contents.get("frozen", {})) and not self._base:
+            raise ValueError("it was saved without its frozen base, so pass save_frozen=False")
+        if self._base:
+            self._base.check(frozen)
+        has_chunks = (folder / format.CHUNKS_METADATA).exists()
+        for name, item in self.items.items():
+            state = saved[name]
+            if self.is_divided or has_chunks:
+                state = divided.fitted(item, state, folder, mapped=self.is_divided)
+            if name == "model" and frozen:
+                state.update((k, v) for k, v in item.state_dict().items() if k in frozen)
+            load_state(item, state)
+        place: DataPlace = snapshot(contents["loop"], "the loader").result()
+        return place
+
+    def _state_dicts(self, frozen: Mapping[str, int]) -> dict[str, Any]:
+        states = {name: state_of(item) for name, item in self.items.items()}
+        for name in frozen:
+            del states["model"][name]
+        return states

@@ -1,0 +1,181 @@
+"""Uneven shares over a model that FSDP2 has sharded.
+
+FSDP averages the ranks' gradients. So a gathered parameter's gradient is multiplied by the rank's
+weight and by the number of ranks as it comes, and FSDP is left to accumulate and reduce as before.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from paceline import _compat, _fsdp, devices, sharded
+from paceline.clock import Clock
+from paceline.collectives import communicator
+from paceline.gradients.attached import attach
+from paceline.gradients.buffers import Buffers
+from paceline.gradients.replica import Watcher
+from paceline.gradients.replication import check_alike, copy_from
+from paceline.seams import BatchInHand
+from paceline.session import Session
+
+_DONE = -1
+
+
+class FullySharded:
+    """Constructing it is collective."""
+
+    def __init__(
+        self, model: nn.Module, session: Session, *, batch: BatchInHand, clock: Clock
+    ) -> None:
+        self._session, self._batch, self._clock = session, batch, clock
+        self._groups = _fsdp.groups_of(model)
+        self._factor: float | None = None
+        """Of the running backward pass."""
+        self._weighed: set[Tensor] = set()
+        self._announcing = False
+        self.watcher: Watcher | None = None
+        _start_alike(model, session)
+        self._buffers = Buffers(model, session.peers)
+        for number, group in enumerate(self._groups):
+            self._take_over(number, group)
+        attach(model, "forward", functools.partial(self._forward, model.forward))
+        # Holding gradients back would take the memory that sharding saves.
+        attach(model, "no_sync", contextlib.nullcontext)
+        session.part(sharded.attendants).append(weakref.WeakMethod(self._attending))
+
+    def before_step(self) -> None:
+        self._factor = None
+        self._session.progress.gathered_bytes = sum(map(_fsdp.gathered_bytes, self._groups))
+
+    def share_buffers(self, src: int) -> None:
+        self._buffers.share_all(src)
+
+    def _forward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not (self.watcher and torch.is_grad_enabled()):
+            return run(*args, **kwargs)
+        with self.watcher.before_forward((args, kwargs)):
+            output = run(*args, **kwargs)
+        self.watcher.after_forward((args, kwargs), output)
+        return output
+
+    def _take_over(self, number: int, group: Any) -> None:
+        (first, *_), peers = _fsdp.sharded_parameters(group), self._session.peers
+        all_gather, reduce_scatter = _fsdp.collectives_of(group)
+        device = devices.of(group.device)
+        # The tuner's groups hold all ranks, in their order.
+        whole = first.device_mesh.mesh.tolist() == [*range(peers.size)]  # type: ignore[attr-defined]
+        tuned = whole and _fsdp.has_stock_collectives(group)
+        if tuned:
+            comm = communicator.shared(device.lags)
+            all_gather = _Collective(all_gather, functools.partial(self._all_gather, comm))
+            summing = functools.partial(self._reduce_scatter, comm)
+            reduce_scatter = _Collective(reduce_scatter, summing)
+        announcing = _Collective(all_gather, functools.partial(self._announce, number))
+        _fsdp.set_collectives(group, announcing, reduce_scatter)
+        if device.lags or not tuned:
+            for name in _fsdp.WAITING_METHODS:
+                setattr(group, name, self._paused(getattr(group, name)))
+        group.wait_for_unshard = functools.partial(self._weigh, group, group.wait_for_unshard)
+
+    def _paused(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._clock.pause(exchange=True):
+                return method(*args, **kwargs)
+
+        return call
+
+    def _weigh(self, group: Any, wait: Callable[[], None]) -> None:
+        """Called once a group is gathered. The script may have thawed a parameter."""
+        wait()
+        if _compat.in_backward():
+            return
+        pairs = zip(_fsdp.sharded_parameters(group), _fsdp.gathered_parameters(group), strict=False)
+        for own, parameter in pairs:
+            if own.requires_grad and parameter not in self._weighed:
+                self._weighed.add(parameter)
+                with _compat.thawed([parameter]):
+                    parameter.register_hook(self._on_gradient)
+
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    def _on_gradient(self, gradient: Tensor) -> Tensor | None:
+        if self._factor is None:
+            self._factor = self._batch.gradient_weight() * self._session.peers.size
+            _compat.after_backward(functools.partial(setattr, self, "_factor", None))
+        if not self._factor:
+            return torch.zeros_like(gradient)  # It may be NaN, which no factor clears.
+        return None if abs(self._factor - 1) < 1e-15 else gradient * self._factor
+
+    def _all_gather(self, comm: communicator.Communicator, stock: Any, **call: Any) -> Any:
+        """FSDP has put this rank's shard in its place in the output."""
+        if call["group"].size() != comm.transport.size:  # After `reshard_after_forward=n`.
+            return self._paused(stock)(**call)
+        with self._clock.pause(exchange=True):
+            return comm.all_gather(call["output_tensor"].detach())
+
+    def _reduce_scatter(self, comm: communicator.Communicator, stock: Any, **call: Any) -> Any:
+        output, op = call["output_tensor"], call["op"]
+        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            return self._paused(stock)(**call)
+        with self._clock.pause(exchange=True):
+            summed = comm.reduce_scatter(call["input_tensor"], into=output)
+        if op == dist.ReduceOp.AVG:
+            torch.div(summed, comm.transport.size, out=output)
+        elif summed.data_ptr() != output.data_ptr():
+            output.copy_(summed)
+        return None
+
+    @contextlib.contextmanager
+    def _attending(self) -> Iterator[None]:
+        """A rank with no samples is told which group the others gather, and gives its shard."""
+        self._reshard()
+        self._announcing = True
+        try:
+            yield
+        finally:
+            self._announcing = False
+        while (number := self._tell(_DONE)) != _DONE:
+            _fsdp.gather_and_drop(self._groups[number])
+        self._reshard()
+
+    def _announce(self, number: int, stock: Any, **call: Any) -> Any:
+        if self._announcing:
+            self._tell(number)
+        return stock(**call)
+
+    def _tell(self, number: int) -> int:
+        return int(self._session.peers.start_gather([number])().max())
+
+    def _reshard(self) -> None:
+        for group in self._groups:
+            group.reshard()
+
+
+class _Collective:
+    """FSDP's own, with another call in its place, which is given it."""
+
+    def __init__(self, stock: Any, call: Callable[..., Any]) -> None:
+        self.allocate = stock.allocate
+        self._call = functools.partial(call, stock)
+
+    def __call__(self, **call: Any) -> Any:
+        return self._call(**call)
+
+
+@torch.no_grad()
+def _start_alike(model: nn.Module, session: Session) -> None:
+    """Each shard has one value by construction, unless the mesh also replicates it."""
+    check_alike(model, session.peers)
+    parameters: list[Any] = list(model.parameters())
+    copy_from(0, [t for t in (*parameters, *model.buffers()) if not _fsdp.is_distributed(t)])
+    for parameter in filter(_fsdp.is_distributed, parameters):
+        for dimension in _fsdp.replica_dimensions(parameter):
+            own, group = _fsdp.local(parameter), parameter.device_mesh.get_group(dimension)
+            sent = own.to(parameter.device_mesh.device_type).contiguous()
+            dist.broadcast(sent, group=group, group_src=0)
+            own.copy_(sent)

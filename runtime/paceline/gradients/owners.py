@@ -1,0 +1,161 @@
+"""`shard_optimizer`: each parameter is updated by one rank, which alone keeps its state.
+
+The optimiser is left as it is. It skips a parameter that has no gradient, so a rank hides those of
+the others for the length of the step.
+"""
+
+import time
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from paceline import _fsdp, devices, sharded
+from paceline import session as sessions
+from paceline._cgroup import free_memory
+from paceline._updates import before_update
+from paceline.balance.ownership import Ownership, targets
+from paceline.collectives.plan import MIB, format_bytes
+from paceline.gradients import rehearsal
+from paceline.gradients.arrivals import Arrivals
+from paceline.reporting.log import logger
+from paceline.session import Session
+
+Optimiser = TypeVar("Optimiser", bound=Optimizer)
+
+_WORTH_TIMING = 16 * MIB
+# A container's quota shows only over several of its periods.
+_SECONDS_TO_TIME = 0.4
+
+
+def shard_optimizer(optimizer: Optimiser) -> Optimiser:
+    """Keep each parameter's state on one rank, chosen by free memory and speed.
+
+    Call it on every rank. The optimiser is changed in place, and gives the same result. Its state
+    is saved by `paceline.checkpoint`, and no longer by its own `state_dict`.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"pass a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    if sharded.owners_of(optimizer):
+        raise ValueError("the optimiser is already sharded")
+    if any(map(_fsdp.is_distributed, _parameters(optimizer))):
+        raise ValueError("FSDP has sharded this optimiser's state with its parameters already")
+    state_per_byte = rehearsal.rehearse(optimizer)
+    if (session := sessions.current()).peers.size > 1:
+        Owners(optimizer, session, state_per_byte)
+    return optimizer
+
+
+class Owners(sharded.OwnedState):
+    """Constructing it is collective."""
+
+    def __init__(self, optimiser: Optimizer, session: Session, state_per_byte: float) -> None:
+        super().__init__(optimiser)
+        self._optimiser, self._session, self._rank = optimiser, session, session.peers.rank
+        trained = [parameter for parameter in _parameters(optimiser) if parameter.requires_grad]
+        self._ownership = Ownership(self._agree(trained, state_per_byte))
+        self._owners: dict[Tensor, int] = {}
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._stepped: list[Tensor] = []
+        self._arrivals, self._reading = Arrivals(session), False
+        self._assign([*trained, *optimiser.state])
+        self._drop_others()
+        optimiser.register_step_pre_hook(before_update(self._before_update))
+        optimiser.register_step_post_hook(self._after_update)
+        optimiser.register_state_dict_pre_hook(self._refuse_a_part)
+        optimiser.register_load_state_dict_post_hook(self._drop_others)
+        # The gradients' allreduce gathers that much already.
+        session.progress.gathered_bytes = 2 * sum(parameter.nbytes for parameter in trained)
+
+    def own_state_dict(self) -> dict[str, Any]:
+        self._reading = True
+        try:
+            return self._optimiser.state_dict()
+        finally:
+            self._reading = False
+
+    def own_among(self, parameters: Sequence[Tensor]) -> list[bool]:
+        self._assign(parameters)
+        return [self._owners[parameter] == self._rank for parameter in parameters]
+
+    def _agree(self, trained: list[Tensor], state_per_byte: float) -> list[float]:
+        peers, nbytes = self._session.peers, sum(parameter.nbytes for parameter in trained)
+        device = devices.of(trained[0].device) if trained else devices.HOST
+        to_come = sum(parameter.nbytes for parameter in trained if parameter.grad is None)
+        if device.lags:
+            free = float(device.capacity() - device.allocated())
+        else:
+            free = free_memory(self._session.world.local_size)
+        state = int(state_per_byte * nbytes)
+        shapes = zlib.crc32(repr([(p.shape, p.dtype) for p in trained]).encode())
+        peers.gather(None)  # Or a rank that came early would time an idle machine.
+        speed = _speed(device) if state >= _WORTH_TIMING else 1.0
+        rooms, speeds, layouts = zip(*peers.gather((free - to_come, speed, shapes)), strict=True)
+        if len(set(layouts)) > 1:
+            raise ValueError("every rank's optimiser must hold the same parameters, in one order")
+        parts = targets(state, rooms, speeds)
+        self._session.progress.sharded_bytes = state
+        if peers.rank == 0:
+            percent = ", ".join(f"{part:.0%}" for part in parts[:16])
+            logger.info("the optimiser's %s of state is divided: %s", _rounded(state), percent)
+        return parts
+
+    def _assign(self, parameters: Iterable[Tensor]) -> None:
+        """Those that are thawed or added later get an owner when they first need one."""
+        if new := [p for p in dict.fromkeys(parameters) if p not in self._owners]:
+            owners = self._ownership.assign([parameter.nbytes for parameter in new])
+            self._owners.update(zip(new, owners, strict=True))
+
+    def _before_update(self, optimiser: Optimizer) -> None:
+        stepped = [parameter for parameter in _parameters(optimiser) if parameter.grad is not None]
+        self._arrivals.before_update(stepped)
+        self._stepped = list(dict.fromkeys([*self._stepped, *stepped]))
+        for parameter, own in zip(stepped, self.own_among(stepped), strict=True):
+            if not own and parameter.grad is not None:
+                self._hidden.append((parameter, parameter.grad))
+                parameter.grad = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_update(self, *_: Any) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+        stepped, self._stepped = self._stepped, []
+        self._arrivals.send([(parameter, self._owners[parameter]) for parameter in stepped])
+
+    def _drop_others(self, *_: Any) -> None:
+        state = self._optimiser.state
+        held = [parameter for parameter in _parameters(self._optimiser) if parameter in state]
+        for parameter, own in zip(held, self.own_among(held), strict=True):
+            if not own:
+                del state[parameter]
+
+    def _refuse_a_part(self, _: Optimizer) -> None:
+        if not self._reading:
+            raise RuntimeError(
+                "each rank holds only a part of a sharded optimiser's state, so its state_dict "
+                "would lose the rest. Give the optimiser to paceline.checkpoint."
+            )
+
+
+def _parameters(optimiser: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
+
+
+def _speed(device: devices.Device) -> float:
+    """Passes a second over memory, which is what an update is."""
+    values = torch.ones(4 * MIB, device=device.place)
+    passes, start = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - start) < _SECONDS_TO_TIME:
+        for _ in range(8):
+            values.mul_(1.0)
+        device.mark().wait()
+        passes += 1
+    return passes / seconds
+
+
+def _rounded(nbytes: int) -> str:
+    return format_bytes(nbytes // MIB * MIB or nbytes)

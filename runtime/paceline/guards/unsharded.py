@@ -1,0 +1,40 @@
+"""Refusing to train, beside a sharded model, a parameter whose gradient nobody exchanges."""
+
+import weakref
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from paceline import _fsdp
+from paceline._updates import before_update
+from paceline.gradients.replica import exchanged_in
+from paceline.seams import BatchInHand, StepParticipant
+from paceline.session import Session
+
+
+class UnshardedGuard(StepParticipant):
+    def __init__(self, session: Session, batch: BatchInHand) -> None:
+        self._session, self._batch = session, batch
+        own = weakref.ref(self)
+
+        def check(optimiser: Optimizer) -> None:
+            if guard := own():
+                guard._check(optimiser)
+
+        weakref.finalize(self, register_optimizer_step_pre_hook(before_update(check)).remove)
+
+    def _check(self, optimiser: Optimizer) -> None:
+        if not self._batch.in_hand:
+            return
+        stepped = (p for group in optimiser.param_groups for p in group["params"])
+        plain = [p for p in stepped if not _fsdp.is_distributed(p) and p.grad is not None]
+        exchanged = exchanged_in(self._session) if plain else ()
+        for parameter in plain:
+            if isinstance(parameter, nn.Parameter) and parameter not in exchanged:
+                raise RuntimeError(
+                    f"{type(optimiser).__name__} is about to step a parameter of shape "
+                    f"{[*parameter.shape]} that is not sharded, and whose gradient is this rank's "
+                    "alone. Make the optimiser after fully_shard, and pass prepare every model "
+                    "that trains, in a list."
+                )
