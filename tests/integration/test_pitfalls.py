@@ -13,7 +13,9 @@ def cpu(amount):
 
 def test_a_sidecar_that_never_exits_goes_and_the_job_stays_finished(space):
     space.node("a")
-    space.apply(workers=1)
+    job = space.manifest(workers=1)
+    job["spec"]["template"]["spec"]["containers"].append({"name": "sidecar", "image": "image"})
+    space.api.create("trainingjobs", job)
     (pod,) = space.running(1)
     space.exit(pod, 0, phase="Running")
     space.condition("Succeeded")
