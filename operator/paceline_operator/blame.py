@@ -67,7 +67,9 @@ def culprits(failures: Sequence[Failure]) -> list[Failure]:
 def find_cause(culprits: Sequence[Failure], gang: Sequence[Pod], policy: RunPolicy) -> Cause:
     """`gang` has the pods of all workers, failed or not."""
     # A worker that has waited long names a rank in case it is killed, and gives no error yet.
-    if hang := find_hang([p for p in gang if p.exit and p.exit.summary and p.exit.summary.error]):
+    summaries = (pod.exit.summary for pod in gang if pod.exit and pod.exit.summary)
+    timed_out = any(each.error and each.hung_rank is not None for each in summaries)
+    if timed_out and (hang := find_hang(gang)):
         return hang
     for each in culprits:
         if each.end.script_code in (policy.final_exit_codes or ()):

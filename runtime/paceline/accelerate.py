@@ -43,12 +43,14 @@ class Accelerator(_Stock):  # type: ignore[misc]
         if self._obstacle:
             leave_alone(NAME, self._obstacle)
 
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare(*args, **kwargs)
+        for model in self._models if self.is_fsdp2 else ():  # It skips `prepare_model` for those.
+            self._note_model(model)
+        return prepared
+
     def prepare_model(self, *args: Any, **kwargs: Any) -> Any:
-        model, loop = super().prepare_model(*args, **kwargs), self._script_loop
-        if model not in self._wrapped_models:
-            self._wrapped_models.append(model)
-            if loop and loop.run.parts and any(p.requires_grad for p in model.parameters()):
-                loop.leave_alone("a model was prepared after training had begun")
+        self._note_model(model := super().prepare_model(*args, **kwargs))
         return model
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,6 +115,13 @@ class Accelerator(_Stock):  # type: ignore[misc]
         if self._script_loop:
             self._script_loop.end()
         super().end_training()
+
+    def _note_model(self, model: nn.Module) -> None:
+        loop = self._script_loop
+        if model not in self._wrapped_models:
+            self._wrapped_models.append(model)
+            if loop and loop.run.parts and any(p.requires_grad for p in model.parameters()):
+                loop.leave_alone("a model was prepared after training had begun")
 
     def _gather_rows(self, tensor: Tensor) -> Any:
         if not tensor.ndim:

@@ -19,7 +19,7 @@ if TYPE_CHECKING or "pytorch_lightning" not in sys.modules or "lightning" in sys
 else:
     from pytorch_lightning import Callback, strategies
 
-__all__ = ["PacelineCallback", "PacelineStrategy"]
+__all__ = ["PacelineCallback", "PacelineModelParallelStrategy", "PacelineStrategy"]
 
 
 class PacelineCallback(Callback):  # type: ignore[misc]
@@ -62,7 +62,17 @@ class PacelineCallback(Callback):  # type: ignore[misc]
         report(saved_step=self._saving)
 
 
-class PacelineStrategy(Balancing, strategies.DDPStrategy):  # type: ignore[misc]
+class _WithOptions(Balancing):
+    _reporter = PacelineCallback
+
+    def __init__(
+        self, *args: Any, weight: Weight | None = None, balance: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._weight, self._balance = weight, balance
+
+
+class PacelineStrategy(_WithOptions, strategies.DDPStrategy):  # type: ignore[misc]
     """Lightning's `DDPStrategy`, but each rank takes a share of every batch that fits its speed.
 
     A step trains on the samples that it would have without Paceline. SIGTERM saves, and the next
@@ -74,13 +84,9 @@ class PacelineStrategy(Balancing, strategies.DDPStrategy):  # type: ignore[misc]
         balance: False keeps the shares even.
     """
 
-    _reporter = PacelineCallback
 
-    def __init__(
-        self, *args: Any, weight: Weight | None = None, balance: bool = True, **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._weight, self._balance = weight, balance
+class PacelineModelParallelStrategy(_WithOptions, strategies.ModelParallelStrategy):  # type: ignore[misc]
+    """The same for `ModelParallelStrategy`, with a module that applies `fully_shard`."""
 
 
 def _is_taken_over(trainer: Any) -> bool:

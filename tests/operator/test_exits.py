@@ -106,12 +106,21 @@ def hung(**fields):
 
 def test_a_hang_names_the_rank_its_worker_and_its_stack():
     world = running(workers=3, runPolicy={"backoffLimit": 0})
-    world.exit(0, 1, summary=hung())
-    world.exit(2, 1, summary=hung(hung_stack=STACK))
+    world.exit(0, 1, summary=hung(error="Timed out"))
+    world.exit(2, 1, summary=hung(error="Timed out", hung_stack=STACK))
     world.wait(judge.SETTLE_SECONDS)
     failed = world.condition("Failed")
     assert failed.reason == "WorkerHung" and world.status.history[0].node == "n1"
     assert failed.message.startswith("rank 3, in worker 1") and failed.message.endswith(STACK)
+
+
+def test_a_crash_is_not_taken_for_a_hang_that_a_waiting_worker_had_suspected():
+    world = running(workers=3, runPolicy={"backoffLimit": 0})
+    world.exit(1, 2)
+    world.exit(0, 1, summary=hung(hung_stack=STACK))
+    world.wait(judge.SETTLE_SECONDS)
+    failed = world.condition("Failed")
+    assert failed.reason == "WorkerFailed" and failed.message.startswith("worker 1")
 
 
 def test_a_stall_gets_its_rank_from_the_workers_as_they_are_stopped():

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -81,8 +82,10 @@ def train(script, use, *args, fault=None, **options):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     model, extra = script(use, *args, **options)
-    parameters = nn.utils.parameters_to_vector(model.parameters()).detach()
+    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+    parameters = nn.utils.parameters_to_vector(whole).detach()
     names = "step", "total_steps", "saved_step", "resumed_step", "global_batch", "balanced", "ranks"
+    names += ("sharded_bytes",)
     return Trained(parameters, seen, extra, {n: getattr(process.current(), n) for n in names})
 
 
@@ -174,7 +177,17 @@ def accelerated(use, folder=None, *, accumulate=2, data=None, loss=mean, **optio
     return model, (gathered, tested[-1])
 
 
+def strategy(use, sharded):
+    if not sharded:
+        return paceline.lightning.PacelineStrategy() if use else "ddp"
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    kind = paceline.lightning.PacelineModelParallelStrategy if use else ModelParallelStrategy
+    return kind(data_parallel_size=dist.get_world_size(), tensor_parallel_size=1)
+
+
 def lightning(use, folder, *, package="lightning", data=None, manual=False, resume=None, **options):
+    sharded = options.pop("sharded", False)
     library = importlib.import_module(package)
     logged = []
 
@@ -182,6 +195,10 @@ def lightning(use, folder, *, package="lightning", data=None, manual=False, resu
         def __init__(self):
             super().__init__()
             self.layers, self.automatic_optimization = mlp(), not manual
+
+        def configure_model(self):
+            for unit in (self.layers[0], self.layers) if sharded else ():
+                fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch, _):
             pairs = batch if len(batch) == 2 else [batch]
@@ -213,8 +230,8 @@ def lightning(use, folder, *, package="lightning", data=None, manual=False, resu
     trainer = library.Trainer(
         accelerator="cpu",
         num_nodes=dist.get_world_size(),
-        strategy=paceline.lightning.PacelineStrategy() if use else "ddp",
-        precision="64-true",
+        strategy=strategy(use, sharded),
+        precision="32-true" if sharded else "64-true",  # It then leaves the types alone.
         default_root_dir=folder,
         logger=False,
         enable_progress_bar=False,

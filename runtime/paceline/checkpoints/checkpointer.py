@@ -20,6 +20,7 @@ from paceline.checkpoints.leaving import Leaving
 from paceline.checkpoints.saver import Saver
 from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Draft, Store
+from paceline.checkpoints.survival import DIVIDED
 from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.reporting import process
 from paceline.reporting.log import logger
@@ -66,8 +67,7 @@ class Checkpointer(Saver):
             lambda optimiser, *_: self._leaving.note("begun", optimiser)
         )
         divided = self._state.tables or self._state.is_divided
-        obstacle = "each rank holds only a part of the state" if divided else ""
-        self.outlive_peers(self._state.items, self._store.own, obstacle)
+        self.outlive_peers(self._state.items, self._store.own, DIVIDED if divided else "")
 
     def before_step(self, request: Request) -> None:
         if self._loop.can_be_resumed and self._writer and self._writer.superseded:

@@ -28,6 +28,8 @@ from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 SECONDS_TO_STOP_TOGETHER = 10.0
 """After SIGTERM, a rank that has waited so long for its peers, and five steps, stops alone."""
 
+DIVIDED = "each rank holds only a part of the state"
+
 _EARLY_STEP = 3
 _HEAD_START_SECONDS, _IDLE_SECONDS = 0.2, 10.0
 _COSTLY_PART, _COSTLY_SECONDS, _COSTLY_STEPS = 0.05, 0.005, 20

@@ -25,10 +25,11 @@ def accelerator_obstacle(accelerator: Any) -> str | None:
     if old := too_old("accelerate"):
         return old
     parallelism = getattr(accelerator, "parallelism_config", None)
-    if accelerator.distributed_type not in _REPLICATED:
-        return f"it runs on {accelerator.distributed_type.value}, and not on plain replicas"
-    if parallelism and parallelism.total_size != parallelism.dp_replicate_size:
-        return "the model is sharded"
+    if accelerator.distributed_type not in _REPLICATED and not accelerator.is_fsdp2:
+        kind = accelerator.distributed_type.value.replace("FSDP", "FSDP1")
+        return f"it runs on {kind}, and not on plain replicas or FSDP2"
+    if parallelism and parallelism.total_size != parallelism.data_parallel_size:
+        return "it uses tensor or context parallelism"
     if accelerator.use_stateful_dataloader:
         return "its loaders keep their own state, with use_stateful_dataloader"
     return lone_process(accelerator.num_processes)

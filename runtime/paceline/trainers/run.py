@@ -22,6 +22,7 @@ from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.saver import Saver
 from paceline.checkpoints.snapshot import snapshot
+from paceline.checkpoints.survival import DIVIDED
 from paceline.gradients.ddp import Exchange
 from paceline.guards import checks
 from paceline.guards.data import check_same_samples
@@ -182,7 +183,7 @@ class Run:
 
     def obstacle(self, models: Sequence[nn.Module], loader: DataLoader[Any]) -> str | None:
         """Why these cannot be taken over, on any rank."""
-        found = "the model is sharded" if any(map(_fsdp.shards, models)) else None
+        found = None
         try:
             checks.check_models(models, again=True)
             checks.check_loader(loader)
@@ -302,7 +303,8 @@ class _TrainerSaver(Saver):
             optimisers = {f"optimiser {n}": each for n, each in enumerate(self._optimisers)}
             state = {"model": self._loop.model, **optimisers, **self._alone.state}
             self._journal.make_folder()
-            self.outlive_peers(state, self._journal.folder)
+            obstacle = DIVIDED if _fsdp.shards(self._loop.model) else ""
+            self.outlive_peers(state, self._journal.folder, obstacle)
 
     def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
         self._divergence.refuse_on_host()

@@ -20,6 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from paceline import _fsdp
 from paceline.checkpoints.format import CheckpointError
 from paceline.gradients import ddp
 from paceline.reporting import process
@@ -102,7 +103,8 @@ class ScriptLoop:
 
     def _trained(self) -> list[nn.Module]:
         models = [m for m in self._models if any(p.requires_grad for p in m.parameters())]
-        return models if self.run.peers.size == 1 else [m for m in models if ddp.within(m)]
+        alone = self.run.peers.size == 1
+        return [model for model in models if alone or ddp.within(model) or _fsdp.shards(model)]
 
     def _take_over(self, loader: Any) -> bool:
         run = self.run

@@ -1,4 +1,4 @@
-"""What `PacelineStrategy` adds to Lightning's `DDPStrategy`, under either of Lightning's names."""
+"""What `PacelineStrategy` adds to Lightning's own strategy, under either of Lightning's names."""
 
 import functools
 import inspect

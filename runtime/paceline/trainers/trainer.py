@@ -13,6 +13,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
+from paceline import _fsdp
 from paceline.balance.shares import UNLIMITED
 from paceline.checkpoints.format import CheckpointError
 from paceline.sampling.divider import Sharing
@@ -54,7 +55,9 @@ def _obstacle(trainer: Any) -> str | None:
         ),
         "one process drives several GPUs. Start one for each, with torchrun.": arguments.n_gpu > 1,
         "auto_find_batch_size is set": arguments.auto_find_batch_size,
-        "the model is sharded": getattr(trainer, "is_distributed_loading_by_transformers", False),
+        "transformers has sharded the model": getattr(
+            trainer, "is_distributed_loading_by_transformers", False
+        ),
     }
     found = prepared_loaders.accelerator_obstacle(trainer.accelerator)
     return found or next((reason for reason, holds in reasons.items() if holds), None)
@@ -152,11 +155,11 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         return self._loader
 
     def _sharing(self) -> Sharing:
-        """Code of a subclass may call the other ranks in each piece, as TRL's does."""
+        """Code of a subclass may call the other ranks in each piece, as TRL's does. FSDP does."""
         trainer, ranks = self._trainer, self._run.peers.size
         piece = trainer.args.per_device_train_batch_size
         own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
-        if not own and trainer.compute_loss_func is None:
+        if not (own or trainer.compute_loss_func or _fsdp.shards(trainer.model_wrapped)):
             return Sharing(converted=True, piece=piece)
         # With this many pieces at most, no rank has an empty one or one that is too large.
         even = -(-self._run.ranks * self._accumulated // ranks)

@@ -75,9 +75,10 @@ class Stepper:
             piece = _Piece(weights[number], pieces.samples[number], tokens, everyones)
             if self._divided_by_tokens is None and isinstance(tokens, Tensor):
                 piece.tokens = tokens.float().detach().requires_grad_()
-            last = number == len(weights) - 1
+            # FSDP would hold whole gradients back, for which there may be no room.
+            exchanges = number == len(weights) - 1 or accelerator.is_fsdp2
             with (
-                contextlib.nullcontext() if last else accelerator.no_sync(model),
+                contextlib.nullcontext() if exchanges else accelerator.no_sync(model),
                 replaced(accelerator, backward=self._scaling(piece)),
             ):
                 loss = self._training_step(model, batch, piece.tokens)

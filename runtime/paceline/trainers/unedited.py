@@ -34,21 +34,22 @@ def _lightning(module: Any) -> None:
     from paceline.lightning import PacelineCallback
     from paceline.trainers.strategy import Balancing
 
-    stock, fit = module.strategies.DDPStrategy, module.Trainer.fit
-    strategy = type("PacelineStrategy", (Balancing, stock), {"_reporter": PacelineCallback})
+    fit, members = module.Trainer.fit, {"_reporter": PacelineCallback}
+    stocks = module.strategies.DDPStrategy, module.strategies.ModelParallelStrategy
+    ours = {stock: type("PacelineStrategy", (Balancing, stock), members) for stock in stocks}
 
     @functools.wraps(fit)
     def with_paceline(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         own = trainer.strategy
         if isinstance(own, Balancing):
             pass
-        elif type(own) is not stock:
+        elif type(own) not in ours:
             reason = f"its strategy is {type(own).__name__}, and not ddp"
             leave_alone("Lightning", lone_process(trainer.world_size) or reason)
         elif own.num_processes > 1 and not own.cluster_environment.creates_processes_externally:
             leave_alone("Lightning", "it starts its own processes. Start them with torchrun.")
         else:
-            trainer._accelerator_connector.strategy = twin(own, strategy)
+            trainer._accelerator_connector.strategy = twin(own, ours[type(own)])
         return fit(trainer, *args, **kwargs)
 
     module.Trainer.fit = with_paceline
