@@ -62,6 +62,8 @@ class Rewinding:
         """While another thread holds it, no optimiser steps."""
         self._points: deque[Point] = deque()
         self.census: Census | None = None
+        self.has_gone_back = False
+        """Then training must not go on in this process."""
 
     def take_census(self) -> None:
         """Collective."""
@@ -107,6 +109,7 @@ class Rewinding:
                 ),
                 heard.place["step"],
             )
+        self.has_gone_back = True
         point.moment.put_back(heard.first_ranks_own)
         return heard.place_at(point.step, point.position, point.random)
 

@@ -64,7 +64,7 @@ class Survival:
         self._rewinding, self._is_whole = Rewinding(loop, state), not obstacle
         self._counted_at: tuple[int, int] | None = None
         self._steps = self._costly_steps = 0
-        self._has_optimiser = False
+        self._has_optimiser, self._stops_alone = False, not obstacle
         self._answered: BaseException | None = None
         self._pid = os.getpid()
         self._hook = register_optimizer_step_pre_hook(before_update(self._before_update))
@@ -127,7 +127,7 @@ class Survival:
         """In the watchdog's thread, while the main one is stuck."""
         patience = max(SECONDS_TO_STOP_TOGETHER, 5 * (self._progress.step_seconds or 0))
         stopping = seconds >= patience and self._saver.told_to_stop() and not self._saver.is_saving
-        if not (times_out or (stopping and not self._obstacle)):
+        if not (times_out or (stopping and self._stops_alone)):
             return
         self._rewinding.lock.acquire()
         hang = self._watchdog.name_hang()
@@ -135,8 +135,8 @@ class Survival:
             f", and {hang.describe()}" if hang else ""
         )
         logger.error("rank %d stops alone. It %s", self._loop.peers.rank, cause)
-        if not (self._save() or times_out):
-            self._obstacle = self._obstacle or "it has tried"
+        if not (self._save() or times_out or self._rewinding.has_gone_back):
+            self._stops_alone = False
             self._rewinding.lock.release()  # The peer may yet come, and all can then save.
             return
         if stopping:
