@@ -27,6 +27,15 @@ def test_a_job_ends_as_if_nothing_had_happened(user, faults):
 
 
 @pytest.mark.long
+def test_a_hang_costs_no_step_and_the_status_has_its_rank_and_stack(user):
+    trial = Trial(user)
+    assert endure(trial, "worker_hung").steps_lost == 0
+    (attempt,) = trial.job()["status"]["history"]
+    assert (attempt["reason"], attempt["worker"]) == ("ProgressDeadlineExceeded", 1)
+    assert "rank 1" in attempt["message"] and "in suffer" in attempt["message"]
+
+
+@pytest.mark.long
 def test_an_unmodified_trainer_resumes_from_its_own_checkpoints_after_preemption(user):
     folder = user.add_claim()
     script = (SCRIPTS / "huggingface.py").read_text()

@@ -56,11 +56,15 @@ class Board:
     """Constructing it is collective."""
 
     def __init__(self, peers: Peers) -> None:
-        self._rank, self._store = peers.rank, peers.own_store()
+        self._rank = peers.rank
         self._keys = [f"sighting/{rank}" for rank in range(peers.size)]
         self._posted: Sighting | None = None
         self._is_gone = False
-        self._store.set(self._keys[self._rank], "null")
+        try:
+            self._store = peers.own_store()
+            self._store.set(self._keys[self._rank], "null")
+        except RuntimeError:  # A store that is written in Python, such as etcd's, has no `clone`.
+            self._is_gone = True
         peers.gather(None)
 
     def post(self, sighting: Sighting | None) -> None:
