@@ -57,7 +57,7 @@ def train(way: str, layers: int, width: int) -> None:
 
 def save(layers: int) -> dict[str, int]:
     model, loader = paceline.prepare(sharded(layers, WIDTH), DataLoader(torch.ones(12, WIDTH), 6))  # type: ignore[arg-type]
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
     with tempfile.TemporaryDirectory() as own:
         folder = [own]
         dist.broadcast_object_list(folder)
