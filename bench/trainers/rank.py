@@ -121,8 +121,8 @@ if __name__ == "__main__":
     llama()
     gc.freeze()  # One collection of all that is imported would take seconds under a quota.
     cases: dict[str, Callable[[], Any]] = {
-        "uneven": lambda: against_stock(UNEVEN_CORES[rank], steps=3, rounds=9),
-        "even": lambda: against_stock(EVEN_CORES, steps=2, rounds=31),
+        "uneven": lambda: against_stock(UNEVEN_CORES[rank], steps=3, rounds=5),
+        "even": lambda: against_stock(EVEN_CORES, steps=2, rounds=21),
         "stream": stream,
     }
     report(cases[sys.argv[1]]())
