@@ -33,7 +33,7 @@ test-long: setup test-oldest
 test-oldest: | $(PY)
 	@$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install --quiet --requirement requirements/oldest.txt ./runtime
-	build/oldest/bin/python -m pytest tests/runtime tests/trainers
+	build/oldest/bin/python -m pytest tests/runtime tests/sharded tests/trainers
 
 test-gpu: gpus
 	$(GPU_PY) -m pytest -m gpu tests/devices

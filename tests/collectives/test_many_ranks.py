@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from paceline.collectives import schedules
 from paceline.collectives.cost import CostModel
 from paceline.collectives.links import Links, pairings
-from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY_ALGORITHMS, MIB, Plan
+from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY_ALGORITHMS, MIB, STRIPED, Plan
 from paceline.collectives.program import compile_program
 from tests.collectives import oracle
 from tests.collectives.strategies import plans
@@ -88,7 +88,7 @@ def test_a_ranks_moves_are_its_part_of_all_moves(algorithm, data, size, length):
         ]
 
 
-@pytest.mark.parametrize("algorithm", [name for name in OURS if name != "direct"])
+@pytest.mark.parametrize("algorithm", [name for name in OURS if name not in STRIPED])
 @examples
 @given(st.data(), st.integers(1, 9), st.integers(1, 60))
 def test_a_program_is_its_events_in_order_of_time(algorithm, data, size, length):

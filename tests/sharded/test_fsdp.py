@@ -13,7 +13,7 @@ import paceline
 from paceline.reporting import process
 from tests.runtime.ranks import run
 from tests.runtime.scripts import mlp
-from tests.sharded.scripts import POINTS, Recipe, assert_same, build, train
+from tests.sharded.scripts import POINTS, Recipe, assert_same, build, train, whole
 
 RECIPES = {
     "tied, clipped, and an empty share": Recipe(),
@@ -42,6 +42,26 @@ def test_these_scripts_give_the_result_of_one_process(alone):
         for name, ours in rank.value.items():
             assert len(ours["shares"]) > 2, name
             assert_same(ours, alone[name], 1e-4 if "precision" in name else 1e-9)
+
+
+def wide(use):
+    """Large enough for the tuner to race its plans in segments, with shards that need padding."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 400), *(nn.Linear(400, 400) for _ in range(4))).double()
+    loader = DataLoader(POINTS, 10)
+    if use:
+        for unit in (*model, model):
+            fully_shard(unit, mesh=dist.init_device_mesh("cpu", (3,)))
+        model, loader = paceline.prepare(model, loader)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, _, _ in loader:
+        model(x).square().mean().backward()
+        optimizer.step()
+    return whole(model.state_dict())
+
+
+def test_the_result_is_exact_while_the_tuner_tries_plans():
+    torch.testing.assert_close(run(3, wide, True)[0].value, run(1, wide, False)[0].value)
 
 
 def unseeded(mesh):

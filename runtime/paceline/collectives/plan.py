@@ -11,6 +11,8 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 LIBRARY_ALGORITHMS = ("library", "nonblocking", "segmented")
+STRIPED = ("direct", "circle", "spread")
+"""The caller fixes their shards, so a segment is a stripe of each and not a span of the buffer."""
 ALGORITHMS: dict[Operation, tuple[str, ...]] = {
     "all_reduce": (
         *LIBRARY_ALGORITHMS,

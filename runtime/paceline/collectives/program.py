@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from paceline.collectives import schedules
 from paceline.collectives.phases import Move, Stage
-from paceline.collectives.plan import Plan
+from paceline.collectives.plan import STRIPED, Plan
 
 
 class Receive(NamedTuple):
@@ -78,7 +78,7 @@ def compile_program(
     for begin, end in pairwise(accumulate(lengths, initial=0)):
         step = segment_length(plan, end - begin, itemsize)
         starts = range(begin, end, step)
-        if plan.algorithm == "direct":
+        if plan.algorithm in STRIPED:
             stripes = (_striped(own_moves(end), k, len(starts)) for k in range(len(starts)))
             segments += [_Segment(_posts(stages, rank), 0) for stages in stripes]
         else:
