@@ -47,7 +47,7 @@ class Peers:
     def start_any(self, flags: Sequence[bool]) -> Callable[[], NDArray[np.bool_]]:
         """Which flags any rank has set. A rank that does not care need not wait for the answer."""
         # Eight flags to a byte, and four bytes to a number, which holds them exactly.
-        bits = np.packbits([*flags, *[False] * (-len(flags) % 32)])
+        bits = np.packbits(np.frombuffer(bytes(flags) + bytes(-len(flags) % 32), np.uint8))
         rows = self.start_gather(bits.view(np.uint32).astype(np.float64))
 
         def arrival() -> NDArray[np.bool_]:

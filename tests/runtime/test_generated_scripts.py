@@ -11,6 +11,8 @@ from tests.runtime.ranks import run
 from tests.runtime.scripts import plain, shuffle_shares
 
 SCRIPTS_A_RUN = 25
+QUICK = 5
+"""Among its scripts is one that resumes with a gradient that was only zeroed."""
 
 
 def alone(seeds):
@@ -43,7 +45,7 @@ def spread(seeds, folder, *, killed):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 16))]
+    "first", [pytest.param(n, marks=[] if n == QUICK else pytest.mark.long) for n in range(16)]
 )
 def test_a_script_gives_the_result_of_one_process(first, tmp_path):
     seeds = range(first * SCRIPTS_A_RUN, (first + 1) * SCRIPTS_A_RUN)

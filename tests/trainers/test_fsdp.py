@@ -47,6 +47,8 @@ WAYS = {"accelerate": accelerated, "lightning": lightning, "trainer": trainer}
     "way", [pytest.param(way, marks=[] if way == "trainer" else pytest.mark.long) for way in WAYS]
 )
 def test_moving_shares_a_stop_and_fewer_ranks_give_the_stock_parameters(way, tmp_path):
+    if way != "lightning":
+        pytest.importorskip("accelerate", "1.16", reason="older ones look for a GPU in more places")
     stock, ours = on_ranks(3, both, WAYS[way], tmp_path / "whole")[0].value
     assert ours.moved and ours.progress["sharded_bytes"]
     assert_same(stock, ours, TOLERANCES[way])

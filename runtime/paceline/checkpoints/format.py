@@ -31,6 +31,8 @@ class Contents(TypedDict):
     loop: DataPlace
     tables: NotRequired[dict[str, dict[str, Any]]]
     """From version 2: each table's description, in the order of their files' numbers."""
+    with_gradients: NotRequired[dict[str, list[int]]]
+    """For each optimiser, the numbers of the parameters that had a gradient."""
     frozen: NotRequired[dict[str, int]]
     """From version 4: the digest of each entry that is left out of the model's state."""
 
@@ -40,10 +42,13 @@ def contents(
     loop: DataPlace,
     tables: dict[str, dict[str, Any]],
     frozen: dict[str, int],
+    with_gradients: dict[str, list[int]],
 ) -> Contents:
     found = Contents(state=state, loop=loop)
     if tables:
         found["tables"] = tables
+    if any(with_gradients.values()):
+        found["with_gradients"] = with_gradients
     if frozen:
         found["frozen"] = frozen
     return found

@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
 from paceline import sharded
 from paceline.checkpoints import divided, format, shards
 from paceline.checkpoints.frozen import FrozenBase
@@ -41,8 +45,9 @@ class State:
         copies = {name: snapshot(state, name, pinned=pinned) for name, state in states}
         rest = snapshot(place, "the loader").result()
         tables = {name: table.describe() for name, table in self.tables.items()}
+        graded = self._with_gradients()
         return lambda: format.contents(
-            {name: copy.result() for name, copy in copies.items()}, rest, tables, frozen
+            {name: copy.result() for name, copy in copies.items()}, rest, tables, frozen, graded
         )
 
     def divide(
@@ -52,7 +57,8 @@ class State:
         owned = {name for name, item in self.items.items() if sharded.owners_of(item)}
         division = divided.Division(self._state_dicts(frozen), owned, self._peers)
         rest = snapshot(place, "the loader").result()
-        return division, lambda: format.contents(division.rest(), rest, {}, frozen)
+        graded = self._with_gradients()
+        return division, lambda: format.contents(division.rest(), rest, {}, frozen, graded)
 
     def load(self, folder: Path) -> DataPlace:
         contents = format.read(folder, mapped=self.is_divided)
@@ -72,11 +78,35 @@ class State:
             if name == "model" and frozen:
                 state.update((k, v) for k, v in item.state_dict().items() if k in frozen)
             load_state(item, state)
+        for name, numbers in contents.get("with_gradients", {}).items():
+            parameters = _parameters(self.items[name])
+            for parameter in map(parameters.__getitem__, numbers):
+                parameter.grad = torch.zeros_like(parameter, dtype=_gradient_type(parameter))
         place: DataPlace = snapshot(contents["loop"], "the loader").result()
         return place
+
+    def _with_gradients(self) -> dict[str, list[int]]:
+        """An optimiser steps a parameter whose gradient was zeroed, and skips one that has none."""
+        return {
+            name: [
+                number
+                for number, parameter in enumerate(_parameters(item))
+                if parameter.grad is not None and not parameter.grad.is_sparse
+            ]
+            for name, item in self.items.items()
+            if isinstance(item, Optimizer)
+        }
 
     def _state_dicts(self, frozen: Mapping[str, int]) -> dict[str, Any]:
         states = {name: state_of(item) for name, item in self.items.items()}
         for name in frozen:
             del states["model"][name]
         return states
+
+
+def _parameters(optimiser: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
+
+
+def _gradient_type(parameter: Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype

@@ -31,6 +31,7 @@ class Slot:
     """Held, it stays on one stream and is not made anew for every pass."""
     bucket: "Bucket" = field(init=False)
     view: Tensor = field(init=False)
+    address: int = field(init=False)
     lent: Tensor = field(init=False)
     """The view that `grad` gets. A script may point it elsewhere, by assigning to `data`."""
     arrived_in: int = 0
@@ -51,7 +52,7 @@ class Slot:
         return self.length * self.dtype.itemsize
 
     def lend(self) -> None:
-        if self.lent.data_ptr() != self.view.data_ptr():
+        if self.lent.data_ptr() != self.address:
             self.lent = self.view.detach()
         self.parameter.grad = self.lent
 
@@ -69,14 +70,19 @@ class Bucket:
             # Optimisers take their fast paths only for a gradient laid out like its parameter.
             strides = torch.empty_like(slot.parameter, device="meta").stride()
             slot.view = buffer.as_strided(slot.parameter.shape, strides, start)
-            slot.bucket, slot.lent = self, slot.view.detach()
+            slot.bucket, slot.lent, slot.address = self, slot.view.detach(), slot.view.data_ptr()
             start += slot.length
         self.stop = start
 
     @torch.no_grad()
     def fill(self, weight: float) -> bool:
         """Take in each `grad` times `weight`, and say whether every parameter had one."""
-        small = [slot for slot in self._small if slot.parameter.grad is not None]
+        small, views, gradients = [], [], []
+        for slot in self._small:
+            if (gradient := slot.parameter.grad) is not None:
+                small.append(slot)
+                views.append(slot.view)
+                gradients.append(gradient)
         large = [slot for slot in self._large if slot.parameter.grad is not None]
         complete = len(small) + len(large) == self.size
         if not weight:  # A sample with no targets can give NaN, and NaN * 0 is NaN.
@@ -85,7 +91,7 @@ class Bucket:
             if not complete:
                 self._zero_absent()
             if small:
-                _compat.copy_all([s.view for s in small], [s.parameter.grad for s in small])
+                _compat.copy_all(views, gradients)
                 self._small_part.mul_(weight)
             for slot in large:
                 assert slot.parameter.grad is not None

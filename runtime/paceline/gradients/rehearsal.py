@@ -45,14 +45,20 @@ def _steps(optimiser: Optimizer, every: int) -> tuple[list[Tensor], float]:
     return moved, state / max(sum(parameter.nbytes for parameter in parameters), 1)
 
 
+def _corner(tensor: Tensor) -> Tensor:
+    whole = tensor.detach().to_dense()
+    return whole[(slice(_SIDE),) * whole.ndim]
+
+
 def _small_copy(optimiser: Optimizer) -> tuple[Optimizer, list[Tensor]]:
-    stand_ins: dict[int, Any] = {id(optimiser.state): type(optimiser.state)(dict)}
+    stand_ins: dict[int, Any] = {}
     parameters: list[Tensor] = []
     for group in optimiser.param_groups:
         for parameter in group["params"]:
-            shape = [min(side, _SIDE) for side in parameter.shape]
-            parameters.append(nn.Parameter(parameter.new_ones(shape)))
+            parameters.append(nn.Parameter(torch.ones_like(_corner(parameter))))
             stand_ins[id(parameter)] = parameters[-1]
+    # Some, such as Adagrad, make their state when they are made.
+    stand_ins |= {id(t): _corner(t).clone() for t in tensors_in([*optimiser.state.values()])}
     small = object.__new__(type(optimiser))
     stand_ins[id(optimiser)] = small
     for name, value in vars(optimiser).items():
