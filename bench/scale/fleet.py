@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from lab.api import Api
 from paceline_core.contract import gang, node
+from paceline_core.measurements import DeviceGroup, NodeMeasurement, Telemetry
 from paceline_core.pods import Json
-from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
-from paceline_scheduler.placement.profiles import NodeMeasurement
 
 T = TypeVar("T")
 GPUS, RACK_SIZE = 8, 20

@@ -13,7 +13,14 @@ from paceline_cli.errors import CliError
 from paceline_core.api import API_VERSION, PLURAL
 from paceline_core.kube import ApiError, Kube, NoClusterError, connect, default_namespace, path
 from paceline_core.pods import Json
-from paceline_core.prometheus import Prometheus, PrometheusError, Source, read_rows
+from paceline_core.prometheus import (
+    Prometheus,
+    PrometheusError,
+    Sample,
+    Source,
+    read_rows,
+    read_samples,
+)
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
@@ -38,6 +45,9 @@ class Cluster:
         if job := await self.kube.find(self.jobs_path(_checked("job", name))):
             return job
         raise CliError(f"there is no job {name} in the namespace {self.namespace}")
+
+    async def query(self, expression: str) -> list[Sample]:
+        return read_samples(await self.ask("query", query=expression))
 
     async def ask(self, endpoint: str, **parameters: str) -> list[Json]:
         """Prometheus's rows. The bundled one is reached through the API server."""

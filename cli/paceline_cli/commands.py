@@ -68,13 +68,13 @@ def submit(
     form: Output = None,
 ) -> None:
     """Run a local script on the cluster, with no YAML and no image build."""
-    from paceline_cli.submit import Wishes, manifest
+    from paceline_cli.submit import SubmitOptions, manifest
 
-    wishes = Wishes(
+    options = SubmitOptions(
         image=image, name=name, workers=workers, gpus=gpus, cpu=cpu, memory=memory,
         checkpoint=checkpoint, env=env or (),
     )  # fmt: skip
-    job = manifest([script, *(beside or ())], arguments or (), wishes)
+    job = manifest([script, *(beside or ())], arguments or (), options)
     if dry_run:
         job["metadata"] |= {"namespace": namespace} if namespace else {}
         _show(form, job, output.as_yaml([job]))

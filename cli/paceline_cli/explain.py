@@ -6,8 +6,9 @@ from statistics import fmean
 
 from paceline_cli import readings
 from paceline_cli.cluster import Cluster
-from paceline_cli.readings import Node, Rank
+from paceline_cli.readings import Node
 from paceline_core import pods
+from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
 
@@ -74,7 +75,9 @@ def _past(entry: Json) -> str:
     return f"{text}; {first_line.removesuffix(':')}"
 
 
-def from_readings(job: Json, ranks: Sequence[Rank], nodes: Sequence[Node]) -> Iterator[Finding]:
+def from_readings(
+    job: Json, ranks: Sequence[RankMeasurement], nodes: Sequence[Node]
+) -> Iterator[Finding]:
     workers = job["status"]["attempt"]["workers"]
     used = [node for node in nodes if any(each.get("node") == node.name for each in workers)]
     yield Finding("Limit", _limit(ranks, used))
@@ -94,7 +97,7 @@ def from_readings(job: Json, ranks: Sequence[Rank], nodes: Sequence[Node]) -> It
             yield Finding("Slowed GPU", f"heat or a fault lowers a GPU's clock on {node.name}")
 
 
-def _limit(ranks: Sequence[Rank], nodes: Sequence[Node]) -> str:
+def _limit(ranks: Sequence[RankMeasurement], nodes: Sequence[Node]) -> str:
     timed = [rank for rank in ranks if rank.compute is not None]
     if not timed:
         return "unknown: no rank reports its times yet. Only `paceline.prepare` measures them"

@@ -1,7 +1,6 @@
 """`paceline nodes`: each node as the scheduler sees it, as far as the user may read."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from paceline_cli import readings
 from paceline_cli.cluster import Cluster
@@ -10,14 +9,11 @@ from paceline_core.api import suspects
 from paceline_core.contract import device_profiles
 from paceline_core.gpu_resources import gpus_in
 from paceline_core.kube import ApiError, path
-from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
 from paceline_core.times import format_time
 from paceline_scheduler.cluster import objects
 from paceline_scheduler.model import records
-from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings
-from paceline_scheduler.model.accelerators.telemetry import Telemetry
 
 _TRIES = 5
 
@@ -50,28 +46,24 @@ async def read(cluster: Cluster) -> Listing:
         suspected = suspects.read(stored).at(cluster.kube.clock.now())
     except ApiError as error:
         listing.warnings.append(f"nodes under suspicion are not marked: {error}")
-    figures: dict[str, Json] = {}
-    gpus: defaultdict[str, Telemetry] = defaultdict(Telemetry)
+    measured = {}
     try:
-        figures, gpus = await readings.agents(cluster)
+        measured = await readings.agents(cluster)
     except PrometheusError as error:
         offered = (count for n in listed.values() for count in gpus_in(n.allocatable).values())
         if not suspected and not any(offered):
             raise
         listing.warnings.append(f"nothing is measured, since Prometheus cannot be read: {error}")
-    for profile in sorted(profiles, key=lambda profile: profile.measured_at):
-        if profile.device_type == "cpu" and profile.node in listed.keys() | figures.keys():
-            figures.setdefault(profile.node, {})["profiled_cpu_flops"] = profile.matmul_flops
-    for name, suspicion in suspected.items():
-        until = {"until": format_time(suspicion.until)}
-        figures.setdefault(name, {})["suspicion"] = suspicion.to_json() | until
-    inventory = Inventory(Ratings(profiles))
-    for name in sorted(listed.keys() | figures.keys()):
-        node = listed.get(name) or records.Node(name, {})
-        accelerators = inventory.of(node.allocatable, node.labels, gpus[name])
-        listing.nodes.append(
-            readings.node_from(name, figures.get(name, {}), accelerators, gpus[name])
-        )
+    in_order = sorted(profiles, key=lambda profile: profile.measured_at)
+    cpu_flops = {each.node: each.matmul_flops for each in in_order if each.device_type == "cpu"}
+    marks = {
+        n: each.to_json() | {"until": format_time(each.until)} for n, each in suspected.items()
+    }
+    listed = {name: records.Node(name, {}) for name in suspected} | listed
+    listing.nodes = [
+        replace(node, profiled_cpu_flops=cpu_flops.get(node.name), suspicion=marks.get(node.name))
+        for node in readings.describe(listed, measured, Ratings(profiles))
+    ]
     return listing
 
 

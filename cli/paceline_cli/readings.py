@@ -1,31 +1,17 @@
 """What Prometheus knows of a job's ranks and of the nodes."""
 
-import asyncio
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from paceline_cli.cluster import Cluster
-from paceline_core.contract import node, worker
+from paceline_core.measurements import NodeMeasurement, RankMeasurement, best_links
 from paceline_core.pods import Json
-from paceline_core.prometheus import Sample, read_samples
-from paceline_scheduler.cluster import gpu_queries
+from paceline_core.readings import workers
+from paceline_core.readings.nodes import NodeReader
+from paceline_scheduler.model import records
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings
 from paceline_scheduler.model.accelerators.record import Accelerator
-from paceline_scheduler.model.accelerators.telemetry import Telemetry
-
-
-@dataclass(frozen=True)
-class Rank:
-    rank: int
-    node: str
-    share: float | None = None
-    speed: float | None = None
-    compute: float | None = None
-    """Like the next two, a part of the time."""
-    communication: float | None = None
-    waiting: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,75 +40,42 @@ def selector(job: Json) -> str:
     return 'namespace="{namespace}",training_job="{name}"'.format_map(job["metadata"])
 
 
-async def ranks(cluster: Cluster, job: Json) -> list[Rank]:
+async def ranks(cluster: Cluster, job: Json) -> list[RankMeasurement]:
     """Of the present attempt only."""
     pods = {each["pod"] for each in job.get("status", {}).get("attempt", {}).get("workers", ())}
-    mine = selector(job)
-    queries = {"share": f"{worker.SHARE}{{{mine}}}", "speed": f"{worker.SPEED}{{{mine}}}"}
-    spent = f"sum without (phase) (rate({worker.TIME}{{{mine}}}[2m]))"
-    for phase in worker.Phase:
-        part = f'rate({worker.TIME}{{{mine},phase="{phase}"}}[2m])'
-        queries[phase.value] = f"{part} / ignoring (phase) {spent}"
-    found: dict[tuple[int, str], dict[str, float]] = {}
-    for field, labels, value in await _gather(cluster, queries):
-        if labels.get("pod") in pods and labels.get("rank", "").isdecimal():
-            found.setdefault((int(labels["rank"]), labels.get("node", "")), {})[field] = value
-    return [Rank(rank, where, **fields) for (rank, where), fields in sorted(found.items())]
+    return await workers.ranks(cluster.query, selector(job), pods)
 
 
 async def nodes(cluster: Cluster) -> list[Node]:
     """The nodes whose agents report, with only the GPUs that those see."""
-    figures, gpus = await agents(cluster)
-    inventory = Inventory(Ratings())
-    return [
-        node_from(name, fields, inventory.of({}, {}, gpus[name]), gpus[name])
-        for name, fields in sorted(figures.items())
-    ]
+    return describe({}, await agents(cluster), Ratings())
 
 
-async def agents(cluster: Cluster) -> tuple[dict[str, Json], defaultdict[str, Telemetry]]:
-    """By node: the measured fields of a `Node`, and what the agent sees of the GPUs."""
-    queries = {
-        "cores": f"max by (node) ({node.CPU_USABLE_CORES})",
-        "core_flops": f"max by (node) ({node.CPU_CORE_FLOPS})",
-        "busy_cores": f"max by (node) (rate({node.CPU_BUSY}[2m]))",
-        "memory_free": f"max by (node) ({node.MEMORY_FREE})",
-        "link": f"max by (node) ({node.LINK_BANDWIDTH})",
-        "rdma": f"sum by (node) ({node.RDMA_SPEED})",
-        "gpus_slowed": f'sum by (node) ({node.GPU_THROTTLED}{{reason!="power_cap"}})',
-    }
-    figures: dict[str, Json] = {}
-    for field, labels, value in await _gather(cluster, queries):
-        figures.setdefault(labels.get("node", ""), {})[field] = value
-    answers: dict[str, list[Sample]] = {}
-    for field, labels, value in await _gather(cluster, gpu_queries.QUERIES):
-        answers.setdefault(field, []).append(Sample(labels, value))
-    gpus = gpu_queries.read(answers)
-    return {name: {} for name in gpus} | figures, defaultdict(Telemetry, gpus)
+async def agents(cluster: Cluster) -> dict[str, NodeMeasurement]:
+    return await NodeReader().read(cluster.query, cluster.kube.clock.now())
 
 
-def node_from(
-    name: str, figures: Json, accelerators: tuple[Accelerator, ...], seen: Telemetry
-) -> Node:
-    return Node(
-        name,
-        **figures,
-        gpus=sum(each.count for each in accelerators) or None,
-        gpu_model=", ".join(dict.fromkeys(each.model for each in accelerators)) or None,
-        gpus_lost=seen.lost,
-        accelerators=accelerators,
-    )
-
-
-async def _gather(
-    cluster: Cluster, queries: Mapping[str, str]
-) -> list[tuple[str, dict[str, str], float]]:
-    asking = (cluster.ask("query", query=query) for query in queries.values())
-    found = []
-    for field, rows in zip(
-        queries, await asyncio.gather(*asking, return_exceptions=True), strict=True
-    ):
-        if isinstance(rows, BaseException):
-            raise rows
-        found += [(field, each.labels, each.value) for each in read_samples(rows)]
+def describe(
+    listed: Mapping[str, records.Node], measured: Mapping[str, NodeMeasurement], ratings: Ratings
+) -> list[Node]:
+    """Every node that is listed or measured, by name."""
+    inventory, links, found = Inventory(ratings), best_links(measured), []
+    for name in sorted(listed.keys() | measured.keys()):
+        node, seen = listed.get(name, records.Node(name, {})), measured.get(name, NodeMeasurement())
+        accelerators = inventory.of(node.allocatable, node.labels, seen.gpus)
+        described = Node(
+            name,
+            cores=seen.usable_cores,
+            core_flops=seen.core_flops,
+            busy_cores=seen.busy_cores or None,
+            memory_free=seen.memory_free,
+            link=links.get(name),
+            rdma=seen.rdma or None,
+            gpus=sum(each.count for each in accelerators) or None,
+            gpus_slowed=seen.gpus.throttled if seen.gpus.groups else None,
+            gpu_model=", ".join(dict.fromkeys(each.model for each in accelerators)) or None,
+            gpus_lost=seen.gpus.lost,
+            accelerators=accelerators,
+        )
+        found.append(described)
     return found

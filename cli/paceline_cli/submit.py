@@ -18,7 +18,7 @@ _FOLDER = "/paceline/script"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class SubmitOptions:
     image: str
     name: str | None = None
     workers: int = 1
@@ -29,38 +29,38 @@ class Wishes:
     env: Sequence[str] = ()
 
 
-def manifest(files: Sequence[Path], arguments: Sequence[str], wishes: Wishes) -> Json:
+def manifest(files: Sequence[Path], arguments: Sequence[str], options: SubmitOptions) -> Json:
     """The first file is the script."""
     notes = {f"script.paceline.dev/file-{n}": text for n, text in enumerate(_read(files))}
     items = [
         {"path": file.name, "fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
         for file, key in zip(files, notes, strict=True)
     ]
-    words = ["torchrun" if wishes.gpus > 1 else "python", f"{_FOLDER}/{files[0].name}", *arguments]
-    requests = {"cpu": wishes.cpu, "memory": wishes.memory}
+    words = ["torchrun" if options.gpus > 1 else "python", f"{_FOLDER}/{files[0].name}", *arguments]
+    requests = {"cpu": options.cpu, "memory": options.memory}
     resources = {
         "requests": {name: amount for name, amount in requests.items() if amount},
-        "limits": {gang.GPU_RESOURCE: wishes.gpus} if wishes.gpus else {},
+        "limits": {gang.GPU_RESOURCE: options.gpus} if options.gpus else {},
     }
     trainer = {
         "name": gang.TRAINER,
-        "image": wishes.image,
+        "image": options.image,
         "command": [_literal(word) for word in words],
-        "env": [_variable(text) for text in ("PYTHONUNBUFFERED=1", *wishes.env)],
+        "env": [_variable(text) for text in ("PYTHONUNBUFFERED=1", *options.env)],
         "resources": {kind: amounts for kind, amounts in resources.items() if amounts},
         "volumeMounts": [{"name": "script", "mountPath": _FOLDER}],
     }
     volumes = [{"name": "script", "downwardAPI": {"items": items}}]
     spec: Json = {
-        "workers": wishes.workers,
-        **({"checkpoint": {"claimName": wishes.checkpoint}} if wishes.checkpoint else {}),
+        "workers": options.workers,
+        **({"checkpoint": {"claimName": options.checkpoint}} if options.checkpoint else {}),
         "template": {
             "spec": {"containers": [trainer], "volumes": volumes},
             "metadata": {"annotations": notes},
         },
     }
     stem = re.sub(r"[^a-z0-9]+", "-", files[0].stem.lower())[:50].strip("-") or "job"
-    metadata = {"name": wishes.name} if wishes.name else {"generateName": f"{stem}-"}
+    metadata = {"name": options.name} if options.name else {"generateName": f"{stem}-"}
     job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
     jobfile.check(job, "the job")
     return job

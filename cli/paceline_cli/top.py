@@ -9,8 +9,8 @@ from rich.text import Text
 
 from paceline_cli import readings, views
 from paceline_cli.cluster import Cluster
-from paceline_cli.readings import Rank
 from paceline_core.kube import ApiError
+from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
 
@@ -21,7 +21,7 @@ _MAX_DETAILED = 10
 @dataclass
 class Entry:
     job: Json
-    ranks: list[Rank]
+    ranks: list[RankMeasurement]
 
 
 async def read(cluster: Cluster, name: str | None) -> tuple[list[Entry], str]:

@@ -8,7 +8,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from paceline_cli.readings import Node, Rank
+from paceline_cli.readings import Node
+from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
 from paceline_scheduler.model.accelerators.record import Accelerator
@@ -58,7 +59,7 @@ def nodes(found: Sequence[Node]) -> RenderableType:
     return Group(table, *notes)
 
 
-def top(job: Json, ranks: Sequence[Rank]) -> RenderableType:
+def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     status = job.get("status", {})
     progress, heading = status.get("progress", {}), Table.grid(padding=(0, 2))
     cells: list[RenderableType] = [

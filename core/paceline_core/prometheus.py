@@ -1,8 +1,9 @@
 """Queries against Prometheus."""
 
+import asyncio
 import base64
 import ssl
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import orjson
 
 # No measurement comes near this, and products of smaller numbers stay finite.
 _LARGEST = 1e30
+_AT_ONCE = 4
 
 
 class PrometheusError(Exception):
@@ -32,6 +34,26 @@ class Source:
     secret: Path | None = None
     """A folder with any of: `token`; `username` and `password`; `tenant`; `ca.crt`; `tls.crt` and
     `tls.key`. It is read for each query, so a renewed Secret needs no restart."""
+
+
+Ask = Callable[[str], Awaitable[list[Sample]]]
+"""Answers one query, or raises PrometheusError."""
+
+
+async def ask_each(ask: Ask, queries: Mapping[str, str]) -> dict[str, list[Sample]]:
+    """A few at a time, since the answers about a large cluster take much memory."""
+    slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def answer(query: str) -> list[Sample]:
+        async with slots:
+            return await ask(query)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            asking = {key: tasks.create_task(answer(query)) for key, query in queries.items()}
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return {key: task.result() for key, task in asking.items()}
 
 
 def read_rows(answer: Any) -> list[dict[str, Any]]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict, Worker
 from paceline_core.api.status import ConditionType as Type
+from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
 from paceline_operator import blame, history, judge, progress, reasons, steps
 from paceline_operator.job import Job
-from paceline_operator.pod import Live, Pod
+from paceline_operator.pod import Pod
 from paceline_operator.quota import Shortfall
 from paceline_operator.report import Report
 
@@ -55,7 +56,7 @@ class Observed:
     pods: Sequence[Pod] = ()
     lost_nodes: Container[str] = ()
     refusal: Refusal | None = None
-    live: Mapping[str, Live] = field(default_factory=dict)
+    live: Mapping[str, WorkerMeasurement] = field(default_factory=dict)
     """By pod name."""
     give_way: str | None = None
     """Why a gang that waits should leave its quota to another."""

@@ -38,18 +38,6 @@ class Exit:
         return code if code > 0 else 128 - code
 
 
-@dataclass(frozen=True, slots=True)
-class Live:
-    """A running pod's metrics. Only the first worker has the job's own."""
-
-    up: float | None = None
-    share: float | None = None
-    step: float | None = None
-    total_steps: float | None = None
-    saved_step: float | None = None
-    step_seconds: float | None = None
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pod:
     namespace: str

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from paceline_core.api.status import Attempt, Progress
 from paceline_core.contract.worker import Outcome
+from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
 from paceline_operator import reasons
 from paceline_operator.blame import Cause
 from paceline_operator.judge import Judgement
-from paceline_operator.pod import Live, Pod
+from paceline_operator.pod import Pod
 from paceline_operator.report import Report
 
 REFRESH_SECONDS = 30
@@ -35,7 +36,7 @@ def watch(
     report: Report,
     attempt: Attempt,
     pods: Mapping[int, Pod],
-    live: Mapping[str, Live],
+    live: Mapping[str, WorkerMeasurement],
     limit: int | None,
     now: float,
 ) -> Judgement:
@@ -65,7 +66,9 @@ def watch(
     return Judgement(Cause("Failed", reasons.STALLED, message, pod).verdict(now))
 
 
-def _record_live(report: Report, attempt: Attempt, live: Mapping[str, Live], now: float) -> Attempt:
+def _record_live(
+    report: Report, attempt: Attempt, live: Mapping[str, WorkerMeasurement], now: float
+) -> Attempt:
     workers = attempt.workers or []
     first = live.get(workers[0].pod) if workers else None
     if first is None or not first.step:
@@ -85,14 +88,14 @@ def _record_live(report: Report, attempt: Attempt, live: Mapping[str, Live], now
     return report.update_attempt(attempt, workers=workers, step_time=report.now)
 
 
-def _has_stopped(report: Report, first: Live | None) -> bool:
+def _has_stopped(report: Report, first: WorkerMeasurement | None) -> bool:
     """Only on Prometheus's word: the first worker's step is the same, or it does not answer."""
     if first is None or _has_moved(report, first):
         return False
     return first.step is not None or first.up == 0
 
 
-def _has_moved(report: Report, first: Live) -> bool:
+def _has_moved(report: Report, first: WorkerMeasurement) -> bool:
     return first.step is not None and first.step != (report.status.progress or Progress()).step
 
 

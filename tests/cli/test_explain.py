@@ -5,7 +5,8 @@ import pytest
 from rich.console import Console
 
 from paceline_cli import explain, report, views
-from paceline_cli.readings import Node, Rank
+from paceline_cli.readings import Node
+from paceline_core.measurements import RankMeasurement
 from paceline_scheduler.model.accelerators.record import Accelerator
 from tests.support import training_job
 
@@ -15,7 +16,7 @@ NODES = [Node("a", link=1.25e9), Node("b", link=1.25e8)]
 def findings(times, nodes=NODES, **limits):
     job = training_job(trainer={"resources": {"limits": limits}})
     job["status"] = {"attempt": {"workers": [{"node": "a"}, {"node": "b"}]}}
-    ranks = [Rank(n, "ab"[n], None, None, *parts) for n, parts in enumerate(times)]
+    ranks = [RankMeasurement(n, "ab"[n], None, None, *parts) for n, parts in enumerate(times)]
     return {each.topic: each.text for each in explain.from_readings(job, ranks, nodes)}
 
 

@@ -9,8 +9,8 @@ from paceline_cli.errors import CliError
 SCRIPT = ROOT / "examples/digits/train.py"
 
 
-def trainer_of(*arguments, **wishes):
-    job = submit.manifest([SCRIPT], arguments, submit.Wishes(image="image", **wishes))
+def trainer_of(*arguments, **options):
+    job = submit.manifest([SCRIPT], arguments, submit.SubmitOptions(image="image", **options))
     return job["spec"]["template"]["spec"]["containers"][0]
 
 
@@ -26,7 +26,7 @@ def test_several_gpus_get_torchrun():
 
 
 @pytest.mark.parametrize(
-    ("data", "wishes", "named"),
+    ("data", "options", "named"),
     [
         (None, {}, "cannot read"),
         (b"\xff\xfe", {}, "not UTF-8"),
@@ -39,8 +39,8 @@ def test_several_gpus_get_torchrun():
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_mistake_is_named(tmp_path, data, wishes, named):
+def test_a_mistake_is_named(tmp_path, data, options, named):
     if data is not None:
         (tmp_path / "train.py").write_bytes(data)
     with pytest.raises(CliError, match=named):
-        submit.manifest([tmp_path / "train.py"], [], submit.Wishes(image="image", **wishes))
+        submit.manifest([tmp_path / "train.py"], [], submit.SubmitOptions(image="image", **options))

@@ -14,10 +14,10 @@ from lab.shell import spawn
 from paceline_agent.collectors import Collectors, Reading
 from paceline_agent.collectors.gpu import Gpus
 from paceline_core.contract import node, worker
+from paceline_core.measurements import DeviceGroup, Telemetry
 from paceline_core.prometheus import Prometheus, PrometheusError, Source
-from paceline_operator import live
+from paceline_core.readings import gpus
 from paceline_scheduler.cluster.measurements import Measurements
-from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
 from tests.agent.recorded import SAMPLE, RecordedNvml
 from tests.agent.test_collectors import failing
 from tests.support import eventually, need_programs
@@ -109,14 +109,14 @@ def poll(measurements, url):
 
 async def device_faults(url):
     async with aiohttp.ClientSession() as session:
-        return await live.read_device_faults(Prometheus(session, Source(url)))
+        return await gpus.faults(Prometheus(session, Source(url)).query)
 
 
 def test_measurements_arrive_and_outlast_a_driver_and_prometheus(prometheus, nvml):
     process, url = prometheus
     measurements = Measurements()
     eventually(
-        lambda: poll(measurements, url) and len(measurements.nodes) == 2 and measurements.reports,
+        lambda: poll(measurements, url) and len(measurements.nodes) == 2 and measurements.workers,
         every=0.5,
     )
     assert poll(measurements, url)
@@ -142,11 +142,7 @@ def test_measurements_arrive_and_outlast_a_driver_and_prometheus(prometheus, nvm
         link=50e9,
         health=0.5,
     )
-    assert measured.gpus == Telemetry((hot,), lost=1)
-    assert measurements.nodes["mixed"].gpus == Telemetry(MIXED_GROUPS)
-    report = measurements.reports["team", "p"]
-    assert (report.step, report.step_seconds, measurements.speeds) == (
-        42,
-        None,
-        {("team", "p"): 15},
-    )
+    assert measured.gpus == Telemetry((hot,), lost=1, throttled=1)
+    assert measurements.nodes["mixed"].gpus == Telemetry(MIXED_GROUPS, throttled=1)
+    report = measurements.workers["team", "p"]
+    assert (report.step, report.step_seconds, report.speed) == (42, None, 15)

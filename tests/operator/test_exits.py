@@ -5,8 +5,8 @@ from pydantic import ValidationError
 
 from paceline_core.api.spec import RunPolicy
 from paceline_core.contract.worker import SUMMARY_MAX_BYTES, Outcome, Summary, parse_summary
+from paceline_core.measurements import WorkerMeasurement
 from paceline_operator import judge
-from paceline_operator.pod import Live
 from tests.operator.world import running
 
 CODES = {"backoffLimit": 1, "finalExitCodes": [1, 42], "freeExitCodes": [75, 137]}
@@ -68,7 +68,7 @@ def test_the_first_to_fail_is_blamed_whatever_the_nodes_clocks_say(skew):
 def test_workers_that_outstay_the_others_end_the_attempt(first, reported):
     world = running(runPolicy={"backoffLimit": 0, "progressDeadlineSeconds": 60})
     if reported:
-        world.live = {world.gang[0].name: Live(step=50)}
+        world.live = {world.gang[0].name: WorkerMeasurement(step=50)}
         world.settle()
     world.wait(20)
     world.exit(first, 0, skew=-600)
@@ -91,7 +91,7 @@ def test_a_first_worker_that_trains_on_alone_is_left_until_it_stops():
     world = running(runPolicy={"backoffLimit": 0, "progressDeadlineSeconds": 60})
     world.exit(1, 0, summary=Summary(outcome=Outcome.FINISHED, step=5))
     for step in range(6, 12):
-        world.live = {world.gang[0].name: Live(step=step)}
+        world.live = {world.gang[0].name: WorkerMeasurement(step=step)}
         world.settle()
         world.wait(40)
     assert world.status.state == "Running"
@@ -125,7 +125,7 @@ def test_a_crash_is_not_taken_for_a_hang_that_a_waiting_worker_had_suspected():
 
 def test_a_stall_gets_its_rank_from_the_workers_as_they_are_stopped():
     world = running(workers=3, runPolicy={"backoffLimit": 0, "progressDeadlineSeconds": 60})
-    world.live = {world.gang[0].name: Live(step=7)}
+    world.live = {world.gang[0].name: WorkerMeasurement(step=7)}
     world.settle()
     world.wait(60)
     world.settle()

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract.worker import Outcome, Summary
+from paceline_core.measurements import WorkerMeasurement
 from paceline_operator import judge, steps
 from paceline_operator.plan import Refusal
-from paceline_operator.pod import Live
 from tests.operator.world import World, running
 
 
@@ -184,7 +184,11 @@ def hear(world, after, **fields):
     """One reading from Prometheus."""
     world.wait(after)
     first, second = world.gang
-    world.live = {first.name: Live(**fields), second.name: Live(share=0.25)} if fields else {}
+    world.live = (
+        {first.name: WorkerMeasurement(**fields), second.name: WorkerMeasurement(share=0.25)}
+        if fields
+        else {}
+    )
     world.settle()
 
 

@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract.device_profiles import KEY, DeviceProfile
+from paceline_core.measurements import DeviceGroup, NodeMeasurement, Telemetry
 from paceline_scheduler.cluster import objects
 from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.model.accelerators.catalogue import GIB, guess
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings, rating
-from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
 from paceline_scheduler.model.records import Node
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.placement.profiles import NodeMeasurement, survey
+from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.placement.search import place
 from paceline_scheduler.queue import explain
 from tests.scheduler.build import GPU, gang_of

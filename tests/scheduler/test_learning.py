@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline_core.measurements import NodeMeasurement
 from paceline_scheduler.learning import store
 from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import Node
 from paceline_scheduler.model.workload import Workload
-from paceline_scheduler.placement.profiles import NodeMeasurement, survey
+from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.placement.search import place
 from tests.scheduler.build import GIGABIT, LAB, gang_of, ledger_of
 

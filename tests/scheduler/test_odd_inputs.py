@@ -9,10 +9,9 @@ from aiohttp import web
 
 from paceline_core.contract import gang
 from paceline_core.prometheus import Prometheus, Source
+from paceline_core.readings import gpus, nodes
 from paceline_core.times import format_time, parse_time
-from paceline_operator import live
-from paceline_scheduler.cluster import gpu_queries
-from paceline_scheduler.cluster.measurements import NODE_QUERIES, Measurements
+from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.snapshots import SnapshotBuilder
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.queue.cycle import Cycle, Evict
@@ -53,19 +52,15 @@ async def against(rows_for, act):
         await runner.cleanup()
 
 
-def test_both_services_read_past_odd_rows():
-    async def act(prometheus):
-        await measurements.poll(prometheus)
-        return await live.read(prometheus)
-
+def test_odd_rows_are_read_past():
     measurements = Measurements()
-    unnamed = {"metric": {"namespace": "n", "pod": "p"}, "value": [1, "3"]}
-    readings = asyncio.run(against(lambda _: [*ODD_ROWS, unnamed], act))
-    assert readings["n", "p"].step == 3
-    assert measurements.up and not measurements.nodes and not measurements.reports
+    sound = {"metric": {"namespace": "n", "pod": "p"}, "value": [1, "3"]}
+    asyncio.run(against(lambda _: [*ODD_ROWS, sound], measurements.poll))
+    assert measurements.workers["n", "p"].step == 3
+    assert measurements.up and not measurements.nodes
 
 
-FIGURES = NODE_QUERIES | {key: gpu_queries.QUERIES[key] for key in ("count", "memory", "link")}
+FIGURES = nodes.QUERIES | {key: gpus.QUERIES[key] for key in ("count", "memory", "link")}
 
 
 @pytest.mark.parametrize("lacking", FIGURES)

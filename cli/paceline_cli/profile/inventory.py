@@ -1,7 +1,7 @@
 """Reads the cluster's devices, and who is using them, into the records of `choice.py`."""
 
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import replace
 
 from paceline_cli import readings
@@ -9,10 +9,12 @@ from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_cli.profile.choice import Candidate, Occupant
 from paceline_core.contract import gang
-from paceline_core.contract import node as metrics
 from paceline_core.gpu_resources import NVIDIA, gpus_in
 from paceline_core.kube import path
+from paceline_core.measurements import NodeMeasurement
 from paceline_core.pods import Json
+from paceline_core.readings import gpus
+from paceline_core.readings.nodes import busy_cores
 from paceline_scheduler.cluster.objects import read_node
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings
@@ -20,19 +22,6 @@ from paceline_scheduler.model.accelerators.record import UNKNOWN_GPU, Accelerato
 from paceline_scheduler.model.records import Node
 from paceline_scheduler.model.resources import pod_requests
 
-_AGENTS = '{job="paceline-agent"}'
-_LOAD = {
-    # Long enough to even out the agent's own probes, or else between the last two scrapes.
-    "busy_cores_now": (
-        f"max by (node) (rate({metrics.CPU_BUSY}{_AGENTS}[15s])"
-        f" or irate({metrics.CPU_BUSY}{_AGENTS}[5m]))"
-    ),
-    # The driver itself keeps up to about 900 MiB. A job between two steps shows only in memory.
-    "busy_gpus": (
-        f"count by (node) ({metrics.GPU_UTILISATION}{_AGENTS} > 0.05"
-        f" or on (node, gpu) {metrics.GPU_MEMORY_USED}{_AGENTS} > {2**30})"
-    ),
-}
 _NOT_ENDED = "status.phase!=Succeeded,status.phase!=Failed"
 _AGENT_LABELS = {"app.kubernetes.io/name": "paceline", "app.kubernetes.io/component": "agent"}
 
@@ -42,10 +31,8 @@ async def candidates(cluster: Cluster, only: Collection[str]) -> list[Candidate]
     nodes = [read_node(body) for body in await cluster.items(path("nodes"))]
     if unknown := sorted(set(only) - {node.name for node in nodes}):
         raise CliError(f"there is no node {unknown[0]}")
-    figures, seen = await readings.agents(cluster)
-    for field, query in _LOAD.items():
-        for row in await cluster.ask("query", query=query):
-            figures.setdefault(row["metric"].get("node", ""), {})[field] = float(row["value"][1])
+    measured = await readings.agents(cluster)
+    cores_at_work, gpus_at_work = await busy_cores(cluster.query), await gpus.busy(cluster.query)
     occupants, runtime_classes = defaultdict(list), {}
     async for name, pod in _pods(cluster):
         occupants[name].append(_occupant(pod))
@@ -54,8 +41,13 @@ async def candidates(cluster: Cluster, only: Collection[str]) -> list[Candidate]
     inventory, found = Inventory(Ratings()), []
     for node in nodes:
         if not only or node.name in only:
-            accelerators = inventory.of(node.allocatable, node.labels, seen[node.name])
-            cores = _cores(node, figures.get(node.name, {}), occupants[node.name])
+            seen = measured.get(node.name, NodeMeasurement())
+            accelerators = inventory.of(node.allocatable, node.labels, seen.gpus)
+            cores = replace(
+                _cores(node, seen, occupants[node.name]),
+                busy_cores=cores_at_work.get(node.name, 0),
+                busy_gpus=gpus_at_work.get(node.name, 0),
+            )
             found += _devices(cores, accelerators, runtime_classes.get(node.name)) or [cores]
     return found
 
@@ -71,7 +63,7 @@ async def occupants_of(cluster: Cluster, node: str, *, planned: bool) -> list[Oc
     ]
 
 
-def _cores(node: Node, figures: Mapping[str, float], occupants: Sequence[Occupant]) -> Candidate:
+def _cores(node: Node, seen: NodeMeasurement, occupants: Sequence[Occupant]) -> Candidate:
     """Kubernetes does not name a node's processor, so nodes of one type and size count as alike."""
     labels, offered = node.labels, node.allocatable.get("cpu", 0) / 1000
     kind = labels.get("node.kubernetes.io/instance-type") or labels.get("kubernetes.io/arch")
@@ -80,9 +72,7 @@ def _cores(node: Node, figures: Mapping[str, float], occupants: Sequence[Occupan
         node=node,
         model=" ".join(filter(None, ("cpu", kind, f"{round(offered)} cores"))),
         unfit=None if system == "linux" else f"it runs {system}",
-        cores=min(offered, figures.get("cores", offered)),
-        busy_cores=figures.get("busy_cores_now", 0),
-        busy_gpus=int(figures.get("busy_gpus", 0)),
+        cores=min(offered, seen.usable_cores or offered),
         occupants=occupants,
     )
 

@@ -1,11 +1,11 @@
 """Joins gangs to what their runs report: learns from it, and fills in what the planner needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from paceline_core.contract.worker import Outcome, Summary
+from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_scheduler.cluster.gangs import GangPod, PodGroup
-from paceline_scheduler.cluster.measurements import LiveReports
 from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
@@ -14,6 +14,8 @@ from paceline_scheduler.placement.ledger import Ledger
 
 # The first steps include warming up, tuning and finding the shares.
 _STEPS_TO_SETTLE = 10
+
+LiveReports = Mapping[PodKey, WorkerMeasurement]
 
 
 def recall_waiting(
@@ -122,10 +124,21 @@ def _placed(workers: Sequence[GangPod]) -> list[GangPod]:
 
 
 def _live_report(workers: Sequence[GangPod], live: LiveReports) -> RunReport | None:
-    keys = [(worker.pod.namespace, worker.pod.name) for worker in workers]
-    report = next((live.reports[key] for key in keys if key in live.reports), None)
-    speeds = {i: live.speeds[key] for i, key in enumerate(keys) if key in live.speeds}
-    return report and replace(report, speeds=speeds)
+    said = [live.get((worker.pod.namespace, worker.pod.name)) for worker in workers]
+    first = next((each for each in said if each and each.step is not None), None)
+    return first and RunReport(
+        step=first.step,
+        total_steps=first.total_steps,
+        saved_step=first.saved_step,
+        resumed_step=first.resumed_step,
+        step_seconds=first.step_seconds,
+        global_batch=first.global_batch,
+        gradient_bytes=first.gradient_bytes,
+        gathered_bytes=first.gathered_bytes,
+        sharded_bytes=first.sharded_bytes,
+        balanced=None if first.balanced is None else bool(first.balanced),
+        speeds={index: each.speed for index, each in enumerate(said) if each and each.speed},
+    )
 
 
 def _from_summary(summary: Summary, workers: int) -> RunReport:

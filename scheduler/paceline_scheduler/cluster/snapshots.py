@@ -144,7 +144,7 @@ class SnapshotBuilder:
     def _learn(
         self, view: ClusterView, groups: Mapping[str, PodGroup], now: float, learn_live: bool
     ) -> None:
-        live = groups.values() if learn_live and view.live.reports else ()
+        live = groups.values() if learn_live and view.live else ()
         if not (live or view.ended):
             return
         ledger = Ledger(view.nodes, view.survey, view.bookings)

@@ -12,10 +12,11 @@ from paceline_core.api import suspects
 from paceline_core.api.suspects import Suspects
 from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
+from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_core.mirror import Mirror
 from paceline_scheduler.cluster import objects
 from paceline_scheduler.cluster.gangs import GangPod
-from paceline_scheduler.cluster.measurements import LiveReports, Measurements
+from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.objects import Pod
 from paceline_scheduler.cluster.volumes import Volumes, read_claim, read_storage_class, read_volume
 from paceline_scheduler.model.records import Booking, DisruptionBudget, Node
@@ -51,7 +52,7 @@ class ClusterView:
     ordinary: Sequence[Pod]
     """The bound pods in no gang that could be evicted. Paceline's own are not among them."""
     volumes: Volumes
-    live: LiveReports
+    live: Mapping[PodKey, WorkerMeasurement]
     suspects: Sequence[Suspects] = ()
 
 
@@ -174,7 +175,7 @@ class ClusterState:
             budgets=list(self.budgets.records.values()),
             ordinary=list(self._ordinary.values()),
             volumes=self._read_volumes(),
-            live=LiveReports(self.measurements.reports, self.measurements.speeds),
+            live=self.measurements.workers,
             suspects=list(self.suspects.records.values()),
         )
 

@@ -6,10 +6,10 @@ from statistics import median
 
 from paceline_core.contract import node as contract
 from paceline_core.contract.device_profiles import DeviceProfile
+from paceline_core.measurements import NodeMeasurement, best_links, probes
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings, rating
 from paceline_scheduler.model.accelerators.record import Accelerator, worst_of
-from paceline_scheduler.model.accelerators.telemetry import Telemetry
 from paceline_scheduler.model.records import Node
 
 # What is missing is taken as a little worse than the worst seen, and what is old as a little worse
@@ -17,21 +17,6 @@ from paceline_scheduler.model.records import Node
 _DOUBT = 0.8
 _STALE_SECONDS = 120
 _LINK, _ROUND_TRIP = 1.25e9, 2e-4
-
-
-@dataclass(slots=True)
-class NodeMeasurement:
-    """One agent's last word."""
-
-    at: float = 0
-    core_flops: float | None = None
-    usable_cores: float | None = None
-    busy_cores: float = 0
-    memory_free: float | None = None
-    rdma: float = 0
-    bandwidth_from: dict[str, float] = field(default_factory=dict)
-    round_trip: float | None = None
-    gpus: Telemetry = field(default_factory=Telemetry)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +65,7 @@ def survey(
 ) -> Survey:
     """`own_threads` are those of workers that run on each node, or did when it was measured."""
     known = [measured[node.name] for node in nodes if node.name in measured]
-    links = _links(measured)
+    links = best_links(measured)
     flops = [each.core_flops for each in known if each.core_flops]
     newest = max((each.at for each in known), default=0)
     worst = NodeMeasurement(
@@ -131,21 +116,11 @@ def _ratings(profiles: Iterable[NodeProfile]) -> tuple[float, dict[str, float]]:
     return median(every or [1]), {name: median(ratings) for name, ratings in by_name.items()}
 
 
-def _links(measured: Mapping[str, NodeMeasurement]) -> dict[str, float]:
-    """A probe shows the slower of two nodes, so each node's own link is at least its best probe."""
-    best: dict[str, float] = {}
-    for name, peer, bandwidth in _probes(measured):
-        for end in (name, peer):
-            if bandwidth > best.get(end, 0):
-                best[end] = bandwidth
-    return best
-
-
 def _tiers(
     profiles: Mapping[str, NodeProfile], measured: Mapping[str, NodeMeasurement]
 ) -> tuple[float, float]:
     racks, zones = [], []
-    for name, peer, bandwidth in _probes(measured):
+    for name, peer, bandwidth in probes(measured):
         if (here := profiles.get(name)) and (there := profiles.get(peer)):
             if here.zone != there.zone:
                 zones.append(bandwidth)
@@ -157,10 +132,3 @@ def _tiers(
 def _usual(bandwidths: list[float]) -> float:
     """The upper quartile: the lower probes show slow nodes, which are counted separately."""
     return sorted(bandwidths)[len(bandwidths) * 3 // 4] if bandwidths else float("inf")
-
-
-def _probes(measured: Mapping[str, NodeMeasurement]) -> Iterable[tuple[str, str, float]]:
-    for name, each in measured.items():
-        for peer, bandwidth in each.bandwidth_from.items():
-            if bandwidth > 0:
-                yield name, peer, bandwidth

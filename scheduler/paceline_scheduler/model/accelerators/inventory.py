@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from paceline_core.gpu_resources import NVIDIA, gpus_in, vendor_of
+from paceline_core.measurements import DeviceGroup, Telemetry
 from paceline_scheduler.model.accelerators import catalogue, labels, partitions
 from paceline_scheduler.model.accelerators.labels import Labelled, Labels
 from paceline_scheduler.model.accelerators.ratings import Ratings
 from paceline_scheduler.model.accelerators.record import PCIE, UNKNOWN_GPU, Accelerator, model_name
-from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
 
 
 class Inventory:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paceline_core.contract import node
-from paceline_core.prometheus import Sample
-from paceline_scheduler.model.accelerators.telemetry import DeviceGroup, Telemetry
+from paceline_core.measurements import DeviceGroup, Telemetry
+from paceline_core.prometheus import Ask, Sample
 
 
 def _series(metric: str, *matchers: str) -> str:
@@ -51,25 +51,48 @@ QUERIES = {
     "mig_instances": _per_group("sum", _per_gpu(node.GPU_MIG_MEMORY, operator="count")),
     "mig_memory": _per_group("min", _MIG),
     "lost": f"count by (node) ({_per_gpu(node.GPU_UP)} == 0)",
+    "throttled": f"count by (node) ({_THROTTLED})",
 }
+# A lost GPU has no count of errors, and stands for one.
+_FAULTS = f"sum by (node) ({_per_gpu(node.GPU_ERRORS)} or 1 - {_per_gpu(node.GPU_UP)})"
+# The driver itself keeps up to about 900 MiB. A job between two steps shows only in memory.
+_BUSY = (
+    f"count by (node) ({_series(node.GPU_UTILISATION)} > 0.05"
+    f" or on (node, gpu) {_series(node.GPU_MEMORY_USED)} > {2**30})"
+)
+_COUNTS = ("lost", "throttled")
+
+
+async def faults(ask: Ask) -> dict[str, int]:
+    """By node. One whose agent is silent is left out."""
+    return _by_node(await ask(_FAULTS))
+
+
+async def busy(ask: Ask) -> dict[str, int]:
+    """By node, how many devices are in use."""
+    return _by_node(await ask(_BUSY))
+
+
+def _by_node(samples: Iterable[Sample]) -> dict[str, int]:
+    return {s.labels.get("node", ""): int(s.value) for s in samples if 0 <= s.value < 1e15}
 
 
 def read(answers: Mapping[str, Iterable[Sample]]) -> dict[str, Telemetry]:
     """By node. `answers` has the keys of `QUERIES`."""
     fields: defaultdict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
-    lost: dict[str, int] = {}
+    counts: defaultdict[str, dict[str, int]] = defaultdict(dict)
     keys = ("node", node.MODEL_LABEL, node.CAPABILITY_LABEL, node.DRIVER_LABEL, _SPLIT)
     for field, samples in answers.items():
         for sample in samples:
             if sample.value <= 0 or "node" not in sample.labels:
                 continue
-            if field == "lost":
-                lost[sample.labels["node"]] = int(sample.value)
+            if field in _COUNTS:
+                counts[sample.labels["node"]][field] = int(sample.value)
             else:
                 fields[tuple(sample.labels.get(key, "") for key in keys)][field] = sample.value
-    groups: dict[str, list[DeviceGroup]] = {name: [] for name in lost}
+    groups: dict[str, list[DeviceGroup]] = {name: [] for name in counts}
     for (name, model, version, driver, _), figures in sorted(fields.items()):
         capability = float(version) if re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", version) else 0
         group = DeviceGroup(model=model, capability=capability, driver=driver, **figures)
         groups.setdefault(name, []).append(group)
-    return {name: Telemetry(tuple(each), lost.get(name, 0)) for name, each in groups.items()}
+    return {name: Telemetry(tuple(each), **counts[name]) for name, each in groups.items()}
