@@ -18,9 +18,9 @@ from paceline_core.api import GROUP, PLURAL, VERSION
 from paceline_core.kube import connect
 from paceline_core.lease import Lease, LeaseTimes
 from paceline_core.prometheus import Prometheus, Source
-from paceline_operator import live
-from paceline_operator.controller import Controller
-from paceline_operator.metrics import OperatorCollector
+from paceline_operator.cluster import measurements
+from paceline_operator.cluster.controller import Controller
+from paceline_operator.cluster.metrics import OperatorCollector
 
 _log = logging.getLogger(__name__)
 _WATCH_SECONDS, _RETRY_SECONDS = 60, 2
@@ -61,7 +61,7 @@ async def _operate(
         tasks.create_task(controller.run())
         if source:
             prometheus = Prometheus(session, source)
-            tasks.create_task(live.follow(prometheus, source.poll_seconds, controller.hear))
+            tasks.create_task(measurements.follow(prometheus, source.poll_seconds, controller.hear))
         while True:
             try:
                 await _watch_jobs(controller)

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from paceline_core.mpi.channel import Channel
-from paceline_operator import launchers
+from paceline_operator.builders import launchers
 
 KEY = b"k" * 32
 

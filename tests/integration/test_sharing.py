@@ -4,7 +4,7 @@ import asyncio
 
 from lab.api import Api
 from paceline_core.kube import connect
-from paceline_operator.jobs import Jobs
+from paceline_operator.cluster.job_cache import JobCache
 from tests.support import eventually
 
 
@@ -89,7 +89,7 @@ def test_a_watch_that_has_died_is_noticed_and_the_jobs_are_still_found(plane, sp
 
     async def with_no_watch():
         async with connect("test") as kube:
-            jobs = Jobs(kube, lambda job: None)
+            jobs = JobCache(kube, lambda job: None)
             await jobs.resync()
             assert jobs.get(uid) and jobs.fresh
             await jobs.resync()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline_operator import admission, quota
+from paceline_operator.planning import admission, quota
 from tests.operator.world import World, job_of
 from tests.support import training_job
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from paceline_core.api import suspects
 from paceline_core.api.suspects import Accusation, Suspects
 from paceline_core.contract.worker import Outcome, Summary
-from paceline_operator import bad_nodes, suspicion
+from paceline_operator.verdicts import bad_nodes, suspicion
 from tests.operator.world import World
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"

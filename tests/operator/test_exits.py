@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from paceline_core.api.spec import RunPolicy
 from paceline_core.contract.worker import SUMMARY_MAX_BYTES, Outcome, Summary, parse_summary
 from paceline_core.measurements import WorkerMeasurement
-from paceline_operator import judge
+from paceline_operator.verdicts import judge
 from tests.operator.world import running
 
 CODES = {"backoffLimit": 1, "finalExitCodes": [1, 42], "freeExitCodes": [75, 137]}

@@ -3,7 +3,8 @@
 import pytest
 
 from paceline_core.contract.worker import Outcome, Summary
-from paceline_operator import history, judge
+from paceline_operator.model import history
+from paceline_operator.verdicts import judge
 from tests.operator.world import World, running
 
 POLICY = {"backoffLimit": 100, "freeExitCodes": [75]}

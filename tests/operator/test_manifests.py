@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline_operator import manifests
-from paceline_operator.pod import read_pod
+from paceline_operator.builders import manifests
+from paceline_operator.model.pod import read_pod
 from tests.operator.world import job_of
 from tests.support import training_job
 

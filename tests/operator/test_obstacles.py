@@ -1,6 +1,6 @@
 import pytest
 
-from paceline_operator import obstacles
+from paceline_operator.model import obstacles
 
 MOUNT = ("FailedMount", 'MountVolume.SetUp failed for volume "v" : secret "keys" not found')
 VAGUE = ("FailedMount", "Unable to attach or mount volumes: timed out waiting for the condition")

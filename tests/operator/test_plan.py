@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import WorkerMeasurement
-from paceline_operator import judge, steps
-from paceline_operator.plan import Refusal
+from paceline_operator.planning import progress
+from paceline_operator.planning.plan import Refusal
+from paceline_operator.verdicts import judge
 from tests.operator.world import World, running
 
 
@@ -198,7 +199,7 @@ def test_progress_shows_in_the_status_but_is_not_written_at_every_reading():
     shown = world.status
     assert (shown.progress.done, shown.progress.seconds_left) == ("5%", 380)
     assert [worker.share for worker in shown.attempt.workers] == [0.75, 0.25]
-    hear(world, steps.REFRESH_SECONDS - 1, step=24)
+    hear(world, progress.REFRESH_SECONDS - 1, step=24)
     assert world.status == shown
     hear(world, 1, step=25)
     assert world.status.progress.step == 25

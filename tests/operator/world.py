@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from paceline_core.times import parse_time
-from paceline_operator.job import read_job
-from paceline_operator.plan import Observed, plan
-from paceline_operator.pod import Exit, Pod
+from paceline_operator.model.job import read_job
+from paceline_operator.model.pod import Exit, Pod
+from paceline_operator.planning.plan import Observed, plan
 from tests.support import training_job
 
 

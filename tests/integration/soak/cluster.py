@@ -9,7 +9,7 @@ from lab.api import Api
 from lab.control_plane import free_ports
 from paceline_core.api.status import TrainingJobStatus
 from paceline_core.contract import gang
-from paceline_operator import history
+from paceline_operator.model import history
 from tests.integration.soak.kubelets import STEPS, Kubelets, is_leaving, job_of, node_of
 from tests.support import eventually, one_a_node
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from paceline_core.api.status import Attempt, Verdict, Worker
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE, Outcome
 from paceline_core.times import format_time, parse_time
-from paceline_operator import bad_nodes, blame, reasons
-from paceline_operator.blame import Cause, Failure
-from paceline_operator.job import Job
-from paceline_operator.pod import Pod
+from paceline_operator.model import reasons
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import Pod
+from paceline_operator.verdicts import bad_nodes, blame
+from paceline_operator.verdicts.blame import Cause, Failure
 
 SETTLE_SECONDS = 5
 """How long a failure must stand, in case it is the echo of a disruption or of another failure."""

@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterable, Mapping
 from paceline_core.api.status import PastAttempt, TrainingJobStatus
 from paceline_core.api.suspects import Accusation, NodeRecord, Suspects, Suspicion
 from paceline_core.times import parse_time
-from paceline_operator import bad_nodes, history, reasons
-from paceline_operator.job import Job
-from paceline_operator.pod import DEVICE_REFUSAL
+from paceline_operator.model import history, reasons
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import DEVICE_REFUSAL
+from paceline_operator.verdicts import bad_nodes
 
 SECONDS = 2 * 3600
 """How long evidence counts."""

@@ -12,7 +12,7 @@ from paceline_core import mpi, pods
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.contract import env, gang
 from paceline_core.pods import Json
-from paceline_operator.job import Job
+from paceline_operator.model.job import Job
 
 _MOUNT, _PROGRAM = "/paceline/mpi", "launch"
 

@@ -6,25 +6,25 @@ from paceline_core.api.status import Attempt, Progress
 from paceline_core.contract.worker import Outcome
 from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
-from paceline_operator import reasons
-from paceline_operator.blame import Cause
-from paceline_operator.judge import Judgement
-from paceline_operator.pod import Pod
-from paceline_operator.report import Report
+from paceline_operator.model import reasons
+from paceline_operator.model.pod import Pod
+from paceline_operator.model.status_draft import StatusDraft
+from paceline_operator.verdicts.blame import Cause
+from paceline_operator.verdicts.judge import Judgement
 
 REFRESH_SECONDS = 30
 """Progress alone rewrites a status no more often than this."""
 
 
-def record_summaries(report: Report, pods: Sequence[Pod]) -> None:
+def record_summaries(draft: StatusDraft, pods: Sequence[Pod]) -> None:
     summaries = [pod.exit.summary for pod in pods if pod.exit and pod.exit.summary]
     if any(pod.index == 0 and pod.started and not pod.exit for pod in pods):
         # The first worker may go on after the others have finished, and reports for itself.
         summaries = [each for each in summaries if each.outcome != Outcome.FINISHED]
     last = max(summaries, key=lambda each: (each.saved_step or 0, each.step or 0), default=None)
-    old = report.status.progress or Progress()
+    old = draft.status.progress or Progress()
     if last and last.step is not None and (last.saved_step or 0) >= (old.saved_step or 0):
-        report.update(progress=_progress(last.step, last.total_steps, last.saved_step, None))
+        draft.update(progress=_progress(last.step, last.total_steps, last.saved_step, None))
 
 
 def has_steps(pods: Sequence[Pod]) -> bool:
@@ -33,7 +33,7 @@ def has_steps(pods: Sequence[Pod]) -> bool:
 
 
 def watch(
-    report: Report,
+    draft: StatusDraft,
     attempt: Attempt,
     pods: Mapping[int, Pod],
     live: Mapping[str, WorkerMeasurement],
@@ -45,18 +45,18 @@ def watch(
         return Judgement()
     first = workers[0]
     if not first.exit_time:
-        attempt = _record_live(report, attempt, live, now)
+        attempt = _record_live(draft, attempt, live, now)
     exits = [worker.exit_time for worker in workers if worker.exit_time]
     signs_of_life = [*exits, attempt.step_time] if attempt.step_time else exits
     if limit is None or not signs_of_life:
         return Judgement()
     if now < (deadline := parse_time(max(signs_of_life)) + limit):
         return Judgement(look_again_at=deadline if exits else None)  # each reading brings a look
-    if attempt.step_time and not first.exit_time and not _has_stopped(report, live.get(first.pod)):
+    if attempt.step_time and not first.exit_time and not _has_stopped(draft, live.get(first.pod)):
         return Judgement()
     within = f"progressDeadlineSeconds ({limit})"
     if not exits:
-        message = f"no step after step {(report.status.progress or Progress()).step} for {within}"
+        message = f"no step after step {(draft.status.progress or Progress()).step} for {within}"
         return Judgement(Cause("Failed", reasons.STALLED, message).verdict(now))
     pod = next(pods[i] for i, w in enumerate(workers) if not (w.exit_time or w.finished))
     message = (
@@ -67,17 +67,17 @@ def watch(
 
 
 def _record_live(
-    report: Report, attempt: Attempt, live: Mapping[str, WorkerMeasurement], now: float
+    draft: StatusDraft, attempt: Attempt, live: Mapping[str, WorkerMeasurement], now: float
 ) -> Attempt:
     workers = attempt.workers or []
     first = live.get(workers[0].pod) if workers else None
     if first is None or not first.step:
         return attempt
     if attempt.step_time and (
-        now < parse_time(attempt.step_time) + REFRESH_SECONDS or not _has_moved(report, first)
+        now < parse_time(attempt.step_time) + REFRESH_SECONDS or not _has_moved(draft, first)
     ):
         return attempt
-    report.update(
+    draft.update(
         progress=_progress(first.step, first.total_steps, first.saved_step, first.step_seconds)
     )
     shares = [live[w.pod].share if w.pod in live else None for w in workers]
@@ -85,18 +85,18 @@ def _record_live(
         worker if share is None else worker.model_copy(update={"share": round(min(share, 1), 4)})
         for worker, share in zip(workers, shares, strict=True)
     ]
-    return report.update_attempt(attempt, workers=workers, step_time=report.now)
+    return draft.update_attempt(attempt, workers=workers, step_time=draft.now)
 
 
-def _has_stopped(report: Report, first: WorkerMeasurement | None) -> bool:
+def _has_stopped(draft: StatusDraft, first: WorkerMeasurement | None) -> bool:
     """Only on Prometheus's word: the first worker's step is the same, or it does not answer."""
-    if first is None or _has_moved(report, first):
+    if first is None or _has_moved(draft, first):
         return False
     return first.step is not None or first.up == 0
 
 
-def _has_moved(report: Report, first: WorkerMeasurement) -> bool:
-    return first.step is not None and first.step != (report.status.progress or Progress()).step
+def _has_moved(draft: StatusDraft, first: WorkerMeasurement) -> bool:
+    return first.step is not None and first.step != (draft.status.progress or Progress()).step
 
 
 def _progress(

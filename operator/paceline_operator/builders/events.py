@@ -5,8 +5,8 @@ from paceline_core.api.status import Condition, TrainingJobStatus
 from paceline_core.api.status import ConditionType as Type
 from paceline_core.pods import Json
 from paceline_core.times import format_time
-from paceline_operator import reasons
-from paceline_operator.job import Job
+from paceline_operator.model import reasons
+from paceline_operator.model.job import Job
 
 _TROUBLE = (reasons.CREATE_REFUSED, reasons.CLAIM_UNUSABLE, reasons.CANNOT_START)
 

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from paceline_core.api import kept_logs
 from paceline_core.api.status import Attempt
 from paceline_core.kube import ApiError, Kube, path
-from paceline_operator import history, manifests
-from paceline_operator.job import Job
-from paceline_operator.jobs import Tracked
-from paceline_operator.pod import Pod
+from paceline_operator.builders import manifests
+from paceline_operator.cluster.job_cache import Tracked
+from paceline_operator.model import history
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import Pod
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
-from paceline_operator import admission, history, manifests, obstacles, quota, reasons
-from paceline_operator.job import Job
-from paceline_operator.jobs import Tracked
-from paceline_operator.plan import Refusal
+from paceline_operator.builders import manifests
+from paceline_operator.cluster.job_cache import Tracked
+from paceline_operator.model import history, obstacles, reasons
+from paceline_operator.model.job import Job
+from paceline_operator.planning import admission, quota
+from paceline_operator.planning.plan import Refusal
 
 ECHO_SECONDS = 10
 """How long a pod that we created may take to show in the watch before we ask again."""

@@ -11,15 +11,17 @@ from paceline_core.contract import gang
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.mirror import Mirror
 from paceline_core.pods import Json
-from paceline_operator import admission, creator, events, quota
-from paceline_operator.job import Job
-from paceline_operator.jobs import Jobs, Tracked
-from paceline_operator.live import Readings
-from paceline_operator.log_keeper import LogKeeper
-from paceline_operator.plan import Observed, Plan, plan
-from paceline_operator.pod import Pod, read_pod
-from paceline_operator.queue import WorkQueue
-from paceline_operator.suspect_store import SuspectStore
+from paceline_operator.builders import events
+from paceline_operator.cluster import creator
+from paceline_operator.cluster.job_cache import JobCache, Tracked
+from paceline_operator.cluster.log_keeper import LogKeeper
+from paceline_operator.cluster.measurements import Readings
+from paceline_operator.cluster.suspect_store import SuspectStore
+from paceline_operator.cluster.work_queue import WorkQueue
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import Pod, read_pod
+from paceline_operator.planning import admission, quota
+from paceline_operator.planning.plan import Observed, Plan, plan
 
 _log = logging.getLogger(__name__)
 _WORKERS = 16
@@ -38,7 +40,7 @@ class Controller:
     def __init__(self, kube: Kube, namespace: str, *, keep_logs: bool) -> None:
         self._kube, self._keep_logs = kube, keep_logs
         self._queue = WorkQueue()
-        self.jobs = Jobs(kube, self._job_changed)
+        self.jobs = JobCache(kube, self._job_changed)
         self._pods_of: dict[str, dict[str, Pod]] = {}
         self._lost: set[str] = set()
         self._live: Readings = {}

@@ -12,11 +12,13 @@ from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict, Worker
 from paceline_core.api.status import ConditionType as Type
 from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
-from paceline_operator import blame, history, judge, progress, reasons, steps
-from paceline_operator.job import Job
-from paceline_operator.pod import Pod
-from paceline_operator.quota import Shortfall
-from paceline_operator.report import Report
+from paceline_operator.model import history, reasons
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import Pod
+from paceline_operator.model.status_draft import StatusDraft
+from paceline_operator.planning import attempt_state, progress
+from paceline_operator.planning.quota import Shortfall
+from paceline_operator.verdicts import blame, judge
 
 # How long past its grace period a pod may linger before the next gang starts without waiting.
 _LINGER_SECONDS = 30
@@ -79,41 +81,43 @@ class Plan:
 
 
 def plan(job: Job, seen: Observed, now: float) -> Plan:
-    report = Report(job.status, now)
-    report.update(observed_generation=job.generation)
-    _record_last_words(report, seen)
+    draft = StatusDraft(job.status, now)
+    draft.update(observed_generation=job.generation)
+    _record_last_words(draft, seen)
     if job.status.completion_time:
-        decided = _clean_up(job, report, seen, now)
+        decided = _clean_up(job, draft, seen, now)
     else:
-        decided = _suspend(report, seen) if job.policy.suspend else _run(job, report, seen, now)
+        decided = _suspend(draft, seen) if job.policy.suspend else _run(job, draft, seen, now)
     doomed = [pod for pod in decided.delete if not pod.gone_by]
     return replace(decided, delete=doomed, grace_seconds=_grace(job, decided.status))
 
 
-def _record_last_words(report: Report, seen: Observed) -> None:
+def _record_last_words(draft: StatusDraft, seen: Observed) -> None:
     """Workers that are stopped after the verdict may still save, or name a rank that hangs."""
-    if (attempt := report.status.attempt) is None:
+    if (attempt := draft.status.attempt) is None:
         return
     pods = _pods_of(attempt, seen)
-    steps.record_summaries(report, pods)
+    progress.record_summaries(draft, pods)
     if (verdict := attempt.verdict) is None:
         return
     if verdict.reason == reasons.STALLED and (hang := blame.find_hang(pods)):
-        verdict = _name_hang(report, attempt, verdict, hang)
-    history.record(report, attempt, verdict, summarised=steps.has_steps(pods))
+        verdict = _name_hang(draft, attempt, verdict, hang)
+    history.record(draft, attempt, verdict, summarised=progress.has_steps(pods))
 
 
-def _name_hang(report: Report, attempt: Attempt, verdict: Verdict, hang: blame.Cause) -> Verdict:
+def _name_hang(
+    draft: StatusDraft, attempt: Attempt, verdict: Verdict, hang: blame.Cause
+) -> Verdict:
     # Not once the worker with the stack has gone, and the others only know the rank.
     message = f"{verdict.message.partition(_AND)[0]}{_AND}{hang.message}"
     if len(message) <= len(verdict.message):
         return verdict
     named = hang.verdict(parse_time(verdict.time))
     verdict = named.model_copy(update={"reason": verdict.reason, "message": message})
-    report.update_attempt(attempt, verdict=verdict)
+    draft.update_attempt(attempt, verdict=verdict)
     for kind in (Type.RESTARTING, Type.FAILED):
-        if (said := report.get(kind)) and said.status == "True" and said.reason == verdict.reason:
-            report.set(kind, True, verdict.reason, message)
+        if (said := draft.get(kind)) and said.status == "True" and said.reason == verdict.reason:
+            draft.set(kind, True, verdict.reason, message)
     return verdict
 
 
@@ -131,64 +135,66 @@ def _grace(job: Job, status: TrainingJobStatus) -> int | None:
     return grace if own is None or own > grace else None
 
 
-def _run(job: Job, report: Report, seen: Observed, now: float) -> Plan:
-    report.clear(Type.SUSPENDED, reason=reasons.RESUMED, message="the job was resumed")
-    start = report.status.start_time or report.now
-    report.update(start_time=start)
+def _run(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
+    draft.clear(Type.SUSPENDED, reason=reasons.RESUMED, message="the job was resumed")
+    start = draft.status.start_time or draft.now
+    draft.update(start_time=start)
     if job.spec is None:
-        return _fail(job, report, seen, now, reasons.INVALID_SPEC, job.mistake)
+        return _fail(job, draft, seen, now, reasons.INVALID_SPEC, job.mistake)
     if seen.rival:
-        return _fail(job, report, seen, now, reasons.CHECKPOINT_IN_USE, seen.rival)
-    decided = _advance(job, job.spec, report, seen, now)
+        return _fail(job, draft, seen, now, reasons.CHECKPOINT_IN_USE, seen.rival)
+    decided = _advance(job, job.spec, draft, seen, now)
     if (limit := job.policy.active_deadline_seconds) is None or decided.status.completion_time:
         return decided
     deadline = parse_time(start) + limit
     if now >= deadline:
         message = f"the job was active for longer than activeDeadlineSeconds ({limit})"
-        return _fail(job, report, seen, now, reasons.DEADLINE_EXCEEDED, message)
+        return _fail(job, draft, seen, now, reasons.DEADLINE_EXCEEDED, message)
     return replace(decided, look_again_at=min(deadline, decided.look_again_at or deadline))
 
 
-def _advance(job: Job, spec: TrainingJobSpec, report: Report, seen: Observed, now: float) -> Plan:
-    attempt = report.status.attempt
+def _advance(
+    job: Job, spec: TrainingJobSpec, draft: StatusDraft, seen: Observed, now: float
+) -> Plan:
+    attempt = draft.status.attempt
     last = attempt.verdict if attempt else None
-    if last and (wait := _wait_to_restart(report, last, seen, now)):
-        return Plan(report.status, delete=seen.pods, look_again_at=wait)
+    if last and (wait := _wait_to_restart(draft, last, seen, now)):
+        return Plan(draft.status, delete=seen.pods, look_again_at=wait)
     if attempt is None or attempt.verdict:
         attempt = Attempt(number=attempt.number + 1 if attempt else 0, spec_digest=job.digest)
-        report.update(attempt=attempt, state="Pending", active=0)
+        draft.update(attempt=attempt, state="Pending", active=0)
     pods = {pod.index: pod for pod in seen.pods if pod.attempt == attempt.number}
     if attempt.spec_digest != job.digest:
-        changed = _disrupted(report, reasons.SPEC_CHANGED, "the spec was changed")
-        return _conclude(job, report, attempt, changed, seen, now)
+        changed = _disrupted(draft, reasons.SPEC_CHANGED, "the spec was changed")
+        return _conclude(job, draft, attempt, changed, seen, now)
     if attempt.workers is None:
         if any(index not in pods or pods[index].gone_by for index in range(spec.workers)):
-            return _create(job, spec, report, attempt, pods, seen, now)
+            return _create(job, spec, draft, attempt, pods, seen, now)
         workers = [Worker(pod=pods[i].name, uid=pods[i].uid) for i in range(spec.workers)]
-        attempt = report.update_attempt(attempt, workers=workers)
-        report.set(Type.CREATED, True, reasons.PODS_CREATED, f"created {spec.workers} pods")
+        attempt = draft.update_attempt(attempt, workers=workers)
+        draft.set(Type.CREATED, True, reasons.PODS_CREATED, f"created {spec.workers} pods")
     if seen.give_way and not attempt.release_time and not any(p.world_size for p in pods.values()):
-        withdrawn = _disrupted(report, reasons.WITHDRAWN, seen.give_way)
-        return _conclude(job, report, attempt, withdrawn, seen, now)
-    attempt = progress.describe(report, attempt, pods, spec)
+        withdrawn = _disrupted(draft, reasons.WITHDRAWN, seen.give_way)
+        return _conclude(job, draft, attempt, withdrawn, seen, now)
+    attempt = attempt_state.describe(draft, attempt, pods, spec)
     found = judge.judge(attempt, pods, seen.lost_nodes, job, now)
-    trouble_time = (attempt.trouble_time or report.now) if found.troubled else None
-    attempt = report.update_attempt(attempt, trouble_time=trouble_time)
+    trouble_time = (attempt.trouble_time or draft.now) if found.troubled else None
+    attempt = draft.update_attempt(attempt, trouble_time=trouble_time)
     if not (found.verdict or found.troubled):
         limit = job.policy.progress_deadline_seconds
-        stalled = steps.watch(report, attempt, pods, seen.live, limit, now)
+        stalled = progress.watch(draft, attempt, pods, seen.live, limit, now)
         looks = filter(None, (found.look_again_at, stalled.look_again_at))
         found = replace(stalled, look_again_at=min(looks, default=None))
     if found.verdict:
-        return _conclude(job, report, report.status.attempt or attempt, found.verdict, seen, now)
+        return _conclude(job, draft, draft.status.attempt or attempt, found.verdict, seen, now)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
-    return Plan(report.status, delete=stale, look_again_at=found.look_again_at)
+    return Plan(draft.status, delete=stale, look_again_at=found.look_again_at)
 
 
 def _create(
     job: Job,
     spec: TrainingJobSpec,
-    report: Report,
+    draft: StatusDraft,
     attempt: Attempt,
     pods: Mapping[int, Pod],
     seen: Observed,
@@ -197,23 +203,25 @@ def _create(
     """All of the gang's pods, or none: a part would hold quota that another job could use."""
     if any(pod.world_size for pod in pods.values()):
         # The scheduler releases only whole gangs, so the missing pod did exist.
-        verdict = _disrupted(report, reasons.DISRUPTED, "a worker was deleted as the gang started")
-        return _conclude(job, report, attempt, verdict, seen, now)
+        verdict = _disrupted(draft, reasons.DISRUPTED, "a worker was deleted as the gang started")
+        return _conclude(job, draft, attempt, verdict, seen, now)
     if seen.give_way:
-        report.set(Type.CREATED, False, reasons.WITHDRAWN, seen.give_way)
-        return Plan(report.status, delete=seen.pods)
+        draft.set(Type.CREATED, False, reasons.WITHDRAWN, seen.give_way)
+        return Plan(draft.status, delete=seen.pods)
     if refusal := seen.refusal:
         if refusal.final:
-            return _fail(job, report, seen, now, reasons.INVALID_SPEC, refusal.message)
-        report.set(Type.CREATED, False, refusal.reason, refusal.message)
+            return _fail(job, draft, seen, now, reasons.INVALID_SPEC, refusal.message)
+        draft.set(Type.CREATED, False, refusal.reason, refusal.message)
         if now < refusal.retry_at:
-            return Plan(report.status, delete=seen.pods, look_again_at=refusal.retry_at)
-    return Plan(report.status, create=[i for i in range(spec.workers) if i not in pods])
+            return Plan(draft.status, delete=seen.pods, look_again_at=refusal.retry_at)
+    return Plan(draft.status, create=[i for i in range(spec.workers) if i not in pods])
 
 
-def _wait_to_restart(report: Report, verdict: Verdict, seen: Observed, now: float) -> float | None:
+def _wait_to_restart(
+    draft: StatusDraft, verdict: Verdict, seen: Observed, now: float
+) -> float | None:
     """Until the back-off has passed, and the old workers have saved and gone."""
-    until = parse_time(verdict.time) + history.backoff_seconds(report.status)
+    until = parse_time(verdict.time) + history.backoff_seconds(draft.status)
     for pod in seen.pods:
         # A pod that has stopped holds nothing, however long its kubelet takes to remove it.
         if not (pod.stopped and pod.gone_by) and pod.node not in seen.lost_nodes:
@@ -222,62 +230,64 @@ def _wait_to_restart(report: Report, verdict: Verdict, seen: Observed, now: floa
 
 
 def _conclude(
-    job: Job, report: Report, attempt: Attempt, verdict: Verdict, seen: Observed, now: float
+    job: Job, draft: StatusDraft, attempt: Attempt, verdict: Verdict, seen: Observed, now: float
 ) -> Plan:
-    _close(report, attempt, verdict, seen)
+    _close(draft, attempt, verdict, seen)
     if verdict.outcome == "Succeeded":
-        return _finish(job, report, seen, now, Type.SUCCEEDED, verdict.reason, verdict.message)
+        return _finish(job, draft, seen, now, Type.SUCCEEDED, verdict.reason, verdict.message)
     if verdict.outcome == "Failed":
-        failures = (report.status.failures or 0) + 1
-        report.update(failures=failures)
+        failures = (draft.status.failures or 0) + 1
+        draft.update(failures=failures)
         if failures > job.policy.backoff_limit or verdict.reason == reasons.FINAL_EXIT_CODE:
-            return _fail(job, report, seen, now, verdict.reason, verdict.message)
-    report.update(state="Restarting", active=0)
-    report.set(Type.RESTARTING, True, verdict.reason, verdict.message)
+            return _fail(job, draft, seen, now, verdict.reason, verdict.message)
+    draft.update(state="Restarting", active=0)
+    draft.set(Type.RESTARTING, True, verdict.reason, verdict.message)
     ended = f"attempt {attempt.number} has ended"
-    report.clear(Type.SCHEDULED, Type.RUNNING, reason=verdict.reason, message=ended)
-    wait = _wait_to_restart(report, verdict, seen, now)
-    return Plan(report.status, delete=seen.pods, look_again_at=wait or now)
+    draft.clear(Type.SCHEDULED, Type.RUNNING, reason=verdict.reason, message=ended)
+    wait = _wait_to_restart(draft, verdict, seen, now)
+    return Plan(draft.status, delete=seen.pods, look_again_at=wait or now)
 
 
-def _close(report: Report, attempt: Attempt, verdict: Verdict, seen: Observed) -> None:
-    report.update_attempt(attempt, verdict=verdict, trouble_time=None)
-    _record_last_words(report, seen)
+def _close(draft: StatusDraft, attempt: Attempt, verdict: Verdict, seen: Observed) -> None:
+    draft.update_attempt(attempt, verdict=verdict, trouble_time=None)
+    _record_last_words(draft, seen)
     if attempt.release_time:
         ran = int(parse_time(verdict.time) - parse_time(attempt.release_time))
-        report.update(service_seconds=(report.status.service_seconds or 0) + max(0, ran))
+        draft.update(service_seconds=(draft.status.service_seconds or 0) + max(0, ran))
 
 
-def _suspend(report: Report, seen: Observed) -> Plan:
+def _suspend(draft: StatusDraft, seen: Observed) -> Plan:
     message = "runPolicy.suspend is true"
-    attempt = report.status.attempt
+    attempt = draft.status.attempt
     if attempt and not attempt.verdict:
-        _close(report, attempt, _disrupted(report, reasons.SUSPENDED, message), seen)
-    report.update(state="Suspended", active=0, start_time=None)
-    report.set(Type.SUSPENDED, True, reasons.SUSPENDED, message)
+        _close(draft, attempt, _disrupted(draft, reasons.SUSPENDED, message), seen)
+    draft.update(state="Suspended", active=0, start_time=None)
+    draft.set(Type.SUSPENDED, True, reasons.SUSPENDED, message)
     busy = (Type.CREATED, Type.SCHEDULED, Type.RUNNING, Type.RESTARTING)
-    report.clear(*busy, reason=reasons.SUSPENDED, message=message)
-    return Plan(report.status, delete=seen.pods)
+    draft.clear(*busy, reason=reasons.SUSPENDED, message=message)
+    return Plan(draft.status, delete=seen.pods)
 
 
-def _fail(job: Job, report: Report, seen: Observed, now: float, reason: str, message: str) -> Plan:
-    if (attempt := report.status.attempt) and not attempt.verdict:
-        _close(report, attempt, _disrupted(report, reason, message), seen)
-    return _finish(job, report, seen, now, Type.FAILED, reason, message)
+def _fail(
+    job: Job, draft: StatusDraft, seen: Observed, now: float, reason: str, message: str
+) -> Plan:
+    if (attempt := draft.status.attempt) and not attempt.verdict:
+        _close(draft, attempt, _disrupted(draft, reason, message), seen)
+    return _finish(job, draft, seen, now, Type.FAILED, reason, message)
 
 
 def _finish(
-    job: Job, report: Report, seen: Observed, now: float, end: Type, reason: str, message: str
+    job: Job, draft: StatusDraft, seen: Observed, now: float, end: Type, reason: str, message: str
 ) -> Plan:
-    report.update(state=str(end), active=0, completion_time=report.now)
-    report.set(end, True, reason, message)
-    report.clear(Type.RUNNING, Type.RESTARTING, reason=reason, message="the job has ended")
-    return _clean_up(job, report, seen, now)
+    draft.update(state=str(end), active=0, completion_time=draft.now)
+    draft.set(end, True, reason, message)
+    draft.clear(Type.RUNNING, Type.RESTARTING, reason=reason, message="the job has ended")
+    return _clean_up(job, draft, seen, now)
 
 
-def _clean_up(job: Job, report: Report, seen: Observed, now: float) -> Plan:
-    policy, attempt = job.policy.clean_pod_policy, report.status.attempt
-    ended = parse_time(report.status.completion_time or report.now)
+def _clean_up(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
+    policy, attempt = job.policy.clean_pod_policy, draft.status.attempt
+    ended = parse_time(draft.status.completion_time or draft.now)
     settled = ended + judge.SETTLE_SECONDS
     doomed = [
         pod
@@ -293,7 +303,7 @@ def _clean_up(job: Job, report: Report, seen: Observed, now: float) -> Plan:
         times.append(ended + ttl)
         expired = now >= times[-1]
     later = min((time for time in times if time > now), default=None)
-    return Plan(report.status, delete=doomed, delete_job=expired, look_again_at=later)
+    return Plan(draft.status, delete=doomed, delete_job=expired, look_again_at=later)
 
 
 def _runs_on(pod: Pod, settled: bool) -> bool:
@@ -301,5 +311,5 @@ def _runs_on(pod: Pod, settled: bool) -> bool:
     return not pod.stopped and (pod.exit is None or (pod.has_sidecar and settled))
 
 
-def _disrupted(report: Report, reason: str, message: str) -> Verdict:
-    return Verdict(outcome="Disrupted", reason=reason, message=message, time=report.now)
+def _disrupted(draft: StatusDraft, reason: str, message: str) -> Verdict:
+    return Verdict(outcome="Disrupted", reason=reason, message=message, time=draft.now)

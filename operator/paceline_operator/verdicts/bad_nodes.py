@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from paceline_core.api.status import PastAttempt, TrainingJobStatus
 from paceline_core.contract import gang
 from paceline_core.times import format_time, parse_time
-from paceline_operator import blame, history, obstacles, reasons
-from paceline_operator.blame import Cause, Failure
-from paceline_operator.pod import Pod
+from paceline_operator.model import history, obstacles, reasons
+from paceline_operator.model.pod import Pod
+from paceline_operator.verdicts import blame
+from paceline_operator.verdicts.blame import Cause, Failure
 
 BLAMING = (reasons.NODE_FAILED, reasons.POD_REJECTED)
 _MEMORY_SECONDS = 3600

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.times import parse_time
-from paceline_operator import obstacles
-from paceline_operator.job import Job
-from paceline_operator.pod import Pod
+from paceline_operator.model import obstacles
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import Pod
 
 _log = logging.getLogger(__name__)
 _FIRST_SECONDS, _EVERY_SECONDS = 10, 20

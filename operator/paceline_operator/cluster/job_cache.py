@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from paceline_core.api import API_VERSION, PLURAL
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
-from paceline_operator.job import Job, read_job
-from paceline_operator.plan import Refusal
-from paceline_operator.pod import Pod
-from paceline_operator.starts import SlowStarts
+from paceline_operator.cluster.slow_starts import SlowStarts
+from paceline_operator.model.job import Job, read_job
+from paceline_operator.model.pod import Pod
+from paceline_operator.planning.plan import Refusal
 
 _log = logging.getLogger(__name__)
 RESYNC_SECONDS = 120
@@ -34,7 +34,7 @@ class Tracked:
     slow_starts: SlowStarts = field(default_factory=SlowStarts)
 
 
-class Jobs:
+class JobCache:
     """`changed` is called with a job that is new, differs or is gone."""
 
     def __init__(self, kube: Kube, changed: Callable[[Job], None]) -> None:

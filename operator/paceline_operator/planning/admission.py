@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.pods import Json
-from paceline_operator.job import Job
+from paceline_operator.model.job import Job
 
 
 def rival_writer(job: Job, neighbours: Iterable[Job]) -> str | None:

@@ -7,8 +7,9 @@ from paceline_core.api import API_VERSION, KIND, kept_logs
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.contract import env, gang
 from paceline_core.pods import Json
-from paceline_operator import bad_nodes, launchers
-from paceline_operator.job import Job, digest
+from paceline_operator.builders import launchers
+from paceline_operator.model.job import Job, digest
+from paceline_operator.verdicts import bad_nodes
 
 CHECKPOINT_MOUNT = "/paceline/checkpoints"
 _GRACE_SECONDS, _GRACE_SECONDS_TO_SAVE = 30, 300

@@ -7,8 +7,8 @@ from prometheus_client.registry import Collector
 
 from paceline_core.api.suspects import Suspicion
 from paceline_core.contract import control
-from paceline_operator.job import Job
-from paceline_operator.pod import Pod
+from paceline_operator.model.job import Job
+from paceline_operator.model.pod import Pod
 
 
 class OperatorCollector(Collector):

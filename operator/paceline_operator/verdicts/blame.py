@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from paceline_core.api.spec import RunPolicy
 from paceline_core.api.status import Verdict
 from paceline_core.times import format_time
-from paceline_operator import reasons
-from paceline_operator.pod import Exit, Pod
+from paceline_operator.model import reasons
+from paceline_operator.model.pod import Exit, Pod
 
 _LAST_LINES = 20
 # The longest that a kubelet usually takes to report an exit.

@@ -10,8 +10,8 @@ from paceline_core.api.suspects import Accusation, Suspicion
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.mirror import Mirror
 from paceline_core.pods import Json
-from paceline_operator import suspicion
-from paceline_operator.job import Job
+from paceline_operator.model.job import Job
+from paceline_operator.verdicts import suspicion
 
 _log = logging.getLogger(__name__)
 _REVIEW_SECONDS, _PAUSE_SECONDS = 60, 1

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from paceline_core.api.status import Attempt, PastAttempt, Progress, TrainingJobStatus, Verdict
 from paceline_core.times import parse_time
-from paceline_operator import reasons
-from paceline_operator.report import Report
+from paceline_operator.model import reasons
+from paceline_operator.model.status_draft import StatusDraft
 
 LENGTH = 10
 HEALTHY_SECONDS = 600
@@ -19,11 +19,11 @@ _FIRST_WAIT_TO_START = 60
 _DISRUPTIONS_WITHOUT_WAIT = 2
 
 
-def record(report: Report, attempt: Attempt, verdict: Verdict, *, summarised: bool) -> None:
+def record(draft: StatusDraft, attempt: Attempt, verdict: Verdict, *, summarised: bool) -> None:
     """Add the attempt, or bring it up to date: its workers may still save after the verdict."""
-    history = report.status.history or []
+    history = draft.status.history or []
     earlier = [each for each in history if each.number < attempt.number]
-    progress = report.status.progress or Progress()
+    progress = draft.status.progress or Progress()
     saved = progress.saved_step or (earlier[-1].saved_step if earlier else None)
     lost = next((each.steps_lost for each in history if each.number == attempt.number), None)
     # Otherwise the progress is an earlier attempt's.
@@ -43,7 +43,7 @@ def record(report: Report, attempt: Attempt, verdict: Verdict, *, summarised: bo
         saved_step=saved,
         steps_lost=None if verdict.outcome == "Succeeded" else lost,
     )
-    report.update(history=[*earlier, entry][-LENGTH:])
+    draft.update(history=[*earlier, entry][-LENGTH:])
 
 
 def made_progress(history: Sequence[PastAttempt], position: int) -> bool:

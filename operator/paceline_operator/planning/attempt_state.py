@@ -5,44 +5,45 @@ from collections.abc import Mapping
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import Attempt, Worker
 from paceline_core.api.status import ConditionType as Type
-from paceline_operator import judge, reasons
-from paceline_operator.pod import Pod
-from paceline_operator.report import Report
+from paceline_operator.model import reasons
+from paceline_operator.model.pod import Pod
+from paceline_operator.model.status_draft import StatusDraft
+from paceline_operator.verdicts import judge
 
 _UNHEARD = "the gang waits for the Paceline scheduler"
 
 
 def describe(
-    report: Report, attempt: Attempt, pods: Mapping[int, Pod], spec: TrainingJobSpec
+    draft: StatusDraft, attempt: Attempt, pods: Mapping[int, Pod], spec: TrainingJobSpec
 ) -> Attempt:
     trainers = enumerate(judge.trainers(attempt, pods))
-    workers = [_worker(worker, pods.get(index), spec, report.now) for index, worker in trainers]
+    workers = [_worker(worker, pods.get(index), spec, draft.now) for index, worker in trainers]
     live = [pods[index] for index in range(len(workers)) if index in pods]
     explanation = pods[0].explanation if 0 in pods else ""
-    report.update(active=sum(pod.started and not pod.exit for pod in live))
+    draft.update(active=sum(pod.started and not pod.exit for pod in live))
     if not any(pod.world_size for pod in live):
-        report.update(state="Queued")
-        report.set(Type.SCHEDULED, False, reasons.WAITING, explanation or _UNHEARD)
+        draft.update(state="Queued")
+        draft.set(Type.SCHEDULED, False, reasons.WAITING, explanation or _UNHEARD)
         return attempt
-    attempt = report.update_attempt(
-        attempt, workers=workers, release_time=attempt.release_time or report.now
+    attempt = draft.update_attempt(
+        attempt, workers=workers, release_time=attempt.release_time or draft.now
     )
     obstacle = next((judge.describe_obstacle(p) for p in live if p.obstacle and not p.started), "")
     if not all(worker.node for worker in workers):
-        report.update(state="Starting")
-        report.set(Type.SCHEDULED, False, reasons.WAITING, obstacle or "the pods are being bound")
+        draft.update(state="Starting")
+        draft.set(Type.SCHEDULED, False, reasons.WAITING, obstacle or "the pods are being bound")
         return attempt
-    if explanation or not report.holds(Type.SCHEDULED):
-        report.set(Type.SCHEDULED, True, reasons.PLACED, explanation or "the pods are bound")
+    if explanation or not draft.holds(Type.SCHEDULED):
+        draft.set(Type.SCHEDULED, True, reasons.PLACED, explanation or "the pods are bound")
     if not all(pod.started for pod in live):
-        report.update(state="Starting")
+        draft.update(state="Starting")
         reason = reasons.CANNOT_START if obstacle else reasons.STARTING
-        report.set(Type.RUNNING, False, reason, obstacle or "the containers are starting")
+        draft.set(Type.RUNNING, False, reason, obstacle or "the containers are starting")
         return attempt
     message = f"{len(workers)} of {spec.workers} workers have started"
-    report.update(state="Running")
-    report.set(Type.RUNNING, True, reasons.WORKERS_RUNNING, message + _idle_gpus(spec))
-    report.clear(Type.RESTARTING, reason=reasons.WORKERS_RUNNING, message=_last_restart(report))
+    draft.update(state="Running")
+    draft.set(Type.RUNNING, True, reasons.WORKERS_RUNNING, message + _idle_gpus(spec))
+    draft.clear(Type.RESTARTING, reason=reasons.WORKERS_RUNNING, message=_last_restart(draft))
     return attempt
 
 
@@ -60,9 +61,9 @@ def _worker(worker: Worker, pod: Pod | None, spec: TrainingJobSpec, now: str) ->
     return worker.model_copy(update=fields)
 
 
-def _last_restart(report: Report) -> str:
+def _last_restart(draft: StatusDraft) -> str:
     """Keep saying why it restarted: the pods that showed it are gone."""
-    condition = report.get(Type.RESTARTING)
+    condition = draft.get(Type.RESTARTING)
     return condition.message if condition else ""
 
 

@@ -1,0 +1,1 @@
+"""All that reads from the cluster, or writes to it."""

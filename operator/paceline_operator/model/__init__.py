@@ -1,0 +1,1 @@
+"""Jobs, pods and statuses, as plain records."""

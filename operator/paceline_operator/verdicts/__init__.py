@@ -1,0 +1,1 @@
+"""How an attempt ended, and which worker or node is to blame."""
