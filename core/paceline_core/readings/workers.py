@@ -53,4 +53,4 @@ async def ranks(ask: Ask, selector: str, pods: Collection[str]) -> list[RankMeas
             if each.labels.get("pod") in pods and each.labels.get("rank", "").isdecimal():
                 place = int(each.labels["rank"]), each.labels.get("node", "")
                 found.setdefault(place, {})[field] = each.value
-    return [RankMeasurement(*place, **figures) for place, figures in sorted(found.items())]
+    return [RankMeasurement(rank, node, **row) for (rank, node), row in sorted(found.items())]

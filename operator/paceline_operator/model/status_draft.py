@@ -9,7 +9,7 @@ from paceline_core.times import format_time
 _MAX_MESSAGE = 4096
 
 
-class Report:
+class StatusDraft:
     """Starts as the stored status. Saying again what it already says changes nothing."""
 
     def __init__(self, stored: TrainingJobStatus, now: float) -> None:

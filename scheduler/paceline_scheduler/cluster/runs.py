@@ -126,7 +126,9 @@ def _placed(workers: Sequence[GangPod]) -> list[GangPod]:
 def _live_report(workers: Sequence[GangPod], live: LiveReports) -> RunReport | None:
     said = [live.get((worker.pod.namespace, worker.pod.name)) for worker in workers]
     first = next((each for each in said if each and each.step is not None), None)
-    return first and RunReport(
+    if first is None:
+        return None
+    return RunReport(
         step=first.step,
         total_steps=first.total_steps,
         saved_step=first.saved_step,
