@@ -88,13 +88,14 @@ def operator(
     from paceline_core import service
     from paceline_core.prometheus import Source
     from paceline_operator import main
+    from paceline_operator.replica import Settings
 
     source = Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None
     times = _lease_times(lease_duration_seconds, renew_deadline_seconds, retry_period_seconds)
-    serving = main.serve(
-        namespace=namespace, port=port, source=source, times=times, keep_logs=keep_logs
+    settings = Settings(
+        namespace=namespace, port=port, source=source, lease_times=times, keep_logs=keep_logs
     )
-    raise typer.Exit(service.run(serving))
+    raise typer.Exit(service.run(main.serve(settings)))
 
 
 @app.command()

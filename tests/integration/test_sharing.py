@@ -89,12 +89,13 @@ def test_a_watch_that_has_died_is_noticed_and_the_jobs_are_still_found(plane, sp
 
     async def with_no_watch():
         async with connect("test") as kube:
-            jobs = JobCache(kube, lambda job: None)
+            watched = {}
+            jobs = JobCache(kube, watched, lambda job: None)
             await jobs.resync()
             assert jobs.get(uid) and jobs.fresh
             await jobs.resync()
             assert not jobs.fresh
-            jobs.watched(space.job())
+            watched[uid] = [int(space.job()["metadata"]["resourceVersion"])]
             await jobs.resync()
             assert jobs.fresh
             space.api.delete("trainingjobs/job")

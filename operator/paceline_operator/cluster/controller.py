@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -31,16 +31,25 @@ _GATHER_SECONDS = 0.2
 _HURRY_SECONDS, _SMALL_GANG = 0.02, 16
 
 
+class Indices(NamedTuple):
+    """What kopf keeps up to date, in every replica."""
+
+    job_versions: Mapping[str, Collection[int]]
+    """By UID, as far as its watch has brought them."""
+    priority_classes: Mapping[None, Collection[quota.PriorityClass]]
+
+
 class _Node(NamedTuple):
     name: str
     lost: bool
 
 
 class Controller:
-    def __init__(self, kube: Kube, namespace: str, *, keep_logs: bool) -> None:
+    def __init__(self, kube: Kube, namespace: str, indices: Indices, *, keep_logs: bool) -> None:
+        """Pods and nodes have watches of our own. kopf would list them all in one piece."""
         self._kube, self._keep_logs = kube, keep_logs
         self._queue = WorkQueue()
-        self.jobs = JobCache(kube, self._job_changed)
+        self.jobs = JobCache(kube, indices.job_versions, self._job_changed)
         self._pods_of: dict[str, dict[str, Pod]] = {}
         self._lost: set[str] = set()
         self._live: Readings = {}
@@ -51,13 +60,11 @@ class Controller:
         self.suspect_store = SuspectStore(
             kube, namespace, lambda: {node.name for node in self._nodes.records.values()}
         )
-        self._classes = Mirror(
-            kube, path("priorityclasses", group="scheduling.k8s.io/v1"), quota.read_class
-        )
+        self._classes = indices.priority_classes
 
     @property
     def fresh(self) -> bool:
-        return all(each.fresh for each in (self._pods, self._nodes, self._classes, self.jobs))
+        return all(each.fresh for each in (self._pods, self._nodes, self.jobs))
 
     def jobs_and_pods(self) -> list[tuple[Job, list[Pod]]]:
         """Safe to call from another thread."""
@@ -70,13 +77,14 @@ class Controller:
             if any(pod.started and not pod.exit for pod in pods.values()):
                 self._queue.add(uid)
 
-    async def run(self) -> None:
+    async def run(self, indexed: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for cache in (self._pods, self._nodes, self._classes, self.jobs):
+            for cache in (self._pods, self._nodes, self.jobs):
                 tasks.create_task(cache.run())
                 await cache.loaded.wait()
             tasks.create_task(self.suspect_store.run())
             logs = LogKeeper(self._kube, tasks, self._lost) if self._keep_logs else None
+            await indexed.wait()
             for _ in range(_WORKERS):
                 tasks.create_task(self._work(logs))
 
@@ -176,7 +184,7 @@ class Controller:
         return [pod for pod in owned if pod.namespace == job.namespace]
 
     def _priority(self, job: Job) -> int:
-        return quota.priority(job.spec, self._classes.records.values()) if job.spec else 0
+        return quota.priority(job.spec, self._classes.get(None, ())) if job.spec else 0
 
     def _claim(self, job: Job, shortfall: quota.Shortfall | None) -> None:
         """Record whether the job waits for quota, and tell the lesser jobs if that has changed."""

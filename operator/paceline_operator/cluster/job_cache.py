@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from paceline_core.api import API_VERSION, PLURAL
@@ -22,8 +22,6 @@ class Tracked:
     """What is only in memory. Losing it costs a repeated request, never a decision."""
 
     job: Job
-    watched: int = 0
-    """The newest version that the watch has brought."""
     created: dict[str, float] = field(default_factory=dict)
     refusal: Refusal | None = None
     refusals: int = 0
@@ -35,10 +33,15 @@ class Tracked:
 
 
 class JobCache:
-    """`changed` is called with a job that is new, differs or is gone."""
+    """`changed` is called with a job that is new, differs or is gone.
 
-    def __init__(self, kube: Kube, changed: Callable[[Job], None]) -> None:
-        self._kube, self._changed = kube, changed
+    `watched` has the versions that the watch has brought.
+    """
+
+    def __init__(
+        self, kube: Kube, watched: Mapping[str, Collection[int]], changed: Callable[[Job], None]
+    ) -> None:
+        self._kube, self._watched, self._changed = kube, watched, changed
         self._by_uid: dict[str, Tracked] = {}
         self._by_namespace: dict[str, dict[str, Tracked]] = {}
         self._listed: dict[str, int] = {}
@@ -58,29 +61,24 @@ class JobCache:
     def neighbours(self, job: Job) -> Iterable[Job]:
         return (each.job for each in self._by_namespace.get(job.namespace, {}).values())
 
-    def watched(self, body: Json) -> None:
-        if tracked := self.observe(body):
-            tracked.watched = int(body["metadata"]["resourceVersion"])
-
-    def observe(self, body: Json) -> Tracked | None:
+    def observe(self, body: Json) -> None:
         """Take a job from a watch, a list or a write's answer, unless a newer one is known."""
         metadata = body["metadata"]
         tracked = self._by_uid.get(metadata["uid"])
         if metadata["uid"] in self._gone:
-            return None
+            return
         if tracked and int(metadata["resourceVersion"]) <= int(tracked.job.version):
-            return tracked
+            return
         try:
             job = read_job(body)
         except ValueError:  # a status that someone else wrote must not stop the other jobs
             _log.exception("cannot read %s/%s", metadata["namespace"], metadata["name"])
-            return None
+            return
         if tracked is None:
             tracked = self._by_uid[job.uid] = Tracked(job)
             self._by_namespace.setdefault(job.namespace, {})[job.uid] = tracked
         tracked.job = job
         self._changed(job)
-        return tracked
 
     def forget(self, uid: str) -> None:
         self._gone.add(uid)
@@ -112,7 +110,10 @@ class JobCache:
         for uid, tracked in list(self._by_uid.items()):
             if uid not in listed and int(tracked.job.version) <= version:
                 self.forget(uid)
-        known = self._by_uid
-        self.fresh = all(known[uid].watched >= v for uid, v in self._listed.items() if uid in known)
+        self.fresh = all(
+            max(self._watched.get(uid, ()), default=0) >= earlier
+            for uid, earlier in self._listed.items()
+            if uid in self._by_uid
+        )
         self._listed = listed
         self.loaded.set()
