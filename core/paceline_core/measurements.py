@@ -63,6 +63,7 @@ class WorkerMeasurement:
     total_steps: float | None = None
     saved_step: float | None = None
     resumed_step: float | None = None
+    resumable: float | None = None
     step_seconds: float | None = None
     global_batch: float | None = None
     gradient_bytes: float | None = None

@@ -22,7 +22,7 @@ from paceline_scheduler.cluster.writer import Writer
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue import explain
+from paceline_scheduler.queue import explain, moves
 from paceline_scheduler.queue.cycle import MOVED, Cycle, Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
@@ -124,12 +124,17 @@ class Planner:
         needy = {start.gang.name for start in starts}
         needy |= {wait.gang.name for wait in waits if wait.clearing}
         needy |= {gang.name for gang in snapshot.running if gang.unbound_since is not None}
+        undersized = {
+            gang.name: moves.obstacle(gang, self._policy, now)
+            for gang in snapshot.running
+            if groups[gang.name].world_size < gang.size and gang.unbound_since is None
+        }
         return _Outcome(
             groups=groups,
             releases=[_explained(cycle.ledger, start) for start in starts],
             evictions=[each for each in decisions if isinstance(each, Evict)],
             preemptions=[each for each in decisions if isinstance(each, Preempt)],
-            notices=self._notices.due(waits, groups, now),
+            notices=self._notices.due(waits, undersized, groups, now),
             needy=needy,
         )
 

@@ -3,8 +3,7 @@ from hypothesis import strategies as st
 
 from paceline_core.contract import gang
 from paceline_scheduler.cluster.backoff import BindBackoff
-from paceline_scheduler.cluster.gangs import GangPod, form
-from paceline_scheduler.cluster.objects import read_pod
+from paceline_scheduler.cluster.objects import GangPod, form, read_pod
 from paceline_scheduler.cluster.volumes import Volumes
 
 TIME = "2026-01-01T00:00:00Z"

@@ -28,7 +28,8 @@ ExitCode = Annotated[StrictInt, Field(ge=1, le=255)]
 
 class Workload(Model):
     name: str | None = Field(None, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$")
-    """Names the kind of work. Default: derived from the image, command and resources."""
+    """Names the kind of work. Default: derived from the image, command, resources and
+    script."""
     gradient_size: Quantity | None = None
     """The size of the gradients that one step exchanges, such as 10Mi."""
     step_seconds: float | None = Field(None, gt=0, le=86400)

@@ -68,6 +68,10 @@ class Attempt(Model):
     """Counts from 0."""
     spec_digest: str
     """Identifies the size and template from which the pods are made."""
+    quota: str | None = None
+    """The ResourceQuota that holds fewer pods than the job's `workers`."""
+    size: int | None = None
+    """How many pods that quota held when the attempt began."""
     workers: list[Worker] | None = None
     """The gang in order of index, once all of its pods exist."""
     release_time: Time | None = None

@@ -58,6 +58,9 @@ WAITING = "paceline.dev/waiting"
 PLACEMENT = "paceline.dev/placement"
 """On the first pod of a planned gang: why it went where it did."""
 
+NOT_GROWING = "paceline.dev/not-growing"
+"""On the first pod of an elastic gang that runs without its spares: why it stays so."""
+
 PLANNED_NODE = "paceline.dev/planned-node"
 """Where the pod should go. Once it is bound, `spec.nodeName` is the truth."""
 

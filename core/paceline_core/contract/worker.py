@@ -103,6 +103,9 @@ ALLREDUCE = "paceline_job_allreduce_info"
 SAVED_STEP = "paceline_job_saved_step"
 """Gauge. The step of the newest complete checkpoint."""
 
+RESUMABLE = "paceline_job_resumable"
+"""Gauge. 1 if the runtime saves in the job's checkpoint folder, and would resume from there."""
+
 RESUMED_STEP = "paceline_job_resumed_step"
 """Gauge. The step of the checkpoint from which this attempt started."""
 

@@ -14,6 +14,7 @@ _GAUGES = {
     "total_steps": worker.TOTAL_STEPS,
     "saved_step": worker.SAVED_STEP,
     "resumed_step": worker.RESUMED_STEP,
+    "resumable": worker.RESUMABLE,
     "step_seconds": worker.STEP_SECONDS,
     "global_batch": worker.GLOBAL_BATCH,
     "gradient_bytes": worker.GRADIENT_BYTES,

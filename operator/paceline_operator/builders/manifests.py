@@ -7,8 +7,8 @@ from paceline_core.api import API_VERSION, KIND, kept_logs
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.contract import env, gang
 from paceline_core.pods import Json
-from paceline_operator.builders import launchers
-from paceline_operator.model.job import Job, digest
+from paceline_operator.builders import launchers, workload
+from paceline_operator.model.job import Job
 from paceline_operator.verdicts import bad_nodes
 
 CHECKPOINT_MOUNT = "/paceline/checkpoints"
@@ -32,7 +32,8 @@ def companions(job: Job, spec: TrainingJobSpec) -> list[Json]:
     return objects
 
 
-def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> Json:
+def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int, size: int = 0) -> Json:
+    """`size` is the gang's, if that is not the spec's."""
     template = spec.template.to_json()
     theirs, body = template.get("metadata", {}), template["spec"]
     name = job.pod_name(attempt, index)
@@ -61,7 +62,7 @@ def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> Json:
         "labels": {**theirs.get("labels", {}), **labels},
         "annotations": {
             **notes,
-            **_gang_annotations(job, spec),
+            **_gang_annotations(job, spec, size or spec.workers),
             **bad_nodes.annotations(job.status),
         },
         "ownerReferences": _owner(job),
@@ -83,17 +84,16 @@ def _owner(job: Job) -> list[Json]:
     return [{**owner, "controller": True, "blockOwnerDeletion": True}]
 
 
-def _gang_annotations(job: Job, spec: TrainingJobSpec) -> dict[str, str]:
+def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, str]:
     trainer, hints, devices = spec.template.spec.trainer, spec.workload, spec.devices
-    what_runs = trainer.model_dump(include={"image", "command", "args", "resources"})
     notes = {
         "kubectl.kubernetes.io/default-container": trainer.name,
-        gang.SIZE: spec.workers,
+        gang.SIZE: size,
         gang.MIN_SIZE: spec.min_workers,
         gang.QUEUED_AT: job.status.start_time,
         gang.SERVICE_SECONDS: job.status.service_seconds,
         gang.STEPS_LEFT: job.status.progress and job.status.progress.steps_after_resume,
-        gang.WORKLOAD: (hints and hints.name) or digest(what_runs),
+        gang.WORKLOAD: workload.name(spec),
         gang.GRADIENT_SIZE: hints and hints.gradient_size,
         gang.STEP_SECONDS: hints and hints.step_seconds,
         gang.MIN_DEVICE_MEMORY: devices and devices.min_memory,

@@ -161,6 +161,10 @@ class Controller:
         elif decided.status.state != "Pending":
             tracked.refusal = None
         self._claim(job, tracked.refusal.shortfall if tracked.refusal else None)
+        if decided.add_spare is not None:
+            self._queue.add_after(job.uid, creator.SPARE_SECONDS)
+            if job.namespace not in self._claimants:  # a job that has no pods comes first
+                await creator.add_spare(self._kube, tracked, decided.add_spare)
         if decided.delete_job:
             await self._kube.delete(_job_path(job), job.uid)
         for time in filter(None, (decided.look_again_at, tracked.slow_starts.look_again_at)):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.kube import ApiError, Kube, path
@@ -15,6 +16,8 @@ from paceline_operator.planning.plan import Refusal
 
 ECHO_SECONDS = 10
 """How long a pod that we created may take to show in the watch before we ask again."""
+SPARE_SECONDS = 30
+"""How often a full quota is asked for a spare."""
 _AT_ONCE = 32
 _PLURALS = {"NetworkPolicy": "networkpolicies"}
 
@@ -26,7 +29,7 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
     if spec is None or attempt is None or job.digest != attempt.spec_digest:
         return
     pods = [
-        manifests.pod(job, spec, attempt.number, index)
+        manifests.pod(job, spec, attempt.number, index, attempt.size or 0)
         for index in indices
         if now >= tracked.created.get(job.pod_name(attempt.number, index), 0) + ECHO_SECONDS
     ]
@@ -49,12 +52,36 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
         if error := next(filter(None, errors), None):
             if error.status in (0, 409, 429):
                 raise error
-            # A webhook's refusal may come with any code, and may be lifted.
-            final = error.status in (400, 422) and "admission webhook" not in str(error)
-            shortfall = await _shortfall(kube, job, spec, str(error))
-            _refuse(tracked, kube.clock.now(), reasons.CREATE_REFUSED, str(error), final, shortfall)
+            lacking = sum(tracked.created.get(pod["metadata"]["name"], 0) < now for pod in pods)
+            await _take_refusal(
+                kube, tracked, spec, error, (attempt.size or spec.workers) - lacking
+            )
             return
     tracked.refusal, tracked.refusals = None, 0
+
+
+async def add_spare(kube: Kube, tracked: Tracked, index: int) -> None:
+    """A refusal changes nothing: the gang goes on at its size."""
+    job, now = tracked.job, kube.clock.now()
+    if job.spec and (attempt := job.status.attempt) and now >= tracked.spare_at:
+        body = manifests.pod(job, job.spec, attempt.number, index, index + 1)
+        if await _create_one(kube, tracked, body):
+            tracked.spare_at = now + SPARE_SECONDS
+
+
+async def _take_refusal(
+    kube: Kube, tracked: Tracked, spec: TrainingJobSpec, error: ApiError, made: int
+) -> None:
+    # A webhook's refusal may come with any code, and may be lifted.
+    final = error.status in (400, 422) and "admission webhook" not in str(error)
+    least, allowance, shortfall = spec.min_workers or spec.workers, None, None
+    if (full := quota.read_exceeded(str(error))) and made >= least:
+        allowance = quota.Allowance(full, made)
+    elif full and (short := quota.read_shortfall(str(error), least)):
+        found = await kube.find(path("resourcequotas", tracked.job.namespace, full))
+        shortfall = short if found and quota.is_shared(found) else None
+    refusal = _refuse(tracked, kube.clock.now(), reasons.CREATE_REFUSED, str(error))
+    tracked.refusal = replace(refusal, final=final, shortfall=shortfall, allowance=allowance)
 
 
 async def _create_one(kube: Kube, tracked: Tracked, body: Json) -> ApiError | None:
@@ -92,26 +119,9 @@ async def _still_missing(kube: Kube, job: Job) -> str | None:
     return f"the {kind} {name} does not exist, and the pods cannot start without it"
 
 
-async def _shortfall(
-    kube: Kube, job: Job, spec: TrainingJobSpec, refusal: str
-) -> quota.Shortfall | None:
-    if not refusal.startswith("pods ") or not (
-        short := quota.read_shortfall(refusal, spec.workers)
-    ):
-        return None
-    found = await kube.find(path("resourcequotas", job.namespace, short.quota))
-    return short if found and quota.is_shared(found) else None
-
-
-def _refuse(
-    tracked: Tracked,
-    now: float,
-    reason: str,
-    message: str,
-    final: bool = False,
-    shortfall: quota.Shortfall | None = None,
-) -> None:
+def _refuse(tracked: Tracked, now: float, reason: str, message: str) -> Refusal:
     tracked.refusals += 1
     tracked.created.clear()
     retry_at = now + min(60, 2 ** min(tracked.refusals, 10))
-    tracked.refusal = Refusal(message, final, retry_at, reason, shortfall)
+    tracked.refusal = Refusal(message, False, retry_at, reason)
+    return tracked.refusal

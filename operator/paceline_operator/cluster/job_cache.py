@@ -25,6 +25,8 @@ class Tracked:
     created: dict[str, float] = field(default_factory=dict)
     refusal: Refusal | None = None
     refusals: int = 0
+    spare_at: float = 0
+    """When its quota may be asked for a spare again."""
     errors: int = 0
     departed: list[Pod] = field(default_factory=list)
     logs_kept: int | None = None

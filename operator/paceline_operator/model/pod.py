@@ -48,11 +48,15 @@ class Pod:
     index: int
     trainer: str = gang.TRAINER
     """The container's name."""
+    gang_size: int | None = None
+    """How many pods the gang was meant to have when this one was made."""
     node: str | None = None
     world_size: int | None = None
     """None while the scheduler holds the pod back."""
     explanation: str = ""
     """The scheduler's: why the gang waits, or why it went where it did."""
+    not_growing: str = ""
+    """The scheduler's: why an elastic gang stays at its size."""
     predicted_step: float | None = None
     started: bool = False
     exit: Exit | None = None
@@ -94,9 +98,11 @@ def read_pod(body: Json) -> Pod | None:
         attempt=int(metadata["labels"][gang.ATTEMPT]),
         index=int(metadata["labels"][gang.INDEX]),
         trainer=name,
+        gang_size=int(size) if (size := notes.get(gang.SIZE, "")).isdecimal() else None,
         node=body["spec"].get("nodeName"),
         world_size=int(notes[gang.WORLD_SIZE]) if gang.WORLD_SIZE in notes else None,
         explanation=notes.get(gang.PLACEMENT) or notes.get(gang.WAITING, ""),
+        not_growing=notes.get(gang.NOT_GROWING, ""),
         predicted_step=_number(notes.get(gang.PREDICTED_STEP)),
         started="running" in trainer or "terminated" in trainer,
         exit=_exit(status, trainer),

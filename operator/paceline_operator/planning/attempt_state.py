@@ -41,6 +41,8 @@ def describe(
         draft.set(Type.RUNNING, False, reason, obstacle or "the containers are starting")
         return attempt
     message = f"{len(workers)} of {spec.workers} workers have started"
+    if len(workers) < spec.workers:
+        message += _not_growing(attempt, pods, spec)
     draft.update(state="Running")
     draft.set(Type.RUNNING, True, reasons.WORKERS_RUNNING, message + _idle_gpus(spec))
     draft.clear(Type.RESTARTING, reason=reasons.WORKERS_RUNNING, message=_last_restart(draft))
@@ -59,6 +61,13 @@ def _worker(worker: Worker, pod: Pod | None, spec: TrainingJobSpec, now: str) ->
     exit_time = worker.exit_time or (now if pod.exit else None)
     fields = {"node": pod.node, "finished": finished, "share": share, "exit_time": exit_time}
     return worker.model_copy(update=fields)
+
+
+def _not_growing(attempt: Attempt, pods: Mapping[int, Pod], spec: TrainingJobSpec) -> str:
+    why = pods[0].not_growing if 0 in pods else ""
+    if not why and attempt.quota and len(pods) < spec.workers:
+        why = f"the quota {attempt.quota} had no room for more"
+    return f". It does not grow, since {why}" if why else ""
 
 
 def _last_restart(draft: StatusDraft) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from paceline_core.api.spec import TrainingJobSpec
-from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict, Worker
+from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict
 from paceline_core.api.status import ConditionType as Type
 from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
@@ -16,8 +16,8 @@ from paceline_operator.model import history, reasons
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
-from paceline_operator.planning import attempt_state, progress
-from paceline_operator.planning.quota import Shortfall
+from paceline_operator.planning import attempt_state, progress, sizing
+from paceline_operator.planning.quota import Allowance, Shortfall
 from paceline_operator.verdicts import blame, judge
 
 # How long past its grace period a pod may linger before the next gang starts without waiting.
@@ -51,6 +51,7 @@ class Refusal:
     retry_at: float
     reason: str = reasons.CREATE_REFUSED
     shortfall: Shortfall | None = None
+    allowance: Allowance | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Plan:
     status: TrainingJobStatus
     create: Sequence[int] = ()
     """Indices of the current attempt's pods."""
+    add_spare: int | None = None
+    """The index of a pod to add to a whole gang, once its quota has room."""
     delete: Sequence[Pod] = ()
     grace_seconds: int | None = None
     """For the pods to delete, in place of their own."""
@@ -167,12 +170,9 @@ def _advance(
     if attempt.spec_digest != job.digest:
         changed = _disrupted(draft, reasons.SPEC_CHANGED, "the spec was changed")
         return _conclude(job, draft, attempt, changed, seen, now)
-    if attempt.workers is None:
-        if any(index not in pods or pods[index].gone_by for index in range(spec.workers)):
-            return _create(job, spec, draft, attempt, pods, seen, now)
-        workers = [Worker(pod=pods[i].name, uid=pods[i].uid) for i in range(spec.workers)]
-        attempt = draft.update_attempt(attempt, workers=workers)
-        draft.set(Type.CREATED, True, reasons.PODS_CREATED, f"created {spec.workers} pods")
+    if attempt.workers is None and not sizing.is_whole(spec, attempt, pods):
+        return _create(job, spec, draft, attempt, pods, seen, now)
+    attempt = sizing.record_workers(draft, spec, attempt, pods)
     if seen.give_way and not attempt.release_time and not any(p.world_size for p in pods.values()):
         withdrawn = _disrupted(draft, reasons.WITHDRAWN, seen.give_way)
         return _conclude(job, draft, attempt, withdrawn, seen, now)
@@ -188,7 +188,8 @@ def _advance(
     if found.verdict:
         return _conclude(job, draft, draft.status.attempt or attempt, found.verdict, seen, now)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
-    return Plan(draft.status, delete=stale, look_again_at=found.look_again_at)
+    spare = sizing.next_spare(draft.status, spec, pods)
+    return Plan(draft.status, add_spare=spare, delete=stale, look_again_at=found.look_again_at)
 
 
 def _create(
@@ -211,10 +212,15 @@ def _create(
     if refusal := seen.refusal:
         if refusal.final:
             return _fail(job, draft, seen, now, reasons.INVALID_SPEC, refusal.message)
+        if refusal.allowance:
+            attempt = sizing.shrink(draft, spec, attempt, refusal.allowance)
         draft.set(Type.CREATED, False, refusal.reason, refusal.message)
         if now < refusal.retry_at:
             return Plan(draft.status, delete=seen.pods, look_again_at=refusal.retry_at)
-    return Plan(draft.status, create=[i for i in range(spec.workers) if i not in pods])
+    if outsized := sizing.outsized(spec, attempt, pods):
+        return Plan(draft.status, delete=outsized)
+    wanted = range(attempt.size or spec.workers)
+    return Plan(draft.status, create=[index for index in wanted if index not in pods])
 
 
 def _wait_to_restart(

@@ -27,6 +27,14 @@ class Shortfall:
 
 
 @dataclass(frozen=True)
+class Allowance:
+    """How many of a gang's pods a quota took before it was full."""
+
+    quota: str
+    pods: int
+
+
+@dataclass(frozen=True)
 class Claimant:
     name: str
     priority: int
@@ -48,6 +56,12 @@ def priority(spec: TrainingJobSpec, classes: Iterable[PriorityClass]) -> int:
     """What admission will give the job's pods."""
     name = (spec.template.spec.model_extra or {}).get("priorityClassName")
     return min((c.value for c in classes if (c.name == name if name else c.default)), default=0)
+
+
+def read_exceeded(refusal: str) -> str | None:
+    """The quota that has no room for a pod, if that is why it was refused."""
+    found = _EXCEEDED.search(refusal)
+    return found[1] if found and refusal.startswith("pods ") else None
 
 
 def read_shortfall(refusal: str, workers: int) -> Shortfall | None:

@@ -72,11 +72,18 @@ def checkpoint(
     shared = loop.peers.from_first(store)
     assert shared is not None
     loop.checkpointed = True
+    # Any other folder may go with the pod.
+    if (jobs := os.environ.get(env.CHECKPOINT_DIR)) and _is_inside(folder, jobs):
+        loop.session.progress.resumable = True
     loop.participants.append(
         Checkpointer(
             loop, everything, shared, writer, every_seconds=every_seconds, every_steps=every_steps
         )
     )
+
+
+def _is_inside(folder: str | os.PathLike[str], root: str) -> bool:
+    return Path(folder).resolve().is_relative_to(Path(root).resolve())
 
 
 def _with_model(loop: Loop, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -110,6 +110,7 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
         (worker.BALANCED, "1 if shares follow speed.", progress.balanced),
         (worker.SAVED_STEP, "Step of the newest checkpoint.", progress.saved_step),
         (worker.RESUMED_STEP, "Step from which this attempt started.", progress.resumed_step),
+        (worker.RESUMABLE, "1 if a restart would resume.", progress.resumable),
     ):
         if value is not None:
             yield GaugeMetricFamily(name, meaning, float(value))

@@ -62,6 +62,7 @@ class Progress:
     total_steps: int | None = None
     saved_step: int | None = None
     resumed_step: int | None = None
+    resumable: bool | None = None
     last_step_time: float | None = None
     step_seconds: float | None = None
     global_batch: int | None = None

@@ -226,6 +226,7 @@ class Run:
         if write:
             self._saver = _TrainerSaver(loop, optimisers, self.journal, write, alone)
             loop.participants.append(self._saver)
+            progress.resumable = self.journal.lasting or None
         loop.begin_run()
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Any]:

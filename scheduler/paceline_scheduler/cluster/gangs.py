@@ -3,29 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from paceline_core.contract.gang import ATTEMPT
-from paceline_scheduler.cluster.objects import Membership, Pod
+from paceline_scheduler.cluster import waves
+from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.model.records import Booking, DisruptionBudget, RunningGang, WaitingGang
 from paceline_scheduler.model.rules import matches
-
-
-class GangPod(NamedTuple):
-    """A pod that is known to belong to a gang."""
-
-    pod: Pod
-    member: Membership
-
-    @property
-    def live(self) -> bool:
-        return not (self.pod.ended or self.pod.terminating)
-
-    @property
-    def node(self) -> str | None:
-        """Where it is, or is planned to go."""
-        return self.pod.node or (None if self.pod.terminating else self.member.planned)
 
 
 @dataclass(frozen=True)
@@ -40,36 +24,52 @@ class PodGroup:
     world_size: int = 0
     obstacle: str = ""
     """Why the gang is not even in the queue."""
+    last_wave: bool = False
+    """It has fewer pods than its size. It may start once no more are coming."""
 
 
 def form(
     pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget], volumes: Volumes
 ) -> PodGroup:
-    workers = sorted(pods, key=lambda w: (w.member.index is None, w.member.index, w.pod.name))
+    every = sorted(pods, key=lambda w: (w.member.index is None, w.member.index, w.pod.name))
+    workers, before = waves.current(every)
     live = [worker for worker in workers if worker.live]
     # Once a worker has succeeded the gang's size is settled, and its spares must never start.
     done = [worker.member.world_size for worker in workers if worker.pod.succeeded]
     if settled := max(done, default=0):
-        live = [worker for worker in live if worker.node or (worker.member.index or 0) < settled]
-    if not live or (settled and len(done) >= settled):
-        return PodGroup(workers)
+        live = [w for w in live if w.node or (w.member.index or 0) < before + settled]
+    if not live:
+        return PodGroup(every)
     if any(worker.node for worker in live):
-        return _released(workers, live, budgets, volumes)
+        return _released(workers, live, before, budgets, volumes)
+    wanted = settled - len(done) if settled else _size(live)
+    last_wave = bool(before) and not settled and len(live) < wanted
+    if last_wave:
+        wanted = len(live)
+    if obstacle := _obstacle(live, wanted, volumes, elastic=not settled):
+        return PodGroup(workers, obstacle=obstacle)
+    gang = replace(_gang(live[:wanted], volumes), size=wanted)
+    if settled or last_wave:  # another controller retries the workers that failed, or has no more
+        gang = replace(gang, min_size=wanted)
+    return PodGroup(workers, gang, live[:wanted], settled, last_wave=last_wave)
+
+
+def _size(workers: Sequence[GangPod]) -> int:
+    """A spare that is added later states a larger size than the first pods."""
+    return max(worker.member.annotations.size for worker in workers)
+
+
+def _obstacle(live: Sequence[GangPod], wanted: int, volumes: Volumes, *, elastic: bool) -> str:
     annotations = live[0].member.annotations
     if annotations.mistake:
-        return PodGroup(workers, obstacle=annotations.mistake)
+        return annotations.mistake
     if gate := next(filter(None, (worker.member.foreign_gate for worker in live)), None):
-        return PodGroup(workers, obstacle=f"the pods wait for another scheduling gate, {gate}")
-    wanted = settled - len(done) if settled else annotations.size
+        return f"the pods wait for another scheduling gate, {gate}"
     if len(live) < wanted:
-        return PodGroup(workers, obstacle=f"only {len(live)} of its {annotations.size} pods exist")
-    for pod, member in live[: wanted if settled else annotations.min_size]:
-        if obstacle := volumes.obstacle(pod.namespace, member.volume_claims):
-            return PodGroup(workers, obstacle=obstacle)
-    gang = _gang(live[:wanted], volumes)
-    if settled:  # another controller retries the workers that failed
-        gang = replace(gang, size=wanted, min_size=wanted)
-    return PodGroup(workers, gang, live[:wanted], settled)
+        return f"only {len(live)} of its {_size(live)} pods exist"
+    needed = live[: annotations.min_size if elastic else wanted]
+    obstacles = (volumes.obstacle(pod.namespace, member.volume_claims) for pod, member in needed)
+    return next(filter(None, obstacles), "")
 
 
 def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
@@ -96,6 +96,7 @@ def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
 def _released(
     workers: list[GangPod],
     live: list[GangPod],
+    before: int,
     budgets: Iterable[DisruptionBudget],
     volumes: Volumes,
 ) -> PodGroup:
@@ -105,7 +106,9 @@ def _released(
     unplanned = [
         worker
         for worker in live
-        if not worker.node and not worker.member.foreign_gate and (worker.member.index or 0) < size
+        if not worker.node
+        and not worker.member.foreign_gate
+        and (worker.member.index or 0) < before + size
     ][: max(0, lacking)]
     bookings = tuple(Booking(worker.node or "", worker.pod.footprint) for worker in placed)
     released_at = min(worker.member.planned_at or worker.member.created_at for worker in placed)
@@ -116,8 +119,9 @@ def _released(
         for worker in placed
         if matches(budget.selector, worker.pod.footprint.labels)
     )
+    gang = _gang(unplanned or placed, volumes).running(bookings, released_at)
     gang = replace(
-        _gang(unplanned or placed, volumes).running(bookings, released_at),
+        gang.first(size) if before else replace(gang, size=max(size, _size(live))),
         unplanned=len(unplanned),
         unbound_since=max(released_at, *unbound) if unbound else None,
         leaving=lacking > len(unplanned) and any(worker.pod.terminating for worker in workers),

@@ -1,9 +1,11 @@
-"""Chooses which waiting gangs to write to. Each write also costs the job's controller one."""
+"""Chooses which gangs to write to. Each write also costs the job's controller one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from paceline_scheduler.cluster.gangs import GangPod, PodGroup
+from paceline_core.contract import gang as contract
+from paceline_scheduler.cluster.gangs import PodGroup
+from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.queue.cycle import Wait
 
 # A gang's pods end one by one. What is true only in between is not worth a write.
@@ -15,12 +17,22 @@ _PER_CYCLE = 50
 
 @dataclass(frozen=True)
 class Notice:
-    """What to change on a waiting gang's pods."""
+    """What to change on a gang's pods."""
 
     first: GangPod
     message: str
     ungate: Sequence[GangPod] = ()
     """Pods to show to node autoscalers."""
+    key: str = contract.WAITING
+
+    @property
+    def is_news(self) -> bool:
+        return self.message != self.written
+
+    @property
+    def written(self) -> str:
+        member = self.first.member
+        return member.waiting if self.key == contract.WAITING else member.not_growing
 
 
 class Notices:
@@ -32,16 +44,25 @@ class Notices:
         """By the first pod's UID, for as long as its gang is out of date."""
 
     def due(
-        self, waits: Mapping[Wait, str], groups: Mapping[str, PodGroup], now: float
+        self,
+        waits: Mapping[Wait, str],
+        undersized: Mapping[str, str],
+        groups: Mapping[str, PodGroup],
+        now: float,
     ) -> list[Notice]:
-        """`waits` has each gang's message, in the order of the queue."""
+        """`waits` has each gang's message, in the order of the queue. `undersized` has, by name,
+        why running gangs do not grow."""
         before, self._due = self._due, {}
         chosen: list[Notice] = []
-        for notice in self._wanted(waits, groups, now):
-            pod, member = notice.first
-            if notice.message == member.waiting and not notice.ungate:
+        stays = (
+            Notice(_first(groups[n]), why, key=contract.NOT_GROWING)
+            for n, why in undersized.items()
+        )
+        for notice in (*self._wanted(waits, groups, now), *stays):
+            pod = notice.first.pod
+            if not notice.is_news and not notice.ungate:
                 continue
-            at = before.get(pod.uid, now + _SETTLE_SECONDS if member.waiting else now)
+            at = before.get(pod.uid, now + _SETTLE_SECONDS if notice.written else now)
             if at <= now and len(chosen) < _PER_CYCLE:
                 chosen.append(notice)
                 at = now + _LAG_SECONDS

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from paceline_core import pods
 from paceline_core.contract import device_profiles, gang
@@ -67,6 +67,7 @@ class Membership:
     planned_at: float = 0
     world_size: int = 0
     waiting: str = ""
+    not_growing: str = ""
     summary: Summary | None = None
 
 
@@ -90,6 +91,22 @@ class Pod:
     @property
     def ended(self) -> bool:
         return self.succeeded or self.failed
+
+
+class GangPod(NamedTuple):
+    """A pod that is known to belong to a gang."""
+
+    pod: Pod
+    member: Membership
+
+    @property
+    def live(self) -> bool:
+        return not (self.pod.ended or self.pod.terminating)
+
+    @property
+    def node(self) -> str | None:
+        """Where it is, or is planned to go."""
+        return self.pod.node or (None if self.pod.terminating else self.member.planned)
 
 
 def read_node(body: Json) -> Node:
@@ -233,6 +250,7 @@ def _member(body: Json, footprint: Footprint) -> Membership:
         and rules.depends_on_node_alone(spec),
         keep=tuple(key for key in KEEP if key not in notes),
         waiting=notes.get(gang.WAITING, ""),
+        not_growing=notes.get(gang.NOT_GROWING, ""),
         summary=_summary(body),
         **({} if gates else _plan(notes)),
     )

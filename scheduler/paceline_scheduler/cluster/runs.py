@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import PodKey, WorkerMeasurement
-from paceline_scheduler.cluster.gangs import GangPod, PodGroup
+from paceline_scheduler.cluster.gangs import PodGroup
+from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
@@ -44,7 +45,8 @@ def recall_running(
             steps_left = max(0, report.total_steps - report.step)
         saved = max(report.saved_step or 0, report.resumed_step or 0)
         if saved and report.step_seconds:
-            unsaved, resumable = max(0, report.step - saved) * report.step_seconds, workload.resumes
+            unsaved = max(0, report.step - saved) * report.step_seconds
+            resumable = workload.resumes or report.resumable
     return replace(
         gang,
         workload=workload,
@@ -133,6 +135,7 @@ def _live_report(workers: Sequence[GangPod], live: LiveReports) -> RunReport | N
         total_steps=first.total_steps,
         saved_step=first.saved_step,
         resumed_step=first.resumed_step,
+        resumable=bool(first.resumable),
         step_seconds=first.step_seconds,
         global_batch=first.global_batch,
         gradient_bytes=first.gradient_bytes,

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from paceline_scheduler.cluster import backoff, gangs, runs
 from paceline_scheduler.cluster.avoidance import Avoidance
-from paceline_scheduler.cluster.gangs import GangPod, PodGroup
+from paceline_scheduler.cluster.gangs import PodGroup
+from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.learning.store import WorkloadStore
@@ -27,6 +28,8 @@ _EVICTION_SECONDS = 30
 # Other schedulers do not know whom cleared room is for. A gang that keeps losing it to them waits
 # twice as long each time before it preempts again.
 _PREEMPT_AGAIN_SECONDS, _MAX_DOUBLINGS = 15, 6
+# A controller makes a wave's pods as soon as it sees the last one end.
+_WAVE_SECONDS = 15
 
 _Budgets = Mapping[str, Sequence[DisruptionBudget]]
 
@@ -54,6 +57,8 @@ class SnapshotBuilder:
         self._formed: dict[str, _Formed] = {}
         self._unbound: dict[str, float] = {}
         """By UID, when a released pod was first seen without a node."""
+        self._waves: dict[tuple[str, int], float] = {}
+        """By gang and count of pods, when a wave that is short was first seen."""
 
     def build(
         self, view: ClusterView, now: float, *, learn_live: bool
@@ -69,6 +74,7 @@ class SnapshotBuilder:
         self._learn(view, groups, now, learn_live)
         waiting, running = [], []
         unbound, self._unbound = self._unbound, {}
+        waves, self._waves = self._waves, {}
         avoidance = Avoidance(view.suspects, now)
         for name, group in groups.items():
             workers = group.workers
@@ -82,6 +88,8 @@ class SnapshotBuilder:
                 running.append(replace(gang, leaving=True) if name in self._evicted else gang)
             elif gang and self._backoff.holds(group, now):
                 groups[name] = PodGroup(workers, obstacle=backoff.MESSAGE)
+            elif gang and group.last_wave and not self._has_settled(name, group, waves, now):
+                groups[name] = PodGroup(workers)
             elif gang:
                 waiting.append(self._waiting(gang, group, now))
         ordinary = _ordinary(view, budgets, waiting)
@@ -118,6 +126,13 @@ class SnapshotBuilder:
         since = {w.pod.uid: before.get(w.pod.uid, now) for w in released if not w.pod.node}
         self._unbound |= since
         return max(since.values(), default=now)
+
+    def _has_settled(
+        self, name: str, group: PodGroup, before: Mapping[tuple[str, int], float], now: float
+    ) -> bool:
+        key = name, len(group.workers)
+        self._waves[key] = since = before.get(key, now)
+        return now >= since + _WAVE_SECONDS
 
     def _waiting(self, gang: WaitingGang, group: PodGroup, now: float) -> WaitingGang:
         gang = runs.recall_waiting(gang, group.workers[0], self._store, now)

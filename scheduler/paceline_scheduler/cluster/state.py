@@ -15,9 +15,8 @@ from paceline_core.kube import Kube, path
 from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_core.mirror import Mirror
 from paceline_scheduler.cluster import objects
-from paceline_scheduler.cluster.gangs import GangPod
 from paceline_scheduler.cluster.measurements import Measurements
-from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.objects import GangPod, Pod
 from paceline_scheduler.cluster.volumes import Volumes, read_claim, read_storage_class, read_volume
 from paceline_scheduler.model.records import Booking, DisruptionBudget, Node
 from paceline_scheduler.placement.ledger import Ledger

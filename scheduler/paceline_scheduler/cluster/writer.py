@@ -9,10 +9,9 @@ from paceline_core.contract import gang as contract
 from paceline_core.kube import STRATEGIC, ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_core.times import format_time
-from paceline_scheduler.cluster.gangs import GangPod
 from paceline_scheduler.cluster.holds import TOLERATION, NodeHolds
 from paceline_scheduler.cluster.notices import Notice
-from paceline_scheduler.cluster.objects import KEEP, Pod
+from paceline_scheduler.cluster.objects import KEEP, GangPod, Pod
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model import rules
 
@@ -51,9 +50,9 @@ class Writer:
             self._spawn(worker.pod, self._release(worker.pod, annotations, spec, plan.node))
 
     def notify(self, notice: Notice) -> None:
-        pod, member = notice.first
-        if notice.message != member.waiting:
-            self._spawn(pod, self._patch(pod, {contract.WAITING: notice.message}))
+        pod = notice.first.pod
+        if notice.is_news:
+            self._spawn(pod, self._patch(pod, {notice.key: notice.message}))
         # With no gate and no plan, the extender refuses a pod, and autoscalers see that.
         for worker in notice.ungate:
             self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))

@@ -26,6 +26,7 @@ class RunReport:
     total_steps: float | None = None
     saved_step: float | None = None
     resumed_step: float | None = None
+    resumable: bool = False
     step_seconds: float | None = None
     global_batch: float | None = None
     gradient_bytes: float | None = None
@@ -48,7 +49,7 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
         else report.gradient_bytes,
         balanced=known.balanced if report.balanced is None else report.balanced,
         total_steps=int(report.total_steps) if report.total_steps else known.total_steps,
-        resumes=known.resumes or bool(report.resumed_step),
+        resumes=known.resumes or report.resumable or bool(report.resumed_step),
     )
     if report.gradient_bytes is not None:  # A script that no longer shards reports neither.
         gathered, sharded = report.gathered_bytes or 0, report.sharded_bytes or 0

@@ -49,6 +49,19 @@ def find(
     return None
 
 
+def obstacle(gang: RunningGang, policy: Policy, now: float) -> str:
+    """Why a gang that runs below its size stays so, in words that seldom change."""
+    if not gang.resumable:
+        return "it has not reported a checkpoint from which it would resume"
+    if gang.protected:
+        return "a PodDisruptionBudget forbids the restart"
+    if now < gang.released_at + (settle := _SETTLE_RESTARTS * policy.restart_seconds):
+        return f"it is left to run for {settle:.0f} s first"
+    if gang.steps_left is None:
+        return "its length is unknown, so a restart might not pay"
+    return f"no room is free that would make it {_GAIN} times faster, and repay the restart"
+
+
 def _as_mover(gang: RunningGang) -> RunningGang:
     """It may stay on a node that it avoids, but never moves to one."""
     if not gang.avoided:
