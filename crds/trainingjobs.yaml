@@ -189,8 +189,8 @@ spec:
                   name:
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                     type: string
-                    description: 'Names the kind of work. Default: derived from the image, command and
-                      resources.'
+                    description: 'Names the kind of work. Default: derived from the image, command, resources
+                      and script.'
                   gradientSize:
                     pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
@@ -424,6 +424,12 @@ spec:
                   specDigest:
                     description: Identifies the size and template from which the pods are made.
                     type: string
+                  quota:
+                    type: string
+                    description: The ResourceQuota that holds fewer pods than the job's `workers`.
+                  size:
+                    type: integer
+                    description: How many pods that quota held when the attempt began.
                   workers:
                     items:
                       properties:

@@ -19,7 +19,12 @@ _GROUPS = {
     "poddisruptionbudgets": "/apis/policy/v1",
     "priorityclasses": "/apis/scheduling.k8s.io/v1",
     "trainingjobs": "/apis/paceline.dev/v1alpha1",
+    **dict.fromkeys(
+        ("deviceclasses", "resourceclaims", "resourceclaimtemplates", "resourceslices"),
+        "/apis/resource.k8s.io/v1",
+    ),
 }
+_CLUSTER_WIDE = ("deviceclasses", "namespaces", "nodes", "priorityclasses", "resourceslices")
 
 
 class RefusedError(LabError):
@@ -107,6 +112,6 @@ class Api:
 
     def _url(self, resource: str, query: dict[str, str]) -> str:
         plural = resource.partition("/")[0]
-        scoped = self.namespace and plural not in ("nodes", "namespaces", "priorityclasses")
+        scoped = self.namespace and plural not in _CLUSTER_WIDE
         scope = f"/namespaces/{self.namespace}" if scoped else ""
         return f"{_GROUPS.get(plural, '/api/v1')}{scope}/{resource}?{urlencode(query)}"

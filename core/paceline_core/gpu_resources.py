@@ -12,6 +12,8 @@ _PATTERNS = {
     NVIDIA: re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)"),
     AMD: re.compile(r"amd\.com/(gpu|[sdtqc]px_nps\d)"),
 }
+DRA_DRIVERS = {"gpu.nvidia.com": NVIDIA, "gpu.amd.com": AMD}
+"""Those whose devices are GPUs, with their vendors."""
 
 
 @lru_cache(maxsize=1024)

@@ -33,6 +33,8 @@ class Mirror(Generic[T]):
     ) -> None:
         self.records: dict[str, T] = {}
         self.loaded = asyncio.Event()
+        self.absent = False
+        """The API server does not serve such objects."""
         self._kube, self._path, self._selectors = kube, path, selectors
         self._convert, self._changed = convert, changed
         self._version = ""
@@ -50,10 +52,19 @@ class Mirror(Generic[T]):
                 await self._watch()
                 self._heard = time.monotonic()
             except ApiError as error:
+                if error.status == 404:
+                    await self._do_without()
+                    continue
                 if error.status in (410, 504):  # our version is too old, or too new, to resume from
                     self._version = ""
                 _log.warning("watching %s: %s", self._path, error)
                 await asyncio.sleep(random.uniform(0.5, 2))
+
+    async def _do_without(self) -> None:
+        """An upgrade of the cluster may bring them."""
+        self.absent, self._version = True, ""
+        self.loaded.set()
+        await asyncio.sleep(_WATCH_SECONDS)
 
     async def _list(self) -> None:
         listed: dict[str, T | None] = {}
@@ -65,7 +76,7 @@ class Mirror(Generic[T]):
             self._store(uid, None)
         for uid, record in listed.items():
             self._store(uid, record)
-        self._version, self._heard = version, time.monotonic()
+        self._version, self._heard, self.absent = version, time.monotonic(), False
         self.loaded.set()
 
     async def _watch(self) -> None:

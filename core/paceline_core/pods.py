@@ -38,6 +38,12 @@ def threads_of(container: Mapping[str, Any]) -> int:
     return max(1, int(amount(container, "cpu")))
 
 
+def cpu_limit_of(container: Mapping[str, Any]) -> float:
+    """In cores. 0 if it has none."""
+    limits = (container.get("resources") or {}).get("limits") or {}
+    return float(parse_quantity(limits.get("cpu", 0)))
+
+
 def wants_rdma(resources: Iterable[str]) -> bool:
     """Each device plugin has a name of its own for it."""
     return any(word in name.lower() for name in resources for word in _RDMA_WORDS)

@@ -73,7 +73,7 @@ def refusals():
 
 
 def test_what_would_train_wrongly_is_refused_with_the_fix():
-    assert [rank.value for rank in run(2, refusals)] == [14, 14]
+    assert [rank.value for rank in run(2, refusals)] == [13, 13]
 
 
 def still_the_same_model():

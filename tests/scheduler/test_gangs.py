@@ -3,7 +3,8 @@ from hypothesis import strategies as st
 
 from paceline_core.contract import gang
 from paceline_scheduler.cluster.backoff import BindBackoff
-from paceline_scheduler.cluster.objects import GangPod, form, read_pod
+from paceline_scheduler.cluster.gangs import form
+from paceline_scheduler.cluster.objects import GangPod, read_pod
 from paceline_scheduler.cluster.volumes import Volumes
 
 TIME = "2026-01-01T00:00:00Z"

@@ -80,7 +80,13 @@ def test_no_report_however_wild_breaks_a_prediction(step, batch, size, speed, ba
 
 
 KNOWN = Workload(
-    {"cpu": 0.6, "Tesla T4": 0.02}, 1e7, 1.5, True, 500, True, frozenset({"Tesla K80"})
+    {"cpu": 0.6, "Tesla T4": 0.02},
+    gradient_bytes=1e7,
+    exchange_factor=1.5,
+    balanced=True,
+    total_steps=500,
+    resumes=True,
+    too_small=frozenset({"Tesla K80"}),
 )
 
 

@@ -58,7 +58,6 @@ def in_zone(zone):
         (3, {"affinity": required("podAntiAffinity", ZONE, **OWN)}, "do not fit together"),
         (1, {"topologySpreadConstraints": spread("rack", **OWN)}, "without the label rack"),
         (3, {"topologySpreadConstraints": spread(ZONE, domains=3, **OWN)}, "do not fit together"),
-        (1, {"resourceClaims": [{"name": "gpu"}]}, "only kube-scheduler can check its resource"),
         (1, {"volumes": DATA}, "only kube-scheduler can check the volume claim data"),
     ],
 )

@@ -28,6 +28,10 @@ rules:
   # To say why a job cannot have pods, and to give the quota to the most urgent.
   - {apiGroups: [""], resources: [persistentvolumeclaims, resourcequotas], verbs: [get]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
+  # To start one process for each GPU that a trainer claims.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates]
+    verbs: [get]
   # To notice a node that has stopped reporting.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 ---

@@ -41,7 +41,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "paceline.clusterMetadata" $me }}
-# Reading pods, nodes and budgets comes with system:kube-scheduler.
+# Reading pods, nodes, budgets, volumes and devices comes with system:kube-scheduler.
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}

@@ -178,12 +178,21 @@ class TrainingJobSpec(Model):
     def processes(self) -> int:
         return self.processes_per_worker or pods.gpus_of(self.template.spec.trainer.to_json()) or 1
 
-    def environment(self, *, index: int, address: str, port: int | None = None) -> dict[str, str]:
+    def with_claimed(self, gpus: int) -> Self:
+        """The spec of a job whose trainer also gets so many GPUs through resource claims."""
+        if self.processes_per_worker or not gpus:
+            return self
+        total = gpus + pods.gpus_of(self.template.spec.trainer.to_json())
+        return self.model_copy(update={"processes_per_worker": total})
+
+    def environment(
+        self, *, index: int, address: str, port: int | None = None, claimed_gpus: int = 0
+    ) -> dict[str, str]:
         """What a worker gets wherever it runs, but for the world size."""
         port = port or self.template.spec.master_port
         values = env.rendezvous(index=index, processes=self.processes, address=address, port=port)
         trainer = self.template.spec.trainer.to_json()
         # A GPU job that asks for no CPU is left to its libraries.
-        if pods.amount(trainer, "cpu") or not pods.gpus_of(trainer):
+        if pods.amount(trainer, "cpu") or not (claimed_gpus or pods.gpus_of(trainer)):
             values["OMP_NUM_THREADS"] = str(max(1, pods.threads_of(trainer) // self.processes))
         return values

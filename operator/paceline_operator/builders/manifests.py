@@ -32,8 +32,17 @@ def companions(job: Job, spec: TrainingJobSpec) -> list[Json]:
     return objects
 
 
-def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int, size: int = 0) -> Json:
+def pod(
+    job: Job,
+    spec: TrainingJobSpec,
+    attempt: int,
+    index: int,
+    *,
+    size: int = 0,
+    claimed_gpus: int = 0,
+) -> Json:
     """`size` is the gang's, if that is not the spec's."""
+    spec = spec.with_claimed(claimed_gpus)
     template = spec.template.to_json()
     theirs, body = template.get("metadata", {}), template["spec"]
     name = job.pod_name(attempt, index)
@@ -55,7 +64,7 @@ def pod(job: Job, spec: TrainingJobSpec, attempt: int, index: int, size: int = 0
     )
     _add_pod_defaults(body, spec)
     _add_volumes(body, job, spec)
-    _add_environment(body, job, spec, attempt, index)
+    _add_environment(body, job, spec, attempt, index, claimed_gpus)
     launchers.adapt(body, job, spec)
     metadata = {
         "name": name,
@@ -135,17 +144,21 @@ def _add_volumes(body: Json, job: Job, spec: TrainingJobSpec) -> None:
         mounts.append({"name": volume["name"], "mountPath": CHECKPOINT_MOUNT})
 
 
-def _add_environment(body: Json, job: Job, spec: TrainingJobSpec, attempt: int, index: int) -> None:
+def _add_environment(
+    body: Json, job: Job, spec: TrainingJobSpec, attempt: int, index: int, claimed_gpus: int
+) -> None:
     trainer = pods.trainer_of(body)
     values = spec.environment(
-        index=index, address=f"{job.pod_name(attempt, 0)}.{job.service_name}.{job.namespace}.svc"
+        index=index,
+        address=f"{job.pod_name(attempt, 0)}.{job.service_name}.{job.namespace}.svc",
+        claimed_gpus=claimed_gpus,
     ) | {
         env.JOB_UID: job.uid,
         env.ATTEMPT: str(attempt),
         env.TERMINATION_LOG: trainer.get("terminationMessagePath", "/dev/termination-log"),
         "PET_SHUTDOWN_TIMEOUT": str(body["terminationGracePeriodSeconds"]),
     }
-    if gpus := pods.gpus_of(trainer):
+    if gpus := pods.gpus_of(trainer) + claimed_gpus:
         values[env.GPUS] = str(gpus)
     if spec.checkpoint:
         values[env.CHECKPOINT_DIR] = f"{CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"

@@ -1,13 +1,16 @@
 """Creates a gang's objects, and says why if it cannot."""
 
 import asyncio
+import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_operator.builders import manifests
+from paceline_operator.cluster import claims
 from paceline_operator.cluster.job_cache import Tracked
 from paceline_operator.model import history, obstacles, reasons
 from paceline_operator.model.job import Job
@@ -28,22 +31,23 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
     spec, attempt = job.spec, job.status.attempt
     if spec is None or attempt is None or job.digest != attempt.spec_digest:
         return
-    pods = [
-        manifests.pod(job, spec, attempt.number, index, attempt.size or 0)
+    due = [
+        index
         for index in indices
         if now >= tracked.created.get(job.pod_name(attempt.number, index), 0) + ECHO_SECONDS
     ]
-    if not pods:
+    if not due:
         return
-    if spec.checkpoint:
-        name = spec.checkpoint.claim_name
-        claim = await kube.find(path("persistentvolumeclaims", job.namespace, name))
-        if obstacle := admission.claim_obstacle(spec, name, claim):
-            _refuse(tracked, now, reasons.CLAIM_UNUSABLE, obstacle)
-            return
-    if missing := await _still_missing(kube, job):
-        _refuse(tracked, now, reasons.CANNOT_START, missing)
+    if obstacle := await _obstacle(kube, job, spec):
+        _refuse(tracked, now, *obstacle)
         return
+    try:
+        gpus = await claims.claimed_gpus(kube, job.namespace, spec)
+    except claims.UncountedError as why:
+        _refuse(tracked, now, reasons.CLAIM_UNUSABLE, str(why))
+        return
+    size = attempt.size or spec.workers
+    pods = [manifests.pod(job, spec, attempt.number, i, size=size, claimed_gpus=gpus) for i in due]
     # One pod first: if the template is refused, the rest would be too.
     batches = [manifests.companions(job, spec), pods[:1]]
     batches += [pods[start : start + _AT_ONCE] for start in range(1, len(pods), _AT_ONCE)]
@@ -53,9 +57,7 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
             if error.status in (0, 409, 429):
                 raise error
             lacking = sum(tracked.created.get(pod["metadata"]["name"], 0) < now for pod in pods)
-            await _take_refusal(
-                kube, tracked, spec, error, (attempt.size or spec.workers) - lacking
-            )
+            await _take_refusal(kube, tracked, spec, error, size - lacking)
             return
     tracked.refusal, tracked.refusals = None, 0
 
@@ -64,9 +66,24 @@ async def add_spare(kube: Kube, tracked: Tracked, index: int) -> None:
     """A refusal changes nothing: the gang goes on at its size."""
     job, now = tracked.job, kube.clock.now()
     if job.spec and (attempt := job.status.attempt) and now >= tracked.spare_at:
-        body = manifests.pod(job, job.spec, attempt.number, index, index + 1)
-        if await _create_one(kube, tracked, body):
-            tracked.spare_at = now + SPARE_SECONDS
+        with suppress(claims.UncountedError):
+            gpus = await claims.claimed_gpus(kube, job.namespace, job.spec)
+            size = index + 1
+            body = manifests.pod(job, job.spec, attempt.number, index, size=size, claimed_gpus=gpus)
+            if not await _create_one(kube, tracked, body):
+                return
+        tracked.spare_at = now + SPARE_SECONDS
+
+
+async def _obstacle(kube: Kube, job: Job, spec: TrainingJobSpec) -> tuple[str, str] | None:
+    """A reason, and a message."""
+    if spec.checkpoint:
+        name = spec.checkpoint.claim_name
+        claim = await kube.find(path("persistentvolumeclaims", job.namespace, name))
+        if obstacle := admission.claim_obstacle(spec, name, claim):
+            return reasons.CLAIM_UNUSABLE, obstacle
+    missing = await _still_missing(kube, job)
+    return (reasons.CANNOT_START, missing) if missing else None
 
 
 async def _take_refusal(
@@ -122,6 +139,7 @@ async def _still_missing(kube: Kube, job: Job) -> str | None:
 def _refuse(tracked: Tracked, now: float, reason: str, message: str) -> Refusal:
     tracked.refusals += 1
     tracked.created.clear()
-    retry_at = now + min(60, 2 ** min(tracked.refusals, 10))
+    # Two jobs that retry in step would each take half of a quota that holds one, for ever.
+    retry_at = now + min(60, 2 ** min(tracked.refusals, 10)) * random.uniform(0.5, 1)
     tracked.refusal = Refusal(message, False, retry_at, reason)
     return tracked.refusal

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import orjson
 from aiohttp import web
@@ -80,13 +81,15 @@ class Extender:
     async def _swap(self, body: Json, offered: list[str]) -> str | None:
         """kube-scheduler knows of something that the planner does not. Take its best offer."""
         state, pod = self._state, objects.read_pod(body)
-        if pod is None or pod.member is None or pod.member.planned is None:
+        if pod is None or (pod := state.with_devices(pod)).member is None:
+            return None
+        if pod.member.planned is None or pod.member.obstacle:
             return None
         ledger = await state.ledger([*offered, pod.member.planned])
         if booking := state.bookings.get(pod.uid):
             ledger.release([booking])
         # The planned node stands for the gang's GPU model.
-        gang = _alone(body).running(
+        gang = replace(_alone(body), demand=pod.member.demand).running(
             (Booking(pod.member.planned, pod.footprint),), pod.member.planned_at
         )
         avoidance = Avoidance(state.suspects.records.values(), self._clock())

@@ -68,7 +68,9 @@ def _obstacle(live: Sequence[GangPod], wanted: int, volumes: Volumes, *, elastic
     if len(live) < wanted:
         return f"only {len(live)} of its {_size(live)} pods exist"
     needed = live[: annotations.min_size if elastic else wanted]
-    obstacles = (volumes.obstacle(pod.namespace, member.volume_claims) for pod, member in needed)
+    obstacles = [volumes.obstacle(pod.namespace, member.volume_claims) for pod, member in needed]
+    # Even a spare's claims count: until they are read, it would seem to need no device.
+    obstacles += (worker.member.obstacle for worker in live)
     return next(filter(None, obstacles), "")
 
 
@@ -107,7 +109,7 @@ def _released(
         worker
         for worker in live
         if not worker.node
-        and not worker.member.foreign_gate
+        and not (worker.member.foreign_gate or worker.member.obstacle)
         and (worker.member.index or 0) < before + size
     ][: max(0, lacking)]
     bookings = tuple(Booking(worker.node or "", worker.pod.footprint) for worker in placed)

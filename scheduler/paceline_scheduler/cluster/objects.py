@@ -14,6 +14,7 @@ from paceline_core.pods import Json
 from paceline_core.quantity import parse_quantity
 from paceline_core.times import parse_time
 from paceline_scheduler.model import rules, topology
+from paceline_scheduler.model.dra.records import ClaimReference, read_references
 from paceline_scheduler.model.records import Demand, DeviceRules, DisruptionBudget, Footprint, Node
 from paceline_scheduler.model.resources import pod_requests, read_resources
 
@@ -63,6 +64,8 @@ class Membership:
     """Its node affinity is ours to set."""
     keep: tuple[str, ...]
     """The keys of `KEEP` that its owner has not set."""
+    obstacle: str = ""
+    """Why its resource claims can be met on no node."""
     planned: str | None = None
     planned_at: float = 0
     world_size: int = 0
@@ -80,6 +83,7 @@ class Pod:
     name: str
     node: str | None
     footprint: Footprint
+    claims: tuple[ClaimReference, ...] = ()
     priority: int = 0
     pinned: bool = False
     """A DaemonSet's or a static pod, which would come straight back if it were evicted."""
@@ -152,6 +156,7 @@ def read_pod(body: Json) -> Pod | None:
         name=metadata["name"],
         node=node and sys.intern(node),
         footprint=footprint,
+        claims=read_references(body),
         priority=spec.get("priority", 0),
         pinned=any(o["kind"] in ("DaemonSet", "Node") for o in metadata.get("ownerReferences", ())),
         terminating="deletionTimestamp" in metadata,
@@ -176,6 +181,7 @@ def read_footprint(body: Json, *, worker: bool) -> Footprint:
         rules.read_anti_affinity(spec, namespace),
         pods.threads_of(pods.trainer_of(spec)) if worker else 0,
         topology.read_domain_anti_affinity(spec, namespace),
+        pods.cpu_limit_of(pods.trainer_of(spec)) if worker else 0,
     )
 
 

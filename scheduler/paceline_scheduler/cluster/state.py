@@ -15,9 +15,11 @@ from paceline_core.kube import Kube, path
 from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_core.mirror import Mirror
 from paceline_scheduler.cluster import objects
+from paceline_scheduler.cluster.dra import DeviceWatches, with_devices
 from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.objects import GangPod, Pod
 from paceline_scheduler.cluster.volumes import Volumes, read_claim, read_storage_class, read_volume
+from paceline_scheduler.model.dra.supply import Supply
 from paceline_scheduler.model.records import Booking, DisruptionBudget, Node
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import Survey, survey
@@ -69,7 +71,7 @@ class ClusterState:
         self._namespace = namespace
         self.changed = asyncio.Event()
         self.pods = Mirror(kube, path("pods"), objects.read_pod, self._pod_changed)
-        self.nodes = Mirror(kube, path("nodes"), objects.read_node, self._resurvey)
+        self.nodes = Mirror(kube, path("nodes"), objects.read_node, self._devices_changed)
         self.budgets = Mirror(
             kube, path("poddisruptionbudgets", group="policy/v1"), objects.read_budget
         )
@@ -97,6 +99,8 @@ class ClusterState:
             read_storage_class,
             self._storage_changed,
         )
+        self.devices = DeviceWatches(kube, self._devices_changed)
+        self._supply, self._supply_is_old = Supply((), {}), True
         self._volumes: Volumes | None = None
         self._ordinary: dict[str, Pod] = {}
         self.ended: dict[str, list[GangPod]] = {}
@@ -125,7 +129,8 @@ class ClusterState:
     @property
     def optional_mirrors(self) -> tuple[Mirror[Any], ...]:
         """Without these the scheduler is still ready, and goes by what else it knows."""
-        return self.device_profiles, self.suspects, self.claims, self.volumes, self.storage_classes
+        storage = self.claims, self.volumes, self.storage_classes
+        return self.device_profiles, self.suspects, *storage, *self.devices.mirrors
 
     @property
     def loaded(self) -> bool:
@@ -146,6 +151,9 @@ class ClusterState:
             if plan:
                 self._assumed[uid] = plan
             self._pod_changed(pod, pod)
+
+    def with_devices(self, pod: Pod) -> Pod:
+        return with_devices(pod, self._supply.pods.get(pod.uid))
 
     def forget_assumptions(self) -> None:
         for uid in list(self._assumed):
@@ -181,15 +189,33 @@ class ClusterState:
     async def _survey(self) -> tuple[Sequence[Node], Survey]:
         """The nodes and their profiles. That is slow in a large cluster, so a thread does it."""
         async with self._surveying:
+            if self._supply_is_old:
+                await self._count_devices()
             if self._survey_is_old:
                 self._survey_is_old = False
-                nodes = list(self.nodes.records.values())
+                nodes = self._supply.nodes
                 names, known = {node.name for node in nodes}, self.measurements.nodes
                 self.measurements.nodes = measured = {n: known[n] for n in known if n in names}
                 profiled = list(chain.from_iterable(self.device_profiles.records.values()))
                 taken = await asyncio.to_thread(survey, nodes, measured, self._threads(), profiled)
                 self._surveyed = nodes, taken
         return self._surveyed
+
+    async def _count_devices(self) -> None:
+        self._supply_is_old = not all(each.loaded.is_set() for each in self.devices.mirrors)
+        count = self.devices.count(list(self.nodes.records.values()), self.pods.records.values())
+        before, self._supply = self._supply, await asyncio.to_thread(count)
+        self._survey_is_old |= before.nodes != self._supply.nodes
+        for uid in before.pods.keys() | self._supply.pods.keys():
+            if before.pods.get(uid) != self._supply.pods.get(uid) and (
+                pod := self.pods.records.get(uid)
+            ):
+                self._remove(pod)
+                self._add(pod)
+
+    def _devices_changed(self, old: object, new: object) -> None:
+        self._supply_is_old = True
+        self.changed.set()
 
     def _threads(self) -> Counter[str]:
         """By node, those of the workers that the last measurements may show."""
@@ -223,6 +249,10 @@ class ClusterState:
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         self.changed.set()
+        if _claim_state(old) != _claim_state(new) or (
+            old and old.uid in self._supply.pods and not new
+        ):
+            self._supply_is_old = True
         if old:
             self._remove(old)
             if new is None or new.node:
@@ -241,6 +271,7 @@ class ClusterState:
                     del self.ended[next(iter(self.ended))]
 
     def _add(self, pod: Pod) -> None:
+        pod = self.with_devices(pod)
         node = pod.node
         if member := pod.member:
             if plan := self._assumed.get(pod.uid):
@@ -273,6 +304,11 @@ class ClusterState:
                 del self._members[name]
                 self._gangs.pop(name, None)
                 self._changed_gangs.remove(name)
+
+
+def _claim_state(pod: Pod | None) -> object:
+    """What the count of devices depends on."""
+    return (pod.claims, pod.ended) if pod and pod.claims else None
 
 
 def _gang_name(pod: Pod) -> str:

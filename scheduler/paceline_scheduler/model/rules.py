@@ -184,8 +184,6 @@ def depends_on_node_alone(spec: Json) -> bool:
 
 def unchecked(spec: Json) -> str:
     """A rule of the pod that only kube-scheduler can check, in words. Empty if there is none."""
-    if spec.get("resourceClaims"):
-        return "its resource claims"
     terms = [*pod_terms(spec, "podAffinity"), *pod_terms(spec, "podAntiAffinity")]
     return "" if all(map(is_readable, terms)) else "the selectors of its pod affinity"
 

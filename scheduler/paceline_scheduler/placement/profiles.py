@@ -89,12 +89,21 @@ def survey(
             link=trust * links.get(node.name, worst_link),
             round_trip=seen.round_trip or _ROUND_TRIP,
             rdma=seen.rdma,
-            gpus=_by_resource(inventory.of(node.allocatable, labels, seen.gpus), trust),
+            gpus=_by_resource(_accelerators(inventory, node, seen), trust),
             zone=labels.get(contract.ZONE, ""),
             rack=labels.get(contract.RACK, ""),
             fabric=labels.get(contract.FABRIC, ""),
         )
     return Survey(profiles, *_tiers(profiles, measured), *_ratings(profiles.values()))
+
+
+def _accelerators(inventory: Inventory, node: Node, seen: NodeMeasurement) -> Iterable[Accelerator]:
+    if not node.dra_gpus:
+        return inventory.of(node.allocatable, node.labels, seen.gpus)
+    published = {gpu.resource for gpu in node.dra_gpus}
+    plugins = {name: count for name, count in node.allocatable.items() if name not in published}
+    in_order = sorted(node.dra_gpus, key=lambda gpu: (gpu.resource, gpu.name, gpu.memory))
+    return [*inventory.of(plugins, node.labels, seen.gpus), *inventory.rated(in_order, seen.gpus)]
 
 
 def _by_resource(accelerators: Iterable[Accelerator], trust: float) -> dict[str, Accelerator]:

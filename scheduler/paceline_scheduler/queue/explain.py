@@ -38,7 +38,7 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         text += f" It would avoid {_names(doubtful)}, but nothing else has room."
     elif left := gang.unbarred().avoided:
         text += f" It avoids {_names(list(left))}, for recent failures."
-    return text + _advice(ledger, gang, placement)
+    return text + _advice(ledger, gang, placement) + _not_modelled(gang)
 
 
 def shortage(ledger: Ledger, gang: Gang) -> str:
@@ -73,7 +73,7 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
     for wait in waits:
         gang = wait.gang
         if not wait.fits_nowhere:
-            messages[wait] = _queued(cycle.ledger, wait)
+            messages[wait] = _queued(cycle.ledger, wait) + _not_modelled(gang)
             continue
         if gang in newest:
             text = shortage(cycle.emptied(gang), gang)
@@ -81,6 +81,7 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
             key = cycle.shape(gang), gang.min_size, gang.priority, gang.demand.topology
             text = outlines[key] = outlines.get(key) or _outline(cycle.emptied(gang), gang)
         messages[wait] = f"{text}. It would not fit even if every other gang ended."
+        messages[wait] += _not_modelled(gang)
     return messages
 
 
@@ -116,6 +117,13 @@ def _fit(ledger: Ledger, gang: Gang) -> str:
         return "Its workers do not fit together, given their sizes, pod affinity and spreading"
     models = "" if gang.mixes or not gang.demand.gpus else " on one GPU model"
     return f"{fit} of {gang.min_size} workers fit{models}"
+
+
+def _not_modelled(gang: Gang) -> str:
+    parts = dict.fromkeys(
+        part for each in gang.demands or [gang.demand] for part in each.unmodelled
+    )
+    return f" Not modelled of its resource claims: {_names(list(parts))}." if parts else ""
 
 
 def _advice(ledger: Ledger, gang: Gang, placement: Placement) -> str:

@@ -5,7 +5,7 @@ What each device is comes from the agent, else from the labels, else from the ca
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from paceline_core.gpu_resources import NVIDIA, gpus_in, vendor_of
@@ -34,6 +34,21 @@ class Inventory:
         if key not in self._known:
             self._known[key] = tuple(self._read(offered, relevant, telemetry))
         return self._known[key]
+
+    def rated(self, published: Iterable[Accelerator], seen: Telemetry) -> list[Accelerator]:
+        """Those that a DRA driver describes, with what only the agent knows of them."""
+        rated = []
+        for gpu in published:
+            alike = [g for g in seen.groups if model_name(g.model) == model_name(gpu.model)]
+            link = min((group.link for group in alike), default=0) or PCIE
+            gpu = replace(
+                gpu,
+                link=min(link, PCIE) if gpu.partition else link,
+                health=min((group.health for group in alike), default=1),
+                memory_errors=any(group.memory_errors for group in alike),
+            )
+            rated.append(self._ratings.rated(gpu))
+        return rated
 
     def _read(
         self, offered: Mapping[str, int], node_labels: Labels, telemetry: Telemetry

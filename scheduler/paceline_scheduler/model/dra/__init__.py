@@ -1,0 +1,1 @@
+"""Dynamic Resource Allocation, turned into counted resources that the ledger can book."""
