@@ -16,6 +16,8 @@ _SECONDS = (1e-6, 1e7)
 _FACTOR = (0.1, 10.0)
 _LEAST_SENT = 1 / 16
 _MAX_MODELS = 16
+# Speeds wander by less than this.
+_CLEARLY_SLOWER, _SLOWEST = 0.75, 0.01
 
 
 @dataclass(slots=True, kw_only=True)
@@ -61,8 +63,8 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
     hosts = [ledger.hosts[node] for node in nodes]
     workers = Counter(hosts)
     model = CostModel(replace(gang, workload=known), ledger.survey)
-    if seconds := _from_speeds(model, hosts, workers, report):
-        gang = replace(gang, workload=_with_seconds(known, seconds))
+    if by_host := _from_speeds(model, hosts, workers, report):
+        gang = replace(gang, workload=_with_speeds(model.gang, by_host))
         return _with_exchange(ledger, gang, workers, report.step_seconds)
     # Only the whole step is known: what the exchange does not explain is compute.
     predicted = model.predict(workers)
@@ -94,14 +96,26 @@ def _with_exchange(
 
 def _from_speeds(
     model: CostModel, hosts: Sequence[Host], workers: Mapping[Host, int], report: RunReport
-) -> dict[str, float]:
-    samples: dict[str, list[float]] = {}
+) -> dict[Host, float]:
+    """What one device would take for a global batch, going by each node's workers."""
+    samples: dict[Host, list[float]] = {}
     for index, host in enumerate(hosts):
         if report.global_batch and (speed := report.speeds.get(index)):
             seconds = report.global_batch / speed * model.devices(host, workers[host])
-            samples.setdefault(host.model_for(model.gang), []).append(seconds)
-    # The lower median, since whatever the agents did not see can only have slowed a worker.
-    return {name: median_low(values) for name, values in samples.items()}
+            samples.setdefault(host, []).append(_clamp(seconds, _SECONDS))
+    return {host: median_low(values) for host, values in samples.items()}
+
+
+def _with_speeds(gang: Gang, by_host: Mapping[Host, float]) -> Workload:
+    """Whatever the agents did not see can only have slowed a worker. So the lower median is taken
+    for the workload's own speed, and a node that is clearly behind it for slowed."""
+    by_model: dict[str, list[float]] = {}
+    for host, value in by_host.items():
+        by_model.setdefault(host.model_for(gang), []).append(value)
+    seconds = {name: median_low(values) for name, values in by_model.items()}
+    parts = {h.node.name: seconds[h.model_for(gang)] / value for h, value in by_host.items()}
+    slowed = {name: max(part, _SLOWEST) for name, part in parts.items() if part < _CLEARLY_SLOWER}
+    return replace(_with_seconds(gang.workload, seconds), slowed_on=slowed)
 
 
 def _with_seconds(known: Workload, seconds: Mapping[str, float]) -> Workload:

@@ -24,6 +24,7 @@ _MAX_BYTES = 900_000
 _WORTH_SAVING = 0.1
 # A retry with a smaller batch may fit, and would otherwise never get the chance.
 _TOO_SMALL_SECONDS = 7 * 86400
+_SLOWED_SECONDS = 600
 _log = logging.getLogger(__name__)
 _Positive = Annotated[float, Field(gt=0, lt=1e30)]
 
@@ -42,6 +43,8 @@ class _Entry(BaseModel):
     resumes: bool = False
     too_small: dict[str, int] = {}
     """When it ran out of memory on each model."""
+    slowed_on: dict[str, float] = Field({}, exclude=True)
+    """Not stored, since it holds only for minutes."""
 
 
 class WorkloadStore:
@@ -70,6 +73,7 @@ class WorkloadStore:
             balanced=entry.balanced,
             total_steps=entry.total_steps,
             resumes=entry.resumes,
+            slowed_on=entry.slowed_on if now < entry.used + _SLOWED_SECONDS else {},
             too_small=frozenset(
                 m for m, at in entry.too_small.items() if now < at + _TOO_SMALL_SECONDS
             ),
@@ -93,6 +97,7 @@ class WorkloadStore:
             balanced=workload.balanced,
             total_steps=workload.total_steps,
             resumes=workload.resumes,
+            slowed_on=dict(workload.slowed_on),
             too_small={model: recent.get(model, int(now)) for model in sorted(workload.too_small)},
         )
         while len(entries) > PER_NAMESPACE:

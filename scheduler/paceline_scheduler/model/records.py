@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 from paceline_core.contract.gang import GPU_RESOURCE
+from paceline_scheduler.model.accelerators.record import Accelerator
 from paceline_scheduler.model.resources import Resources
 from paceline_scheduler.model.rules import NodeRules, PodSelector, Selector, Taint
 from paceline_scheduler.model.topology import PodTerm, TopologyRules
@@ -20,6 +21,8 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     """Those that bar a pod. A cordoned or unready node has one."""
+    dra_gpus: frozenset[Accelerator] = frozenset()
+    """Those that it offers through Dynamic Resource Allocation, not rated yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ class Footprint:
     """How many threads a worker keeps busy. 0 for a pod that is no worker."""
     domain_anti_affinity: tuple[PodTerm, ...] = ()
     """The pods that may not share its zone, its rack or the like."""
+    cpu_limit: float = 0
+    """A worker's, in cores. 0 if it has none."""
 
     def repels(self, other: "Footprint") -> bool:
         return any(each.selects(other.namespace, other.labels) for each in self.anti_affinity)
@@ -71,6 +76,8 @@ class Demand:
     topology: TopologyRules = field(default_factory=TopologyRules)
     unchecked: str = ""
     """Something that may keep the pod from binding, and that only kube-scheduler can check."""
+    unmodelled: tuple[str, ...] = ()
+    """What the planner leaves out of its resource claims."""
 
     @property
     def role(self) -> Hashable:

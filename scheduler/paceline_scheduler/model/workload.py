@@ -36,6 +36,8 @@ class Workload:
     too_small: frozenset[str] = frozenset()
     """GPU models on which it ran out of memory."""
     hinted_seconds: float | None = None
+    slowed_on: Mapping[str, float] = field(default_factory=dict)
+    """By node, the part of the predicted speed that a run got there just now."""
 
     @property
     def exchanged_bytes(self) -> float:

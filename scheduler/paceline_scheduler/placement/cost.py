@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.model.workload import CPU
+from paceline_scheduler.placement import cores
 from paceline_scheduler.placement.ledger import Host
 from paceline_scheduler.placement.profiles import Survey
 
@@ -40,6 +41,7 @@ class CostModel:
     def __init__(self, gang: Gang, survey: Survey) -> None:
         self.gang, self.survey = gang, survey
         self._memory = gang.demand.footprint.requests.get("memory", 0)
+        self._slowed = gang.workload.slowed_on
         self._seconds: dict[str, float] = {}
         self._work: dict[str, float] = {}
 
@@ -57,14 +59,7 @@ class CostModel:
             gpu = host.gpu_for(self.gang)
             # Nodes with the same model can be rated apart, by profiles under different drivers.
             return demand.gpus * gpu.health * gpu.rating / self.survey.rating(gpu.name)
-        wanted = workers * max(1, demand.footprint.threads)
-        idle = profile.cores - profile.busy_cores - host.threads
-        if idle < wanted:
-            # With no idle core left, the kernel shares what there is among the running threads.
-            rivals = host.threads + profile.busy_cores / min(1, profile.cores)
-            wanted_or_fair = min(wanted, profile.cores * wanted / (wanted + rivals))
-            return max(idle, wanted_or_fair) * profile.core_speed / workers
-        return wanted * profile.core_speed / workers
+        return cores.granted(host, demand.footprint, workers) * profile.core_speed / workers
 
     def rate(self, host: Host, workers: int = 1) -> float:
         """Global batches a second that each of so many workers would compute on the node."""
@@ -77,6 +72,8 @@ class CostModel:
                 rate *= _MEMORY_ERRORS
         else:
             rate = self.devices(host, workers) / self.seconds_on(CPU)
+        if self._slowed:
+            rate *= self._slowed.get(host.node.name, 1)
         if not host.threads and (profile.memory_free or math.inf) < self._memory:
             return rate * _SHORT_OF_MEMORY
         return rate
