@@ -2,7 +2,9 @@
 
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -10,7 +12,29 @@ from bench.harness import Result, publish
 from bench.simulate.run import POLICIES, simulate
 
 GPUS, PER_NODE = {"v100": 36, "p100": 36, "k80": 36}, 4
-TARGETS = {"blind": 3.5, "flavors": 1.5, "las": 1.0}
+TARGETS = {"blind": 3.5, "flavors": 1.7, "las": 1.15}
+LOADED = ("0e4a51", "6214e9")
+_TAILS = {"p99_jct_hours": "p99", "worst_slowdown": "worst_slowdown"}
+_Figures = dict[str, dict[str, dict[str, float]]]
+"""By policy and trace."""
+_Running = dict[str, dict[str, Future[dict[str, float]]]]
+
+
+def _ratio(samples: _Figures, policy: str, key: str) -> float:
+    return geometric_mean(
+        samples[policy][t][key] / us[key] for t, us in samples["paceline"].items()
+    )
+
+
+def _compared(samples: _Figures, policy: str, name: str, case: str, least: float) -> list[Result]:
+    """The tails stand beside the mean, so that no gain can come from starving long jobs."""
+    mean = Result(
+        name, _ratio(samples, policy, "mean_jct_hours"), f"mean completion, {case}", least
+    )
+    tails = (
+        Result(f"{n}_{name}", _ratio(samples, policy, key), "the same") for key, n in _TAILS.items()
+    )
+    return [mean, *tails]
 
 
 def main() -> None:
@@ -18,38 +42,33 @@ def main() -> None:
     if not (traces := sorted(folder.glob("traces/*.trace"))):
         sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see docs/scheduling.md.")
     table = folder / "physical_cluster_throughputs.json"
+    loaded = [trace for trace in traces if trace.stem in LOADED]
     with ProcessPoolExecutor() as pool:  # nothing here is timed
-        runs = {
-            policy: {
-                t.stem: pool.submit(simulate, t, table, GPUS, PER_NODE, policy) for t in traces
-            }
-            for policy in POLICIES
-        }
-        samples = {p: {t: run.result() for t, run in each.items()} for p, each in runs.items()}
 
-    def ratio(policy: str, key: str) -> float:
-        return geometric_mean(
-            samples[policy][t][key] / ours[key] for t, ours in samples["paceline"].items()
+        def start(policies: Iterable[str], files: list[Path], **rules: bool) -> _Running:
+            run = partial(pool.submit, simulate, **rules)
+            return {p: {t.stem: run(t, table, GPUS, PER_NODE, p) for t in files} for p in policies}
+
+        # Gavel's simulator charges nothing for spanning nodes.
+        started = (
+            start(("paceline", "gavel"), loaded, spread_is_free=True),
+            start((policy for policy in POLICIES if policy != "gavel"), traces),
         )
-
+        as_gavel, samples = (
+            {p: {t: run.result() for t, run in each.items()} for p, each in runs.items()}
+            for runs in started
+        )
     over = f"geometric mean of {len(traces)} simulated traces"
-    results = [
-        Result(
-            f"vs_{policy}", ratio(policy, "mean_jct_hours"), f"mean completion time, {over}", target
-        )
-        for policy, target in TARGETS.items()
-    ]
-    scattered = "the same against blind when it does not pack"
-    results.append(Result("vs_scattered", ratio("scattered", "mean_jct_hours"), scattered))
+    results = _compared(as_gavel, "gavel", "vs_gavel_loaded", "the two loaded traces", 1.1)
+    for policy, target in TARGETS.items():
+        results += _compared(samples, policy, f"vs_{policy}", over, target)
+    scattered = _ratio(samples, "scattered", "mean_jct_hours")
+    results.append(Result("vs_scattered", scattered, "against blind when it does not pack"))
     ideal = geometric_mean(
         each["mean_jct_hours"] / each["mean_alone_hours"] for each in samples["blind"].values()
     )
     results.append(Result("ideal_vs_blind", ideal, "if each job had its fastest GPUs at once"))
-    results += [
-        Result(f"p99_vs_{policy}", ratio(policy, "p99_jct_hours"), "the same, 99th percentile")
-        for policy in TARGETS
-    ]
-    publish("traces", results, samples)
+    publish("traces", results, {**samples, "as_in_gavel": as_gavel})
 
 
 if __name__ == "__main__":

@@ -27,11 +27,17 @@ def main() -> None:
     parser.add_argument("--gpus", type=_gpus, default="v100=36,p100=36,k80=36")
     parser.add_argument("--gpus-per-node", type=_count, default=4)
     parser.add_argument("--policy", choices=POLICIES, default="paceline")
+    parser.add_argument("--spread-is-free", action="store_true", help="as in Gavel's simulator")
     parser.add_argument("--json", action="store_true")
     asked = parser.parse_args()
     try:
         figures = simulate(
-            asked.trace, asked.throughputs, asked.gpus, asked.gpus_per_node, asked.policy
+            asked.trace,
+            asked.throughputs,
+            asked.gpus,
+            asked.gpus_per_node,
+            asked.policy,
+            spread_is_free=asked.spread_is_free,
         )
     except InputError as error:
         parser.exit(2, f"error: {error}\n")

@@ -47,7 +47,7 @@ class Cluster:
         self.active: dict[str, Job] = {}
         """Jobs that have arrived and not ended, in order of arrival."""
         self.running: dict[str, Job] = {}
-        self._alarms: list[tuple[float, int, Job, int]] = []
+        self._alarms: list[tuple[float, int, Job | None, int]] = []
         self._order = count()
 
     def gpu_speeds(self, job: Job, *, spread: bool) -> list[float]:
@@ -55,7 +55,14 @@ class Cluster:
         table = job.trace.spread if spread else job.trace.together
         return [table.get(self.kind[node], 0) / job.trace.gpus for node in job.nodes]
 
-    def start(self, job: Job, nodes: Sequence[str], *, balanced: bool) -> None:
+    def start(
+        self,
+        job: Job,
+        nodes: Sequence[str],
+        *,
+        balanced: bool,
+        restart_seconds: float = RESTART_SECONDS,
+    ) -> None:
         for node, taken in Counter(nodes).items():
             self.free[node] -= taken
         if len(nodes) != job.trace.gpus or job.nodes or any(self.free[node] < 0 for node in nodes):
@@ -63,7 +70,7 @@ class Cluster:
         job.nodes = tuple(nodes)
         speeds = self.gpu_speeds(job, spread=len(set(nodes)) > 1)
         job.speed = sum(speeds) if balanced and min(speeds) else min(speeds) * len(speeds)
-        job.working_from = self.now + (RESTART_SECONDS if job.starts else 0)
+        job.working_from = self.now + (restart_seconds if job.starts else 0)
         job.starts += 1
         self.running[job.name] = job
 
@@ -74,9 +81,9 @@ class Cluster:
         job.nodes = ()
         del self.running[job.name]
 
-    def alarm(self, job: Job, at: float) -> None:
-        """Ask the policy again then, if the job has not been stopped meanwhile."""
-        heapq.heappush(self._alarms, (at, next(self._order), job, job.starts))
+    def alarm(self, job: Job | None, at: float) -> None:
+        """Ask the policy again then: in any case, or if the job has not been stopped meanwhile."""
+        heapq.heappush(self._alarms, (at, next(self._order), job, job.starts if job else 0))
 
     def replay(self, trace: Sequence[TraceJob], policy: Policy) -> list[Job]:
         jobs = [Job(each, f"job-{index}", each.steps) for index, each in enumerate(trace)]
@@ -106,7 +113,7 @@ class Cluster:
     def _next_alarm(self) -> float:
         while self._alarms:
             at, _, job, starts = self._alarms[0]
-            if at > self.now and job.nodes and job.starts == starts:
+            if at > self.now and (job is None or (job.nodes and job.starts == starts)):
                 return at
             heapq.heappop(self._alarms)
         return math.inf

@@ -70,6 +70,12 @@ def test_a_bad_row_is_named(tmp_path, table, row):
         simulate(trace(tmp_path, ("small", 1, 0, 1), row), table, GPUS, 4, "blind")
 
 
+def test_under_max_min_fairness_equal_jobs_take_turns_and_end_together(tmp_path, table):
+    jobs = trace(tmp_path, *[("big", 8 * 36_000, 0, 4)] * 2)
+    figures = simulate(jobs, table, {"v100": 4}, 4, "gavel")
+    assert (figures["mean_jct_hours"], figures["p99_jct_hours"]) == pytest.approx((19.75, 20))
+
+
 def test_the_command_prints_json(tmp_path, table):
     flags = ["--trace", trace(tmp_path, ("small", 36_000, 0, 1)), "--throughputs", table, "--json"]
     command = [sys.executable, "-m", "bench.simulate", "--gpus", "v100=4,k80=4", *flags]

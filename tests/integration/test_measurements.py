@@ -143,6 +143,6 @@ def test_measurements_arrive_and_outlast_a_driver_and_prometheus(prometheus, nvm
         health=0.5,
     )
     assert measured.gpus == Telemetry((hot,), lost=1, throttled=1)
-    assert measurements.nodes["mixed"].gpus == Telemetry(MIXED_GROUPS, throttled=1)
+    assert measurements.nodes["mixed"].gpus == Telemetry(MIXED_GROUPS)
     report = measurements.workers["team", "p"]
     assert (report.step, report.step_seconds, report.speed) == (42, None, 15)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader
 
 import paceline
@@ -75,6 +75,16 @@ def test_a_mesh_that_shards_and_replicates(alone, mesh):
         torch.testing.assert_close(
             rank.value["weights"], alone["tied, clipped, and an empty share"]["weights"]
         )
+
+
+def first_keeps_its_shard_on_the_host():
+    offload = {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
+    return train("fsdp", Recipe(fsdp={} if dist.get_rank() else offload))
+
+
+def test_offloading_changes_no_result(alone):
+    for rank in run(2, first_keeps_its_shard_on_the_host):
+        assert_same(rank.value, alone["tied, clipped, and an empty share"])
 
 
 def stock_and_ours():

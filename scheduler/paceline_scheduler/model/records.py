@@ -119,6 +119,8 @@ class Gang:
     """Nodes that it may not use, unless it could never fit without them."""
     avoided: tuple[str, ...] = ()
     """Nodes that it leaves if others have room now, the worst first."""
+    only_model: str = ""
+    """The one GPU model to which it is held."""
     attempt: int = 0
     """How many gangs of the same work came before it."""
 
@@ -165,7 +167,7 @@ class Gang:
         """Equal for gangs that may use the same nodes, whatever is on them."""
         demand = self.demand
         gpus = demand.gpu_resource if demand.gpus else None
-        devices = demand.devices, self.workload.too_small, self.needs_equal_gpus
+        devices = demand.devices, self.workload.too_small, self.needs_equal_gpus, self.only_model
         return demand.rules, gpus, devices, self.barred
 
     @property

@@ -73,6 +73,8 @@ class Host:
         demand, gpus = gang.demand, self.profile.gpus
         if (gpu := gpus.get(demand.gpu_resource)) is None:
             return f"with GPUs, but no {demand.gpu_resource}" if gpus else "without GPUs"
+        if gang.only_model not in ("", gpu.name):
+            return "whose GPUs go to gangs that gain more from them"
         if gpu.lost:
             return "that still offer a GPU which the driver has lost"
         # Drivers keep a little back: an "80 GB" card reports as little as 79.2 GiB.

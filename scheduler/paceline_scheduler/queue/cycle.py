@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, WaitingGang
 from paceline_scheduler.placement.gangs import is_simple, place_gang
@@ -15,7 +16,7 @@ from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room, has_room
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.placement.sharding import with_room_for_state
-from paceline_scheduler.queue import moves, reclaim
+from paceline_scheduler.queue import auction, moves, reclaim
 from paceline_scheduler.queue.ordering import FairShares, Policy, in_order, remaining, standing
 from paceline_scheduler.queue.reclaim import Tenant, bookings_of
 from paceline_scheduler.queue.shapes import Shapes
@@ -108,6 +109,10 @@ class Cycle:
         """By shape, the most workers that may fit. Room only shrinks during a cycle."""
         self._nowhere: dict[Hashable, bool] = {}
         self._examined = 0
+        movable = (gang for gang in self._running if reclaim.may_yield(gang, policy, self._now))
+        self._awards = auction.hold(
+            self.ledger, self._waiting, movable, self._leaving, policy, self._now
+        )
 
     def decide(self, *, move: bool = True) -> list[Decision]:
         decisions = list(self._decisions(move))
@@ -125,8 +130,15 @@ class Cycle:
         shares = FairShares(self.ledger, list(self._running))
         blocked: list[Gang] = []
         leaving, looks = len(self._leaving), 0
-        for gang in in_order(self._waiting, shares, self._policy):
+        for gang in in_order(self._waiting, shares, self._policy, self._awards.outbid):
             gang = self._relent(gang)
+            if held := self._on_its_award(gang):
+                if self._fit(held):
+                    gang = held
+                elif len(blocked) < _HEAD and (decisions := self._displace_for(held, len(blocked))):
+                    yield from decisions
+                    blocked.append(gang)
+                    continue
             if placement := self._fit(gang):
                 shares.add(gang.namespace, self._start(gang, placement))
                 yield Start(gang, placement)
@@ -148,6 +160,10 @@ class Cycle:
         if gang.workload.too_small and self._fits_nowhere(gang):
             gang = replace(gang, workload=replace(gang.workload, too_small=frozenset()))
         return gang
+
+    def _on_its_award(self, gang: WaitingGang) -> WaitingGang | None:
+        model = self._awards.models.get(gang.name)
+        return replace(gang, only_model=model) if model else None
 
     def _book(self, bookings: Sequence[Booking]) -> None:
         self.ledger.book(bookings)
@@ -246,8 +262,34 @@ class Cycle:
         reserved = self._may_reserve(gang) and self._reserve_as_gangs_end(gang, pods)
         yield Wait(gang, ahead, reserved=reserved, doubtful=doubtful)
 
+    def _displace_for(self, gang: WaitingGang, ahead: int) -> list[Decision]:
+        """Take the model that a gang has won from those that lost it. Empty if that is no use."""
+        if not gang.may_preempt or gang.unchecked or gang.failed_to_bind:
+            return []
+        with self.ledger.without(self._leaving):
+            victims = reclaim.fewest(self.ledger, gang, self._losers(gang))
+        if victims is None:
+            return []
+        why = f"to make room for a gang that gains more from the {gang.only_model}"
+        evictions = [self._evict(v, YIELDED, why) for v in victims if isinstance(v, RunningGang)]
+        self._reserve(gang, [], 0)
+        return [*evictions, Wait(gang, ahead, clearing=True)]
+
+    def _losers(self, winner: Gang) -> list[RunningGang]:
+        """Of its own auction. Those that have won another model come first."""
+        losers = (
+            gang
+            for gang in self._running
+            if self._awards.displaced.get(gang.name) == winner.only_model
+            and (gang.namespace, gang.priority) == (winner.namespace, winner.priority)
+        )
+        return sorted(losers, key=self._awards.outbid)
+
     def _victims(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> list[Tenant] | None:
-        gangs = reclaim.evictable(gang, self._running, self._policy, self._now)
+        running, bidders = self._running, self._awards.models
+        if gang.name in bidders:  # between two of them, the auction has decided
+            running = [g for g in running if g.priority < gang.priority or g.name not in bidders]
+        gangs = reclaim.evictable(gang, running, self._policy, self._now)
         # At equal priority a gang goes first: it is made to be restarted, and a service may not be.
         candidates: list[Tenant] = [*gangs, *pods]
         candidates.sort(key=lambda tenant: tenant.priority)
@@ -297,6 +339,19 @@ class Cycle:
         return Evict(gang, reason, message)
 
     def _move(self, blocked: Sequence[Gang]) -> Iterator[Evict]:
+        winners = (
+            replace(gang, only_model=model)
+            for gang in self._running
+            if gang.name in self._awards.displaced and (model := self._awards.models[gang.name])
+        )
+        for winner in islice(winners, _EXAMINED):
+            with self.ledger.without(bookings_of(self._losers(winner))):
+                gain = moves.gain(self.ledger, winner, self._policy)
+            if gain:
+                yield self._evict(
+                    next(g for g in self._running if g.name == winner.name), MOVED, gain
+                )
+                return
         # A gang that is behind a waiting one would lose its room altogether.
         first = min((standing(gang, self._policy) for gang in blocked), default=(math.inf, 0))
         ahead = (gang for gang in self._running if standing(gang, self._policy) < first)

@@ -34,6 +34,10 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         text += f" No current measurements of {_names(blind)}."
     if gang.min_size <= len(placement.nodes) < gang.size:
         text += f" Of the sizes that fit now, {len(placement.nodes)} workers are predicted fastest."
+    if gang.only_model:
+        text += (
+            " Its GPU model was chosen by what it and its namespace's other gangs gain from each."
+        )
     if doubtful := [name for name in gang.avoided if name in placement.nodes]:
         text += f" It would avoid {_names(doubtful)}, but nothing else has room."
     elif left := gang.unbarred().avoided:

@@ -24,7 +24,7 @@ def find(
     """The gang, and what it gains in words."""
     settled = now - _SETTLE_RESTARTS * policy.restart_seconds
     best_free: dict[Hashable, list[Host]] = {}
-    hopeful: dict[RunningGang, float] = {}
+    hopeful: list[RunningGang] = []
     for gang in running:
         if not gang.resumable or gang.protected or gang.released_at > settled:
             continue
@@ -36,17 +36,25 @@ def find(
             if len(gang.bookings) < gang.size or _worth(
                 gang, policy, present.step, min(at_best, present.compute)
             ):
-                hopeful[gang] = present.step
-    tried = random.Random(now).sample(list(hopeful), min(_TRIES, len(hopeful)))
+                hopeful.append(gang)
+    tried = random.Random(now).sample(hopeful, min(_TRIES, len(hopeful)))
     for gang in sorted(tried, key=lambda gang: rank(gang, policy)):
-        with ledger.without(gang.bookings):
-            better = place_gang(ledger, _as_mover(gang))
-        if better and _worth(gang, policy, hopeful[gang], better.prediction.step):
-            return gang, (
-                f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
-                f" not {len(gang.bookings)} at {hopeful[gang]:.3g} s"
-            )
+        if words := gain(ledger, gang, policy):
+            return gang, words
     return None
+
+
+def gain(ledger: Ledger, gang: RunningGang, policy: Policy) -> str | None:
+    """What a restart on the best room would gain, in words. None if that is not worth it."""
+    present = predict(ledger, gang)
+    with ledger.without(gang.bookings):
+        better = place_gang(ledger, _as_mover(gang))
+    if not (present and better and _worth(gang, policy, present.step, better.prediction.step)):
+        return None
+    return (
+        f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
+        f" not {len(gang.bookings)} at {present.step:.3g} s"
+    )
 
 
 def obstacle(gang: RunningGang, policy: Policy, now: float) -> str:

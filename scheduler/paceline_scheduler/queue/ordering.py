@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby
@@ -89,10 +89,15 @@ class FairShares:
 
 
 def in_order(
-    waiting: Iterable[WaitingGang], shares: FairShares, policy: Policy
+    waiting: Iterable[WaitingGang],
+    shares: FairShares,
+    policy: Policy,
+    last: Callable[[Gang], bool] = lambda gang: False,
 ) -> Iterator[WaitingGang]:
     """Lazy: what the caller adds to `shares` between two gangs decides who is next."""
-    ranked = sorted(waiting, key=lambda gang: (standing(gang, policy), gang.name))
+    ranked = sorted(
+        waiting, key=lambda gang: (-gang.priority, last(gang), rank(gang, policy), gang.name)
+    )
     for _, peers in groupby(ranked, key=lambda gang: gang.priority):
         queues: dict[str, list[tuple[int, WaitingGang]]] = {}
         for position, gang in reversed(list(enumerate(peers))):

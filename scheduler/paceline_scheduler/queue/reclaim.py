@@ -27,6 +27,12 @@ Tenant = RunningGang | OrdinaryPod
 """What holds room, and gives it up as a whole."""
 
 
+def may_yield(gang: RunningGang, policy: Policy, now: float) -> bool:
+    """Whether it may be stopped for a gang of its own priority."""
+    settled = gang.released_at + _SETTLE_RESTARTS * policy.restart_seconds <= now
+    return gang.resumable and settled and not gang.protected
+
+
 def evictable(
     waiter: Gang, running: Iterable[RunningGang], policy: Policy, now: float
 ) -> list[RunningGang]:
@@ -36,14 +42,13 @@ def evictable(
     # An unknown length earns an early start only if the room can be taken back.
     short = policy.order is Order.SHORTEST and (waiter.resumable or remaining(waiter) is not None)
     bar = _MUCH_SHORTER * length(waiter) + _WORTH_RESTARTS * policy.restart_seconds
-    waiter_rank, settled = rank(waiter, policy), now - _SETTLE_RESTARTS * policy.restart_seconds
+    waiter_rank = rank(waiter, policy)
 
     def yields(gang: RunningGang) -> bool:
         # Only within a namespace: lengths come from the jobs themselves, and can be forged.
         return (
-            gang.resumable
+            may_yield(gang, policy, now)
             and gang.namespace == waiter.namespace
-            and gang.released_at <= settled
             and length(gang) > bar
             and rank(gang, policy) > waiter_rank
         )

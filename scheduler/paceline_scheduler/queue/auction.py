@@ -1,0 +1,171 @@
+"""Divides GPUs of several models among gangs, so that the fast ones go where they gain most.
+
+A gang values a GPU by the part of its remaining work that the GPU does in a second. So short gangs
+bid high for all models, and each bids highest for those that suit it. A model's price rises until
+no more is asked of it than there is, and each gang takes what is worth most above its price.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.queue.ordering import Order, Policy, remaining
+
+# A running gang values the model that it is on this much more, and counts a move as this many
+# restarts. Together these keep gangs from going back and forth.
+_STAYING, _WORTH_RESTARTS = 1.25, 5
+_SWEEPS = 12
+
+_Floats = NDArray[np.float64]
+
+
+@dataclass
+class Awards:
+    """By gang name. A gang that is not named took no part, or met no competition."""
+
+    models: dict[str, str | None] = field(default_factory=dict)
+    """None for a gang that was outbid on every model."""
+    displaced: dict[str, str] = field(default_factory=dict)
+    """The running gangs that did not win the model that they are on, with that model."""
+
+    def outbid(self, gang: Gang) -> bool:
+        return self.models.get(gang.name, "") is None
+
+
+def hold(
+    ledger: Ledger,
+    waiting: Iterable[WaitingGang],
+    running: Iterable[RunningGang],
+    leaving: Sequence[Booking],
+    policy: Policy,
+    now: float,
+) -> Awards:
+    """One auction for each namespace and priority: lengths come from the jobs, and can be forged.
+
+    Each is for the GPUs that are free or about to be, and those that its own gangs hold.
+    """
+    awards = Awards()
+    if policy.order is not Order.SHORTEST or len(ledger.survey.ratings) < 2:
+        return awards
+    groups: defaultdict[tuple[str, str, int], list[Gang]] = defaultdict(list)
+    for gang in (*running, *waiting):
+        if _may_bid(gang):
+            groups[gang.demand.gpu_resource, gang.namespace, gang.priority].append(gang)
+    auctioneer = _Auctioneer(ledger, leaving, policy, now, awards)
+    for (resource, _, _), gangs in groups.items():
+        if len(gangs) > 1:
+            auctioneer.sell(resource, gangs)
+    return awards
+
+
+def _may_bid(gang: Gang) -> bool:
+    plain = gang.demand.gpus and not gang.demands and gang.min_size == gang.size
+    return bool(plain and gang.resumable and remaining(gang) is not None)
+
+
+class _Auctioneer:
+    def __init__(
+        self, ledger: Ledger, leaving: Sequence[Booking], policy: Policy, now: float, awards: Awards
+    ) -> None:
+        self._ledger, self._leaving, self._policy, self._awards = ledger, leaving, policy, awards
+        self._now = now
+        self._free: dict[str, Counter[str]] = {}
+        self._suited: dict[Hashable, set[str]] = {}
+
+    def sell(self, resource: str, gangs: Sequence[Gang]) -> None:
+        supply, homes = self._unclaimed(resource).copy(), {}
+        for gang in gangs:
+            if isinstance(gang, RunningGang) and (held := self._held(resource, gang.bookings)):
+                supply.update(held)
+                homes[gang.name] = held.most_common(1)[0][0]
+        models = sorted(+supply)
+        if len(models) < 2:
+            return
+        room = np.array([supply[model] for model in models])
+        sizes = np.array([gang.size * gang.demand.gpus for gang in gangs])
+        values = np.array([self._values(gang, models, homes.get(gang.name)) for gang in gangs])
+        values *= sizes[:, None] <= room
+        if not (prices := _clearing_prices(values, sizes, room)).any():
+            return
+        won = _allot(values, prices, sizes, room)
+        for index in np.flatnonzero(values.any(axis=1)):
+            name = gangs[index].name
+            self._awards.models[name] = model = models[won[index]] if index in won else None
+            if (home := homes.get(name)) and home != model:
+                self._awards.displaced[name] = home
+
+    def _values(self, gang: Gang, models: Sequence[str], home: str | None) -> list[float]:
+        if (key := gang.eligibility) not in self._suited:
+            self._suited[key] = {h.model_for(gang) for h in self._ledger.eligible(gang).values()}
+        cost, gpus = CostModel(gang, self._ledger.survey), gang.size * gang.demand.gpus
+        restart = self._policy.restart_seconds
+        moving = _WORTH_RESTARTS * restart
+        if isinstance(gang, RunningGang):
+            moving += gang.unsaved_seconds
+
+        def value(model: str) -> float:
+            seconds = (gang.steps_left or 0) * cost.seconds_on(model) / gpus
+            if model == home:
+                return _STAYING / (gpus * (seconds + 1))
+            return 1 / (gpus * (seconds + moving + 1)) if model in self._suited[key] else 0
+
+        # As in the queue, a gang counts as shorter the older it is, so that none starves.
+        left = (remaining(gang) or 0) + restart
+        aged = max(restart, left - self._policy.ageing * max(0, self._now - gang.queued_at))
+        return [value(model) * left / aged for model in models]
+
+    def _unclaimed(self, resource: str) -> Counter[str]:
+        if resource not in self._free:
+            self._free[resource] = free = self._held(resource, self._leaving)
+            for host in self._ledger.hosts.values():
+                if (gpu := host.profile.gpus.get(resource)) and not gpu.lost:
+                    free[gpu.name] += host.free.get(resource, 0)
+        return self._free[resource]
+
+    def _held(self, resource: str, bookings: Iterable[Booking]) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for node, pod in bookings:
+            if (host := self._ledger.hosts.get(node)) and (gpu := host.profile.gpus.get(resource)):
+                held[gpu.name] += pod.requests.get(resource, 0)
+        return held
+
+
+def _clearing_prices(values: _Floats, sizes: NDArray[np.int_], room: NDArray[np.int_]) -> _Floats:
+    """Each model's in turn, set between the last bid that fits and the first that does not."""
+    prices = np.zeros(len(room))
+    for _ in range(_SWEEPS):
+        before = prices.copy()
+        for model, gpus in enumerate(room):
+            gains = values - prices
+            gains[:, model] = 0
+            bids = values[:, model] - gains.max(axis=1)
+            order = np.argsort(-bids, kind="stable")
+            fitting = int(np.searchsorted(sizes[order].cumsum(), gpus, "right"))
+            contested = fitting < len(order) and bids[order[fitting]] > 0
+            prices[model] = (
+                bids[order[max(0, fitting - 1) : fitting + 1]].mean() if contested else 0
+            )
+        if np.allclose(before, prices, rtol=1e-3, atol=0):
+            break
+    return prices
+
+
+def _allot(
+    values: _Floats, prices: _Floats, sizes: NDArray[np.int_], room: NDArray[np.int_]
+) -> dict[int, int]:
+    """Each gang's model. Gangs are whole, so some get their second choice, or what is left."""
+    won: dict[int, int] = {}
+    left, wanted = room.tolist(), sizes.tolist()
+    gangs, models = np.nonzero(values)
+    order = np.argsort((prices - values)[gangs, models], kind="stable")
+    for gang, model in zip(gangs[order].tolist(), models[order].tolist(), strict=True):
+        if gang not in won and wanted[gang] <= left[model]:
+            won[gang] = model
+            left[model] -= wanted[gang]
+    return won
