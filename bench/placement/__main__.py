@@ -123,7 +123,7 @@ def measure(stage: Stage) -> tuple[list[Result], dict[str, object]]:
     against = "against the mean of stock DDP on all six pairs"
     error = abs(predicted - medians["paceline"]) / medians["paceline"]
     results = [
-        Result("time_saved", saved(medians), f"with prepare, {against}", at_least=0.6),
+        Result("time_saved", saved(medians), f"with prepare, {against}", at_least=0.65),
         Result("time_saved_unmodified", saved(unmodified), f"stock DDP, {against}", at_least=0.5),
         Result("worst_regret", max(run.regrets.values()), "over the best pair's time", at_most=1.1),
         Result("prediction_error", error, "for a workload seen once before", at_most=0.15),

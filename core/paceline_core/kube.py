@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies
 
 import aiohttp
 import orjson
@@ -202,7 +203,8 @@ def default_namespace(context: str | None) -> str:
 @asynccontextmanager
 async def connect(user_agent: str, context: str | None = None) -> AsyncIterator[Kube]:
     """With the pod's ServiceAccount inside a cluster, else with the kubeconfig."""
-    settings = client.Configuration()
+    # Otherwise each request would look for a proxy and a .netrc, in a thread.
+    settings = client.Configuration(client_session_kwargs={"trust_env": bool(getproxies())})
     try:
         if _inside(context):
             config.load_incluster_config(settings)

@@ -65,7 +65,7 @@ class CostModel:
         """Global batches a second that each of so many workers would compute on the node."""
         demand, profile = self.gang.demand, host.profile
         if demand.gpus:  # spelled out, as this runs for every node
-            gpu = host.gpu_for(self.gang)
+            gpu = profile.gpus.get(demand.gpu_resource) or host.gpu_for(self.gang)
             work = self._work.get(gpu.name) or self._work_on(gpu.name)
             rate = demand.gpus * gpu.health * gpu.rating / work
             if gpu.memory_errors:

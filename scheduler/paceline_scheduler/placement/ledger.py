@@ -142,11 +142,24 @@ class Ledger:
         key = gang.eligibility
         if key not in self._eligible:
             if key not in self._suited:
-                self._suited[key] = [
-                    n for n, host in self.hosts.items() if not host.objection(gang)
-                ]
+                self._suited[key] = self._suiting(gang)
             self._eligible[key] = {name: self.hosts[name] for name in self._suited[key]}
         return self._eligible[key]
+
+    def _suiting(self, gang: Gang) -> list[str]:
+        """Where only its GPUs can rule a node out, one node answers for all with the same ones."""
+        demand, verdicts, names = gang.demand, dict[int, str](), []
+        picky = not demand.gpus or gang.barred or any(rules.choices for rules in demand.rules)
+        for name, host in self.hosts.items():
+            if picky or host.node.taints:
+                objection = host.objection(gang)
+            elif (key := id(host.profile.gpus.get(demand.gpu_resource))) in verdicts:
+                objection = verdicts[key]
+            else:
+                objection = verdicts[key] = host.objection(gang)
+            if not objection:
+                names.append(name)
+        return names
 
     def vacant(self, gang: Gang) -> list[Host]:
         """The eligible nodes that may have room. In a full cluster, few have a GPU free."""
@@ -155,6 +168,8 @@ class Ledger:
             return list(eligible.values())
         if resource not in self._vacant:
             self._vacant[resource] = [h for h in self.hosts.values() if h.free.get(resource, 0) > 0]
+        if len(eligible) == len(self.hosts):
+            return list(self._vacant[resource])
         return [host for host in self._vacant[resource] if host.node.name in eligible]
 
     def usable(self, gang: Gang) -> Collection[str]:

@@ -146,10 +146,12 @@ def _offers(model: CostModel, hosts: Iterable[Host]) -> list[Offer]:
     demand, log, make = model.gang.demand, math.log, tuple.__new__
     footprint, gpus, rdma = demand.footprint, demand.gpus, demand.rdma
     resource, offers = demand.gpu_resource, []
+    grades: dict[float, int] = {}
     for order, host in enumerate(hosts):
         if slots := host.slots(footprint):
             p = host.profile
-            slowness = -round(log(model.rate(host)) * _PER_SPEED_GRADE)
+            if (slowness := grades.get(rate := model.rate(host))) is None:
+                slowness = grades[rate] = -round(log(rate) * _PER_SPEED_GRADE)
             link = round(log(model.link(host) if rdma else p.link) * _PER_LINK_GRADE)
             device = p.gpus[resource].name if gpus else CPU
             fields = (slowness, -slots, order, slots, link, host, device, p.zone, p.rack, p.fabric)
