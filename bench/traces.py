@@ -45,14 +45,17 @@ def main() -> None:
     loaded = [trace for trace in traces if trace.stem in LOADED]
     with ProcessPoolExecutor() as pool:  # nothing here is timed
 
-        def start(policies: Iterable[str], files: list[Path], **rules: bool) -> _Running:
-            run = partial(pool.submit, simulate, **rules)
-            return {p: {t.stem: run(t, table, GPUS, PER_NODE, p) for t in files} for p in policies}
+        def start(policies: Iterable[str], files: list[Path], *, free: bool) -> _Running:
+            run = partial(simulate, spread_is_free=free)
+            return {
+                p: {t.stem: pool.submit(run, t, table, GPUS, PER_NODE, p) for t in files}
+                for p in policies
+            }
 
         # Gavel's simulator charges nothing for spanning nodes.
         started = (
-            start(("paceline", "gavel"), loaded, spread_is_free=True),
-            start((policy for policy in POLICIES if policy != "gavel"), traces),
+            start(("paceline", "gavel"), loaded, free=True),
+            start((policy for policy in POLICIES if policy != "gavel"), traces, free=False),
         )
         as_gavel, samples = (
             {p: {t: run.result() for t, run in each.items()} for p, each in runs.items()}

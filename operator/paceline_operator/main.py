@@ -12,11 +12,9 @@ import kopf
 
 from paceline_core.api import GROUP, PLURAL, VERSION
 from paceline_core.kube import connect
-from paceline_operator.cluster.controller import Indices
 from paceline_operator.planning import quota
 from paceline_operator.replica import Replica, Settings
 
-_JOBS = GROUP, VERSION, PLURAL
 _WATCH_SECONDS, _RETRY_SECONDS = 60, 2
 
 
@@ -53,7 +51,7 @@ async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
 
 @kopf.on.startup()
 async def start(memo: kopf.Memo, **indices: Any) -> None:
-    memo.replica.start(Indices(indices["job_versions"], indices["priority_classes"]))
+    memo.replica.start(indices["priority_classes"])
 
 
 @kopf.on.cleanup()
@@ -61,16 +59,11 @@ async def stop(memo: kopf.Memo, **_: Any) -> None:
     await memo.replica.stop()
 
 
-@kopf.index(*_JOBS)
-async def job_versions(meta: kopf.Meta, **_: Any) -> dict[str, int]:
-    return {meta["uid"]: int(meta["resourceVersion"])}
-
-
 @kopf.index("scheduling.k8s.io", "v1", "priorityclasses")
 async def priority_classes(body: kopf.Body, **_: Any) -> quota.PriorityClass:
     return quota.read_class(dict(body))
 
 
-@kopf.on.event(*_JOBS)
+@kopf.on.event(GROUP, VERSION, PLURAL)
 async def job_changed(event: kopf.RawEvent, memo: kopf.Memo, **_: Any) -> None:
     memo.replica.hear(event["object"], deleted=event["type"] == "DELETED")

@@ -1,6 +1,7 @@
 """One replica of the operator. It stands by, and runs a controller while it holds the Lease."""
 
 import asyncio
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import aiohttp
@@ -14,6 +15,7 @@ from paceline_core.prometheus import Prometheus, Source
 from paceline_operator.cluster import measurements
 from paceline_operator.cluster.controller import Controller, Indices
 from paceline_operator.cluster.metrics import OperatorCollector
+from paceline_operator.planning.quota import PriorityClass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +37,12 @@ class Replica:
         self._controller: Controller | None = None
         self._task: asyncio.Task[None] | None = None
         self._indexed = asyncio.Event()
+        # Not an index of kopf's, whose first filling takes time quadratic in the objects.
+        self._job_versions: dict[str, int] = {}
         self.ended = asyncio.Event()
 
-    def start(self, indices: Indices) -> None:
+    def start(self, priority_classes: Mapping[None, Collection[PriorityClass]]) -> None:
+        indices = Indices(self._job_versions, priority_classes)
         self._task = asyncio.create_task(self._serve(indices))
         self._task.add_done_callback(lambda _: self.ended.set())
 
@@ -53,10 +58,15 @@ class Replica:
 
     def hear(self, job: Json, *, deleted: bool) -> None:
         self._indexed.set()  # kopf calls no handler before its indices are filled
-        if self._controller and deleted:
-            self._controller.jobs.forget(job["metadata"]["uid"])
-        elif self._controller:
-            self._controller.jobs.observe(job)
+        uid, controller = job["metadata"]["uid"], self._controller
+        if deleted:
+            self._job_versions.pop(uid, None)
+            if controller:
+                controller.jobs.forget(uid)
+        else:
+            self._job_versions[uid] = int(job["metadata"]["resourceVersion"])
+            if controller:
+                controller.jobs.observe(job)
 
     async def _serve(self, indices: Indices) -> None:
         settings = self._settings

@@ -95,7 +95,7 @@ def test_a_watch_that_has_died_is_noticed_and_the_jobs_are_still_found(plane, sp
             assert jobs.get(uid) and jobs.fresh
             await jobs.resync()
             assert not jobs.fresh
-            watched[uid] = [int(space.job()["metadata"]["resourceVersion"])]
+            watched[uid] = int(space.job()["metadata"]["resourceVersion"])
             await jobs.resync()
             assert jobs.fresh
             space.api.delete("trainingjobs/job")

@@ -32,10 +32,10 @@ _HURRY_SECONDS, _SMALL_GANG = 0.02, 16
 
 
 class Indices(NamedTuple):
-    """What kopf keeps up to date, in every replica."""
+    """What kopf's watches keep up to date, in every replica."""
 
-    job_versions: Mapping[str, Collection[int]]
-    """By UID, as far as its watch has brought them."""
+    job_versions: Mapping[str, int]
+    """By UID, as far as the watch has brought them."""
     priority_classes: Mapping[None, Collection[quota.PriorityClass]]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from paceline_core.api import API_VERSION, PLURAL
@@ -41,7 +41,7 @@ class JobCache:
     """
 
     def __init__(
-        self, kube: Kube, watched: Mapping[str, Collection[int]], changed: Callable[[Job], None]
+        self, kube: Kube, watched: Mapping[str, int], changed: Callable[[Job], None]
     ) -> None:
         self._kube, self._watched, self._changed = kube, watched, changed
         self._by_uid: dict[str, Tracked] = {}
@@ -113,7 +113,7 @@ class JobCache:
             if uid not in listed and int(tracked.job.version) <= version:
                 self.forget(uid)
         self.fresh = all(
-            max(self._watched.get(uid, ()), default=0) >= earlier
+            self._watched.get(uid, 0) >= earlier
             for uid, earlier in self._listed.items()
             if uid in self._by_uid
         )

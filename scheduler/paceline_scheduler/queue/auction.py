@@ -94,7 +94,7 @@ class _Auctioneer:
         if not (prices := _clearing_prices(values, sizes, room)).any():
             return
         won = _allot(values, prices, sizes, room)
-        for index in np.flatnonzero(values.any(axis=1)):
+        for index in np.flatnonzero(values.any(axis=1)).tolist():
             name = gangs[index].name
             self._awards.models[name] = model = models[won[index]] if index in won else None
             if (home := homes.get(name)) and home != model:
