@@ -127,7 +127,8 @@ class Planner:
         undersized = {
             gang.name: moves.obstacle(gang, self._policy, now)
             for gang in snapshot.running
-            if groups[gang.name].world_size < gang.size and gang.unbound_since is None
+            if gang.min_size <= groups[gang.name].world_size < gang.size
+            and gang.unbound_since is None
         }
         return _Outcome(
             groups=groups,

@@ -41,10 +41,14 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "paceline.clusterMetadata" $me }}
-# Reading pods, nodes, budgets, volumes and devices comes with system:kube-scheduler.
+# Reading pods, nodes, budgets and volumes comes with system:kube-scheduler.
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # Before 1.34 that role lacks these, and a refusal would hide that they are not served.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceslices]
+    verbs: [list, watch]
 ---
 {{ include "paceline.roleBinding" $me }}
 ---

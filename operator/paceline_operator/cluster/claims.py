@@ -13,22 +13,17 @@ _GROUP = "resource.k8s.io/v1"
 
 
 class UncountedError(Exception):
-    """The number of processes would be a guess."""
+    """An object that the claims need does not exist."""
 
 
 async def claimed_gpus(kube: Kube, namespace: str, spec: TrainingJobSpec) -> int:
-    counts: list[int | None] = []
+    """Where a claim leaves the number open, the least that it may come to."""
+    total = 0
     for source, request_name in _used(spec.template.to_json()["spec"]):
         for request in await _requests(kube, namespace, source):
             if request_name in (None, request["name"]):
-                counts.append(await _gpus(kube, request))
-    if None not in counts:
-        return sum(filter(None, counts))
-    if spec.processes_per_worker:
-        return 0
-    raise UncountedError(
-        "the trainer's resource claims leave the number of its GPUs open; set processesPerWorker"
-    )
+                total += await _gpus(kube, request)
+    return total
 
 
 def _used(pod: Json) -> list[tuple[Json, str | None]]:
@@ -52,17 +47,16 @@ async def _requests(kube: Kube, namespace: str, source: Json) -> list[Json]:
     return list(claim.get("devices", {}).get("requests", ()))
 
 
-async def _gpus(kube: Kube, request: Json) -> int | None:
-    """None if it depends on what kube-scheduler finds."""
-    counts: set[int | None] = set()
+async def _gpus(kube: Kube, request: Json) -> int:
+    counts: list[int] = []
     for option in request.get("firstAvailable") or [request["exactly"]]:
         name = option["deviceClassName"]
         if (device_class := await _find(kube, "deviceclasses", None, name)) is None:
             raise UncountedError(f"the DeviceClass {name} does not exist")
         # A class says which driver it is for only in its selectors.
         is_gpu = any(driver in str(device_class["spec"]) for driver in DRA_DRIVERS)
-        counts.add(option.get("count") if is_gpu else 0)
-    return counts.pop() if len(counts) == 1 else None
+        counts.append(option.get("count", 1) if is_gpu else 0)
+    return min(counts)
 
 
 async def _find(kube: Kube, resource: str, namespace: str | None, name: str) -> Json | None:

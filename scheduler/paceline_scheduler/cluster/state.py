@@ -204,7 +204,11 @@ class ClusterState:
     async def _count_devices(self) -> None:
         self._supply_is_old = not all(each.loaded.is_set() for each in self.devices.mirrors)
         count = self.devices.count(list(self.nodes.records.values()), self.pods.records.values())
-        before, self._supply = self._supply, await asyncio.to_thread(count)
+        try:
+            before, self._supply = self._supply, await asyncio.to_thread(count)
+        except asyncio.CancelledError:  # as when the Lease is lost
+            self._supply_is_old = True
+            raise
         self._survey_is_old |= before.nodes != self._supply.nodes
         for uid in before.pods.keys() | self._supply.pods.keys():
             if before.pods.get(uid) != self._supply.pods.get(uid) and (
