@@ -18,12 +18,15 @@ test: $(VENV)/lab.done
 	@$(MAKE) --no-print-directory --jobs=2 test-integration test-units
 	$(PY) -m pytest tests/e2e
 
+# These suites run the real trainers. With them, the two halves take about as long.
+INTEGRATION := tests/integration tests/sharded tests/trainers tests/unmodified
+
 test-units: check setup
-	$(PY) -m pytest --ignore=tests/e2e --ignore=tests/integration
+	$(PY) -m pytest $(addprefix --ignore=,tests/e2e $(INTEGRATION))
 
 # After the images only so that two processors are kept busy, and no more.
 test-integration: images setup
-	$(PY) -m pytest tests/integration
+	$(PY) -m pytest $(INTEGRATION)
 
 # Every fault, and every unmodified script under every launcher.
 test-long: setup test-oldest
