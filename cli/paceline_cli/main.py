@@ -88,11 +88,11 @@ def operator(
     from paceline_core import service
     from paceline_core.prometheus import Source
     from paceline_operator import main
-    from paceline_operator.replica import Settings
+    from paceline_operator.replica import ReplicaSettings
 
     source = Source(prometheus_url, poll_seconds, prometheus_secret) if prometheus_url else None
     times = _lease_times(lease_duration_seconds, renew_deadline_seconds, retry_period_seconds)
-    settings = Settings(
+    settings = ReplicaSettings(
         namespace=namespace, port=port, source=source, lease_times=times, keep_logs=keep_logs
     )
     raise typer.Exit(service.run(main.serve(settings)))

@@ -13,12 +13,12 @@ import kopf
 from paceline_core.api import GROUP, PLURAL, VERSION
 from paceline_core.kube import connect
 from paceline_operator.planning import quota
-from paceline_operator.replica import Replica, Settings
+from paceline_operator.replica import Replica, ReplicaSettings
 
 _WATCH_SECONDS, _RETRY_SECONDS = 60, 2
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: ReplicaSettings) -> None:
     logging.getLogger("kopf").setLevel(logging.WARNING)
     async with connect("paceline-operator") as kube:
         replica = Replica(kube, settings)

@@ -19,7 +19,7 @@ from paceline_operator.planning.quota import PriorityClass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ReplicaSettings:
     """What the command line says."""
 
     namespace: str
@@ -32,7 +32,7 @@ class Settings:
 class Replica:
     """Lives from kopf's start-up to its clean-up."""
 
-    def __init__(self, kube: Kube, settings: Settings) -> None:
+    def __init__(self, kube: Kube, settings: ReplicaSettings) -> None:
         self._kube, self._settings = kube, settings
         self._controller: Controller | None = None
         self._task: asyncio.Task[None] | None = None

@@ -36,7 +36,7 @@ class Session:
         return process.current()
 
     def part(self, make: Callable[["Session"], T]) -> T:
-        """What `make` gave when it was first asked for in this session. It may have a `close`."""
+        """What `make` gave on the first call, kept until `close`. It may have its own `close`."""
         if make not in self._parts:
             self._parts[make] = make(self)
         made: T = self._parts[make]
