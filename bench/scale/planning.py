@@ -11,7 +11,8 @@ from paceline_scheduler.model.rules import NodeRules
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.queue import explain
-from paceline_scheduler.queue.cycle import Cycle, Start
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Start
 from paceline_scheduler.queue.ordering import Policy
 from paceline_scheduler.queue.snapshot import Snapshot
 

@@ -13,7 +13,8 @@ from paceline_scheduler.model.records import Demand, Footprint, Gang, Node, Runn
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.placement.search import Placement, place
-from paceline_scheduler.queue.cycle import Cycle, Evict, Start
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Evict, Start
 from paceline_scheduler.queue.ordering import Policy
 from paceline_scheduler.queue.snapshot import Snapshot
 

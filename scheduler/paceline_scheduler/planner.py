@@ -23,7 +23,8 @@ from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain, moves
-from paceline_scheduler.queue.cycle import MOVED, Cycle, Evict, Preempt, Start, Wait
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import MOVED, Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ import pytest
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue.cycle import Cycle, Evict, Start
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Evict, Start
 from paceline_scheduler.queue.ordering import Order, Policy
 from tests.scheduler.build import gang_of, snapshot_of
 

@@ -9,7 +9,8 @@ from paceline_core.api.suspects import NodeRecord, Suspects, Suspicion
 from paceline_core.contract import gang
 from paceline_core.times import format_time
 from paceline_scheduler.cluster.extender import Extender
-from paceline_scheduler.queue.cycle import Cycle, Evict
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Evict
 from paceline_scheduler.queue.ordering import Policy
 from tests.scheduler.build import gang_of, snapshot_of
 from tests.scheduler.cluster import Cluster, worker

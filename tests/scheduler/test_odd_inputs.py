@@ -14,7 +14,8 @@ from paceline_core.times import format_time, parse_time
 from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.snapshots import SnapshotBuilder
 from paceline_scheduler.learning.store import WorkloadStore
-from paceline_scheduler.queue.cycle import Cycle, Evict
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Evict
 from paceline_scheduler.queue.ordering import Policy
 from tests.core.test_prometheus import ODD_ROWS
 from tests.scheduler.cluster import TIME, Cluster, worker

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.model.workload import Workload
-from paceline_scheduler.queue.cycle import Cycle, Evict, Start, Wait
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Evict, Start, Wait
 from paceline_scheduler.queue.ordering import Order, Policy
 from tests.scheduler.build import GPU, gang_of, snapshot_of
 

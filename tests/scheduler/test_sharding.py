@@ -6,7 +6,8 @@ from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.search import place
-from paceline_scheduler.queue.cycle import Cycle, Start
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Start
 from paceline_scheduler.queue.ordering import Policy
 from tests.scheduler.build import GIGABIT, LAB, gang_of, ledger_of, snapshot_of
 

@@ -4,7 +4,6 @@ Whatever stopped it, the planner does not see. It would plan the same again at o
 that does bind would hold its GPUs nearly all the time.
 """
 
-from paceline_core.contract import gang
 from paceline_scheduler.cluster.gangs import PodGroup
 
 _MAX_DOUBLINGS = 4
@@ -23,24 +22,17 @@ class BindBackoff:
         self._held: dict[tuple[str, str], tuple[float, int]] = {}
 
     def add(self, group: PodGroup, now: float) -> None:
-        times = min(self._held.get(_work(group), (0, 0))[1] + 1, _MAX_DOUBLINGS)
-        self._held[_work(group)] = now + self._bind_seconds * 2**times, times
+        times = min(self._held.get(group.work, (0, 0))[1] + 1, _MAX_DOUBLINGS)
+        self._held[group.work] = now + self._bind_seconds * 2**times, times
 
     def holds(self, group: PodGroup, now: float) -> bool:
-        return bool(self._held) and now < self._held.get(_work(group), (0, 0))[0]
+        return bool(self._held) and now < self._held.get(group.work, (0, 0))[0]
 
     def failed_again(self, group: PodGroup) -> bool:
         """Once may be bad luck: another scheduler can take planned room."""
-        return bool(self._held) and self._held.get(_work(group), (0, 0))[1] > 1
+        return bool(self._held) and self._held.get(group.work, (0, 0))[1] > 1
 
     def forget_old(self, now: float) -> None:
         self._held = {
             key: held for key, held in self._held.items() if now < held[0] + _FORGET_SECONDS
         }
-
-
-def _work(group: PodGroup) -> tuple[str, str]:
-    """The same for every attempt of a job, and another for one that is applied afresh."""
-    pod, member = group.workers[0]
-    attempt = pod.footprint.labels.get(gang.ATTEMPT)
-    return pod.namespace, member.gang.removesuffix(f"-{attempt}")

@@ -27,6 +27,13 @@ class PodGroup:
     last_wave: bool = False
     """It has fewer pods than its size. It may start once no more are coming."""
 
+    @property
+    def work(self) -> tuple[str, str]:
+        """The same for every attempt of a job, and another for one that is applied afresh."""
+        pod, member = self.workers[0]
+        attempt = pod.footprint.labels.get(ATTEMPT)
+        return pod.namespace, member.gang.removesuffix(f"-{attempt}")
+
 
 def form(
     pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget], volumes: Volumes

@@ -3,7 +3,7 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 from paceline_core.contract import control
-from paceline_scheduler.queue import cycle
+from paceline_scheduler.queue import decisions
 
 CYCLE_SECONDS = Histogram(control.CYCLE_SECONDS, "One pass over the queue.")
 WAITING = Gauge(control.WAITING, "Gangs in the queue.")
@@ -19,5 +19,5 @@ EVICTIONS = Counter(control.EVICTIONS, "Gangs evicted.", ["reason"])
 SWAPS = Counter(control.SWAPS, "Pods sent to another node than planned.")
 
 # A counter that first appears at 1 shows no increase.
-for _reason in (cycle.PREEMPTED, cycle.YIELDED, cycle.MOVED, cycle.INCOMPLETE):
+for _reason in (decisions.PREEMPTED, decisions.YIELDED, decisions.MOVED, decisions.INCOMPLETE):
     EVICTIONS.labels(_reason)

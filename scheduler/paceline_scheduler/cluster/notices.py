@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paceline_core.contract import gang as contract
 from paceline_scheduler.cluster.gangs import PodGroup
 from paceline_scheduler.cluster.objects import GangPod
-from paceline_scheduler.queue.cycle import Wait
+from paceline_scheduler.queue.decisions import Wait
 
 # A gang's pods end one by one. What is true only in between is not worth a write.
 _SETTLE_SECONDS = 2

@@ -20,7 +20,7 @@ from paceline_scheduler.model.records import (
 )
 from paceline_scheduler.model.rules import matches
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue.cycle import INCOMPLETE, Evict, Preempt
+from paceline_scheduler.queue.decisions import INCOMPLETE, Evict, Preempt
 from paceline_scheduler.queue.snapshot import Snapshot
 
 # An eviction that has not shown by now was refused, by a budget say.

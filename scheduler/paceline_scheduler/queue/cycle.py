@@ -17,12 +17,22 @@ from paceline_scheduler.placement.room import Room, has_room
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.placement.sharding import with_room_for_state
 from paceline_scheduler.queue import auction, moves, reclaim
+from paceline_scheduler.queue.decisions import (
+    INCOMPLETE,
+    MOVED,
+    PREEMPTED,
+    YIELDED,
+    Decision,
+    Evict,
+    Preempt,
+    Start,
+    Wait,
+)
 from paceline_scheduler.queue.ordering import FairShares, Policy, in_order, remaining, standing
 from paceline_scheduler.queue.reclaim import Tenant, bookings_of
 from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
 
-PREEMPTED, YIELDED, MOVED, INCOMPLETE = "Preempted", "Yielded", "Moved", "Incomplete"
 # Only the head of the queue evicts and reserves, which bounds a cycle however long the queue is.
 _HEAD = 8
 # As many gangs with roles or topology rules are examined for whether any room would serve them.
@@ -31,51 +41,6 @@ _EXAMINED = 2 * _HEAD
 _BACKFILL_MARGIN = 1.2
 # A start looks at every node. After this many looks the snapshot is old, and a new cycle goes on.
 _NODES_A_CYCLE = 500_000
-
-
-@dataclass(frozen=True)
-class Start:
-    """Release a gang's pods to these nodes."""
-
-    gang: Gang
-    placement: Placement
-    """For a gang that is already released in part, only its unplanned workers."""
-
-
-@dataclass(frozen=True)
-class Evict:
-    """Evict all of a gang's pods."""
-
-    gang: RunningGang
-    reason: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Preempt:
-    """Evict a pod that is in no gang, to make room for this one."""
-
-    gang: WaitingGang
-    pod: OrdinaryPod
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Leave a gang in the queue, behind `ahead` others."""
-
-    gang: WaitingGang
-    ahead: int
-    clearing: bool = False
-    """Other gangs are leaving, or were evicted, to make room."""
-    reserved: bool = False
-    """Room is kept for it as other gangs end."""
-    fits_nowhere: bool = False
-    """It would not fit even if every other gang ended."""
-    doubtful: bool = False
-    """Evicting others would make room, but it might not bind there."""
-
-
-Decision = Start | Evict | Preempt | Wait
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
 from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.queue.cycle import Cycle, Wait
+from paceline_scheduler.queue.cycle import Cycle
+from paceline_scheduler.queue.decisions import Wait
 
 _NODES_NAMED = 6
 # Counts of nodes and places change with every job that ends, and each change is a write. So only
