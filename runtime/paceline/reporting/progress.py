@@ -83,6 +83,7 @@ class Progress:
     loss_not_finite_since: int | None = None
     _recent: deque[float] = field(default_factory=lambda: deque(maxlen=32))
     _stepped_at: float | None = None
+    _was_tuning: bool = False
 
     @property
     def loss(self) -> float | None:
@@ -97,9 +98,12 @@ class Progress:
         elif self.loss_not_finite_since is None:
             self.loss_not_finite_since = self.step
         now = time.perf_counter()
-        if self._stepped_at is not None and self.step is not None and step > self.step:
+        if self._was_tuning and not self.tuning:
+            self._recent.clear()  # Losing plans made those steps slower than the rest will be.
+        elif self._stepped_at is not None and self.step is not None and step > self.step:
             self._recent.append((now - self._stepped_at) / (step - self.step))
             self.step_seconds = statistics.median(self._recent)
+        self._was_tuning = self.tuning
         self.step, self._stepped_at, self.last_step_time = step, now, time.time()
 
 
