@@ -77,8 +77,10 @@ bench: setup
 endif
 
 generate: $(VENV)/dev.done
-	$(PY) -m paceline_core.api.crd > crds/trainingjobs.yaml
+	$(PY) -m paceline_core.api.crd trainingjobs > crds/trainingjobs.yaml
+	$(PY) -m paceline_core.api.crd teamquotas > crds/teamquotas.yaml
 	cp crds/trainingjobs.yaml charts/paceline/templates/crd.yaml
+	cp crds/teamquotas.yaml charts/paceline/templates/crd-teams.yaml
 	$(PY) -m paceline_core.api.reference > docs/reference.md
 	$(PY) -m dashboards
 

@@ -15,7 +15,7 @@ def render() -> dict[str, str]:
     return {
         f"{build.__name__}.json": JSONEncoder(sort_keys=True, indent=1).encode(build().build())
         + "\n"
-        for build in (cluster, job, scheduler)
+        for build in (cluster, job, scheduler, teams)
     }
 
 
@@ -166,3 +166,34 @@ def scheduler() -> Dashboard:
         ],
     }
     return rows(board("Scheduler"), contents)
+
+
+def teams() -> Dashboard:
+    def devices(counter: str, by: str = "team") -> str:
+        return f"sum by ({by}) ({_rate(counter)})"
+
+    def by_team(query: str) -> dict[str, str]:
+        return {"{{team}}": query}
+
+    held = devices(control.TEAM_HELD)
+    measured = f"({held} - {devices(control.TEAM_UNMEASURED)} > 0)"
+    contents: Contents = {
+        "Devices": [
+            lines("Guaranteed", "none", by_team(f"max by (team) ({control.TEAM_GUARANTEED})")),
+            lines("Held", "short", by_team(held), "Namespaces in no team share the unnamed line."),
+            lines("Borrowed", "short", by_team(devices(control.TEAM_BORROWED))),
+            lines("Waited for", "none", by_team(f"max by (team) ({control.TEAM_WAITING})")),
+            lines(
+                "Held, by namespace and model",
+                "short",
+                {"{{namespace}}: {{model}}": devices(control.TEAM_HELD, "namespace, model")},
+            ),
+            lines(
+                "Time spent computing",
+                "percentunit",
+                by_team(f"{devices(control.TEAM_COMPUTING)} / {measured}"),
+                "Of the devices whose scripts report their times.",
+            ),
+        ],
+    }
+    return rows(board("Teams"), contents)

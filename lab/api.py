@@ -18,13 +18,21 @@ _GROUPS = {
     "networkpolicies": "/apis/networking.k8s.io/v1",
     "poddisruptionbudgets": "/apis/policy/v1",
     "priorityclasses": "/apis/scheduling.k8s.io/v1",
+    "teamquotas": "/apis/paceline.dev/v1alpha1",
     "trainingjobs": "/apis/paceline.dev/v1alpha1",
     **dict.fromkeys(
         ("deviceclasses", "resourceclaims", "resourceclaimtemplates", "resourceslices"),
         "/apis/resource.k8s.io/v1",
     ),
 }
-_CLUSTER_WIDE = ("deviceclasses", "namespaces", "nodes", "priorityclasses", "resourceslices")
+_CLUSTER_WIDE = (
+    "deviceclasses",
+    "namespaces",
+    "nodes",
+    "priorityclasses",
+    "resourceslices",
+    "teamquotas",
+)
 
 
 class RefusedError(LabError):

@@ -57,7 +57,7 @@ class Services:
     def install_chart(self, chart: Path = CHART) -> None:
         install = ["upgrade", "--install", "paceline", str(chart), "--create-namespace"]
         self.helm(*install, "--values=-", stdin=json.dumps(_NO_PODS))
-        self._plane.kubectl("wait", "--for=condition=Established", "crd/trainingjobs.paceline.dev")
+        self._plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
 
     def start(self, part: str, *flags: str, name: str | None = None, wait: bool = True) -> None:
         """`part` is `operator`, `scheduler` or `agent`."""

@@ -23,6 +23,7 @@ class TraceJob:
     together: Mapping[str, float]
     """Steps a second with all its GPUs in one server, for each type on which it runs."""
     spread: Mapping[str, float]
+    team: str = ""
 
 
 def read_throughputs(path: Path) -> Throughputs:

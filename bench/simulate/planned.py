@@ -5,6 +5,7 @@ Every job is taken to use `paceline.prepare` and to have shown that it saves and
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from bench.simulate.engine import RESTART_SECONDS, Cluster, Job
 from paceline_core.contract.gang import GPU_RESOURCE
@@ -19,7 +20,11 @@ from paceline_scheduler.queue.ordering import Policy
 from paceline_scheduler.queue.snapshot import Snapshot
 
 LEARN_SECONDS = 120
-_ONE_GPU = Demand(Footprint({GPU_RESOURCE: 1}, threads=1), gpus=1)
+
+
+@cache
+def _one_gpu(namespace: str) -> Demand:
+    return Demand(Footprint({GPU_RESOURCE: 1}, namespace, threads=1), gpus=1)
 
 
 class _Planned:
@@ -44,7 +49,8 @@ class _Planned:
             size = trace.gpus
             self.gangs[name] = WaitingGang(
                 name=name,
-                demand=_ONE_GPU,
+                namespace=trace.team,
+                demand=_one_gpu(trace.team),
                 size=size,
                 min_size=size,
                 queued_at=trace.arrival,

@@ -56,6 +56,12 @@ scheduler:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 2Gi}
 
+kubeflow:
+  # Install the ClusterTrainingRuntime `paceline-torch`. Kubeflow Trainer must be installed first.
+  enabled: false
+  # For TrainJobs that name no image: the Dockerfile's train target.
+  image: localhost/paceline-train:dev
+
 agent:
   # Each probe costs about a tenth of a second of one core and of one link.
   probeIntervalSeconds: 60

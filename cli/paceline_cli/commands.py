@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
 from pathlib import Path
@@ -25,6 +26,12 @@ class Format(StrEnum):
     JSON = "json"
 
 
+class UsageFormat(StrEnum):
+    JSON = "json"
+    CSV = "csv"
+
+
+Everywhere = Annotated[bool, Option("--all-namespaces", "-A")]
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="Default: the context's.")]
 Context = Annotated[str | None, Option(help="A context of the kubeconfig.")]
 Output = Annotated[Format | None, Option("--output", "-o", help="Print for programs.")]
@@ -88,7 +95,7 @@ def submit(
 
 @app.command()
 def jobs(
-    everywhere: Annotated[bool, Option("--all-namespaces", "-A")] = False,
+    everywhere: Everywhere = False,
     namespace: Namespace = None,
     context: Context = None,
     form: Output = None,
@@ -103,6 +110,48 @@ def jobs(
         namespace, context, lambda c: c.items(whole if everywhere else c.jobs_path())
     )
     _show(form, found, views.jobs(found))
+
+
+@app.command()
+def queue(
+    everywhere: Everywhere = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    form: Output = None,
+) -> None:
+    """List the waiting jobs in order, with what each waits for and when it is expected to start."""
+    from paceline_cli import queue, views
+
+    async def ask(cluster: "Cluster") -> tuple[list[queue.Waiting], float]:
+        return await queue.read(cluster, everywhere=everywhere), cluster.kube.clock.now()
+
+    found, now = _on_cluster(namespace, context, ask)
+    _show(form, found, views.listing(queue.rows(found, now)) if found else "No job is waiting.")
+
+
+@app.command()
+def usage(
+    since: Annotated[str, Option(help="A time ago such as 12h or 7d, or a date in UTC.")] = "1d",
+    until: Annotated[str | None, Option(help="The same. Default: now.")] = None,
+    namespace: Annotated[str | None, Option("--namespace", "-n", help="Default: all.")] = None,
+    context: Context = None,
+    form: Annotated[UsageFormat | None, Option("--output", "-o", help="For programs.")] = None,
+) -> None:
+    """Show device hours by team, namespace and model, and how many were borrowed or computed."""
+    from paceline_cli import usage, views
+
+    start, end = usage.period(since, until, time.time())
+
+    async def ask(cluster: "Cluster") -> tuple[list[usage.Use], str | None]:
+        return await usage.read(cluster, start, end, namespace), await usage.gap(cluster, start)
+
+    found, warning = _on_cluster(namespace, context, ask)
+    if warning:
+        print(f"warning: {warning}", file=sys.stderr)
+    if form:
+        output.show(usage.as_csv(found) if form is UsageFormat.CSV else output.as_json(found))
+    else:
+        output.show(views.listing(usage.rows(found)) if found else "No device was held then.")
 
 
 @app.command()

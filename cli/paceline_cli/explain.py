@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from paceline_cli import readings
+from paceline_cli import queue, readings
 from paceline_cli.cluster import Cluster
 from paceline_cli.readings import Node
 from paceline_core import pods
+from paceline_core.kube import ApiError
 from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError
@@ -43,13 +44,32 @@ class Finding:
 
 async def explain(cluster: Cluster, job: Json) -> list[Finding]:
     found = list(from_status(job))
-    if job.get("status", {}).get("state") == "Running":
+    state = job.get("status", {}).get("state")
+    if state == "Queued":
+        found.append(Finding("Expected start", await _expected_start(cluster, job)))
+    if state == "Running":
         try:
             ranks, nodes = await readings.ranks(cluster, job), await readings.nodes(cluster)
         except PrometheusError as error:
             return [*found, Finding("Limit", f"unknown, since Prometheus cannot be read: {error}")]
         found += from_readings(job, ranks, nodes)
     return found
+
+
+async def _expected_start(cluster: Cluster, job: Json) -> str:
+    try:
+        waiting = await queue.of_job(cluster, job)
+    except ApiError as error:
+        return f"unknown, since the queue cannot be read: {error}"
+    if waiting is None:
+        return "unknown, since the scheduler has not listed it yet"
+    if waiting.place is None:
+        return "unknown, since it does not wait for other jobs to end"
+    place = f"from place {waiting.place} in the cluster's queue"
+    if waiting.expected_start is None:
+        return f"unknown, {place}: the jobs in its way report no time left, or it is too far back"
+    words = queue.start_in_words(waiting, cluster.kube.clock.now())
+    return f"{words}, at {waiting.expected_start}, {place}"
 
 
 def from_status(job: Json) -> Iterator[Finding]:

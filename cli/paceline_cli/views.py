@@ -1,7 +1,7 @@
 """Tables for a terminal. Every cell is plain text, whatever a job or a worker calls itself."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
@@ -77,6 +77,14 @@ def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
         parts = map(_percent, (rank.compute, rank.communication, rank.waiting))
         _add(table, str(rank.rank), rank.node, _percent(rank.share), _number(rank.speed), *parts)
     return Group(heading, table, "") if ranks else heading
+
+
+def listing(rows: Sequence[Mapping[str, str]]) -> Table:
+    """Each row has its cells by heading."""
+    made = _table(*rows[0])
+    for row in rows:
+        _add(made, *row.values())
+    return made
 
 
 def duration(seconds: float | None) -> str:

@@ -86,6 +86,16 @@ class Kube:
             if error.status not in (404, 409):
                 raise
 
+    async def store(self, namespace: str, name: str, data: Mapping[str, str]) -> None:
+        """Set these keys of a ConfigMap, which is made if there is none."""
+        body = {"metadata": {"name": name}, "data": data}
+        try:
+            await self.patch(path("configmaps", namespace, name), body)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            await self.create(path("configmaps", namespace), body)
+
     async def pages(self, path: str, **query: str) -> AsyncIterator[Json]:
         """A list in pieces, so that a large one is never in memory whole."""
         more: dict[str, str] = {}

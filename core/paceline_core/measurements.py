@@ -70,6 +70,8 @@ class WorkerMeasurement:
     gathered_bytes: float | None = None
     sharded_bytes: float | None = None
     balanced: float | None = None
+    computing: float | None = None
+    """The part of the time in which its ranks compute."""
 
 
 @dataclass(frozen=True)

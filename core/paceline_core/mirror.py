@@ -62,7 +62,7 @@ class Mirror(Generic[T]):
 
     async def _do_without(self) -> None:
         """An upgrade of the cluster may bring them."""
-        self.absent, self._version = True, ""
+        self.absent, self._version, self._heard = True, "", time.monotonic()
         self.loaded.set()
         await asyncio.sleep(_WATCH_SECONDS)
 

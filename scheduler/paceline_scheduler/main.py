@@ -17,6 +17,7 @@ from paceline_core.prometheus import Prometheus, Source
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.extender import Extender
 from paceline_scheduler.cluster.measurements import Measurements
+from paceline_scheduler.cluster.reporter import Reporter
 from paceline_scheduler.cluster.state import ClusterState
 from paceline_scheduler.cluster.writer import Writer
 from paceline_scheduler.learning import store
@@ -99,8 +100,9 @@ async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:
     learned = await _load(kube, settings.namespace)
     try:
         async with asyncio.TaskGroup() as tasks:
-            writer = Writer(kube, state, tasks)
-            planner = Planner(state, learned, writer, settings.options, kube.clock.now)
+            writer, reporter = Writer(kube, state, tasks), Reporter(kube)
+            tasks.create_task(reporter.run())
+            planner = Planner(state, learned, writer, reporter, settings.options, kube.clock.now)
             tasks.create_task(planner.run())
             await _keep_saved(kube, settings.namespace, learned)
     finally:
@@ -127,17 +129,8 @@ async def _keep_saved(kube: Kube, namespace: str, learned: store.WorkloadStore) 
         await asyncio.sleep(_SAVE_SECONDS)
         if learned.dirty:
             try:
-                await _store(kube, namespace, await asyncio.to_thread(learned.dump))
+                text = await asyncio.to_thread(learned.dump)
+                await kube.store(namespace, CONFIG_MAP, {store.KEY: text})
             except ApiError as error:
                 _log.warning("cannot store what was learned: %s", error)
                 learned.dirty = True
-
-
-async def _store(kube: Kube, namespace: str, text: str) -> None:
-    body = {"metadata": {"name": CONFIG_MAP}, "data": {store.KEY: text}}
-    try:
-        await kube.patch(path("configmaps", namespace, CONFIG_MAP), body)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        await kube.create(path("configmaps", namespace), body)

@@ -9,13 +9,14 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from paceline_core.contract import gang as contract
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.gangs import PodGroup
 from paceline_scheduler.cluster.notices import Notice, Notices
+from paceline_scheduler.cluster.reporter import Findings, Reporter
 from paceline_scheduler.cluster.snapshots import SnapshotBuilder
 from paceline_scheduler.cluster.state import ClusterState, ClusterView, PodPlan
 from paceline_scheduler.cluster.writer import Writer
@@ -24,7 +25,7 @@ from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain, moves
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import MOVED, Evict, Preempt, Start, Wait
+from paceline_scheduler.queue.decisions import MOVED, RECLAIMED, Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class _Release:
 class _Outcome:
     """What a cycle's thread hands back to the event loop."""
 
-    groups: dict[str, PodGroup]
+    findings: Findings
     releases: list[_Release]
     evictions: list[Evict]
     preemptions: list[Preempt]
@@ -73,10 +74,11 @@ class Planner:
         state: ClusterState,
         store: WorkloadStore,
         writer: Writer,
+        reporter: Reporter,
         options: Options,
         clock: Callable[[], float],
     ) -> None:
-        self._clock = clock
+        self._clock, self._reporter = clock, reporter
         self._state, self._writer, self._policy = state, writer, options.policy
         self._snapshots = SnapshotBuilder(store, options.policy.bind_seconds)
         self._notices = Notices(autoscaling=options.autoscaling)
@@ -98,23 +100,26 @@ class Planner:
             await asyncio.sleep(min(max(0.05, time.monotonic() - began), 1))
 
     async def cycle(self, *, tick: bool) -> None:
-        """Only on a `tick` does it learn from running gangs, and look for one to move."""
+        """Only on a `tick` does it learn from running gangs, look for one to move, and report."""
         with metrics.CYCLE_SECONDS.time():
             outcome = await asyncio.to_thread(self._decide, await self._state.view(), tick)
-        now = self._clock()
+        now, groups = self._clock(), outcome.findings.groups
         for evict in outcome.evictions:
-            self._evict(evict, outcome.groups[evict.gang.name], now)
+            self._evict(evict, groups[evict.gang.name], now)
         self._preempt(outcome.preemptions, now)
         for release in outcome.releases:
-            self._release(release, outcome.groups[release.start.gang.name], now)
+            self._release(release, groups[release.start.gang.name], now)
             await asyncio.sleep(0)
         self._writer.expire_holds(outcome.needy, now)
         for notice in outcome.notices:
             self._writer.notify(notice)
+        if tick:
+            self._reporter.offer(outcome.findings)
 
     def _decide(self, view: ClusterView, tick: bool) -> _Outcome:
         now = self._clock()
         snapshot, groups = self._snapshots.build(view, now, learn_live=tick)
+        snapshot = replace(snapshot, recently_borrowed=self._reporter.recently_borrowed)
         cycle = Cycle(snapshot, self._policy)
         decisions = cycle.decide(move=tick and now >= self._moved + _BETWEEN_MOVES)
         starts = [each for each in decisions if isinstance(each, Start)]
@@ -132,7 +137,7 @@ class Planner:
             and gang.unbound_since is None
         }
         return _Outcome(
-            groups=groups,
+            findings=Findings(view, cycle, groups, waits),
             releases=[_explained(cycle.ledger, start) for start in starts],
             evictions=[each for each in decisions if isinstance(each, Evict)],
             preemptions=[each for each in decisions if isinstance(each, Preempt)],
@@ -159,9 +164,12 @@ class Planner:
         self._snapshots.note_eviction(evict, group, now)
         if evict.reason == MOVED:
             self._moved = now
-        for worker in group.workers:
-            if worker.live and worker.node:
-                self._writer.evict(worker, f"{evict.reason}: {evict.message}")
+        message = f"{evict.reason}: {evict.message}"
+        for worker in (each for each in group.workers if each.live and each.node):
+            if evict.reason == RECLAIMED:
+                self._writer.take_back(worker, message, now)
+            else:
+                self._writer.evict(worker, message)
         metrics.EVICTIONS.labels(evict.reason).inc()
 
     def _preempt(self, preemptions: list[Preempt], now: float) -> None:

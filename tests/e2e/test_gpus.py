@@ -1,6 +1,8 @@
 """Simulated GPUs, from the device plugin and the agents to the scheduler and the command."""
 
+import csv
 import itertools
+import time
 
 import pytest
 
@@ -9,6 +11,10 @@ from lab.gpus.driver import VERSION
 from lab.gpus.models import H100, SIMULATED
 from lab.gpus.simulation import RESOURCE, Simulation
 from lab.shell import LabError
+from lab.trial import NAME, Trial
+from lab.user import new_user
+from paceline_core.api import API_VERSION
+from tests.e2e.test_watching import empty_panels
 from tests.support import eventually
 
 _numbers = itertools.count()
@@ -94,6 +100,41 @@ def test_a_job_gets_devices_of_the_fastest_model(simulation, user):
     job = wait_for_placement(user, "medium", gpus=2)
     given = user.logs(job).strip().split(",")
     assert sorted(given) == [gpu.uuid for gpu in simulation.node("medium").driver.gpus]
+
+
+def test_a_team_gives_back_just_the_guaranteed_devices_and_loses_no_step(lab, simulation, user):
+    def on(node, **more):
+        return {"nodeSelector": {"kubernetes.io/hostname": node}, **more}
+
+    since, one = time.time(), {"resources": {"limits": {RESOURCE: 1}}}
+    with new_user(lab) as owner:
+        spec = {"namespaces": [owner.namespace], "guaranteed": [{"model": "A100", "count": 2}]}
+        owner.create(API_VERSION, "TeamQuota", "owners", spec=spec)
+        try:
+            # The devices are simulated, so the script is told to train on the CPU.
+            trainer = one | {"env": [{"name": "PACELINE_GPUS", "value": "0"}]}
+            trial = Trial(user, on("fast"), trainer=trainer, runPolicy={"backoffLimit": 0})
+            user.apply(
+                "other", ["sleep", "600"], 1, one, on("far", terminationGracePeriodSeconds=1)
+            )
+            user.wait("other", "Running")
+            computing = "paceline_team_computing_device_seconds_total > 0"
+            eventually(lambda: lab.query(computing), every=1)
+            owner.apply("own", ["sleep", "5"], 2, one, on("fast"))
+            owner.wait("own", "Succeeded")
+            trial.finish()
+            assert trial.steps_lost(0) == 0
+            (stopped, _) = user.get("trainingjob", NAME)["status"]["history"]
+            assert "Reclaimed" in stopped["message"]
+            assert user.get("trainingjob", "other")["status"]["attempt"]["number"] == 0
+            assert empty_panels(user, since, "teams") == []
+        finally:
+            owner.kubectl("delete", "teamquota", "owners")
+        printed = lab.run("paceline", "usage", "--since=20m", "-ocsv").splitlines()
+    rows = {(r["namespace"], r["model"].split()[1]): r for r in csv.DictReader(printed)}
+    lent, own = rows[user.namespace, "A100"], rows[owner.namespace, "A100"]
+    assert lent["borrowed_hours"] == lent["device_hours"] and float(lent["computing_hours"]) > 0
+    assert (own["team"], float(own["borrowed_hours"])) == ("owners", 0)
 
 
 def test_a_job_that_cannot_use_its_gpu_fails_and_says_so(simulation, user):

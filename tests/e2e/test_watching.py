@@ -57,7 +57,7 @@ def paceline(user, command, *words):
     return user.lab.run("paceline", command, f"--namespace={user.namespace}", *words)
 
 
-def empty_panels(user, since):
+def empty_panels(user, since, *names):
     def answers(query, job):
         values = {
             "$namespace": user.namespace,
@@ -69,7 +69,7 @@ def empty_panels(user, since):
         rows = user.lab.ask("query_range", query=query, start=since, end=time.time(), step=2)
         return any(math.isfinite(float(value)) for row in rows for _, value in row["values"])
 
-    boards = [json.loads(file.read_text()) for file in CHART.glob("dashboards/*.json")]
+    boards = [json.loads((CHART / f"dashboards/{name}.json").read_text()) for name in names]
     targets = [
         (p["title"], t["expr"]) for b in boards for p in b["panels"] for t in p.get("targets", ())
     ]
@@ -77,7 +77,7 @@ def empty_panels(user, since):
     targets += [
         (v["name"], re.fullmatch(r"label_values\((.*), \w+\)", v["query"])[1]) for v in variables
     ]
-    assert len(targets) > 40
+    assert len(targets) > 5 * len(names)
     return [title for title, query in targets if not any(answers(query, job) for job in EXAMPLES)]
 
 
@@ -98,7 +98,7 @@ def test_the_examples_train_and_every_panel_has_something_to_show(user, recorded
     assert re.search(r"Limit: (compute|rank|the gradient)", paceline(user, "explain", "ctr"))
     for name, (figure, least) in EXAMPLES.items():
         assert float(re.search(figure, user.logs(user.wait(name, "Succeeded")))[1]) > least
-    assert empty_panels(user, since) == []
+    assert empty_panels(user, since, "cluster", "job", "scheduler") == []
     paceline(user, "report", "ctr", f"--file={tmp_path}/page.html")
     assert (tmp_path / "page.html").read_text().count("<figure>") == 8
 

@@ -62,7 +62,9 @@ def gang_of(name="g", size=2, *, gpus=1, on=None, apart=False, rdma=False, devic
     """`on` lists the nodes of a gang that runs. `left` is its seconds to run on V100s."""
     anti_affinity = (PodSelector((Requirement("job", "In", (name,)),), None),) if apart else ()
     requests = {"pods": 1, **({GPU: gpus} if gpus else {"cpu": 1000})}
-    footprint = Footprint(requests, "", {"job": name}, anti_affinity, threads=1)
+    footprint = Footprint(
+        requests, fields.get("namespace", ""), {"job": name}, anti_affinity, threads=1
+    )
     size = len(on) if on and "min_size" not in fields else size
     if (left := fields.pop("left", None)) is not None:
         workload = Workload({"V100": float(size)}, gradient_bytes=0, balanced=True)

@@ -6,6 +6,7 @@ import time
 from paceline_core.contract import gang
 from paceline_core.kube import ApiError
 from paceline_scheduler.cluster.measurements import Measurements
+from paceline_scheduler.cluster.reporter import Reporter
 from paceline_scheduler.cluster.state import ClusterState
 from paceline_scheduler.cluster.writer import Writer
 from paceline_scheduler.learning.store import WorkloadStore
@@ -107,7 +108,7 @@ class Cluster:
         if self._planner is None:
             writer = Writer(self, self.state, self)
             self._planner = Planner(
-                self.state, WorkloadStore(), writer, Options(), lambda: time.time()
+                self.state, WorkloadStore(), writer, Reporter(self), Options(), lambda: time.time()
             )
         async with asyncio.TaskGroup() as self._writing:
             await self._planner.cycle(tick=True)

@@ -45,6 +45,13 @@ kind: ClusterRole
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [paceline.dev], resources: [teamquotas], verbs: [list, watch]}
+  - {apiGroups: [paceline.dev], resources: [teamquotas/status], verbs: [patch]}
+  # Each namespace's part of the queue, for `paceline queue`. Creating cannot be limited by name.
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-queue], verbs: [list, watch, patch, delete]}
+  # For gangs that take their size from their Job.
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
   # Before 1.34 that role lacks these, and a refusal would hide that they are not served.
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceslices]
@@ -61,7 +68,6 @@ rules:
     resources: [leases]
     resourceNames: [paceline-planner, paceline-kube-scheduler]
     verbs: [get, update]
-  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-workloads], verbs: [get, patch]}
   - apiGroups: [""]
     resources: [configmaps]

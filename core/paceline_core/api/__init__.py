@@ -1,4 +1,4 @@
-"""The TrainingJob resource. The CRD is generated from these models."""
+"""Paceline's resources. The CRDs are generated from these models."""
 
 GROUP = "paceline.dev"
 VERSION = "v1alpha1"

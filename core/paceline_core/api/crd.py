@@ -1,4 +1,4 @@
-"""Turns the models into a CustomResourceDefinition. `make generate` writes it out."""
+"""Turns the models into CustomResourceDefinitions. `make generate` writes them out."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from paceline_core.api import GROUP, KIND, PLURAL, VERSION
+from paceline_core.api import GROUP, KIND, PLURAL, VERSION, team_quota
 from paceline_core.api.base import rules
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import TrainingJobStatus
@@ -22,9 +22,16 @@ _COLUMNS = [
     ("Attempt", "integer", ".status.attempt.number"),
     ("Age", "date", ".metadata.creationTimestamp"),
 ]
+_TEAM_COLUMNS = [
+    ("Used", "integer", ".status.used"),
+    ("Borrowed", "integer", ".status.borrowed"),
+    ("Waiting", "integer", ".status.waiting"),
+    ("Valid", "string", f'.status.conditions[?(@.type=="{team_quota.VALID}")].status'),
+    ("Age", "date", ".metadata.creationTimestamp"),
+]
 
 
-def definition() -> dict[str, Any]:
+def training_job() -> dict[str, Any]:
     schema = {
         "description": "A gang of pods that train one model together.",
         "type": "object",
@@ -35,44 +42,62 @@ def definition() -> dict[str, Any]:
         },
         **rules((f"size(self.metadata.name) <= {MAX_NAME_LENGTH}", NAME_TOO_LONG)),
     }
-    version = {
+    scale = {"specReplicasPath": ".spec.workers", "statusReplicasPath": ".status.active"}
+    version = _version(schema, _COLUMNS, scale=scale)
+    return _definition(KIND, PLURAL, "tj", "Namespaced", version)
+
+
+def team() -> dict[str, Any]:
+    schema = {
+        "description": "The GPUs that a team is promised, and the most that it may hold.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "spec": {**_schema(team_quota.TeamQuotaSpec), "description": "What it is promised."},
+            "status": {**_schema(team_quota.TeamQuotaStatus), "description": "What it holds."},
+        },
+    }
+    version = _version(schema, _TEAM_COLUMNS)
+    return _definition(team_quota.KIND, team_quota.PLURAL, "tq", "Cluster", version)
+
+
+DEFINITIONS = {PLURAL: training_job, team_quota.PLURAL: team}
+
+
+def render(plural: str) -> str:
+    header = "# Generated from paceline_core.api by `make generate`. Do not edit.\n"
+    return header + yaml.safe_dump(DEFINITIONS[plural](), sort_keys=False, width=100)
+
+
+def _version(
+    schema: dict[str, Any], columns: list[tuple[str, str, str]], **subresources: Any
+) -> dict[str, Any]:
+    return {
         "name": VERSION,
         "served": True,
         "storage": True,
         "additionalPrinterColumns": [
-            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
+            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in columns
         ],
-        "subresources": {
-            "status": {},
-            "scale": {"specReplicasPath": ".spec.workers", "statusReplicasPath": ".status.active"},
-        },
+        "subresources": {"status": {}, **subresources},
         "schema": {"openAPIV3Schema": schema},
     }
+
+
+def _definition(
+    kind: str, plural: str, short: str, scope: str, version: dict[str, Any]
+) -> dict[str, Any]:
+    names = {"kind": kind, "plural": plural, "singular": kind.lower(), "shortNames": [short]}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        # Deleting a CRD deletes every job, so `helm uninstall` must leave it.
+        # Deleting a CRD deletes all of its objects, so `helm uninstall` must leave it.
         "metadata": {
-            "name": f"{PLURAL}.{GROUP}",
+            "name": f"{plural}.{GROUP}",
             "annotations": {"helm.sh/resource-policy": "keep"},
         },
-        "spec": {
-            "group": GROUP,
-            "scope": "Namespaced",
-            "names": {
-                "kind": KIND,
-                "plural": PLURAL,
-                "singular": KIND.lower(),
-                "shortNames": ["tj"],
-            },
-            "versions": [version],
-        },
+        "spec": {"group": GROUP, "scope": scope, "names": names, "versions": [version]},
     }
-
-
-def render() -> str:
-    header = "# Generated from paceline_core.api by `make generate`. Do not edit.\n"
-    return header + yaml.safe_dump(definition(), sort_keys=False, width=100)
 
 
 def _schema(model: type[BaseModel]) -> dict[str, Any]:
@@ -109,4 +134,4 @@ def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str
 
 
 if __name__ == "__main__":
-    sys.stdout.write(render())
+    sys.stdout.write(render(sys.argv[1]))

@@ -1,32 +1,34 @@
-"""The reference page of the TrainingJob, from its schema. `make generate` writes it out."""
+"""The reference page of the resources, from their schemas. `make generate` writes it out."""
 
 import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from paceline_core.api.crd import definition
+from paceline_core.api.crd import DEFINITIONS
 
 _BOUNDS = {"minimum": "from", "maximum": "up to", "maxItems": "at most", "default": "default"}
 
 
 def render() -> str:
-    (version,) = definition()["spec"]["versions"]
     lines = [
         "<!-- Generated from paceline_core.api by `make generate`. Do not edit. -->",
-        "# TrainingJob reference",
+        "# Reference",
         "",
-        "[TrainingJob](trainingjob.md) explains how the fields work together.",
+        "[TrainingJob](trainingjob.md) and [Teams](teams.md) explain how the fields work together.",
     ]
-    for name, schema in version["schema"]["openAPIV3Schema"]["properties"].items():
-        lines += [
-            "",
-            f"## {name}",
-            "",
-            "| Field | Takes | Meaning |",
-            "|---|---|---|",
-            *_rows(schema),
-        ]
+    for definition in DEFINITIONS.values():
+        spec = definition()["spec"]
+        for name, schema in spec["versions"][0]["schema"]["openAPIV3Schema"]["properties"].items():
+            heading = f"## {spec['names']['kind']}: {name}"
+            lines += [
+                "",
+                heading,
+                "",
+                "| Field | Takes | Meaning |",
+                "|---|---|---|",
+                *_rows(schema),
+            ]
     return "\n".join(lines) + "\n"
 
 

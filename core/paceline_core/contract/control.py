@@ -20,3 +20,12 @@ SWAPS = "paceline_scheduler_swaps_total"
 MEASURED = "paceline_scheduler_measured_nodes"
 PROMETHEUS_UP = "paceline_scheduler_prometheus_up"
 CYCLE_SECONDS = "paceline_scheduler_cycle_duration_seconds"
+
+# The scheduler's too, labelled `team`. The counters also have `namespace` and `model`.
+
+TEAM_HELD = "paceline_team_device_seconds_total"
+TEAM_BORROWED = "paceline_team_borrowed_device_seconds_total"
+TEAM_COMPUTING = "paceline_team_computing_device_seconds_total"
+TEAM_UNMEASURED = "paceline_team_unmeasured_device_seconds_total"
+TEAM_GUARANTEED = "paceline_team_guaranteed_devices"
+TEAM_WAITING = "paceline_team_waiting_devices"

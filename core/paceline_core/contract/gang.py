@@ -27,6 +27,9 @@ ATTEMPT = "paceline.dev/attempt"
 # Annotations that the controller sets. Only the size is required.
 
 SIZE = "paceline.dev/gang-size"
+SIZE_OF_JOB = "job"
+"""As the size, it makes a gang of the pods of one Job, as large as that Job's parallelism."""
+
 MIN_SIZE = "paceline.dev/gang-min-size"
 WORKLOAD = "paceline.dev/workload"
 GRADIENT_SIZE = "paceline.dev/gradient-size"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from paceline_core import pods
 from paceline_core.api import API_VERSION, KIND, kept_logs
 from paceline_core.api.spec import TrainingJobSpec
-from paceline_core.contract import env, gang
+from paceline_core.contract import env, gang, kueue
 from paceline_core.pods import Json
 from paceline_operator.builders import launchers, workload
 from paceline_operator.model.job import Job
@@ -51,6 +51,9 @@ def pod(
         gang.GANG: job.gang_name(attempt),
         gang.ATTEMPT: str(attempt),
         gang.INDEX: str(index),
+        # Even with no queue named: Kueue may give the pods a default one.
+        kueue.GROUP: job.gang_name(attempt),
+        **job.kueue_labels,
     }
     notes = {
         k: v for k, v in theirs.get("annotations", {}).items() if not k.startswith(_RESERVED_PREFIX)
@@ -98,6 +101,8 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
     notes = {
         "kubectl.kubernetes.io/default-container": trainer.name,
         gang.SIZE: size,
+        kueue.GROUP_SIZE: size,
+        kueue.RETRIABLE: "false",
         gang.MIN_SIZE: spec.min_workers,
         gang.QUEUED_AT: job.status.start_time,
         gang.SERVICE_SECONDS: job.status.service_seconds,

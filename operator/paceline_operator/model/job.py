@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 from paceline_core.api.base import explain
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
 from paceline_core.api.status import TrainingJobStatus
+from paceline_core.contract import kueue
 from paceline_core.pods import Json
 
 
@@ -30,6 +32,8 @@ class Job:
     spec: TrainingJobSpec | None
     """None if it has a mistake that the schema could not catch."""
     mistake: str = ""
+    kueue_labels: Mapping[str, str] = field(default_factory=dict)
+    """Those of its own labels that its pods must carry for Kueue."""
 
     @property
     def service_name(self) -> str:
@@ -58,6 +62,7 @@ def read_job(body: Json) -> Job:
     except ValidationError as error:
         spec, mistake = None, "; ".join(explain(error, "spec")[:5])
     shaping = {key: value for key, value in written.items() if key != "runPolicy"}
+    labels = metadata.get("labels", {})
     return Job(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -73,6 +78,7 @@ def read_job(body: Json) -> Job:
         digest=digest(shaping),
         spec=spec,
         mistake=mistake,
+        kueue_labels={k: labels[k] for k in (kueue.QUEUE, kueue.PRIORITY_CLASS) if k in labels},
     )
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from paceline_core.api import KIND
-from paceline_core.contract import gang
+from paceline_core.contract import gang, kueue
 from paceline_core.contract.worker import Summary, parse_summary
 from paceline_core.pods import Json, trainer_of
 from paceline_core.times import parse_time
@@ -50,6 +50,10 @@ class Pod:
     """The container's name."""
     gang_size: int | None = None
     """How many pods the gang was meant to have when this one was made."""
+    queue: str = ""
+    """The Kueue queue that its label names."""
+    in_kueue: bool = False
+    """Kueue has taken it, as one of a group whose size is fixed."""
     node: str | None = None
     world_size: int | None = None
     """None while the scheduler holds the pod back."""
@@ -99,6 +103,8 @@ def read_pod(body: Json) -> Pod | None:
         index=int(metadata["labels"][gang.INDEX]),
         trainer=name,
         gang_size=int(size) if (size := notes.get(gang.SIZE, "")).isdecimal() else None,
+        queue=metadata["labels"].get(kueue.QUEUE, ""),
+        in_kueue=kueue.MANAGED in metadata["labels"],
         node=body["spec"].get("nodeName"),
         world_size=int(notes[gang.WORLD_SIZE]) if gang.WORLD_SIZE in notes else None,
         explanation=notes.get(gang.PLACEMENT) or notes.get(gang.WAITING, ""),
@@ -151,8 +157,12 @@ def _exit(status: Json, trainer: Json) -> Exit | None:
 
 def _disruption(status: Json) -> str | None:
     for condition in status.get("conditions", ()):
-        if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
-            return str(condition.get("message") or condition.get("reason"))
+        if (
+            condition["type"] in ("DisruptionTarget", kueue.STOPPED)
+            and condition["status"] == "True"
+        ):
+            why = str(condition.get("message") or condition.get("reason"))
+            return f"Kueue stopped it: {why}" if condition["type"] == kueue.STOPPED else why
     return None
 
 

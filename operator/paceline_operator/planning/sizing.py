@@ -47,6 +47,11 @@ def record_workers(
     message = f"created {made} pods"
     if made < spec.workers:
         message += f", since the quota {attempt.quota} has no room for {spec.workers}"
+    if ignored := next((pod.queue for pod in pods.values() if pod.queue and not pod.in_kueue), ""):
+        message += (
+            f". Kueue did not take them, so the quota of the queue {ignored} does not apply:"
+            " check that it runs, with its pod integration enabled for this namespace"
+        )
     draft.set(Type.CREATED, True, reasons.PODS_CREATED, message)
     if attempt.release_time:
         return attempt
@@ -59,6 +64,8 @@ def next_spare(
 ) -> int | None:
     """Only for a gang that could use one: it still waits, or it has saved and can restart."""
     if not (attempt := status.attempt) or not attempt.quota:
+        return None
+    if any(pod.in_kueue for pod in pods.values()):
         return None
     saved = spec.checkpoint and status.progress and status.progress.saved_step
     if attempt.release_time and (not saved or any(pod.exit for pod in pods.values())):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from paceline_core.contract import kueue
 from paceline_core.contract.gang import ATTEMPT
 from paceline_scheduler.cluster import waves
 from paceline_scheduler.cluster.objects import GangPod
@@ -71,6 +72,9 @@ def _obstacle(live: Sequence[GangPod], wanted: int, volumes: Volumes, *, elastic
     if annotations.mistake:
         return annotations.mistake
     if gate := next(filter(None, (worker.member.foreign_gate for worker in live)), None):
+        if gate.startswith(kueue.PREFIX):
+            queue = live[0].pod.footprint.labels.get(kueue.QUEUE, "")
+            return f"it waits for Kueue to admit it to the queue {queue}".rstrip()
         return f"the pods wait for another scheduling gate, {gate}"
     if len(live) < wanted:
         return f"only {len(live)} of its {_size(live)} pods exist"

@@ -1,5 +1,7 @@
 """What the scheduler exports about itself."""
 
+from collections.abc import Mapping
+
 from prometheus_client import Counter, Gauge, Histogram
 
 from paceline_core.contract import control
@@ -18,6 +20,28 @@ STARTS = Counter(control.STARTS, "Gangs released.")
 EVICTIONS = Counter(control.EVICTIONS, "Gangs evicted.", ["reason"])
 SWAPS = Counter(control.SWAPS, "Pods sent to another node than planned.")
 
+_USE = ["team", "namespace", "model"]
+TEAM_HELD = Counter(control.TEAM_HELD, "Devices held by bound pods.", _USE)
+TEAM_BORROWED = Counter(control.TEAM_BORROWED, "Those beyond the team's guarantee.", _USE)
+TEAM_COMPUTING = Counter(control.TEAM_COMPUTING, "Those that computed.", _USE)
+TEAM_UNMEASURED = Counter(control.TEAM_UNMEASURED, "Those of pods that report no times.", _USE)
+_TEAM_GUARANTEED = Gauge(control.TEAM_GUARANTEED, "Devices that a team is promised.", ["team"])
+_TEAM_WAITING = Gauge(control.TEAM_WAITING, "Devices that its waiting gangs ask for.", ["team"])
+
 # A counter that first appears at 1 shows no increase.
-for _reason in (decisions.PREEMPTED, decisions.YIELDED, decisions.MOVED, decisions.INCOMPLETE):
+for _reason in (
+    decisions.PREEMPTED,
+    decisions.YIELDED,
+    decisions.MOVED,
+    decisions.INCOMPLETE,
+    decisions.RECLAIMED,
+):
     EVICTIONS.labels(_reason)
+
+
+def set_teams(guaranteed: Mapping[str, int], waiting: Mapping[str, int]) -> None:
+    """Teams that are not named lose their series."""
+    for gauge, values in ((_TEAM_GUARANTEED, guaranteed), (_TEAM_WAITING, waiting)):
+        gauge.clear()
+        for team, value in values.items():
+            gauge.labels(team).set(value)

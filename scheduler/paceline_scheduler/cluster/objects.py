@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from paceline_core import pods
-from paceline_core.contract import device_profiles, gang
+from paceline_core.contract import device_profiles, gang, kueue
 from paceline_core.contract.device_profiles import DeviceProfile
 from paceline_core.contract.worker import Summary, parse_summary
 from paceline_core.gpu_resources import gpus_in
@@ -64,6 +64,8 @@ class Membership:
     """Its node affinity is ours to set."""
     keep: tuple[str, ...]
     """The keys of `KEEP` that its owner has not set."""
+    owning_job: str = ""
+    """The UID of the Job that says how large the gang is, if one does."""
     obstacle: str = ""
     """Why its resource claims can be met on no node."""
     planned: str | None = None
@@ -240,9 +242,15 @@ def _member(body: Json, footprint: Footprint) -> Membership:
     labels, notes = footprint.labels, metadata.get("annotations", {})
     gates = [gate["name"] for gate in spec.get("schedulingGates", ())]
     index = next((labels[key] for key in _INDEX_LABELS if labels.get(key, "").isdecimal()), None)
-    annotations = read_annotations(notes)
+    job = _owning_job(metadata) if notes.get(gang.SIZE) == gang.SIZE_OF_JOB else None
+    annotations = read_annotations(notes | {gang.SIZE: str(gang.MAX_SIZE)} if job else notes)
+    if job:  # until the Job has been read
+        annotations = replace(annotations, size=1, min_size=1)
+    if kueue.MANAGED in labels:  # Kueue evicts a group whose pods do not all become ready
+        annotations = replace(annotations, min_size=annotations.size)
     return Membership(
-        gang=labels[gang.GANG],
+        gang=f"{job['name']}-{job['uid'][:6]}" if job else labels[gang.GANG],
+        owning_job=job["uid"] if job else "",
         index=None if index is None else int(index),
         annotations=annotations,
         demand=read_demand(body, footprint, annotations.devices),
@@ -260,6 +268,11 @@ def _member(body: Json, footprint: Footprint) -> Membership:
         summary=_summary(body),
         **({} if gates else _plan(notes)),
     )
+
+
+def _owning_job(metadata: Json) -> Json | None:
+    owners = metadata.get("ownerReferences", ())
+    return next((each for each in owners if each["kind"] == "Job" and each.get("controller")), None)
 
 
 def _volume_claims(body: Json) -> tuple[str, ...]:

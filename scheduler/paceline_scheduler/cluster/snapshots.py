@@ -8,6 +8,7 @@ from paceline_scheduler.cluster import backoff, gangs, runs
 from paceline_scheduler.cluster.avoidance import Avoidance
 from paceline_scheduler.cluster.gangs import PodGroup
 from paceline_scheduler.cluster.objects import GangPod
+from paceline_scheduler.cluster.shrinking import Shrinking
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.learning.store import WorkloadStore
@@ -50,6 +51,7 @@ class SnapshotBuilder:
     def __init__(self, store: WorkloadStore, bind_seconds: float) -> None:
         self._store = store
         self._backoff = backoff.BindBackoff(bind_seconds)
+        self._shrinking = Shrinking()
         self._evicted: dict[str, float] = {}
         """When, by a gang's name or an ordinary pod's UID."""
         self._preempting: dict[str, tuple[float, int]] = {}
@@ -72,6 +74,7 @@ class SnapshotBuilder:
         groups = self._groups(view, budgets)
         self._preempting = {name: each for name, each in self._preempting.items() if name in groups}
         self._learn(view, groups, now, learn_live)
+        kept = self._shrinking.bookings(groups, now)
         waiting, running = [], []
         unbound, self._unbound = self._unbound, {}
         waves, self._waves = self._waves, {}
@@ -98,7 +101,7 @@ class SnapshotBuilder:
             now=now,
             nodes=view.nodes,
             survey=view.survey,
-            bookings=view.bookings,
+            bookings=[*view.bookings, *kept],
             terminating=[
                 *view.terminating,
                 *(Booking(p.node, p.footprint) for p in evicted if p.node),
@@ -106,11 +109,14 @@ class SnapshotBuilder:
             waiting=waiting,
             running=running,
             ordinary=[pod for pod in ordinary if pod.uid not in self._evicted],
+            teams=[each.team for each in view.team_quotas],
         )
         return snapshot, groups
 
     def note_eviction(self, evict: Evict, group: PodGroup, now: float) -> None:
         self._evicted[evict.gang.name] = now
+        if evict.kept:
+            self._shrinking.add(group, evict.kept, now)
         if evict.reason == INCOMPLETE:
             self._backoff.add(group, now)
 
@@ -136,6 +142,8 @@ class SnapshotBuilder:
 
     def _waiting(self, gang: WaitingGang, group: PodGroup, now: float) -> WaitingGang:
         gang = runs.recall_waiting(gang, group.workers[0], self._store, now)
+        if group in self._shrinking:
+            gang = replace(gang, shrunk=True)
         failed = self._backoff.failed_again(group)
         lost = now < self._preempting.get(gang.name, (0, 0))[0]
         return replace(gang, failed_to_bind=failed, lost_room=lost) if failed or lost else gang

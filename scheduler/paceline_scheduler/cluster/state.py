@@ -4,20 +4,21 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from paceline_core.api import suspects
+from paceline_core.api import API_VERSION, queue_listing, suspects, team_quota
 from paceline_core.api.suspects import Suspects
 from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
 from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_core.mirror import Mirror
-from paceline_scheduler.cluster import objects
+from paceline_scheduler.cluster import batch_jobs, objects
 from paceline_scheduler.cluster.dra import DeviceWatches, with_devices
 from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.objects import GangPod, Pod
+from paceline_scheduler.cluster.teams import TeamQuota, read_team_quota
 from paceline_scheduler.cluster.volumes import Volumes, read_claim, read_storage_class, read_volume
 from paceline_scheduler.model.dra.supply import Supply
 from paceline_scheduler.model.records import Booking, DisruptionBudget, Node
@@ -55,6 +56,10 @@ class ClusterView:
     volumes: Volumes
     live: Mapping[PodKey, WorkerMeasurement]
     suspects: Sequence[Suspects] = ()
+    team_quotas: Sequence[TeamQuota] = ()
+    """The oldest first."""
+    listings: Mapping[str, str] = field(default_factory=dict)
+    """The queue as it stands written, by namespace."""
 
 
 class ClusterState:
@@ -74,6 +79,21 @@ class ClusterState:
         self.nodes = Mirror(kube, path("nodes"), objects.read_node, self._devices_changed)
         self.budgets = Mirror(
             kube, path("poddisruptionbudgets", group="policy/v1"), objects.read_budget
+        )
+        self.team_quotas = Mirror(
+            kube,
+            path(team_quota.PLURAL, group=API_VERSION),
+            read_team_quota,
+            lambda old, new: self.changed.set(),
+        )
+        self.listings = Mirror(
+            kube,
+            path("configmaps"),
+            lambda body: (body["metadata"]["namespace"], queue_listing.text_of(body)),
+            fieldSelector=f"metadata.name={queue_listing.CONFIG_MAP}",
+        )
+        self.jobs = Mirror(
+            kube, path("jobs", group="batch/v1"), batch_jobs.read_job, self._job_changed
         )
         self.device_profiles = Mirror(
             kube,
@@ -123,14 +143,15 @@ class ClusterState:
         self._echoes: list[tuple[float, str, int]] = []
 
     @property
-    def mirrors(self) -> tuple[Mirror[Pod], Mirror[Node], Mirror[DisruptionBudget]]:
-        return self.pods, self.nodes, self.budgets
+    def mirrors(self) -> tuple[Mirror[Any], ...]:
+        return self.pods, self.nodes, self.budgets, self.team_quotas
 
     @property
     def optional_mirrors(self) -> tuple[Mirror[Any], ...]:
         """Without these the scheduler is still ready, and goes by what else it knows."""
         storage = self.claims, self.volumes, self.storage_classes
-        return self.device_profiles, self.suspects, *storage, *self.devices.mirrors
+        stored = self.device_profiles, self.suspects, self.listings
+        return *stored, self.jobs, *storage, *self.devices.mirrors
 
     @property
     def loaded(self) -> bool:
@@ -184,6 +205,10 @@ class ClusterState:
             volumes=self._read_volumes(),
             live=self.measurements.workers,
             suspects=list(self.suspects.records.values()),
+            team_quotas=sorted(
+                self.team_quotas.records.values(), key=lambda each: (each.created, each.team.name)
+            ),
+            listings=dict(self.listings.records.values()),
         )
 
     async def _survey(self) -> tuple[Sequence[Node], Survey]:
@@ -248,6 +273,17 @@ class ClusterState:
         self._volumes = None
         self.changed.set()
 
+    def _job_changed(
+        self, old: batch_jobs.BatchJob | None, new: batch_jobs.BatchJob | None
+    ) -> None:
+        if new is None:
+            return
+        self.changed.set()
+        for pod in self.pods.records.values():
+            if pod.member and pod.member.owning_job == new.uid:
+                self._remove(pod)
+                self._add(pod)
+
     def _resurvey(self, old: object, new: object) -> None:
         self.measurements_changed()
 
@@ -276,6 +312,8 @@ class ClusterState:
 
     def _add(self, pod: Pod) -> None:
         pod = self.with_devices(pod)
+        if pod.member and pod.member.owning_job:
+            pod = batch_jobs.with_size(pod, self.jobs.records.get(pod.member.owning_job))
         node = pod.node
         if member := pod.member:
             if plan := self._assumed.get(pod.uid):

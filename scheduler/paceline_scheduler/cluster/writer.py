@@ -17,6 +17,8 @@ from paceline_scheduler.model import rules
 
 _log = logging.getLogger(__name__)
 _AT_ONCE = 16
+# One budget refuses with 429, and several that cover one pod with 500.
+_REFUSED_BY_BUDGETS = (429, 500)
 _LIFT = {"schedulingGates": [{"name": contract.GATE, "$patch": "delete"}]}
 
 
@@ -60,6 +62,10 @@ class Writer:
     def evict(self, worker: GangPod, message: str) -> None:
         self._spawn(worker.pod, self._evict(worker.pod, {contract.EVICTED: message}))
 
+    def take_back(self, worker: GangPod, message: str, now: float) -> None:
+        """Evict a borrower's pod. Its disruption budget must not keep another team's GPUs."""
+        self._spawn(worker.pod, self._take_back(worker.pod, message, now))
+
     def preempt(self, pod: Pod, gang: str, now: float) -> None:
         """Evict a pod that is in no gang, and hold its node for this one."""
         if pod.node:
@@ -74,6 +80,19 @@ class Writer:
     async def _preempt(self, pod: Pod, node: str) -> None:
         await self._holds.sync(node)
         await self._evict(pod)
+
+    async def _take_back(self, pod: Pod, message: str, now: float) -> None:
+        try:
+            await self._evict(pod, {contract.EVICTED: message})
+        except ApiError as error:
+            if error.status not in _REFUSED_BY_BUDGETS:
+                raise
+            where = path("pods", pod.namespace, pod.name)
+            condition = {"type": "DisruptionTarget", "status": "True", "message": message}
+            condition |= {"reason": "PreemptionByScheduler", "lastTransitionTime": format_time(now)}
+            body = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
+            await self._kube.patch(f"{where}/status", body, STRATEGIC)
+            await self._kube.delete(where, pod.uid)
 
     async def _release(
         self, pod: Pod, annotations: Mapping[str, str | None], spec: Json, node: str

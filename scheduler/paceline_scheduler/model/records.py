@@ -121,11 +121,19 @@ class Gang:
     """Nodes that it leaves if others have room now, the worst first."""
     only_model: str = ""
     """The one GPU model to which it is held."""
+    models: frozenset[str] | None = None
+    """The GPU models that its team's quota leaves it. None for all."""
     attempt: int = 0
     """How many gangs of the same work came before it."""
 
     def demand_of(self, worker: int) -> Demand:
         return self.demands[worker] if self.demands else self.demand
+
+    def gpus(self, workers: int) -> int:
+        """How many its first workers ask for together."""
+        if self.demands:
+            return sum(demand.gpus for demand in self.demands[:workers])
+        return workers * self.demand.gpus
 
     @property
     def roles(self) -> list[Role]:
@@ -168,7 +176,7 @@ class Gang:
         demand = self.demand
         gpus = demand.gpu_resource if demand.gpus else None
         devices = demand.devices, self.workload.too_small, self.needs_equal_gpus, self.only_model
-        return demand.rules, gpus, devices, self.barred
+        return demand.rules, gpus, devices, self.models, self.barred
 
     @property
     def needs(self) -> Hashable:
@@ -198,6 +206,8 @@ class WaitingGang(Gang):
     """It was given room more than once, and could not use it for a reason that is not known."""
     lost_room: bool = False
     """It preempted ordinary pods just now. If it needs to again, others have taken their room."""
+    shrunk: bool = False
+    """It gave some of its devices back, and the rest were kept for it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -75,6 +75,8 @@ class Host:
             return f"with GPUs, but no {demand.gpu_resource}" if gpus else "without GPUs"
         if gang.only_model not in ("", gpu.name):
             return "whose GPUs go to gangs that gain more from them"
+        if gang.models is not None and gpu.name not in gang.models:
+            return "of whose GPU model its team's quota leaves too few"
         if gpu.lost:
             return "that still offer a GPU which the driver has lost"
         # Drivers keep a little back: an "80 GB" card reports as little as 79.2 GiB.

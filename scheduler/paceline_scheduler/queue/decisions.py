@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, WaitingGang
 from paceline_scheduler.placement.search import Placement
 
 PREEMPTED, YIELDED, MOVED, INCOMPLETE = "Preempted", "Yielded", "Moved", "Incomplete"
+RECLAIMED = "Reclaimed"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Evict:
     gang: RunningGang
     reason: str
     message: str
+    kept: tuple[Booking, ...] = ()
+    """The room in which it is to start again, smaller."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class Wait:
     """It would not fit even if every other gang ended."""
     doubtful: bool = False
     """Evicting others would make room, but it might not bind there."""
+    limited: bool = False
+    """Its team's limit leaves too few devices."""
+    guaranteed: bool = False
+    """It is within its team's guarantee."""
 
 
 Decision = Start | Evict | Preempt | Wait

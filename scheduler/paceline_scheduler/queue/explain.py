@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from paceline_scheduler.model.records import Gang
+from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.domains import Domains, is_constrained
 from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.placement.ledger import Ledger
@@ -77,6 +78,9 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
     messages = {}
     for wait in waits:
         gang = wait.gang
+        if wait.limited:
+            messages[wait] = _limited(cycle.quotas.team(gang.namespace), gang)
+            continue
         if not wait.fits_nowhere:
             messages[wait] = _queued(cycle.ledger, wait) + _not_modelled(gang)
             continue
@@ -98,9 +102,21 @@ def _queued(ledger: Ledger, wait: Wait) -> str:
     if wait.doubtful:
         why = f"only kube-scheduler can check {wait.gang.unchecked}"
         text += f" It evicts nothing, since {why if wait.gang.unchecked else _FAILED_TO_BIND}."
+    if wait.guaranteed and wait.clearing:
+        return f"{text} Its team's guaranteed devices are being taken back for it."
+    if wait.guaranteed:
+        text += " It is within its team's guarantee, but cannot take the room back from borrowers."
     if wait.clearing:
         return f"{text} Room is being cleared for it."
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
+
+
+def _limited(team: Team, gang: Gang) -> str:
+    limits = " and ".join(f"{each.count} {each.model or 'of any model'}" for each in team.limit)
+    return (
+        f"Its {gang.gpus(gang.min_size)} GPUs would take the team {team.name} past its limit"
+        f" of {limits}."
+    )
 
 
 def _outline(ledger: Ledger, gang: Gang) -> str:

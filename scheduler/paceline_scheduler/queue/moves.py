@@ -1,14 +1,16 @@
 """Finds a running gang that would gain clearly from a restart, on faster nodes or on more."""
 
 import random
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from paceline_scheduler.model.records import Footprint, RunningGang
 from paceline_scheduler.placement.cost import CostModel
-from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.queue import guarantees
 from paceline_scheduler.queue.ordering import Policy, rank
+from paceline_scheduler.queue.quotas import Quotas
 from paceline_scheduler.queue.reclaim import predict
 
 # A move must make a step this much faster, and save this many restarts' time. The gang must have
@@ -19,14 +21,14 @@ _TRIES = 4
 
 
 def find(
-    ledger: Ledger, running: Iterable[RunningGang], policy: Policy, now: float
+    quotas: Quotas, running: Iterable[RunningGang], policy: Policy, now: float
 ) -> tuple[RunningGang, str] | None:
     """The gang, and what it gains in words."""
-    settled = now - _SETTLE_RESTARTS * policy.restart_seconds
+    ledger = quotas.ledger
     best_free: dict[Hashable, list[Host]] = {}
     hopeful: list[RunningGang] = []
     for gang in running:
-        if not gang.resumable or gang.protected or gang.released_at > settled:
+        if not _may_move(gang, policy, now):
             continue
         if (needs := (mover := _as_mover(gang)).needs) not in best_free:
             best_free[needs] = _best_free(ledger, mover)
@@ -37,24 +39,44 @@ def find(
                 gang, policy, present.step, min(at_best, present.compute)
             ):
                 hopeful.append(gang)
-    tried = random.Random(now).sample(hopeful, min(_TRIES, len(hopeful)))
-    for gang in sorted(tried, key=lambda gang: rank(gang, policy)):
-        if words := gain(ledger, gang, policy):
+    for gang in _a_few(hopeful, policy, now):
+        if words := gain(quotas, gang, policy):
             return gang, words
     return None
 
 
-def gain(ledger: Ledger, gang: RunningGang, policy: Policy) -> str | None:
+def find_on_guarantee(
+    quotas: Quotas, running: Sequence[RunningGang], policy: Policy, now: float
+) -> tuple[RunningGang, str] | None:
+    """The same, for a gang that would gain from its team's devices, which others have borrowed."""
+    ledger, hopeful = quotas.ledger, []
+    for gang in running:
+        unused = quotas.unused(quotas.team(gang.namespace))
+        if unused and gang.demand.gpus and _may_move(gang, policy, now):
+            cost, gpus = CostModel(gang, ledger.survey), gang.gpus(gang.size)
+            models = [model for model, count in unused.items() if count >= gpus]
+            at_best = min(map(cost.seconds_on, models), default=None)
+            if len(gang.bookings) < gang.size or (
+                at_best
+                and (present := predict(ledger, gang))
+                and _worth(gang, policy, present.compute, at_best / gpus)
+            ):
+                hopeful.append(gang)
+    for gang in _a_few(hopeful, policy, now):
+        with quotas.without(gang.bookings):
+            free = quotas.place(mover := _as_mover(gang))
+            versions = guarantees.worth_reclaiming(quotas, mover, free)
+            found = guarantees.reclaim(quotas, versions, running, free) if versions else None
+        if found and (words := _gain_of(ledger, gang, found.placement, policy)):
+            return gang, words
+    return None
+
+
+def gain(quotas: Quotas, gang: RunningGang, policy: Policy) -> str | None:
     """What a restart on the best room would gain, in words. None if that is not worth it."""
-    present = predict(ledger, gang)
-    with ledger.without(gang.bookings):
-        better = place_gang(ledger, _as_mover(gang))
-    if not (present and better and _worth(gang, policy, present.step, better.prediction.step)):
-        return None
-    return (
-        f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
-        f" not {len(gang.bookings)} at {present.step:.3g} s"
-    )
+    with quotas.without(gang.bookings):
+        better = quotas.place(_as_mover(gang))
+    return _gain_of(quotas.ledger, gang, better, policy) if better else None
 
 
 def obstacle(gang: RunningGang, policy: Policy, now: float) -> str:
@@ -68,6 +90,26 @@ def obstacle(gang: RunningGang, policy: Policy, now: float) -> str:
     if gang.steps_left is None:
         return "its length is unknown, so a restart might not pay"
     return f"no room is free that would make it {_GAIN} times faster, and repay the restart"
+
+
+def _may_move(gang: RunningGang, policy: Policy, now: float) -> bool:
+    settled = gang.released_at + _SETTLE_RESTARTS * policy.restart_seconds <= now
+    return gang.resumable and settled and not gang.protected
+
+
+def _a_few(hopeful: Sequence[RunningGang], policy: Policy, now: float) -> list[RunningGang]:
+    tried = random.Random(now).sample(hopeful, min(_TRIES, len(hopeful)))
+    return sorted(tried, key=lambda gang: rank(gang, policy))
+
+
+def _gain_of(ledger: Ledger, gang: RunningGang, better: Placement, policy: Policy) -> str | None:
+    present = predict(ledger, gang)
+    if not (present and _worth(gang, policy, present.step, better.prediction.step)):
+        return None
+    return (
+        f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
+        f" not {len(gang.bookings)} at {present.step:.3g} s"
+    )
 
 
 def _as_mover(gang: RunningGang) -> RunningGang:

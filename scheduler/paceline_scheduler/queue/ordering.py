@@ -73,10 +73,15 @@ class FairShares:
         self._totals: dict[str, int] = {}
         self._used: Counter[tuple[str, str]] = Counter()
 
-    def add(self, namespace: str, bookings: Iterable[Booking]) -> None:
+    def owner(self, namespace: str) -> str:
+        """Namespaces with one owner have one share."""
+        return namespace
+
+    def add(self, namespace: str, bookings: Iterable[Booking], sign: int = 1) -> None:
+        owner = self.owner(namespace)
         for _, footprint in bookings:
             for name, amount in footprint.requests.items():
-                self._used[namespace, name] += amount
+                self._used[owner, name] += sign * amount
 
     def of(self, namespace: str) -> float:
         if not self._totals:  # counted only once two namespaces compete
@@ -85,7 +90,8 @@ class FairShares:
             self._totals = {r: sum(h.node.allocatable.get(r, 0) for h in hosts) for r in shared}
             for gang in self._running:
                 self.add(gang.namespace, gang.bookings)
-        return max(self._used[namespace, r] / (total or 1) for r, total in self._totals.items())
+        owner = self.owner(namespace)
+        return max(self._used[owner, r] / (total or 1) for r, total in self._totals.items())
 
 
 def in_order(
@@ -101,14 +107,19 @@ def in_order(
     for _, peers in groupby(ranked, key=lambda gang: gang.priority):
         queues: dict[str, list[tuple[int, WaitingGang]]] = {}
         for position, gang in reversed(list(enumerate(peers))):
-            queues.setdefault(gang.namespace, []).append((position, gang))
+            queues.setdefault(shares.owner(gang.namespace), []).append((position, gang))
         fair = len(queues) > 1
-        heap = [
-            (shares.of(name) if fair else 0, queue[-1][0], name) for name, queue in queues.items()
-        ]
+        heap = [_turn(name, queue, shares if fair else None) for name, queue in queues.items()]
         heapq.heapify(heap)
         while heap:
             name = heapq.heappop(heap)[2]
             yield queues[name].pop()[1]
             if queue := queues[name]:
-                heapq.heappush(heap, (shares.of(name) if fair else 0, queue[-1][0], name))
+                heapq.heappush(heap, _turn(name, queue, shares if fair else None))
+
+
+def _turn(
+    owner: str, queue: list[tuple[int, WaitingGang]], shares: FairShares | None
+) -> tuple[float, int, str]:
+    position, gang = queue[-1]
+    return shares.of(gang.namespace) if shares else 0, position, owner

@@ -1,9 +1,10 @@
 """All that one cycle may know."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from paceline_scheduler.model.records import Booking, Node, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.profiles import Survey
 
 
@@ -22,3 +23,7 @@ class Snapshot:
     running: Sequence[RunningGang] = ()
     ordinary: Sequence[OrdinaryPod] = ()
     """Those that have a lower priority than some waiting gang."""
+    teams: Sequence[Team] = ()
+    """The oldest first."""
+    recently_borrowed: Mapping[str, float] = field(default_factory=dict)
+    """By team, the average speed of what it has borrowed."""

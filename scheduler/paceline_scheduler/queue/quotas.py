@@ -1,0 +1,280 @@
+"""Counts each team's devices: which its guarantee covers, and what its quota still leaves it.
+
+A guarantee of any model must not be met with devices that are promised to others by name. So each
+set of models that some guarantee names is a pool, and wider guarantees get only its surplus.
+"""
+
+import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
+
+from paceline_core.gpu_resources import vendor_of
+from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang
+from paceline_scheduler.model.teams import Allotment, Team
+from paceline_scheduler.placement.gangs import place_gang
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.search import Placement
+
+Devices = Counter[str]
+"""By model."""
+_Pool = frozenset[str]
+G = TypeVar("G", bound=Gang)
+T = TypeVar("T", bound=RunningGang | OrdinaryPod)
+
+
+class _Grant(NamedTuple):
+    """One entry of a guarantee."""
+
+    devices: int
+    sources: list[tuple[str, list[_Pool]]]
+    """Each model that may serve it, and the pools from whose surplus that would come."""
+
+
+def devices_of(ledger: Ledger, bookings: Iterable[Booking]) -> Devices:
+    held = Devices()
+    for node, pod in bookings:
+        if (host := ledger.hosts.get(node)) is None:
+            continue
+        gpus = host.profile.gpus
+        asked = [resource for resource in gpus if resource in pod.requests]
+        if len(asked) > 1:
+            # A claimed device is booked in every set that contains it. The narrowest says most.
+            narrowest = max(asked, key=lambda r: (pod.requests[r], -gpus[r].count))
+            asked = list(filter(vendor_of, asked)) or [narrowest]
+        for resource in asked:
+            held[gpus[resource].name] += pod.requests[resource]
+    return held
+
+
+def fastest(placements: Iterable[Placement | None]) -> Placement | None:
+    return min(filter(None, placements), key=lambda each: each.prediction.step, default=None)
+
+
+class Quotas:
+    """`teams` come oldest first. Without any, it counts nothing and restricts nothing."""
+
+    def __init__(self, ledger: Ledger, teams: Sequence[Team], bookings: Iterable[Booking]) -> None:
+        self.ledger, self.teams = ledger, teams
+        self._team_of = {ns: team for team in reversed(teams) for ns in team.namespaces}
+        self.used: defaultdict[str, Devices] = defaultdict(Devices)
+        """By team."""
+        self._surplus: dict[str, dict[_Pool, int]] = {}
+        """By team, what the others leave of each pool's surplus."""
+        self._unused: dict[str, Devices] = {}
+        promised = [(self.models(each), each.count) for t in teams for each in t.guaranteed]
+        self.unpromised = {
+            pool: self.count(pool) - sum(n for models, n in promised if models and models <= pool)
+            for pool, _ in promised
+        }
+        """By pool. Below zero where the guarantees go beyond the cluster."""
+        self._grants = {team.name: self._grants_of(team) for team in teams}
+        self.add(bookings)
+
+    @cached_property
+    def capacity(self) -> Devices:
+        total = Devices()
+        for host in self.ledger.hosts.values():
+            offered: dict[str, int] = {}
+            for resource, gpu in host.profile.gpus.items():
+                count = host.node.allocatable.get(resource, 0)
+                offered[gpu.name] = max(offered.get(gpu.name, 0), count)
+            total.update(offered)
+        return total
+
+    def models(self, allotment: Allotment) -> frozenset[str]:
+        return frozenset(filter(allotment.matches, self.capacity))
+
+    def count(self, models: Iterable[str]) -> int:
+        return sum(self.capacity[model] for model in models)
+
+    def team(self, namespace: str) -> Team:
+        if namespace not in self._team_of:
+            self._team_of[namespace] = Team.alone(namespace)
+        return self._team_of[namespace]
+
+    def holders(self) -> list[Team]:
+        """The teams that hold devices, with or without a TeamQuota."""
+        known = {team.name: team for team in self._team_of.values()}
+        return [team for name, team in known.items() if self.used[name].total()]
+
+    def named(self, team: Team) -> frozenset[str]:
+        """The models that are promised to it by name."""
+        return frozenset().union(*(self.models(each) for each in team.guaranteed if each.model))
+
+    def add(self, bookings: Iterable[Booking], sign: int = 1) -> None:
+        if not self.teams:
+            return
+        by_namespace: defaultdict[str, list[Booking]] = defaultdict(list)
+        for booking in bookings:
+            by_namespace[booking.footprint.namespace].append(booking)
+        for namespace, own in by_namespace.items():
+            used = self.used[self.team(namespace).name]
+            for model, count in devices_of(self.ledger, own).items():
+                used[model] += sign * count
+        self._surplus, self._unused = {}, {}
+
+    def remove(self, bookings: Iterable[Booking]) -> None:
+        self.add(bookings, -1)
+
+    @contextmanager
+    def without(self, bookings: Sequence[Booking]) -> Iterator[None]:
+        """As it would be if these were gone, in the ledger too."""
+        self.remove(bookings)
+        try:
+            with self.ledger.without(bookings):
+                yield
+        finally:
+            self.add(bookings)
+
+    def copy(self) -> Self:
+        """With a ledger of its own."""
+        other = copy.copy(self)
+        other.ledger, other._surplus, other._unused = self.ledger.copy(), {}, {}
+        other.used = defaultdict(Devices, {name: used.copy() for name, used in self.used.items()})
+        return other
+
+    def borrowed(self, team: Team) -> Devices:
+        used = self.used[team.name]
+        return used - self._covered(team, used)
+
+    def borrowed_speed(self, team: Team) -> float:
+        """In V100s."""
+        return sum(n * self.ledger.survey.rating(model) for model, n in self.borrowed(team).items())
+
+    def covers(self, gang: Gang, placement: Placement) -> bool:
+        """Whether the gang would borrow nothing there."""
+        more = devices_of(self.ledger, placement.bookings(gang))
+        return self._also_covered(self.team(gang.namespace), more) == more.total()
+
+    def unused(self, team: Team) -> Devices:
+        """For each model alone, how many more devices the guarantee would cover."""
+        if team.name not in self._unused:
+            most = sum(each.count for each in team.guaranteed)
+            models = {m for grant in self._grants.get(team.name, ()) for m, _ in grant.sources}
+            room = {m: self._also_covered(team, Devices({m: most})) for m in models}
+            self._unused[team.name] = +Devices(room)
+        return self._unused[team.name]
+
+    def within_limit(self, gang: G) -> list[G]:
+        """The gang, at each size and on each set of models that its team's limit leaves."""
+        team = self.team(gang.namespace)
+        if not team.limit or not gang.demand.gpus:
+            return [gang]
+        return _held_to(gang, self._below_limit(team))
+
+    def within_guarantee(self, gang: G) -> list[G]:
+        """The same, for the guarantee."""
+        team = self.team(gang.namespace)
+        if not gang.demand.gpus or not (unused := self.unused(team)):
+            return []
+        allowed = self._below_limit(team)
+        return _held_to(gang, {model: min(n, allowed[model]) for model, n in unused.items()})
+
+    def place(self, gang: Gang) -> Placement | None:
+        return fastest(place_gang(self.ledger, each) for each in self.within_limit(gang))
+
+    def borrowers(self, tenants: Iterable[T], *, in_part: bool = False) -> list[T]:
+        """Those that could all go and give up only borrowed devices, the first by preference.
+
+        With `in_part`, also one that holds guaranteed devices beside borrowed ones.
+        """
+        left: dict[str, tuple[Devices, int]] = {}
+        chosen = []
+        for tenant in tenants:
+            team = self._holder(tenant)
+            if team.guaranteed:
+                if team.name not in left:
+                    used = self.used[team.name]
+                    left[team.name] = used, self._covered(team, used).total()
+                used, before = left[team.name]
+                held = devices_of(self.ledger, tenant.bookings)
+                if held and used.total() == before:
+                    continue
+                after = self._covered(team, used := used - held).total()
+                if after < before and not (in_part and before - after < held.total()):
+                    continue
+                left[team.name] = used, after
+            chosen.append(tenant)
+        return chosen
+
+    def unguarded(self, waiter: Gang, tenants: list[T]) -> list[T]:
+        """Those that no guarantee keeps from the waiter's priority, in their order."""
+        if not self.teams:
+            return tenants
+        team, usable = self.team(waiter.namespace), self.ledger.usable(waiter)
+        own = {each for each in tenants if self._holder(each) is team}
+        useful = (t for t in tenants if t not in own and any(n in usable for n, _ in t.bookings))
+        return list(filter(own.union(self.borrowers(useful)).__contains__, tenants))
+
+    def _holder(self, tenant: RunningGang | OrdinaryPod) -> Team:
+        return self.team(tenant.bookings[0].footprint.namespace)
+
+    def _below_limit(self, team: Team) -> dict[str, float]:
+        used, room = self.used[team.name], dict.fromkeys(self.capacity, math.inf)
+        for each in team.limit:
+            models = self.models(each)
+            left = each.count - sum(used[model] for model in models)
+            room |= {model: min(room[model], left) for model in models}
+        return room
+
+    def _grants_of(self, team: Team) -> list[_Grant]:
+        """The narrowest first, so that a wide one is not spent on what a narrow one covers."""
+        grants = []
+        for each in team.guaranteed:
+            models = self.models(each)
+            narrower = [pool for pool in self.unpromised if not models <= pool]
+            ranked = sorted(models, key=lambda model: (-self.ledger.survey.rating(model), model))
+            grants.append(
+                _Grant(each.count, [(m, [p for p in narrower if m in p]) for m in ranked])
+            )
+        return sorted(grants, key=lambda grant: len(grant.sources))
+
+    def _also_covered(self, team: Team, more: Devices) -> int:
+        used = self.used[team.name]
+        return self._covered(team, used + more).total() - self._covered(team, used).total()
+
+    def _covered(self, team: Team, used: Devices) -> Devices:
+        if not team.guaranteed:
+            return Devices()
+        if not self._surplus:
+            self._divide_surplus()
+        return _cover(self._grants[team.name], used, dict(self._surplus[team.name]))
+
+    def _divide_surplus(self) -> None:
+        left, taken = {pool: max(0, n) for pool, n in self.unpromised.items()}, {}
+        for team in self.teams:
+            before = dict(left)
+            _cover(self._grants[team.name], self.used[team.name], left)
+            taken[team.name] = {pool: before[pool] - left[pool] for pool in left}
+        self._surplus = {name: {p: left[p] + own[p] for p in left} for name, own in taken.items()}
+
+
+def _cover(grants: Iterable[_Grant], used: Devices, surplus: dict[_Pool, int]) -> Devices:
+    """Takes from `surplus`."""
+    covered = Devices()
+    for left, sources in grants:
+        for model, pools in sources:
+            count = min(left, used[model] - covered[model], *(surplus[pool] for pool in pools))
+            covered[model] += count
+            left -= count
+            for pool in pools:
+                surplus[pool] -= count
+    return covered
+
+
+def _held_to(gang: G, room: Mapping[str, float]) -> list[G]:
+    """The largest first. Each of a version's models has room for all of it, so any mix has."""
+    full = gang.gpus(gang.size)
+    room = {model: min(n, full) for model, n in room.items() if gang.only_model in ("", model)}
+    versions = []
+    for most in sorted(set(room.values()), reverse=True):
+        sizes = range(gang.size, gang.min_size - 1, -1)
+        if size := next((size for size in sizes if gang.gpus(size) <= most), 0):
+            models = frozenset(model for model, count in room.items() if count >= most)
+            versions.append(replace(gang.first(size), min_size=gang.min_size, models=models))
+    return versions

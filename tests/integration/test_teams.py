@@ -1,0 +1,96 @@
+"""TeamQuotas, and the queue as users see it."""
+
+import json
+
+import pytest
+
+from lab import jobs
+from lab.api import Api, RefusedError
+from paceline_core.api import API_VERSION
+from tests.integration.space import Space
+from tests.integration.test_chart import may
+from tests.support import eventually
+
+
+@pytest.fixture
+def quota(space):
+    def create(name, *namespaces, **spec):
+        body = {"apiVersion": API_VERSION, "kind": "TeamQuota", "metadata": {"name": name}}
+        space.api.create("teamquotas", body | {"spec": {"namespaces": namespaces, **spec}})
+
+    yield create
+    space.api.delete("teamquotas")
+
+
+@pytest.fixture
+def guest(plane, space):
+    """Another namespace on the same nodes."""
+    api = Api(plane, f"{space.name}-guest")
+    api.create("namespaces", {"metadata": {"name": api.namespace}})
+    eventually(lambda: api.items("serviceaccounts"))
+    other = Space(api)
+    other.name = space.name
+    yield other
+    api.delete("trainingjobs")
+    api.delete("pods", gracePeriodSeconds="0")
+
+
+def status(space, name):
+    return space.api.get(f"teamquotas/{name}").get("status", {})
+
+
+def test_an_owner_shrinks_a_borrower_that_has_a_budget_and_the_queue_shows_the_rest(
+    space, guest, quota, command
+):
+    space.node("a", gpus=4, model="NVIDIA-L40S")
+    quota("vision", space.name, guaranteed=[{"model": "L40S", "count": 2}], limit=[{"count": 2}])
+    guest.apply(workers=4, minWorkers=1, runPolicy={"backoffLimit": 0})
+    lent = guest.running(4)
+    budget = {"metadata": {"name": "all"}, "spec": {"selector": {}, "minAvailable": 4}}
+    guest.api.create("poddisruptionbudgets", budget)
+    for pod in lent:  # the API server lets pods that are not ready go anyway
+        ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+        guest.api.patch(f"pods/{pod['metadata']['name']}/status", ready)
+    guest.apply("behind", workers=2)
+    guest.condition("Scheduled", "False", name="behind", saying="Place in the queue")
+    space.apply("own")
+    guest.condition("Restarting", saying="guaranteed its devices asks for them, and starts again")
+    guest.finish_deleting(lent)
+    space.running(2, "own")
+    guest.running(2, attempt=1)
+
+    space.apply("more", workers=1)
+
+    def listed(*flags):
+        return {each["name"]: each for each in json.loads(command("queue", "-ojson", *flags))}
+
+    eventually(lambda: listed()["more"]["team"] == "vision", every=1)
+    assert listed().keys() == {"more"} and listed("-A").keys() == {"more", "behind"}
+    assert "past its limit of 2" in command("queue")
+    assert "Expected start: unknown, from place" in command("explain", "more")
+    found = status(space, "vision")
+    assert [found[key] for key in ("used", "borrowed", "waiting")] == [2, 0, 1]
+
+
+def test_a_quota_that_cannot_hold_says_why_by_name(space, quota):
+    space.node("a", gpus=4, model="NVIDIA-L40S")
+    quota("first", space.name, guaranteed=[{"model": "L40S", "count": 3}])
+    quota("second", space.name, guaranteed=[{"model": m, "count": 2} for m in ("L40S", "B200")])
+    expected = [
+        f"the team first also names the namespace {space.name}, which counts for first",
+        "no node has the model B200",
+        "5 devices are guaranteed to first, second, but the cluster has 4 of NVIDIA L40S",
+    ]
+
+    def validity():
+        return jobs.condition({"status": status(space, "second")}, "Valid")
+
+    assert eventually(validity)["message"].split("; ") == expected
+    with pytest.raises(RefusedError, match="count"):
+        quota("third", "other", guaranteed=[{"count": -1}])
+
+
+def test_only_administrators_write_a_quota(plane, space):
+    plane.kubectl("create", "clusterrolebinding", space.name, "--clusterrole=admin", "--user=lead")
+    assert may(plane, "lead", space.name, "create", "trainingjobs")
+    assert not may(plane, "lead", space.name, "create", "teamquotas")
