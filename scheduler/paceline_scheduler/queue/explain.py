@@ -85,10 +85,12 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
             messages[wait] = _queued(cycle.ledger, wait) + _not_modelled(gang)
             continue
         if gang in newest:
-            text = shortage(cycle.emptied(gang), gang)
+            text = shortage(cycle.occupancy.emptied(gang), gang)
         else:
-            key = cycle.shape(gang), gang.min_size, gang.priority, gang.demand.topology
-            text = outlines[key] = outlines.get(key) or _outline(cycle.emptied(gang), gang)
+            key = cycle.occupancy.shape(gang), gang.min_size, gang.priority, gang.demand.topology
+            text = outlines[key] = outlines.get(key) or _outline(
+                cycle.occupancy.emptied(gang), gang
+            )
         messages[wait] = f"{text}. It would not fit even if every other gang ended."
         messages[wait] += _not_modelled(gang)
     return messages

@@ -16,6 +16,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import reclaim
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Wait
+from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import remaining
 
 # The forecast ends after it has looked at so many nodes, about a fifth of a second's work.
@@ -29,18 +30,18 @@ _Head = tuple[int, Gang]
 def expected_starts(cycle: Cycle, waits: Sequence[Wait]) -> Iterator[tuple[str, float]]:
     """Gangs' names and the seconds until they start, as far as that can be told."""
     if hopeful := [wait for wait in waits if not wait.fits_nowhere]:
-        starts = _Forecast(cycle).play(hopeful)
+        starts = _Forecast(cycle.occupancy).play(hopeful)
         yield from ((name, seconds) for name, seconds in starts if seconds < _HORIZON_SECONDS)
 
 
 class _Forecast:
-    def __init__(self, cycle: Cycle) -> None:
-        self._quotas, self._restart = cycle.quotas.copy(), cycle.policy.restart_seconds
+    def __init__(self, occupancy: Occupancy) -> None:
+        self._quotas, self._restart = occupancy.quotas.copy(), occupancy.policy.restart_seconds
         self._ledger = self._quotas.ledger
-        self._ledger.release(cycle.leaving)
-        self._shares, self._shape = cycle.shares(self._quotas), cycle.shape
+        self._ledger.release(occupancy.leaving)
+        self._shares, self._shape = occupancy.shares_under(self._quotas), occupancy.shape
         self._ends: list[tuple[float, str, RunningGang]] = []
-        for gang in cycle.running:
+        for gang in occupancy.running:
             self._will_end(gang, reclaim.seconds_left(self._ledger, gang))
         self._queues: dict[Hashable, deque[_Head]] = {}
         """Gangs that would start one after the other: of one owner, shape and size."""

@@ -1,0 +1,221 @@
+"""Who holds what during one cycle: the gangs that run or leave, and the room kept for others.
+
+Each start is booked in a ledger of its own, so no node is overbooked and no gang starts in part.
+Room is counted once for each shape of gang, so a gang that cannot start costs a look-up.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.placement.gangs import is_simple, place_gang
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.room import Room, has_room
+from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.placement.sharding import with_room_for_state
+from paceline_scheduler.queue import reclaim
+from paceline_scheduler.queue.decisions import (
+    Evict,
+    Preempt,
+    Start,
+)
+from paceline_scheduler.queue.ordering import FairShares, Policy, remaining
+from paceline_scheduler.queue.quotas import Quotas, fastest
+from paceline_scheduler.queue.reclaim import Tenant, bookings_of
+from paceline_scheduler.queue.shapes import Shapes
+from paceline_scheduler.queue.snapshot import Snapshot
+from paceline_scheduler.queue.team_shares import TeamShares
+
+# So many gangs with roles or topology rules are examined for whether any room would serve them.
+_EXAMINED = 16
+# Lengths are predictions: a backfilled gang must look as if it ends well in time.
+_BACKFILL_MARGIN = 1.2
+
+
+@dataclass(frozen=True)
+class _Reservation:
+    """Room that is kept for a waiting gang, until the cycle ends."""
+
+    bookings: tuple[Booking, ...]
+    seconds: float
+    """Until the room is expected to be free. At 0 it counts as its team's already."""
+
+
+class Occupancy:
+    """Starts as the snapshot has it, and follows the cycle's decisions."""
+
+    def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
+        self.ledger = Ledger(snapshot.nodes, snapshot.survey, snapshot.bookings)
+        self.policy, self._now = policy, snapshot.now
+        staying = (gang for gang in snapshot.running if not gang.leaving)
+        self.running = [with_room_for_state(self.ledger, gang) for gang in staying]
+        self.leaving = [
+            *snapshot.terminating,
+            *(booking for gang in snapshot.running if gang.leaving for booking in gang.bookings),
+        ]
+        self.ordinary = list(snapshot.ordinary)
+        self.started: set[str] = set()
+        self.quotas = Quotas(self.ledger, snapshot.teams, snapshot.bookings)
+        self.quotas.remove(self.leaving)
+        self._recent = snapshot.recently_borrowed
+        self.shares = self.shares_under(self.quotas)
+        self._lesser = sorted(snapshot.ordinary, key=lambda pod: pod.priority)
+        self._emptied: dict[int, Ledger] = {}
+        self._reservations: list[_Reservation] = []
+        self._shapes = Shapes(snapshot.bookings)
+        self._room: dict[Hashable, int] = {}
+        """By shape, the most workers that may fit. Room only shrinks during a cycle."""
+        self._nowhere: dict[Hashable, bool] = {}
+        self._examined = 0
+
+    def shape(self, gang: Gang) -> Hashable:
+        """Equal for gangs of which the same number of workers fit."""
+        return self._shapes.of(gang)
+
+    def shares_under(self, quotas: Quotas) -> FairShares:
+        if quotas.teams:
+            return TeamShares(quotas, list(self.running), self._recent)
+        return FairShares(quotas.ledger, list(self.running))
+
+    def fit(self, gang: Gang) -> Placement | None:
+        return fastest(map(self._fit_as_it_is, self.quotas.within_limit(gang)))
+
+    def fits_soon(self, gang: Gang) -> bool:
+        with self.ledger.without(self.leaving):
+            return any(Room(self.ledger, each).enough for each in self.quotas.within_limit(gang))
+
+    def fits_nowhere(self, gang: Gang) -> bool:
+        key = (self.shape(gang), gang.min_size, self._outranked(gang))
+        if key not in self._nowhere:
+            self._nowhere[key] = not has_room(self.emptied(gang), gang)
+        return self._nowhere[key]
+
+    def cannot_bind(self, gang: Gang) -> bool:
+        """There would be room, but the gang's rules forbid it whatever else ends."""
+        if is_simple(self.ledger, gang) or self._examined >= _EXAMINED:
+            return False
+        self._examined += 1
+        pods = reclaim.preemptable(self.ledger, gang, self.ordinary)
+        reserved = (booking for each in self._reservations for booking in each.bookings)
+        with self.ledger.without([*self.leaving, *reserved]):
+            return not reclaim.could_fit(self.ledger, gang, [*self.running, *pods])
+
+    def emptied(self, gang: Gang) -> Ledger:
+        """The cluster without any gang, and without the pods that this one could preempt."""
+        count = self._outranked(gang)
+        if count not in self._emptied:
+            self._emptied[count] = ledger = self.ledger.copy()
+            still_there = set(self.ordinary)
+            lesser = (pod for pod in self._lesser[:count] if pod in still_there)
+            ledger.release([*bookings_of([*self.running, *lesser]), *self.leaving])
+            ledger.release(booking for each in self._reservations for booking in each.bookings)
+        return self._emptied[count]
+
+    def start(self, gang: Gang, placement: Placement) -> Start:
+        # Those behind it in this cycle may wait for it to end, but not evict it.
+        running = gang.running(self._take(gang, placement), self._now)
+        self.running.append(replace(running, protected=True))
+        return Start(gang, placement)
+
+    def complete(self, gang: RunningGang, placement: Placement) -> Start:
+        """Start the workers that a running gang lacks."""
+        whole = replace(gang, bookings=gang.bookings + self._take(gang, placement), protected=True)
+        self.running[self.running.index(gang)] = whole
+        return Start(gang, placement)
+
+    def preempt(self, pod: OrdinaryPod, gang: WaitingGang) -> Preempt:
+        self.ordinary.remove(pod)
+        self._leave(pod.bookings)
+        return Preempt(gang, pod)
+
+    def evict(
+        self, gang: RunningGang, reason: str, message: str, kept: tuple[Booking, ...] = ()
+    ) -> Evict:
+        self.running.remove(gang)
+        self._leave(gang.bookings)
+        if kept:
+            self.keep(kept, 0)
+        return Evict(gang, reason, message, kept)
+
+    def keep(self, bookings: tuple[Booking, ...], seconds: float) -> None:
+        self._reservations.append(_Reservation(bookings, seconds))
+        self._book(bookings)
+        if not seconds:
+            self.quotas.add(bookings)
+
+    def reserve(self, gang: Gang, ending: Sequence[Tenant], seconds: float) -> None:
+        with self.ledger.without([*self.leaving, *bookings_of(ending)]):
+            placement = self.quotas.place(gang.first(gang.min_size))
+        if placement:
+            self.keep(placement.bookings(gang), seconds)
+
+    def may_reserve(self, gang: Gang) -> bool:
+        """One gang waits in this way for each set of nodes: more would only idle them."""
+        usable = self.ledger.usable(gang)
+        held = (booking for each in self._reservations if each.seconds for booking in each.bookings)
+        return not any(booking.node in usable for booking in held)
+
+    def reserve_as_gangs_end(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> bool:
+        """`pods` never end, but can be preempted once the rest of the room is free."""
+        ledger = self.ledger
+        ends: dict[Tenant, float] = {g: reclaim.seconds_left(ledger, g) for g in self.running}
+        by_end = sorted(self.running, key=lambda g: (ends[g], g.released_at, g.name))
+        with ledger.without(self.leaving):
+            ending = reclaim.first_that_suffice(ledger, gang, [*pods, *by_end])
+        if ending:
+            self.reserve(gang, ending, max(ends.get(ending[-1], 0), 1))
+        return bool(ending)
+
+    def drop_reservations(self) -> None:
+        for each in self._reservations:
+            self.ledger.release(each.bookings)
+            self.quotas.remove(() if each.seconds else each.bookings)
+        self._reservations.clear()
+
+    def _take(self, gang: Gang, placement: Placement) -> tuple[Booking, ...]:
+        self._book(bookings := placement.bookings(gang))
+        self.quotas.add(bookings)
+        self.shares.add(gang.namespace, bookings)
+        self.started.add(gang.name)
+        return bookings
+
+    def _book(self, bookings: Sequence[Booking]) -> None:
+        self.ledger.book(bookings)
+        self._shapes.add(bookings)
+
+    def _leave(self, bookings: Sequence[Booking]) -> None:
+        self.leaving.extend(bookings)
+        self.quotas.remove(bookings)
+
+    def _fit_as_it_is(self, gang: Gang) -> Placement | None:
+        if not self._room or self._room.get(self.shape(gang), math.inf) >= gang.min_size:
+            if placement := place_gang(self.ledger, gang):
+                return placement
+            self._room[self.shape(gang)] = Room(self.ledger, gang).workers
+        return self._backfill(gang)
+
+    def _backfill(self, gang: Gang) -> Placement | None:
+        """Use reserved room, if the gang will be gone before it is needed."""
+        left = remaining(gang)
+        if left is None or gang.steps_left is None:
+            return None
+        lendable = [r for r in self._reservations if left * _BACKFILL_MARGIN < r.seconds < math.inf]
+        if not lendable:
+            return None
+        key = (self.shape(gang), len(lendable), len(self._reservations))
+        if self._room.get(key, gang.min_size) < gang.min_size:
+            return None
+        with self.ledger.without(booking for each in lendable for booking in each.bookings):
+            self._room[key] = Room(self.ledger, gang).workers
+            placement = place_gang(self.ledger, gang)
+        if placement is None:
+            return None
+        seconds = gang.steps_left * placement.prediction.step + self.policy.restart_seconds
+        in_time = seconds * _BACKFILL_MARGIN < min(each.seconds for each in lendable)
+        return placement if in_time else None
+
+    def _outranked(self, gang: Gang) -> int:
+        count = bisect_left(self._lesser, gang.priority, key=lambda pod: pod.priority)
+        return count if gang.may_preempt else 0
