@@ -67,7 +67,8 @@ def test_a_command_that_needs_no_cluster_runs(command, tmp_path):
     if "england_covid" in command:
         stand_ins["england_covid.json"] = public_data("graphs/england_covid.json")
     if "--trace" in command:
-        stand_ins["--trace FILE"] = f"--trace {min(public_data('gavel/traces').glob('*.trace'))}"
+        shortest = min(public_data("gavel/traces").glob("*.trace"), key=lambda f: f.stat().st_size)
+        stand_ins["--trace FILE"] = f"--trace {shortest}"
         stand_ins["FILE"] = public_data("gavel/physical_cluster_throughputs.json")
     if command.startswith("mpiexec"):
         require(MPICH)

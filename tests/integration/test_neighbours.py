@@ -1,6 +1,8 @@
 """Beside Kueue and Kubeflow Trainer. Neither runs here: Kueue has a stand-in, and the Job that a
 TrainJob comes to is made by the test."""
 
+import pytest
+
 from tests.integration import kueue
 from tests.integration.space import ONE_GPU, nodes_of
 from tests.integration.test_chart import render
@@ -43,7 +45,7 @@ def test_a_job_says_so_if_kueue_does_not_take_it(space):
     space.condition("Created", saying="the quota of the queue research does not apply")
 
 
-def test_the_job_of_the_kubeflow_runtime_is_one_gang_and_outlives_an_eviction(space):
+def start_the_runtimes_job(space):
     objects = render("--set=kubeflow.enabled=true")
     (runtime,) = (each for each in objects if each["kind"] == "ClusterTrainingRuntime")
     (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
@@ -57,7 +59,17 @@ def test_the_job_of_the_kubeflow_runtime_is_one_gang_and_outlives_an_eviction(sp
     space.api.create("jobs", job)
     waiting(space, "2 of 3 workers fit")
     space.node("b")
-    for pod in (pods := bound(space, 3)):
+    return bound(space, 3)
+
+
+def test_the_job_of_the_kubeflow_runtime_is_one_gang(space):
+    notes = [pod["metadata"]["annotations"] for pod in start_the_runtimes_job(space)]
+    assert [each["paceline.dev/world-size"] for each in notes] == ["3"] * 3
+
+
+@pytest.mark.long  # the Job controller backs off
+def test_the_job_of_the_kubeflow_runtime_outlives_an_eviction(space):
+    for pod in (pods := start_the_runtimes_job(space)):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": pod["metadata"]}
         space.api.create(f"pods/{pod['metadata']['name']}/eviction", eviction)
         space.exit(pod, 143)
