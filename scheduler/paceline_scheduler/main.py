@@ -100,7 +100,8 @@ async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:
     learned = await _load(kube, settings.namespace)
     try:
         async with asyncio.TaskGroup() as tasks:
-            writer, reporter = Writer(kube, state, tasks), Reporter(kube)
+            writer = Writer(kube, state, tasks)
+            reporter = Reporter(kube, settings.source.poll_seconds if settings.source else 0)
             tasks.create_task(reporter.run())
             planner = Planner(state, learned, writer, reporter, settings.options, kube.clock.now)
             tasks.create_task(planner.run())

@@ -120,7 +120,7 @@ def test_a_team_gives_back_just_the_guaranteed_devices_and_loses_no_step(lab, si
             user.wait("other", "Running")
             computing = "paceline_team_computing_device_seconds_total > 0"
             eventually(lambda: lab.query(computing), every=1)
-            owner.apply("own", ["sleep", "5"], 2, one, on("fast"))
+            owner.apply("own", ["sleep", "8"], 2, one, on("fast"))
             owner.wait("own", "Succeeded")
             trial.finish()
             assert trial.steps_lost(0) == 0
@@ -130,10 +130,18 @@ def test_a_team_gives_back_just_the_guaranteed_devices_and_loses_no_step(lab, si
             assert empty_panels(user, since, "teams") == []
         finally:
             owner.kubectl("delete", "teamquota", "owners")
-        printed = lab.run("paceline", "usage", "--since=20m", "-ocsv").splitlines()
-    rows = {(r["namespace"], r["model"].split()[1]): r for r in csv.DictReader(printed)}
-    lent, own = rows[user.namespace, "A100"], rows[owner.namespace, "A100"]
-    assert lent["borrowed_hours"] == lent["device_hours"] and float(lent["computing_hours"]) > 0
+
+    def hours_on_a100s(namespace):
+        printed = lab.run("paceline", "usage", f"--namespace={namespace}", "--since=20m", "-ocsv")
+        return next((r for r in csv.DictReader(printed.splitlines()) if "A100" in r["model"]), None)
+
+    lent = hours_on_a100s(user.namespace)
+    own = eventually(lambda: hours_on_a100s(owner.namespace), every=1)
+    assert (
+        float(lent["borrowed_hours"])
+        == float(lent["device_hours"])
+        > float(lent["computing_hours"])
+    )
     assert (own["team"], float(own["borrowed_hours"])) == ("owners", 0)
 
 

@@ -42,8 +42,8 @@ class _Changes(NamedTuple):
 class Reporter:
     """Works in the background, one report at a time, so that no cycle waits for it."""
 
-    def __init__(self, kube: Kube) -> None:
-        self._kube = kube
+    def __init__(self, kube: Kube, scrape_seconds: float = 0) -> None:
+        self._kube, self._meter = kube, usage.Meter(scrape_seconds)
         self.recently_borrowed: Mapping[str, float] = {}
         """By team. It is replaced whole, so a cycle's thread may read it."""
         self._latest: asyncio.Queue[Findings] = asyncio.Queue(1)
@@ -74,7 +74,7 @@ class Reporter:
         quotas = Quotas(cycle.ledger, cycle.quotas.teams, view.bookings)
         workers = (worker.pod for group in groups.values() for worker in group.workers)
         bound = (pod for pod in (*workers, *view.ordinary) if pod.node and not pod.ended)
-        usage.meter(quotas, bound, view.live, seconds)
+        self._meter.count(quotas, bound, view.live, seconds)
         self._remember(view, quotas, seconds)
         self._forecast(cycle, waits, now)
         texts = dict.fromkeys(view.listings, "") | listings.listings(

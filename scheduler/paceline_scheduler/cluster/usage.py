@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from prometheus_client import Counter
+
 from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.objects import Pod
@@ -13,26 +15,47 @@ from paceline_scheduler.queue.quotas import Quotas, devices_of
 _LONGEST_SECONDS = 60
 
 
-def meter(
-    quotas: Quotas, pods: Iterable[Pod], live: Mapping[PodKey, WorkerMeasurement], seconds: float
-) -> None:
-    """Count these bound pods as having held their devices for so long."""
-    alike: defaultdict[tuple[str, float | None], list[Booking]] = defaultdict(list)
-    for pod in pods:
-        said = live.get((pod.namespace, pod.name))
-        computing = said.computing if said else None
-        alike[pod.namespace, computing].append(Booking(pod.node or "", pod.footprint))
-    for (namespace, computing), bookings in alike.items():
-        team = quotas.team(namespace)
-        name = team.name if team in quotas.teams else ""
-        used, borrowed = quotas.used[team.name], quotas.borrowed(team)
-        for model, count in devices_of(quotas.ledger, bookings).items():
-            held = count * min(seconds, _LONGEST_SECONDS)
-            parts = {
-                metrics.TEAM_HELD: 1,
-                metrics.TEAM_BORROWED: borrowed[model] / max(1, used[model]),
-                metrics.TEAM_COMPUTING: min(1, computing or 0),
-                metrics.TEAM_UNMEASURED: computing is None,
-            }
-            for counter, part in parts.items():
-                counter.labels(name, namespace, model).inc(held * part)
+class Meter:
+    """Prometheus takes a series' first value for its start, and would miss what is in it. So a new
+    series stays at 0 for two scrapes."""
+
+    def __init__(self, scrape_seconds: float) -> None:
+        self._delay = 2 * scrape_seconds
+        self._ages: dict[Counter, float] = {}
+        self._owed: defaultdict[Counter, float] = defaultdict(float)
+
+    def count(
+        self,
+        quotas: Quotas,
+        pods: Iterable[Pod],
+        live: Mapping[PodKey, WorkerMeasurement],
+        seconds: float,
+    ) -> None:
+        """These bound pods have held their devices for so long."""
+        self._ages = {series: age + seconds for series, age in self._ages.items()}
+        alike: defaultdict[tuple[str, float | None], list[Booking]] = defaultdict(list)
+        for pod in pods:
+            said = live.get((pod.namespace, pod.name))
+            computing = said.computing if said else None
+            alike[pod.namespace, computing].append(Booking(pod.node or "", pod.footprint))
+        for (namespace, computing), bookings in alike.items():
+            for model, count in devices_of(quotas.ledger, bookings).items():
+                for series, part in _parts(quotas, namespace, model, computing).items():
+                    self._owed[series] += part * count * min(seconds, _LONGEST_SECONDS)
+        for series in list(self._owed):
+            if self._ages.setdefault(series, 0) >= self._delay:
+                series.inc(self._owed.pop(series))
+
+
+def _parts(
+    quotas: Quotas, namespace: str, model: str, computing: float | None
+) -> dict[Counter, float]:
+    team = quotas.team(namespace)
+    labels = team.name if team in quotas.teams else "", namespace, model
+    parts = {
+        metrics.TEAM_HELD: 1,
+        metrics.TEAM_BORROWED: quotas.borrowed(team)[model] / max(1, quotas.used[team.name][model]),
+        metrics.TEAM_COMPUTING: min(1, computing or 0),
+        metrics.TEAM_UNMEASURED: computing is None,
+    }
+    return {counter.labels(*labels): part for counter, part in parts.items()}
