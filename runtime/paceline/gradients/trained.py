@@ -9,6 +9,8 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from paceline._global_hooks import keep_while_alive
+
 
 class TrainedSet:
     """A parameter that is frozen later stays in it, so that turns of freezing cost nothing."""
@@ -32,7 +34,7 @@ class TrainedSet:
             register_module_module_registration_hook,
             register_module_parameter_registration_hook,
         ):
-            weakref.finalize(self, register(hook).remove)
+            keep_while_alive(self, register(hook))
         self.look()
 
     def may_have_changed(self) -> bool:

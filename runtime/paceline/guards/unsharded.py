@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline import _fsdp
+from paceline._global_hooks import keep_while_alive
 from paceline._updates import before_update
 from paceline.gradients.replica import exchanged_in
 from paceline.seams import BatchInHand, StepParticipant
@@ -22,7 +23,7 @@ class UnshardedGuard(StepParticipant):
             if guard := own():
                 guard._check(optimiser)
 
-        weakref.finalize(self, register_optimizer_step_pre_hook(before_update(check)).remove)
+        keep_while_alive(self, register_optimizer_step_pre_hook(before_update(check)))
 
     def _check(self, optimiser: Optimizer) -> None:
         if not self._batch.in_hand:

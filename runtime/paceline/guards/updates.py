@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from paceline._global_hooks import keep_while_alive
 from paceline._updates import before_update
 from paceline.gradients import checksums
 from paceline.gradients.replica import Replica, exchanged_in
@@ -60,7 +61,7 @@ class UpdateGuard(StepParticipant):
             if guard := own():
                 guard._before_update(optimiser)
 
-        weakref.finalize(self, register_optimizer_step_pre_hook(before_update(check)).remove)
+        keep_while_alive(self, register_optimizer_step_pre_hook(before_update(check)))
 
     def after_step(self, step: int) -> None:
         self._step = step
