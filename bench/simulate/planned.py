@@ -75,7 +75,7 @@ class _Planned:
         gang = self._running(name)
         cluster.stop(cluster.active[name])
         self.ledger.release(gang.bookings)
-        self.gangs[name] = gang.waiting()
+        self.gangs[name] = replace(gang.waiting(), attempt=gang.attempt + 1)
         self._unlearned.discard(name)
 
     def snapshot(self, now: float) -> Snapshot:

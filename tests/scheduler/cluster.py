@@ -48,6 +48,7 @@ class Cluster:
     def __init__(self):
         self.state = ClusterState(None, Measurements(), 0)
         self.pods, self.writes, self.evicted = {}, [], []
+        self.reporter = Reporter(self)
         self._planner = self._writing = None
 
     def put(self, mirror, body):
@@ -108,7 +109,7 @@ class Cluster:
         if self._planner is None:
             writer = Writer(self, self.state, self)
             self._planner = Planner(
-                self.state, WorkloadStore(), writer, Reporter(self), Options(), lambda: time.time()
+                self.state, WorkloadStore(), writer, self.reporter, Options(), lambda: time.time()
             )
         async with asyncio.TaskGroup() as self._writing:
             await self._planner.cycle(tick=True)

@@ -94,6 +94,12 @@ def test_a_gang_on_borrowed_slow_devices_moves_to_its_teams_fast_ones():
     ]
 
 
+def test_room_that_a_team_is_owed_goes_to_its_first_gang_and_not_back_to_a_borrower():
+    own = [of("a", "large", 4, left=60), of("a", "small", left=HOUR)]
+    decisions = decide(FOUR, [team("a", any=1)], of("b", "borrower", 4, priority=1), *own)
+    assert names(decisions, Start) == ["large"]
+
+
 def test_a_limit_caps_a_team_by_model_and_in_all_and_says_so():
     teams = [team("a", limit={"H100": 1, "any": 3})]
     cycle = cycle_of(MIXED, teams, *(of("a", f"a{i}") for i in range(4)))

@@ -43,6 +43,8 @@ class Cycle:
     """Decides once on one snapshot. Afterwards `ledger` has the gangs that start booked too."""
 
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
+        if snapshot.teams:  # a quota can keep a gang from the room that others were evicted from
+            policy = replace(policy, settling_per_attempt=1)
         self.occupancy = occupancy = Occupancy(snapshot, policy)
         self.ledger, self.quotas = occupancy.ledger, occupancy.quotas
         self._policy, self._now = policy, snapshot.now
@@ -78,31 +80,58 @@ class Cycle:
             yield from self._move()
 
     def _keep_guarantees(self) -> Iterator[Decision]:
-        """Gangs within their team's guarantee go before all others, whatever their priority."""
-        quotas, overtaken = self.quotas, set[str]()
-        owed = {team.name: quotas.named(team) for team in quotas.teams if quotas.unused(team)}
+        """Gangs within their team's guarantee go before all others, whatever their priority.
 
-        def last(gang: Gang) -> bool:
-            """A team's own devices are for those of its gangs that have won them."""
-            won = self._awards.models.get(gang.name, "")
-            return won != "" and won not in owed[quotas.team(gang.namespace).name]
-
+        First those that have won their team's own devices, or a gang would take back the room that
+        it was evicted from for them. Those that would rather borrow come last: only then is it
+        known which devices their owners leave idle.
+        """
+        quotas, occupancy = self.quotas, self.occupancy
+        owed = {team.name for team in quotas.teams if quotas.unused(team)}
         waiting = (g for g in self._waiting if owed and quotas.team(g.namespace).name in owed)
-        borrowing: list[WaitingGang] = []
-        for gang in in_order(waiting, self.occupancy.shares, self._policy, last):
+        unserved: list[WaitingGang] = []
+        led: dict[str, list[WaitingGang]] = {}
+        """By team, a gang that fits but is too large for the guarantee, and those behind it."""
+        for gang in in_order(waiting, occupancy.shares, self._policy, self._awards.outbid):
             team = quotas.team(gang.namespace)
-            if team.name in overtaken or not gang.demand.gpus or not quotas.unused(team):
+            if not gang.demand.gpus or not quotas.unused(team):
                 continue
-            if quotas.within_guarantee(gang := self._relent(gang)):
-                if (decisions := self._give_guarantee(gang, may_borrow=False)) is None:
-                    borrowing.append(gang)
+            if not quotas.within_guarantee(gang := self._relent(gang)):
+                if team.name not in led and occupancy.fits_soon(gang):
+                    led[team.name] = [gang]
+            elif team.name in led:
+                led[team.name].append(gang)
+            elif (decisions := self._give_first_choice(gang)) is None:
+                unserved.append(gang)
+            else:
+                yield from decisions
+        for may_borrow in (False, True):
+            gangs, unserved = unserved, []
+            for gang in filter(quotas.within_guarantee, gangs):
+                if (decisions := self._give_guarantee(gang, may_borrow=may_borrow)) is None:
+                    unserved.append(gang)
                 yield from decisions or ()
-            elif self.occupancy.fits_soon(gang):
-                # It may have evicted those behind it, and they must not take its room back.
-                overtaken.add(team.name)
-        for gang in borrowing:  # only now is it known which devices their owners leave idle
-            if quotas.within_guarantee(gang):
+        for leader, *behind in led.values():
+            # It may have evicted them for that room. They are owed it, so no other team gets it.
+            if behind and occupancy.fits_soon(leader):
+                yield from (
+                    self._give_award(leader)
+                    or self._give_room(leader)
+                    or self._clear_for(leader, [])
+                )
+            for gang in filter(quotas.within_guarantee, behind):
                 yield from self._give_guarantee(gang, may_borrow=True) or ()
+
+    def _give_first_choice(self, gang: WaitingGang) -> list[Decision] | None:
+        """None if the gang must wait for its team's winners."""
+        if gang.name not in self._awards.models:
+            return self._give_guarantee(gang, may_borrow=False)
+        if not (held := self._on_its_award(gang)) or not self.quotas.within_guarantee(held):
+            return None
+        if free := self.occupancy.fit(held):
+            faster = guarantees.worth_reclaiming(self.quotas, gang, free)
+            return None if faster else [self.occupancy.start(gang, free)]
+        return self._displace_for(held) or None
 
     def _restart_shrunk(self, served: Container[str]) -> Iterator[Decision]:
         for gang in self._waiting:

@@ -30,6 +30,8 @@ class Policy:
     """What stopping a gang and starting it again is taken to cost."""
     bind_seconds: float = 60
     """How long a released gang may hold room before all of its workers are on nodes."""
+    settling_per_attempt: float = 0
+    """With each attempt, a gang runs this many restarts' time longer before it yields."""
 
 
 def remaining(gang: Gang) -> float | None:

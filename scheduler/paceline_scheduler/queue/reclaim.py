@@ -29,7 +29,8 @@ Tenant = RunningGang | OrdinaryPod
 
 def may_yield(gang: RunningGang, policy: Policy, now: float) -> bool:
     """Whether it may be stopped for a gang of its own priority."""
-    settled = gang.released_at + _SETTLE_RESTARTS * policy.restart_seconds <= now
+    restarts = _SETTLE_RESTARTS + policy.settling_per_attempt * gang.attempt
+    settled = gang.released_at + restarts * policy.restart_seconds <= now
     return gang.resumable and settled and not gang.protected
 
 
