@@ -85,7 +85,8 @@ def main():
 
     torch.manual_seed(0)
     model = DeepFM(logs[0].schema, args.dim, cache_rows=args.cache_rows, directory=args.directory)
-    loader = DataLoader(Split(logs, held_out=False), args.batch_size)
+    train_set, test_set = Split(logs, held_out=False), Split(logs, held_out=True)
+    loader = DataLoader(train_set, args.batch_size, collate_fn=train_set.collate)
     model, loader = paceline.prepare(model.to(world.device), loader)
     dense = torch.optim.Adam(model.parameters(), lr=3e-3)
     rows = embedding.Adagrad(model, lr=0.03, initial_accumulator_value=1e-4)
@@ -110,7 +111,7 @@ def main():
         raise LogError("the logs hold no rows")
     if args.export:
         model.table.export(args.export)
-    held_out = DataLoader(Split(logs, held_out=True), args.batch_size)
+    held_out = DataLoader(test_set, args.batch_size, collate_fn=test_set.collate)
     auc, log_loss, count = evaluate(model, held_out, world.device)
     say(f"test AUC: {auc:.4f}  log loss: {log_loss:.4f}  on {count} rows")
 

@@ -51,11 +51,26 @@ def generate(nodes=400, communities=4, length=50):
         value += 0.3 * torch.randn(nodes)
 
 
+def move_signs_to_nodes(snapshot):
+    """A convolution divides by the root of a node's summed weights, which must not be negative.
+
+    So edges keep their strength, and each node learns of the trust and distrust it gets and gives.
+    """
+    signed = torch.stack([snapshot.edge_weight.relu(), (-snapshot.edge_weight).relu()], dim=1)
+    sums = [scatter(signed, ends, dim_size=snapshot.num_nodes) for ends in snapshot.edge_index]
+    snapshot.x = torch.cat([snapshot.x, *sums], dim=1)
+    snapshot.edge_weight = snapshot.edge_weight.abs()
+
+
 def load(options):
     if options.data:
-        snapshots = graph.read(options.data, period=options.period)
+        columns = options.columns and [name or None for name in options.columns.split(",")]
+        snapshots = graph.read(options.data, period=options.period, columns=columns)
     else:
         snapshots = list(generate())
+    if any(each.edge_weight is not None and (each.edge_weight < 0).any() for each in snapshots):
+        for snapshot in snapshots:
+            move_signs_to_nodes(snapshot)
     for snapshot in snapshots:
         if snapshot.y is None:  # An edge list has no values, so predict how many write to a node.
             snapshot.y = degree(snapshot.edge_index[1], snapshot.num_nodes)
@@ -145,6 +160,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="an edge list, or a PyTorch Geometric Temporal JSON file")
     parser.add_argument("--period", help="for an edge list, the length of a snapshot, such as 1d")
+    parser.add_argument("--columns", help="for an edge list, such as source,target,weight,time")
     parser.add_argument("--task", choices=[*TASKS, "both"], default="both")
     parser.add_argument("--model", choices=MODELS, default="tgcn")
     parser.add_argument("--window", type=int, default=4)

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 import torch
+import webencodings
 from torch.utils.data import DataLoader, random_split
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
@@ -37,12 +38,11 @@ def paragraphs(path):
         text = "\n\n".join(topics.values())
     else:
         try:
-            raw = path.read_bytes()
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
         except OSError as error:
             raise SystemExit(f"cannot read {path}: {error.strerror}") from None
         except UnicodeDecodeError as error:
-            line = raw[: error.start].count(b"\n") + 1
+            line = error.object[: error.start].count(b"\n") + 1
             raise SystemExit(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
     blocks = re.split(r"\n\s*\n", "\n".join(text.splitlines()))
     return [" ".join(block.split()) for block in blocks if block.strip()]

@@ -3,11 +3,14 @@
 import contextlib
 import gzip
 import io
+import lzma
 import re
 import runpy
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -52,6 +55,10 @@ def as_floats(row):
     return [f"{cell}.0" if re.fullmatch(r"-?\d+", cell) else cell or "NaN" for cell in row]
 
 
+def indexed(rows):
+    return [[str(number), *row] for number, row in enumerate(rows)]
+
+
 FORMS = {
     "a header": lambda header, rows: text([header, *rows]),
     "tabs and no id": lambda _, rows: text([row[1:] for row in rows], "\t"),
@@ -66,6 +73,15 @@ FORMS = {
     "a data frame": lambda header, rows: text([["", *r] for r in [header, *map(as_floats, rows)]]),
     "a last separator": lambda _, rows: text([[*row[1:], ""] for row in rows], "\t"),
     "exponents": lambda _, rows: text([[row[0], f"{int(row[1]):.18e}", *row[2:]] for row in rows]),
+    "an unnamed index": lambda header, rows: text([header, *indexed(rows)]),
+    "an index and no header": lambda _, rows: text(indexed(rows)),
+    "numbered columns": lambda header, rows: text(
+        [["", *map(str, range(len(header)))], *indexed(rows)]
+    ),
+    "a remark of two lines": lambda header, rows: text(
+        [[*header, "remark"], *([*row, '"a,\n""b"""'] for row in rows)]
+    ),
+    "xz": lambda _, rows: lzma.compress(text(rows).encode()),
     "joined files": lambda header, rows: text([header, rows[0], header, rows[1]]),
 }
 
@@ -93,6 +109,46 @@ def test_a_log_reads_the_same_however_it_was_saved(tmp_path, form):
 def test_a_bad_row_is_named_by_its_line(tmp_path, contents, message):
     with pytest.raises(clicks.LogError, match=message):
         read(tmp_path, contents)
+
+
+@pytest.mark.parametrize("total", ["Total,0" + "," * 39, "Summe,1" + "," * 39, "Sum" + ",9" * 40])
+@pytest.mark.parametrize("header", [[], [CRITEO_HEADER]], ids=len)
+def test_a_row_of_totals_is_no_sample(tmp_path, header, total):
+    with pytest.warns(UserWarning, match=f"line {len(header) + 3}: skipping a total"):
+        assert read(tmp_path, text([*header, *CRITEO]) + total) == read(tmp_path, text(CRITEO))
+
+
+def test_a_log_that_was_unpacked_but_kept_its_suffix_opens(tmp_path):
+    (log := tmp_path / "day_0.gz").write_text(text(CRITEO))
+    assert len(list(clicks.Log(log))) == 2
+
+
+def test_parquet_reads_as_text_does_and_names_a_bad_row(tmp_path):
+    def parquet(rows):
+        columns = zip(CRITEO_HEADER, zip(*rows, strict=True), strict=True)
+        table = pa.table(
+            {
+                name: [
+                    (cell if name[0] == "C" else float(cell)) if cell else None for cell in cells
+                ]
+                for name, cells in columns
+            }
+        )
+        pyarrow.parquet.write_table(table, tmp_path / "log.parquet", row_group_size=3)
+        return [[part.tolist() for part in row] for row in clicks.Log(tmp_path / "log.parquet")]
+
+    assert parquet(CRITEO * 4) == read(tmp_path, text(CRITEO * 4))
+    with pytest.raises(clicks.LogError, match="row 5: the label must be 0 or 1, not '7'"):
+        parquet([*CRITEO * 2, ["1", "7", *CRITEO[0][2:]]])
+
+
+def test_rows_are_parsed_only_when_they_are_collated(tmp_path):
+    (log := tmp_path / "log").write_text(text([*CRITEO, ["1", "1", "many", *CRITEO[0][3:]]]))
+    split = clicks.Split([clicks.Log(log)] * 2, held_out=False)
+    rows = list(split)
+    assert split.collate([*rows[:2], rows[3]])[2].tolist() == [1, 0, 1]
+    with pytest.raises(clicks.LogError, match="line 3: I1 must be a whole number"):
+        split.collate(rows[1:3])
 
 
 def test_the_criteo_sample_reads_as_it_is_described():

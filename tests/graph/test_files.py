@@ -192,6 +192,17 @@ def test_a_line_that_might_be_an_edge_is_never_dropped_in_silence(read, caplog):
     assert "from line 2" in caplog.text
 
 
+def test_an_unused_column_is_named(read, caplog):
+    with caplog.at_level(logging.WARNING, "paceline"):
+        assert edges(read("source,target,rating,time\na,b,-3,1\n")) == [{("a", "b"): 1}]
+    assert "'rating' are not used" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+def test_ids_keep_their_accents(read, encoding):
+    assert edges(read("café señor 1\n".encode(encoding))) == [{("café", "señor"): 1}]
+
+
 PAIRS, WEIGHTS, VALUES = [[0, 1], [2, 1]], [2, 0.5], [[1, 2, 3], [4, 5, 6]]
 LAYOUTS = {
     "by period": {

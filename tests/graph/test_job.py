@@ -96,3 +96,10 @@ def test_the_example_takes_an_edge_list_with_gaps(tmp_path):
     assert scores["MAE"][1] == 0  # Each node hears from one other every day.
     assert 0 < scores["MAE"][0] < 1
     assert 0 <= scores["AUC"][0] <= 1
+
+
+def test_the_example_trains_on_signed_ratings(tmp_path):
+    rows = (f"{n % 7},{7 + n % 5},{(1, -10, 5)[n % 3]},{1300000000 + 8640 * n}" for n in range(150))
+    (tmp_path / "trust.csv").write_text("\n".join(rows))
+    arguments = "--data", tmp_path / "trust.csv", "--period", "1d", "--epochs", 2
+    assert 0 < run(1, example, *arguments)[0].value["MAE"][0] < 2

@@ -1,16 +1,15 @@
 """Reading snapshots from files."""
 
-import codecs
-import gzip
 import io
 import os
 import re
-import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
+from bs4.dammit import UnicodeDammit
 from torch_geometric.data import Data
+from xopen import xopen
 
 from paceline.graph.files import edge_list, slicing, temporal_json
 
@@ -25,9 +24,10 @@ def read(
     undirected: bool = False,
     all_nodes: bool = False,
 ) -> list[Data]:
-    """Read a timestamped edge list, or a JSON file of PyTorch Geometric Temporal. Gzip is fine.
+    """Read a timestamped edge list, or a JSON file of PyTorch Geometric Temporal.
 
-    The options are for edge lists. Any fault in the file raises a ValueError that names its place.
+    It may be compressed. The options are for edge lists. Any fault in the file raises a ValueError
+    that names its place.
 
     Args:
         period: The length of a snapshot: "6h", "1d", "2w", a timedelta, or a number in the file's
@@ -51,16 +51,12 @@ def read(
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith(b"\x1f\x8b"):
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(f"the gzip file is damaged or cut short: {error}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:4096]:
-        raise ValueError("this is not text. Unpack it, or export it as CSV in UTF-8.")
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")  # It keeps distinct ids distinct, whatever the code page.
+        data = xopen(io.BytesIO(data), "rb", threads=0).read()
+    except Exception as error:  # Each kind of compression has errors of its own.
+        raise ValueError(f"the compressed file is damaged or cut short: {error}") from None
+    # Latin-1 keeps distinct ids distinct, whatever the code page.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "latin-1"]).unicode_markup or ""
+    if "\0" in text[:4096]:
+        raise ValueError("this is not text. Unpack it, or export it as CSV in UTF-8.")
+    return text

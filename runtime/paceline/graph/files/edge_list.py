@@ -127,6 +127,11 @@ def _named(header: list[str], number: int) -> Roles:
                 f"line {number}: cannot tell which of the columns {header} is the {role}. "
                 + _SAY_COLUMNS
             )
+    if unused := [name for name, role in zip(header, roles, strict=True) if name and not role]:
+        logger.warning(
+            "line %d: the column(s) %s are not used. To take one for the weight, pass columns.",
+            *(number, ", ".join(map(repr, unused))),
+        )
     return tuple(roles)
 
 
