@@ -29,7 +29,7 @@ PYTORCH = {
         "elasticPolicy": {"minReplicas": 2, "maxReplicas": 5, "maxRestarts": 7, "metrics": []},
         "runPolicy": {"ttlSecondsAfterFinished": "60", "managedBy": "x"},
         "pytorchReplicaSpecs": {
-            "Master": replica(1, ["other"]),
+            "Master": replica(1, TORCHRUN, resources={"limits": {"cpu": 1}}),
             "Worker": replica("2", TORCHRUN, env=[{"name": "RANK", "value": "0"}]),
         },
     },
@@ -49,6 +49,57 @@ MPI = {
     },
 }
 
+JOBSET = {
+    "kind": "JobSet",
+    "metadata": {"name": "a"},
+    "spec": {
+        "failurePolicy": {"maxRestarts": 2},
+        "replicatedJobs": [
+            {
+                "name": "workers",
+                "template": {
+                    "spec": {
+                        "parallelism": 3,
+                        "completions": 3,
+                        "template": replica(
+                            1,
+                            ["sh", "-c", "train $JOB_COMPLETION_INDEX $FIRST"],
+                            env=[{"name": "FIRST", "value": "a-workers-0-0.a"}],
+                        )["template"],
+                    }
+                },
+            }
+        ],
+    },
+}
+TRAINJOB = {
+    "kind": "TrainJob",
+    "metadata": {"name": "a"},
+    "spec": {
+        "runtimeRef": {"name": "torch-distributed"},
+        "trainer": {
+            "image": "image",
+            "command": ["torchrun", "t.py"],
+            "numNodes": 2,
+            "resourcesPerNode": {"limits": {"nvidia.com/gpu": 4}},
+        },
+    },
+}
+VOLCANO = {
+    "apiVersion": "batch.volcano.sh/v1alpha1",
+    "kind": "Job",
+    "metadata": {"name": "a"},
+    "spec": {
+        "maxRetry": 5,
+        "plugins": {"pytorch": ["--master=first"]},
+        "volumes": [{"mountPath": "/data", "volumeClaimName": "data"}],
+        "tasks": [
+            {"name": "rest", **replica(2, ["python", "t.py"])},
+            {"name": "first", **replica(1, ["python", "t.py"])},
+        ],
+    },
+}
+
 
 def converted(folder, *documents):
     (folder / "jobs").write_text("\n---\n".join(map(json.dumps, documents)))
@@ -58,22 +109,13 @@ def converted(folder, *documents):
 def test_a_pytorch_job_carries_over_and_each_loss_is_named(tmp_path):
     (other, job), warnings = converted(tmp_path, {"kind": "ConfigMap"}, PYTORCH)
     spec = job["spec"]
-    assert other == {"kind": "ConfigMap"} and job["metadata"] == {"name": "a", "labels": {"b": "c"}}
+    assert other == {"kind": "ConfigMap"}
+    assert job["metadata"] == {"name": "a", "labels": PYTORCH["metadata"]["labels"]}
     assert (spec["workers"], spec["minWorkers"], spec["processesPerWorker"]) == (5, 2, 4)
     assert spec["runPolicy"] == {"backoffLimit": 7, "ttlSecondsAfterFinished": 60}
     (trainer,) = spec["template"]["spec"]["containers"]
     assert trainer["command"] == ["torchrun", "--tee=3", "t.py", "--nnodes=x"]
-    lost = [
-        "queue-name",
-        "Master",
-        "RANK",
-        "--nnodes 3",
-        "c10d",
-        "size",
-        "metrics",
-        "managedBy",
-        "novelty",
-    ]
+    lost = ["RANK", "--nnodes 3", "c10d", "Master", "size", "metrics", "managedBy", "novelty"]
     assert all(word in warning for word, warning in zip(lost, warnings, strict=True))
 
 
@@ -101,7 +143,9 @@ def places(value):
 
 
 @given(
-    st.sampled_from([PYTORCH, MPI]), st.integers(0), st.sampled_from([None, "x", 1, [], {}, True])
+    st.sampled_from([PYTORCH, MPI, JOBSET, TRAINJOB, VOLCANO]),
+    st.integers(0),
+    st.sampled_from([None, "x", 1, [], {}, True]),
 )
 def test_a_spoilt_job_converts_or_gets_a_message(tmp_path_factory, job, where, value):
     job = copy.deepcopy(job)
@@ -178,3 +222,89 @@ def test_what_kubectl_lists_converts_from_a_pipe():
     listed = json.dumps({"kind": "List", "items": [PYTORCH, MPI]})
     printed = subprocess.check_output([PACELINE, "convert", "-"], input=listed, text=True)
     assert [job["kind"] for job in yaml.safe_load_all(printed)] == ["TrainingJob"] * 2
+
+
+def spec_of(folder, job):
+    spec = converted(folder, job)[0][0]["spec"]
+    return spec, spec["template"]["spec"]["containers"][0]
+
+
+def pytorch(elastic=None, **replicas):
+    spec = {"pytorchReplicaSpecs": replicas, **({"elasticPolicy": elastic} if elastic else {})}
+    return {"kind": "PyTorchJob", "metadata": {"name": "a"}, "spec": spec}
+
+
+def from_label(name, label):
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}}
+
+
+INDEX = from_label("INDEX", "training.kubeflow.org/replica-index")
+
+
+def test_a_job_set_keeps_its_index_and_its_first_hosts_name(tmp_path):
+    spec, trainer = spec_of(tmp_path, JOBSET)
+    assert (spec["workers"], spec["runPolicy"]) == (3, {"backoffLimit": 2})
+    assert trainer["env"] == [
+        from_label("JOB_COMPLETION_INDEX", "paceline.dev/index"),
+        {"name": "FIRST", "value": "$(MASTER_ADDR)"},
+    ]
+
+
+def test_a_train_job_gets_a_process_for_each_gpu(tmp_path):
+    spec, trainer = spec_of(tmp_path, TRAINJOB)
+    assert (spec["workers"], spec["processesPerWorker"]) == (2, 4)
+    assert trainer["command"] == ["torchrun", "t.py"]
+
+
+def test_a_volcano_jobs_tasks_become_one_gang_with_its_volumes(tmp_path):
+    spec, trainer = spec_of(tmp_path, VOLCANO)
+    assert (spec["workers"], spec["runPolicy"]) == (3, {"backoffLimit": 5})
+    (volume,), (mount,) = spec["template"]["spec"]["volumes"], trainer["volumeMounts"]
+    assert volume == {"name": mount["name"], "persistentVolumeClaim": {"claimName": "data"}}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("torchrun --nproc_per_node=1 --nnodes=3 t.py", "torchrun --nproc_per_node=1 t.py"),
+        (
+            "cd x && torchrun \\\n --nnodes 3 \\\n t.py --nnodes=1",
+            "cd x && torchrun \\\n t.py --nnodes=1",
+        ),
+        (
+            'python -m torch.distributed.run --node_rank="$(a b)" t',
+            "python -m torch.distributed.run t",
+        ),
+    ],
+)
+def test_a_launchers_flags_go_from_a_shell_string_too(tmp_path, before, after):
+    worker = replica(3, ["bash", "-c", before], env=[INDEX])
+    spec, trainer = spec_of(tmp_path, pytorch({"minReplicas": 1, "maxReplicas": 36}, Worker=worker))
+    assert (spec["workers"], trainer["command"][2]) == (36, after)
+    assert trainer["env"] == [from_label("INDEX", "paceline.dev/index")]
+
+
+def with_master(command, **more):
+    return pytorch(Master=replica(1, command, **more), Worker=replica(2, command, **more))
+
+
+def changed(job, **spec):
+    return job | {"spec": job["spec"] | spec}
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        (pytorch(Master=replica(1, ["serve"]), Worker=replica(2, ["train"])), "their command"),
+        (with_master(["t"], env=[INDEX]), "INDEX is read from"),
+        (with_master(["t", "--peer=a-worker-1"]), "names the host a-worker-1"),
+        (with_master(["torchrun", "--standalone", "t.py"]), "trains alone"),
+        (with_master(["sh", "-c", "accelerate launch --num_machines 2 t.py"]), "--num_machines 2"),
+        (changed(TRAINJOB, runtimeRef={"name": "ours"}), "kubectl get clustertrainingruntime ours"),
+        (changed(TRAINJOB, initializer={"model": {}}), "initializers"),
+        (changed(VOLCANO, plugins={"ssh": []}), "plugin ssh"),
+    ],
+)
+def test_what_would_not_run_as_it_did_is_refused_with_the_cause(tmp_path, job, cause):
+    with pytest.raises(CliError, match=f"cannot be converted: .*{cause}"):
+        converted(tmp_path, job)

@@ -1,4 +1,4 @@
-"""A wrong value in the job that is being converted."""
+"""Why a job cannot be converted."""
 
 from typing import Any
 
@@ -9,6 +9,10 @@ class MistakeError(Exception):
     def __init__(self, holder: Any, key: str, why: str) -> None:
         super().__init__(f"{key} {why}")
         self.place = locate(holder, key)
+
+
+class RefusalError(Exception):
+    """The job is valid, but would not run as it did."""
 
 
 def number(value: Any, holder: Any, key: str) -> int:

@@ -1,4 +1,6 @@
-from paceline_cli.convert import common, scalars
+"""Kubeflow's MPIJob."""
+
+from paceline_cli.convert import common, identity, scalars
 from paceline_cli.convert.mistake import MistakeError, take_number
 from paceline_core.pods import Json
 
@@ -14,10 +16,12 @@ _AS_PACELINE_DOES = {("allow-run-as-root",), ("bind-to", "none"), ("map-by", "sl
 _SSH = ("sshAuthMountPath", "mpiImplementation", "launcherCreationPolicy", "runLauncherAsWorker")
 
 
-def convert(spec: Json, warnings: list[str]) -> Json:
+def convert(source: common.Source) -> Json:
+    spec, warnings = source.spec, source.warnings
     replicas = spec.pop("mpiReplicaSpecs")
     launcher = replicas["Launcher"]["template"]["spec"]["containers"][0]
-    template, trainer = common.template(replicas["Worker"], None, warnings)
+    template, trainer = common.template(replicas["Worker"]["template"], None, warnings)
+    common.warn_of_restarts(replicas["Worker"].get("restartPolicy"), warnings)
     workers = take_number(replicas["Worker"], "replicas", 1)
     workers += bool(spec.get("runLauncherAsWorker"))
     slots = take_number(spec, "slotsPerWorker", 1)
@@ -32,6 +36,10 @@ def convert(spec: Json, warnings: list[str]) -> Json:
         if trainer.pop(probe, None):
             warnings.append(f"the Worker's {probe} is dropped, as it would wait for sshd")
     _move_command(launcher, trainer, workers * slots, warnings)
+    identity.drop_reserved(trainer, workers, warnings)
+    keys = {"training.kubeflow.org/job-name": {"value": source.name}}
+    old = identity.Identity(job=source.name, roles=["worker"], keys=keys)
+    identity.carry_over(template["spec"], trainer, old)
     return {
         "workers": workers,
         "launcher": "mpi",

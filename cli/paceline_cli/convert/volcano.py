@@ -1,0 +1,75 @@
+"""Volcano's Job."""
+
+from paceline_cli.convert import common, identity, roles
+from paceline_cli.convert.mistake import RefusalError, take_number
+from paceline_core.pods import Json
+
+_PLUGINS = {"pytorch", "env", "svc"}
+# Paceline places the gang, and restarts it as a whole.
+_IMPLIED = ("schedulerName", "policies")
+
+
+def convert(source: common.Source) -> Json:
+    spec, warnings = source.spec, source.warnings
+    plugins, tasks = spec.pop("plugins", None) or {}, spec.pop("tasks")
+    if others := sorted(plugins.keys() - _PLUGINS):
+        raise RefusalError(
+            f"it relies on Volcano's plugin {others[0]}, which has no counterpart. For MPI, write "
+            "the job with `launcher: mpi`, which needs no ssh"
+        )
+    masters = (word.partition("--master=")[2] for word in plugins.get("pytorch") or ())
+    master = next(filter(None, masters), "master")
+    found = [
+        roles.Role(
+            task.get("name", f"default{n}"), take_number(task, "replicas", 0), task["template"]
+        )
+        for n, task in enumerate(tasks)
+    ]
+    found.sort(key=lambda role: role.name != master)
+    ours = roles.merge(found, _identity(source.name, found, plugins), warnings)
+    if take_number(spec, "minAvailable", ours["workers"]) < ours["workers"]:
+        warnings.append(f"minAvailable is dropped: all {ours['workers']} workers start together")
+    if "maxRetry" in spec:
+        spec["backoffLimit"] = take_number(spec, "maxRetry")
+    pod = ours["template"]["spec"]
+    if "priorityClassName" in spec:
+        pod.setdefault("priorityClassName", spec.pop("priorityClassName"))
+    _add_volumes(pod, spec.pop("volumes", None) or [])
+    for key in _IMPLIED:
+        spec.pop(key, None)
+    return ours
+
+
+def _identity(name: str, found: list[roles.Role], plugins: Json) -> identity.Identity:
+    keys: dict[str, Json] = {"volcano.sh/job-name": {"value": name}}
+    variables: dict[str, Json] = {}
+    if len(found) == 1:
+        keys["volcano.sh/task-index"] = identity.INDEX
+        keys["volcano.sh/task-spec"] = {"value": found[0].name}
+        if "env" in plugins:
+            variables |= dict.fromkeys(("VC_TASK_INDEX", "VK_TASK_INDEX"), identity.INDEX)
+    for role in found if "svc" in plugins else ():
+        prefix = f"VC_{role.name.upper().replace('-', '_')}"
+        variables[f"{prefix}_NUM"] = {"value": str(role.replicas)}
+        if role is found[0] and role.replicas == 1:
+            variables[f"{prefix}_HOSTS"] = identity.FIRST_HOST
+    names = [role.name for role in found]
+    return identity.Identity(job=name, roles=names, keys=keys, variables=variables)
+
+
+def _add_volumes(pod: Json, volumes: list[Json]) -> None:
+    """Volcano mounts these in every container."""
+    names: dict[str, str] = {}
+    for volume in volumes:
+        if not (claim := volume.get("volumeClaimName")):
+            raise RefusalError(
+                f"Volcano creates the claim for {volume['mountPath']}. Create it yourself, and "
+                "name it in volumeClaimName"
+            )
+        if claim not in names:
+            names[claim] = f"job-volume-{len(names)}"
+            source = {"name": names[claim], "persistentVolumeClaim": {"claimName": claim}}
+            pod.setdefault("volumes", []).append(source)
+        for container in pod["containers"]:
+            mount = {"name": names[claim], "mountPath": volume["mountPath"]}
+            container.setdefault("volumeMounts", []).append(mount)
