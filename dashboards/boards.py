@@ -96,7 +96,7 @@ def job() -> Dashboard:
             phase(worker.Phase.COMMUNICATION, "The exchange that backward did not hide."),
             phase(worker.Phase.WAITING, "Idle until the last worker has its gradients."),
             lines("Share of the batch", "percentunit", by_rank(worker.SHARE)),
-            lines("Samples a second of compute", "short", by_rank(worker.SPEED)),
+            lines("Samples per second of compute", "short", by_rank(worker.SPEED)),
         ],
         "Embedding tables": [
             lines("Cache hits", "percentunit", by_rank(worker.TABLE_HIT_RATIO)),

@@ -1,5 +1,6 @@
 """The few kinds of panel that the dashboards use."""
 
+import zlib
 from typing import Any
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
@@ -29,10 +30,15 @@ def board(name: str, **variables: str) -> dashboard.Dashboard:
 
 def rows(made: dashboard.Dashboard, contents: Contents) -> dashboard.Dashboard:
     for title, panels in contents.items():
-        made.with_row(dashboard.Row(title))
+        made.with_row(dashboard.Row(title).id(_identify(title)))
         for panel in panels:
-            made.with_panel(panel.datasource(SOURCE))
+            made.with_panel(panel.datasource(SOURCE).id(_identify(title, panel.build().title)))
     return made
+
+
+def _identify(*titles: str) -> int:
+    """Links and alerts name a panel by its id, which so must not change when others are added."""
+    return zlib.crc32("/".join(titles).encode()) % 1_000_000
 
 
 def lines(title: str, unit: str, queries: dict[str, str], about: str = "") -> timeseries.Panel:

@@ -3,6 +3,9 @@ image:
   repository: localhost/paceline
   tag: dev
   pullPolicy: IfNotPresent
+  # Those that you built it for, such as [amd64]. Other nodes get none of Paceline's pods.
+  # Empty means all.
+  architectures: []
 imagePullSecrets: []
 
 # Where the operator, the scheduler and Prometheus run. The agent has its own.
@@ -10,6 +13,8 @@ nodeSelector: {}
 tolerations: []
 # For all of Paceline's pods, so that a job of high priority cannot crowd them out.
 priorityClassName: ""
+# For all of Paceline's pods. Agents must reach each other directly, and not through a mesh's proxy.
+podLabels: {sidecar.istio.io/inject: "false"}
 
 networkPolicy:
   enabled: true
@@ -44,6 +49,8 @@ scheduler:
   restartSeconds: 60
   # Show gangs that do not fit as unschedulable pods, so that a node autoscaler adds nodes.
   autoscaling: false
+  # A gang whose workers are not all on nodes after this long goes back to the queue.
+  bindSeconds: 60
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
@@ -52,6 +59,8 @@ scheduler:
       repository: registry.k8s.io/kube-scheduler
       # Empty follows the cluster's version.
       tag: ""
+    # More flags, such as the --feature-gates that your cluster's own kube-scheduler has.
+    extraArgs: []
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 2Gi}
@@ -66,11 +75,17 @@ agent:
   # Each probe costs about a tenth of a second of one core and of one link.
   probeIntervalSeconds: 60
   # Mount the node's /sys, read-only, to see its network cards, RDMA ports and cgroups.
-  # Pod Security `baseline` forbids this; without it, the agent still probes.
+  # Pod Security `baseline` and OpenShift forbid this; without it, the agent still probes.
   readHost: true
-  # To see GPUs without taking one, name the runtime class of NVIDIA's container toolkit here,
-  # unless that is the nodes' default runtime.
+  # For the agents of all nodes. Where only some have that runtime, use gpuNodes.
   runtimeClassName: ""
+  # To see GPUs without taking one, an agent needs NVIDIA's container toolkit. Unless that is the
+  # nodes' default runtime, set one of the last two. GPU nodes then get a DaemonSet of their own.
+  gpuNodes:
+    # Those nodes have this label, with the value "true".
+    label: nvidia.com/gpu.present
+    runtimeClassName: ""
+    podAnnotations: {}
   nodeSelector: {}
   tolerations:
     - operator: Exists
@@ -89,6 +104,9 @@ prometheus:
   monitors:
     enabled: false
     labels: {}
+    # For a Prometheus that confines each monitor to its own namespace, as OpenShift's does: the
+    # namespaces in which jobs run. Each gets a PodMonitor for workers.
+    workerNamespaces: []
   scrapeIntervalSeconds: 15
   # The rest is for the bundled one. Where it sends alerts, each as HOST:PORT.
   alertmanagers: []
@@ -96,7 +114,7 @@ prometheus:
   # every namespace's jobs.
   viewers: []
   image:
-    repository: prom/prometheus
+    repository: docker.io/prom/prometheus
     tag: v3.5.0
   # History is kept only as long as the pod lives. The scheduler needs none.
   retention: 2d
@@ -110,7 +128,7 @@ grafana:
   # Run a read-only Grafana beside the bundled Prometheus.
   enabled: false
   image:
-    repository: grafana/grafana
+    repository: docker.io/grafana/grafana
     tag: 12.1.0
   resources:
     requests: {cpu: 50m, memory: 128Mi}

@@ -32,3 +32,9 @@ def test_grafanas_models_read_it_whole_and_its_variables_exist(name):
     for panel in board["panels"]:
         if panel["type"] in ("timeseries", "stat"):
             assert panel["fieldConfig"]["defaults"]["unit"], panel["title"]
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_panel_has_an_id_of_its_own(name):
+    ids = [panel["id"] for panel in json.loads(SHIPPED[name])["panels"]]
+    assert all(ids) and len(set(ids)) == len(ids)

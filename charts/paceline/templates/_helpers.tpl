@@ -13,6 +13,10 @@ app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
+{{- define "paceline.podLabels" -}}
+{{ merge (include "paceline.labels" . | fromYaml) ((first .).Values.podLabels | default dict) | toYaml }}
+{{- end }}
+
 {{- define "paceline.clusterMetadata" -}}
 metadata:
   name: paceline-{{ index . 1 }}
@@ -60,18 +64,36 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: paceline-{{ ind
 {{ include "paceline.subject" . }}
 {{- end }}
 
-{{/* A third item holds the nodeSelector and tolerations. */}}
+{{/* A third item holds the nodeSelector and tolerations. Any others are requirements of the node. */}}
 {{- define "paceline.pod" -}}
 serviceAccountName: paceline-{{ index . 1 }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
+  {{- /* OpenShift refuses a user that is not from the namespace's range, and assigns one. */}}
+  {{- if not ((first .).Capabilities.APIVersions.Has "security.openshift.io/v1") }}
   runAsUser: 65532
   runAsGroup: 65532
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 imagePullSecrets: {{ toJson (first .).Values.imagePullSecrets }}
 nodeSelector: {{ toJson (index . 2).nodeSelector }}
 tolerations: {{ toJson (index . 2).tolerations }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: kubernetes.io/os, operator: NotIn, values: [windows]}
+            - {key: type, operator: NotIn, values: [virtual-kubelet]}
+            {{- with (first .).Values.image.architectures }}
+            - {key: kubernetes.io/arch, operator: In, values: {{ toJson . }}}
+            {{- end }}
+            {{- range $place, $requirement := . }}
+            {{- if gt $place 2 }}
+            - {{ toJson $requirement }}
+            {{- end }}
+            {{- end }}
 {{- with (first .).Values.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}

@@ -52,7 +52,7 @@ spec:
     matchLabels: {{- include "paceline.selector" $me | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "paceline.labels" $me | nindent 8 }}
+      labels: {{- include "paceline.podLabels" $me | nindent 8 }}
       annotations:
         checksum/config: {{ include "paceline.grafanaConfig" . | sha256sum }}
     spec:

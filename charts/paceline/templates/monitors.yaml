@@ -11,12 +11,14 @@ spec:
     - port: metrics
       interval: {{ $interval }}
       relabelings: {{- include "paceline.serviceLabels" . | nindent 8 }}
+{{- range .Values.prometheus.monitors.workerNamespaces | default (list "") }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-{{ include "paceline.selectedMetadata" (list . "workers" $labels) }}
+{{- $object := include "paceline.selectedMetadata" (list $ "workers" $labels) | fromYaml }}
+metadata: {{ merge (dict "namespace" .) $object.metadata | toJson }}
 spec:
-  namespaceSelector: {any: true}
+  namespaceSelector: {any: {{ empty . }}}
   selector:
     matchExpressions: [{key: paceline.dev/gang, operator: Exists}]
   sampleLimit: 5000
@@ -25,6 +27,7 @@ spec:
       interval: {{ $interval }}
       relabelings: {{- include "paceline.workerLabels" . | nindent 8 }}
       metricRelabelings: {{- include "paceline.workerMetrics" . | nindent 8 }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

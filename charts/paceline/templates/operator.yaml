@@ -59,7 +59,7 @@ spec:
     matchLabels: {{- include "paceline.selector" $me | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "paceline.labels" $me | nindent 8 }}
+      labels: {{- include "paceline.podLabels" $me | nindent 8 }}
     spec:
       {{- include "paceline.pod" $me | nindent 6 }}
       {{- include "paceline.spread" $me | nindent 6 }}

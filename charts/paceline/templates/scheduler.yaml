@@ -91,7 +91,7 @@ spec:
     matchLabels: {{- include "paceline.selector" $me | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "paceline.labels" $me | nindent 8 }}
+      labels: {{- include "paceline.podLabels" $me | nindent 8 }}
       annotations:
         checksum/config: {{ include "paceline.kubeSchedulerConfig" . | sha256sum }}
     spec:
@@ -108,13 +108,15 @@ spec:
             {{- include "paceline.leaseFlags" . | nindent 12 }}
             - --queue-order={{ .Values.scheduler.queueOrder }}
             - --restart-seconds={{ .Values.scheduler.restartSeconds }}
+            - --bind-seconds={{ .Values.scheduler.bindSeconds | default 60 }}
             - --{{ if not .Values.scheduler.autoscaling }}no-{{ end }}autoscaling
           resources: {{ toJson .Values.scheduler.resources }}
           volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
         {{- with .Values.scheduler.kubeScheduler }}
         - name: kube-scheduler
-          {{- /* Vendors add suffixes such as -eks-1234 and +k3s1, which no image has. */}}
-          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" $.Capabilities.KubeVersion.Version }}
+          {{- /* Vendors add suffixes such as +k3s1, which no image has. Argo CD gives no patch number. */}}
+          {{- $cluster := regexFind "[0-9]+(\\.[0-9]+){1,2}" $.Capabilities.KubeVersion.Version | semver }}
+          {{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
           image: {{ printf "%s:%s" .image.repository (.image.tag | default $version) | quote }}
           {{- include "paceline.lockedDown" $ | nindent 10 }}
           command:
@@ -122,6 +124,9 @@ spec:
             - --config=/etc/paceline/config.yaml
             # It serves only its probe, and so needs no right to read kube-system.
             - --authentication-skip-lookup
+            {{- range .extraArgs }}
+            - {{ quote . }}
+            {{- end }}
           livenessProbe:
             httpGet: {path: /healthz, port: 10259, scheme: HTTPS}
             initialDelaySeconds: 20
