@@ -6,8 +6,9 @@ forty times what parsing does.
 
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import getproxies
@@ -50,8 +51,8 @@ def path(resource: str, namespace: str | None = None, *rest: str, group: str = "
 
 
 class Kube:
-    def __init__(self, api: Any) -> None:
-        self._api = api
+    def __init__(self, api: Any, log_in: Callable[[], Awaitable[None]]) -> None:
+        self._api, self._log_in = api, log_in
         self.clock = ClusterClock()
 
     async def get(self, path: str, **query: str) -> Json:
@@ -166,17 +167,15 @@ class Kube:
         kind: str = "application/json",
         limits: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        _, url, headers, _, _ = await self._api.param_serialize(
-            method,
-            path,
-            query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": kind},
-            auth_settings=["BearerToken"],
-        )
+        send = partial(self._send, method, path, query, body, kind, limits)
         try:
-            sent = time.time()
-            reply = await self._api.call_api(method, url, headers, body, _request_timeout=limits)
-            async with reply.response as response:
+            sent, response = time.time(), await send()
+            if response.status == 401:  # a token from an exec plugin lasts some minutes
+                response.release()
+                with suppress(NoClusterError):
+                    await self._log_in()
+                sent, response = time.time(), await send()
+            async with response:
                 # What a pod or a Service answers through the API server has that node's date.
                 if not path.endswith("/log") and "/proxy/" not in path:
                     self.clock.observe(response.headers.get("Date"), sent, time.time())
@@ -186,6 +185,26 @@ class Kube:
         except (aiohttp.ClientError, TimeoutError) as error:
             why = str(error) or "timed out"
             raise ApiError(0, f"cannot reach the API server: {why}") from error
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: Json | None,
+        kind: str,
+        limits: aiohttp.ClientTimeout,
+    ) -> aiohttp.ClientResponse:
+        _, url, headers, _, _ = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": kind},
+            auth_settings=["BearerToken"],
+        )
+        reply = await self._api.call_api(method, url, headers, body, _request_timeout=limits)
+        response: aiohttp.ClientResponse = reply.response
+        return response
 
 
 def _message(body: bytes) -> str:
@@ -215,6 +234,13 @@ async def connect(user_agent: str, context: str | None = None) -> AsyncIterator[
     """With the pod's ServiceAccount inside a cluster, else with the kubeconfig."""
     # Otherwise each request would look for a proxy and a .netrc, in a thread.
     settings = client.Configuration(client_session_kwargs={"trust_env": bool(getproxies())})
+    await _log_in(settings, context)
+    async with client.ApiClient(settings) as api:
+        api.user_agent = user_agent
+        yield Kube(api, partial(_log_in, settings, context))
+
+
+async def _log_in(settings: Any, context: str | None) -> None:
     try:
         if _inside(context):
             config.load_incluster_config(settings)
@@ -223,6 +249,3 @@ async def connect(user_agent: str, context: str | None = None) -> AsyncIterator[
             await config.load_kube_config(file, context, client_configuration=settings)
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError) as error:
         raise NoClusterError(f"no such cluster is configured; set KUBECONFIG ({error})") from None
-    async with client.ApiClient(settings) as api:
-        api.user_agent = user_agent
-        yield Kube(api)

@@ -9,12 +9,24 @@ from paceline_core.gpu_resources import gpus_in
 from paceline_core.quantity import parse_quantity
 
 Json = dict[str, Any]
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _RDMA_WORDS = ("rdma", "mlnx", "roce", "infiniband", "/efa", "hostdev")
 
 
-def trainer_of(pod_spec: Mapping[str, Any]) -> Json:
+def trainer_of(pod_spec: Mapping[str, Any], default: str | None = None) -> Json:
     containers: list[Json] = pod_spec["containers"]
-    return next((c for c in containers if c["name"] == gang.TRAINER), containers[0])
+    named = (c for name in (gang.TRAINER, default) for c in containers if c["name"] == name)
+    return next(named, containers[0])
+
+
+def trainer_in(pod: Mapping[str, Any]) -> Json:
+    """Of a pod that exists, in which a webhook may have put a sidecar first."""
+    return trainer_of(pod["spec"], pod["metadata"].get("annotations", {}).get(DEFAULT_CONTAINER))
+
+
+def cpu_holder(pod_spec: Mapping[str, Any], trainer: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The trainer, or the pod if only that says how much CPU there is."""
+    return trainer if amount(trainer, "cpu") else pod_spec
 
 
 def amount(container: Mapping[str, Any], resource: str) -> Fraction:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import logging
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,10 +16,17 @@ import orjson
 # No measurement comes near this, and products of smaller numbers stay finite.
 _LARGEST = 1e30
 _AT_ONCE = 4
+REFUSED = (400, 422)
+"""The statuses with which Prometheus says that one query is at fault."""
+_log = logging.getLogger(__name__)
 
 
 class PrometheusError(Exception):
     """It could not be reached, refused the query, or answered only in part."""
+
+
+class QueryRefusedError(PrometheusError):
+    """It would answer other queries. Managed services support only a part of PromQL."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,19 +49,35 @@ Ask = Callable[[str], Awaitable[list[Sample]]]
 
 
 async def ask_each(ask: Ask, queries: Mapping[str, str]) -> dict[str, list[Sample]]:
-    """A few at a time, since the answers about a large cluster take much memory."""
-    slots = asyncio.Semaphore(_AT_ONCE)
+    """A few at a time, since the answers about a large cluster take much memory.
+
+    A query that is refused has no samples, unless all are.
+    """
+    slots, refusals = asyncio.Semaphore(_AT_ONCE), dict[str, QueryRefusedError]()
 
     async def answer(query: str) -> list[Sample]:
-        async with slots:
-            return await ask(query)
+        try:
+            async with slots:
+                return await ask(query)
+        except QueryRefusedError as error:
+            refusals[query] = error
+            return []
 
     try:
         async with asyncio.TaskGroup() as tasks:
             asking = {key: tasks.create_task(answer(query)) for key, query in queries.items()}
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    for query, refusal in refusals.items():
+        if refusals.keys() == set(queries.values()):
+            raise refusal
+        _warn_once(query, str(refusal))
     return {key: task.result() for key, task in asking.items()}
+
+
+@lru_cache(maxsize=256)
+def _warn_once(query: str, refusal: str) -> None:
+    _log.warning("going on without %s, which Prometheus refuses: %s", query, refusal)
 
 
 def read_rows(answer: Any) -> list[dict[str, Any]]:
@@ -104,9 +128,8 @@ class Prometheus:
             ) as response:
                 body = await response.read()
                 if response.status != 200:
-                    raise PrometheusError(
-                        f"{response.status}: {body[:200].decode(errors='replace')}"
-                    )
+                    kind = QueryRefusedError if response.status in REFUSED else PrometheusError
+                    raise kind(f"{response.status}: {body[:200].decode(errors='replace')}")
             return read_rows(orjson.loads(body))
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise PrometheusError(f"{self._url}: {str(error) or 'timed out'}") from error

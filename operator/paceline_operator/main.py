@@ -6,6 +6,8 @@ handlers would add finalizers, on which a namespace hangs once the operator is u
 
 import itertools
 import logging
+import os
+import socket
 from typing import Any
 
 import kopf
@@ -20,6 +22,8 @@ _WATCH_SECONDS, _RETRY_SECONDS = 60, 2
 
 async def serve(settings: ReplicaSettings) -> None:
     logging.getLogger("kopf").setLevel(logging.WARNING)
+    # Or kopf would look up the user's name, which OpenShift's assigned user may lack.
+    os.environ.setdefault("POD_ID", socket.gethostname())
     async with connect("paceline-operator") as kube:
         replica = Replica(kube, settings)
         # kopf's peering is no lock, so each replica stands alone, and a Lease picks the leader.

@@ -9,8 +9,10 @@ from aiohttp import web
 from paceline_core.prometheus import (
     Prometheus,
     PrometheusError,
+    QueryRefusedError,
     Sample,
     Source,
+    ask_each,
     read_rows,
     read_samples,
 )
@@ -86,3 +88,14 @@ def test_odd_rows_are_skipped_and_the_rest_is_read():
 def test_an_answer_that_is_partial_or_no_result_counts_as_none(answer):
     with pytest.raises(PrometheusError):
         read_rows(answer)
+
+
+def test_a_refused_query_loses_only_its_own_answer():
+    async def ask(query):
+        if query != "up":
+            raise QueryRefusedError("400: unsupported")
+        return [Sample({}, 1)]
+
+    assert asyncio.run(ask_each(ask, {"a": "up", "b": "odd"})) == {"a": [Sample({}, 1)], "b": []}
+    with pytest.raises(PrometheusError, match="unsupported"):
+        asyncio.run(ask_each(ask, {"a": "odd", "b": "odd"}))

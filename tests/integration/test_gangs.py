@@ -335,7 +335,7 @@ def test_what_a_run_showed_survives_a_restart_and_decides_the_next(plane, servic
     space.apply("second", **options)
     assert nodes_of(space.bound(1, "second")) == [t4]
     # 0.5 s on an A100, which is rated six times a T4.
-    space.condition("Scheduled", name="second", saying="3 s a step")
+    space.condition("Scheduled", name="second", saying="3 s per step")
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"Pod": {}}', b'{"Pod": {}, "NodeNames": null}'])

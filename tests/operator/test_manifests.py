@@ -117,3 +117,25 @@ def test_a_pod_that_failed_before_its_trainer_exited_still_has_an_end(status, co
     body["metadata"] |= {"namespace": "space", "uid": "u"}
     pod = read_pod(body)
     assert (pod.exit.code, bool(pod.rejection)) == (code, rejected)
+
+
+def test_threads_follow_the_pods_own_resources_where_the_trainer_has_none():
+    assert (
+        environment(pod_of(pod={"resources": {"limits": {"cpu": "6"}}}))["OMP_NUM_THREADS"] == "6"
+    )
+
+
+def test_a_thread_count_from_env_from_wins_over_ours():
+    theirs = {"configMapRef": {"name": "settings"}}
+    job = job_of(training_job(trainer={"envFrom": [theirs], "resources": {"limits": {"cpu": 3}}}))
+    pod, (_, ours) = manifests.pod(job, job.spec, 0, 0), manifests.companions(job, job.spec)
+    sources = [{"configMapRef": {"name": ours["metadata"]["name"]}}, theirs]
+    assert pod["spec"]["containers"][0]["envFrom"] == sources
+    assert ours["data"] == {"OMP_NUM_THREADS": "3"} and "OMP_NUM_THREADS" not in environment(pod)
+
+
+def test_a_sidecar_that_a_mesh_puts_first_is_not_the_trainer():
+    pod = pod_of(trainer={"name": "pytorch"})
+    pod["metadata"] |= {"namespace": "n", "uid": "u"}
+    pod["spec"]["containers"].insert(0, {"name": "istio-proxy"})
+    assert read_pod(pod).trainer == "pytorch"

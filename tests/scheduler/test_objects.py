@@ -92,3 +92,28 @@ def test_any_annotation_is_read_or_named(key, value):
     assert key in annotations.mistake or (
         not annotations.mistake and 1 <= annotations.min_size <= annotations.size
     )
+
+
+@pytest.mark.parametrize(
+    ("operator", "value", "covered"),
+    [("Gt", "951", True), ("Gt", "950", False), ("Lt", "9", True), ("Lt", "low", False)],
+)
+def test_a_toleration_may_compare_numbers(operator, value, covered):
+    spec = {"tolerations": [{"key": "sla", "operator": operator, "value": "950"}]}
+    taints = (rules.Taint("sla", value, "NoSchedule"),)
+    assert (rules.read_node_rules(spec).objection("a", {}, taints) == "") == covered
+
+
+@pytest.mark.parametrize(
+    ("labels", "allowed"),
+    [
+        ({}, True),
+        ({"nvidia.com/gpu.memory": "23028"}, True),
+        ({"nvidia.com/gpu.memory": "15360"}, False),
+        ({"karpenter.k8s.aws/instance-gpu-memory": "81920"}, True),
+        ({"karpenter.k8s.aws/instance-gpu-memory": "16384"}, False),
+    ],
+)
+def test_an_autoscaler_is_told_which_gpus_are_too_small(labels, allowed):
+    spec = {"affinity": {"nodeAffinity": rules.with_gpu_memory(22 * 2**30)}}
+    assert (rules.read_node_rules(spec).objection("a", labels, ()) == "") == allowed

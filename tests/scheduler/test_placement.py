@@ -58,7 +58,7 @@ def test_workers_share_a_nodes_cores():
 def test_the_reason_names_the_time_the_limit_and_the_runner_up():
     ledger, gang = ledger_of(LAB), cpu_pair(10)
     best, second = explain.placed(ledger, gang, place(ledger, gang)).split("Runner-up")
-    assert "fast, medium: 0.522 s a step" in best and "limited by compute on medium" in best
+    assert "fast, medium: 0.522 s per step" in best and "limited by compute on medium" in best
     assert "limited by the link of far" in second
 
 
@@ -132,8 +132,8 @@ def test_pods_on_one_node_get_no_nvlink_and_are_advised_to_be_one():
     assert slow.prediction.exchange == pytest.approx(1.5)
     assert fast.prediction.exchange == pytest.approx(0.01)
     assert "limited by sockets between pods on a" in explain.placed(ledger, apart, slow)
-    assert "one pod a node" in explain.placed(ledger, apart, slow)
-    assert "one pod a node" not in explain.placed(ledger, together, fast)
+    assert "one pod per node" in explain.placed(ledger, apart, slow)
+    assert "one pod per node" not in explain.placed(ledger, together, fast)
 
 
 def test_pods_stay_on_one_node_however_fast_the_network():

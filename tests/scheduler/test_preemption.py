@@ -3,6 +3,7 @@
 import pytest
 
 from paceline_core.contract import gang
+from paceline_core.kube import ApiError
 from tests.scheduler.cluster import GPU, HOSTNAME, ZONE, Cluster, pod, required, spread
 
 OWN = {gang.GANG: "urgent"}
@@ -186,3 +187,30 @@ def test_a_gang_whose_room_was_taken_does_not_preempt_again_at_once():
     cluster.add(pod("replacement", nodeName="a"))
     cluster.cycle()
     assert cluster.evicted == ["filler0"]
+
+
+def cover(cluster, allowed):
+    budget = {"metadata": {"uid": "b", "namespace": "n"}, "status": {"disruptionsAllowed": allowed}}
+    cluster.put(cluster.state.budgets, budget | {"spec": {"selector": {}}})
+
+
+@pytest.mark.parametrize(("allowed", "victims"), [(3, []), (4, ["on-a", "on-b"])])
+def test_one_budget_over_two_gangs_must_allow_both(cluster, allowed, victims):
+    cover(cluster, allowed)
+    assert evicted_for(cluster, 4) == victims
+
+
+def test_two_waiting_gangs_do_not_each_spend_the_same_budget(cluster):
+    cover(cluster, 2)
+    cluster.gang("first", 2, priority=200)
+    assert len(evicted_for(cluster, 2)) == 1
+
+
+def test_a_refused_eviction_leaves_no_mark(cluster):
+    async def refuse(path, body):
+        asked.append(path)
+        raise ApiError(429, "Cannot evict pod as it would violate the pod's disruption budget.")
+
+    asked, cluster.create = [], refuse
+    evicted_for(cluster)
+    assert asked and not any(cluster.note(name, gang.EVICTED) for name in cluster.pods)

@@ -21,6 +21,9 @@ METRICS_PORT = "PACELINE_METRICS_PORT"
 TERMINATION_LOG = "PACELINE_TERMINATION_LOG"
 """The file that becomes the container's termination message. Unset means none is written."""
 
+THREADS = "OMP_NUM_THREADS"
+"""How many threads each process computes with."""
+
 DEFAULT_MASTER_PORT = 29500
 DEFAULT_METRICS_PORT = 9464
 METRICS_PORT_NAME = "paceline"

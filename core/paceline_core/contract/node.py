@@ -19,7 +19,9 @@ DRIVER_LABEL = "driver_version"
 
 # Capability.
 
-CPU_CORE_FLOPS = _metric("node_cpu_core_flops", "float32 operations a second of one running core.")
+CPU_CORE_FLOPS = _metric(
+    "node_cpu_core_flops", "float32 operations per second of one running core."
+)
 CPU_USABLE_CORES = _metric("node_cpu_usable_cores", "Cores that the node's pods can really get.")
 MEMORY_TOTAL = _metric("node_memory_size_bytes", "The node's memory.")
 MEMORY_BANDWIDTH = _metric("node_memory_bandwidth_bytes_per_second", "What one core can copy.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 import sys
 from contextlib import suppress
 
@@ -36,6 +37,8 @@ async def _join(pod: Pod) -> Channel:
         with suppress(OSError, asyncio.TimeoutError):
             channel = await asyncio.wait_for(Channel.call(host, PORT, key), 10)
             own, first = (channel.writer.get_extra_info(e)[0] for e in ("sockname", "peername"))
+            if ":" in own:  # mpiexec would read an IPv6 address as a host and its slots
+                own, first = f"{socket.gethostname()}.{host.partition('.')[2]}", host
             channel.send(worker=pod.index, address=own, first=first)
             return channel
         tries += 1

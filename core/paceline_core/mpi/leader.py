@@ -16,7 +16,7 @@ async def lead(pod: Pod) -> int:
     """Return mpiexec's exit code."""
     launcher, gang = mpiexec.find(), _Gang(pod.size)
     if pod.size > 1:
-        server = await asyncio.start_server(gang.take_call, "0.0.0.0", PORT, backlog=pod.size + 99)
+        server = await asyncio.start_server(gang.take_call, None, PORT, backlog=pod.size + 99)
         await gang.complete.wait()
     argv, environment = launcher([gang.addresses[i] for i in range(pod.size)], pod.processes)
     process = await asyncio.create_subprocess_exec(

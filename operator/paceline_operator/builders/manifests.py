@@ -17,7 +17,7 @@ _GRACE_SECONDS, _GRACE_SECONDS_TO_SAVE = 30, 300
 _RESERVED_PREFIX = "paceline.dev/"
 
 
-def companions(job: Job, spec: TrainingJobSpec) -> list[Json]:
+def companions(job: Job, spec: TrainingJobSpec, claimed_gpus: int = 0) -> list[Json]:
     """The Service gives each worker a name in DNS as soon as it has an address."""
     selector = {gang.JOB: job.name}
     service: Json = {
@@ -27,6 +27,7 @@ def companions(job: Job, spec: TrainingJobSpec) -> list[Json]:
         "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector},
     }
     objects = [service, *(launchers.mpi_objects(job) if spec.launcher == "mpi" else ())]
+    objects += filter(None, [_defaults(job, spec.with_claimed(claimed_gpus), claimed_gpus)])
     for each in objects:
         each["metadata"] |= {"labels": selector, "ownerReferences": _owner(job)}
     return objects
@@ -91,6 +92,16 @@ def logs(job: Job, attempt: int, by_worker: Mapping[int, bytes]) -> Json:
     return {"metadata": metadata, "immutable": True, "binaryData": kept_logs.encode(by_worker)}
 
 
+def _defaults(job: Job, spec: TrainingJobSpec, claimed_gpus: int) -> Json | None:
+    """For a trainer with `envFrom`. In its `env`, our thread count would override the user's."""
+    threads = spec.environment(index=0, address="", claimed_gpus=claimed_gpus).get(env.THREADS)
+    if not threads or not spec.template.spec.trainer.to_json().get("envFrom"):
+        return None
+    metadata = {"name": f"{job.service_name}-threads-{threads}"}
+    kind = {"apiVersion": "v1", "kind": "ConfigMap"}
+    return {**kind, "metadata": metadata, "immutable": True, "data": {env.THREADS: threads}}
+
+
 def _owner(job: Job) -> list[Json]:
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
     return [{**owner, "controller": True, "blockOwnerDeletion": True}]
@@ -99,7 +110,7 @@ def _owner(job: Job) -> list[Json]:
 def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, str]:
     trainer, hints, devices = spec.template.spec.trainer, spec.workload, spec.devices
     notes = {
-        "kubectl.kubernetes.io/default-container": trainer.name,
+        pods.DEFAULT_CONTAINER: trainer.name,
         gang.SIZE: size,
         kueue.GROUP_SIZE: size,
         kueue.RETRIABLE: "false",
@@ -167,6 +178,10 @@ def _add_environment(
         values[env.GPUS] = str(gpus)
     if spec.checkpoint:
         values[env.CHECKPOINT_DIR] = f"{CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"
+    if defaults := _defaults(job, spec, claimed_gpus):
+        del values[env.THREADS]
+        source = {"configMapRef": {"name": defaults["metadata"]["name"]}}
+        trainer["envFrom"] = [source, *trainer["envFrom"]]
     theirs = {variable["name"] for variable in trainer.get("env", ())}
     if env.METRICS_PORT not in theirs:
         values[env.METRICS_PORT] = str(env.DEFAULT_METRICS_PORT)

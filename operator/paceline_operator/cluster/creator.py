@@ -49,7 +49,7 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
     size = attempt.size or spec.workers
     pods = [manifests.pod(job, spec, attempt.number, i, size=size, claimed_gpus=gpus) for i in due]
     # One pod first: if the template is refused, the rest would be too.
-    batches = [manifests.companions(job, spec), pods[:1]]
+    batches = [manifests.companions(job, spec, gpus), pods[:1]]
     batches += [pods[start : start + _AT_ONCE] for start in range(1, len(pods), _AT_ONCE)]
     for batch in batches:
         errors = await asyncio.gather(*(_create_one(kube, tracked, body) for body in batch))

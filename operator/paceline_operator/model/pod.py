@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paceline_core.api import KIND
 from paceline_core.contract import gang, kueue
 from paceline_core.contract.worker import Summary, parse_summary
-from paceline_core.pods import Json, trainer_of
+from paceline_core.pods import Json, trainer_in
 from paceline_core.times import parse_time
 
 DEVICE_REFUSAL = "UnexpectedAdmissionError"
@@ -90,7 +90,7 @@ def read_pod(body: Json) -> Pod | None:
     if owner is None:
         return None
     notes = metadata.get("annotations", {})
-    name = trainer_of(body["spec"])["name"]
+    name = trainer_in(body)["name"]
     states = {each["name"]: each["state"] for each in status.get("containerStatuses", ())}
     trainer: Json = states.get(name, {})
     deleted = metadata.get("deletionTimestamp")

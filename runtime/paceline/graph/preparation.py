@@ -84,7 +84,7 @@ def prepare(
     batch = session.progress.global_batch = Reading().full_batch(loader, peers.size)
     if peers.rank == 0:
         logger.info(
-            "%d snapshot groups, %s a step, dealt to %d rank(s) %s",
+            "%d snapshot groups, %s per step, dealt to %d rank(s) %s",
             len(catalogue.groups),
             batch or "as many as the batch sampler gives",
             peers.size,

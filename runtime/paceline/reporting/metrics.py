@@ -44,7 +44,7 @@ def _worker_metrics(progress: Progress) -> list[Metric]:
     info = GaugeMetricFamily(
         worker.INFO, "The rank's device.", labels=[*by_rank, worker.DEVICE_LABEL]
     )
-    speed = GaugeMetricFamily(worker.SPEED, "Samples a second of compute.", labels=by_rank)
+    speed = GaugeMetricFamily(worker.SPEED, "Samples per second of compute.", labels=by_rank)
     share = GaugeMetricFamily(worker.SHARE, "The rank's part of the global batch.", labels=by_rank)
     samples = CounterMetricFamily(worker.SAMPLES, "Samples trained on.", labels=by_rank)
     seconds = CounterMetricFamily(
@@ -103,7 +103,7 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
         (worker.LOSS, "The last loss reported.", progress.loss),
         (worker.STEP_SECONDS, "Median wall time of recent steps.", progress.step_seconds),
         (worker.LAST_STEP_TIME, "When the last step ended.", progress.last_step_time),
-        (worker.GLOBAL_BATCH, "Samples a step over all ranks.", progress.global_batch),
+        (worker.GLOBAL_BATCH, "Samples per step over all ranks.", progress.global_batch),
         (worker.GRADIENT_BYTES, "Size of the gradients of a step.", progress.gradient_bytes),
         (worker.GATHERED_BYTES, "Parameters gathered in a step.", progress.gathered_bytes),
         (worker.SHARDED_BYTES, "State divided between the ranks.", progress.sharded_bytes),

@@ -139,5 +139,6 @@ def _released(
         unbound_since=max(released_at, *unbound) if unbound else None,
         leaving=lacking > len(unplanned) and any(worker.pod.terminating for worker in workers),
         protected=any(count > budget.allowed for budget, count in covered.items()),
+        budgets=tuple(covered.elements()),
     )
     return PodGroup(workers, gang, unplanned, size)

@@ -62,6 +62,8 @@ class Membership:
     foreign_gate: str | None
     narrowable: bool
     """Its node affinity is ours to set."""
+    lacks_affinity: bool
+    """It has no required node affinity, so while it is gated any may be added."""
     keep: tuple[str, ...]
     """The keys of `KEEP` that its owner has not set."""
     owning_job: str = ""
@@ -176,14 +178,15 @@ def is_member(body: Json) -> bool:
 def read_footprint(body: Json, *, worker: bool) -> Footprint:
     metadata, spec = body["metadata"], body["spec"]
     namespace = sys.intern(metadata["namespace"])
+    holder = pods.cpu_holder(spec, pods.trainer_in(body)) if worker else None
     return Footprint(
         pod_requests(body),
         namespace,
         _labels(metadata),
         rules.read_anti_affinity(spec, namespace),
-        pods.threads_of(pods.trainer_of(spec)) if worker else 0,
+        pods.threads_of(holder) if holder else 0,
         topology.read_domain_anti_affinity(spec, namespace),
-        pods.cpu_limit_of(pods.trainer_of(spec)) if worker else 0,
+        pods.cpu_limit_of(holder) if holder else 0,
     )
 
 
@@ -262,6 +265,7 @@ def _member(body: Json, footprint: Footprint) -> Membership:
         narrowable=bool(gates)
         and rules.required_terms(spec) is None
         and rules.depends_on_node_alone(spec),
+        lacks_affinity=rules.required_terms(spec) is None,
         keep=tuple(key for key in KEEP if key not in notes),
         waiting=notes.get(gang.WAITING, ""),
         not_growing=notes.get(gang.NOT_GROWING, ""),
@@ -298,7 +302,7 @@ def _plan(notes: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _summary(body: Json) -> Summary | None:
-    name = pods.trainer_of(body["spec"])["name"]
+    name = pods.trainer_in(body)["name"]
     for container in body.get("status", {}).get("containerStatuses", ()):
         if container["name"] == name and (ended := container["state"].get("terminated")):
             return parse_summary(ended.get("message"))

@@ -57,10 +57,13 @@ class Writer:
             self._spawn(pod, self._patch(pod, {notice.key: notice.message}))
         # With no gate and no plan, the extender refuses a pod, and autoscalers see that.
         for worker in notice.ungate:
-            self._spawn(worker.pod, self._patch(worker.pod, {}, _LIFT))
+            spec: Json = dict(_LIFT)
+            if worker.member.lacks_affinity and (least := worker.member.demand.devices.min_memory):
+                spec["affinity"] = {"nodeAffinity": rules.with_gpu_memory(least)}
+            self._spawn(worker.pod, self._patch(worker.pod, {}, spec))
 
     def evict(self, worker: GangPod, message: str) -> None:
-        self._spawn(worker.pod, self._evict(worker.pod, {contract.EVICTED: message}))
+        self._spawn(worker.pod, self._evict_marked(worker.pod, message))
 
     def take_back(self, worker: GangPod, message: str, now: float) -> None:
         """Evict a borrower's pod. Its disruption budget must not keep another team's GPUs."""
@@ -81,9 +84,19 @@ class Writer:
         await self._holds.sync(node)
         await self._evict(pod)
 
-    async def _take_back(self, pod: Pod, message: str, now: float) -> None:
+    async def _evict_marked(self, pod: Pod, message: str) -> None:
+        await self._patch(pod, {contract.EVICTED: message})
         try:
-            await self._evict(pod, {contract.EVICTED: message})
+            await self._evict(pod)
+        except ApiError as error:
+            if error.status:  # or the mark would explain a later eviction that is not ours
+                await self._patch(pod, {contract.EVICTED: None})
+            raise
+
+    async def _take_back(self, pod: Pod, message: str, now: float) -> None:
+        await self._patch(pod, {contract.EVICTED: message})
+        try:
+            await self._evict(pod)
         except ApiError as error:
             if error.status not in _REFUSED_BY_BUDGETS:
                 raise
@@ -108,9 +121,7 @@ class Writer:
             asyncio.get_running_loop().call_later(2, self._state.assume, pod.uid, None)
             raise
 
-    async def _evict(self, pod: Pod, notes: Mapping[str, str] | None = None) -> None:
-        if notes:
-            await self._patch(pod, notes)
+    async def _evict(self, pod: Pod) -> None:
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",

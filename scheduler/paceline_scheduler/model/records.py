@@ -225,6 +225,8 @@ class RunningGang(Gang):
     unsaved_seconds: float = 0
     protected: bool = False
     """A PodDisruptionBudget forbids evicting it."""
+    budgets: tuple["DisruptionBudget", ...] = ()
+    """Each once for every worker that it covers."""
 
 
 @dataclass(frozen=True, slots=True)

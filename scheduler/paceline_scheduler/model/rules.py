@@ -74,13 +74,14 @@ class Toleration(NamedTuple):
     value: str | None
     """None for any."""
     effect: str
+    operator: str = "Equal"
 
     def covers(self, taint: Taint) -> bool:
-        return (
-            self.key in ("", taint.key)
-            and self.value in (None, taint.value)
-            and self.effect in ("", taint.effect)
-        )
+        if self.key not in ("", taint.key) or self.effect not in ("", taint.effect):
+            return False
+        if self.operator in ("Gt", "Lt"):
+            return Requirement("", self.operator, (self.value or "",)).holds({"": taint.value})
+        return self.value in (None, taint.value)
 
 
 class Term(NamedTuple):
@@ -135,6 +136,7 @@ def read_node_rules(spec: Json, *, narrowed: bool = False) -> NodeRules:
             each.get("key", ""),
             None if each.get("operator") == "Exists" else each.get("value", ""),
             each.get("effect", ""),
+            each.get("operator", "Equal"),
         )
         for each in spec.get("tolerations", ())
         if each.get("key") != HOLD_TAINT
@@ -157,6 +159,20 @@ def narrowed_to(nodes: list[str]) -> Json:
     field = {"key": "metadata.name", "operator": "In"}
     terms = [{"matchFields": [{**field, "values": [name]}]} for name in dict.fromkeys(nodes)]
     return {REQUIRED: {"nodeSelectorTerms": terms}}
+
+
+def with_gpu_memory(least: float) -> Json:
+    """Node affinity that tells an autoscaler which nodes not to buy. It allows a node that has
+    neither label, since only its agent can tell."""
+
+    def enough(key: str) -> Json:
+        # Labels count mebibytes, and may leave out what the driver keeps.
+        return {"key": key, "operator": "Gt", "values": [str(int(0.9 * least / 2**20))]}
+
+    labels = "karpenter.k8s.aws/instance-gpu-memory", "nvidia.com/gpu.memory"
+    unknown = [{"key": key, "operator": "DoesNotExist"} for key in labels]
+    terms = [*([enough(key)] for key in labels), unknown]
+    return {REQUIRED: {"nodeSelectorTerms": [{"matchExpressions": each} for each in terms]}}
 
 
 def read_anti_affinity(spec: Json, namespace: str) -> tuple[PodSelector, ...]:

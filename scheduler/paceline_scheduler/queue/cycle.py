@@ -216,6 +216,7 @@ class Cycle:
                 if self.quotas.team(g.namespace) is team and g.demand.gpus
             )
             lesser = reclaim.evictable(gang, own, self._policy, self._now)
+            lesser = reclaim.within_budgets(self.ledger, gang, lesser, self.occupancy.disruptions)
             if victims := guarantees.under_limit(self.quotas, gang, lesser):
                 return self._clear_for(gang, [self._make_way(each, gang) for each in victims])
         return [Wait(gang, len(self._blocked), limited=True)]
@@ -267,9 +268,7 @@ class Cycle:
         """Take the model that a gang has won from those that lost it. Empty if that is no use."""
         if not _may_evict(gang):
             return []
-        with self.ledger.without(self.occupancy.leaving):
-            victims = reclaim.fewest(self.ledger, gang, self._losers(gang))
-        if victims is None:
+        if (victims := self._fewest(gang, self._losers(gang))) is None:
             return []
         why = f"to make room for a gang that gains more from the {gang.only_model}"
         losers = (victim for victim in victims if isinstance(victim, RunningGang))
@@ -298,8 +297,12 @@ class Cycle:
         candidates = self.quotas.unguarded(gang, candidates)
         if not candidates and not self.occupancy.leaving:
             return None
+        return self._fewest(gang, candidates)
+
+    def _fewest(self, gang: Gang, candidates: Sequence[Tenant]) -> list[Tenant] | None:
+        allowed = reclaim.within_budgets(self.ledger, gang, candidates, self.occupancy.disruptions)
         with self.ledger.without(self.occupancy.leaving):
-            return reclaim.fewest(self.ledger, gang, candidates)
+            return reclaim.fewest(self.ledger, gang, allowed)
 
     def _make_way(self, victim: Tenant, gang: WaitingGang) -> Decision:
         if isinstance(victim, OrdinaryPod):

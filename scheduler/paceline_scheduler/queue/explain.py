@@ -23,13 +23,13 @@ _FAILED_TO_BIND = "it could not bind in the room that it was given before"
 
 def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
     basis = (
-        "earlier runs"
+        "estimated from earlier runs"
         if gang.workload.seconds
-        else "hints"
+        else "estimated from your hints"
         if gang.workload.hinted_seconds
-        else "defaults"
+        else "a guess, as this workload is new and has no workload.stepSeconds"
     )
-    text = f"{_placement(gang, placement)}, going by {basis}."
+    text = f"{_placement(gang, placement)}; {basis}."
     if placement.runner_up:
         text += f" Runner-up: {_placement(gang, placement.runner_up)}."
     if blind := [n for n in dict.fromkeys(placement.nodes) if not ledger.hosts[n].profile.measured]:
@@ -157,7 +157,7 @@ def _advice(ledger: Ledger, gang: Gang, placement: Placement) -> str:
     if any(count > 1 and gpus[name].whole for name, count in counts.items()):
         text += (
             " Pods on one node exchange gradients over the network stack, not NVLink or PCIe:"
-            " run one pod a node, with fewer workers and more GPUs for each."
+            " run one pod per node, with fewer workers and more GPUs for each."
         )
     if faulty := [name for name, gpu in gpus.items() if gpu.memory_errors]:
         text += f" A GPU on {_names(faulty)} has memory errors, but nothing else has room."
@@ -175,7 +175,7 @@ def _placement(gang: Gang, placement: Placement) -> str:
     else:
         limit = f"compute on {prediction.slowest}"
     return (
-        f"{nodes}: {prediction.step:.3g} s a step"
+        f"{nodes}: {prediction.step:.3g} s per step"
         f" ({prediction.compute:.3g} computing, {prediction.exchange:.3g} exchanging),"
         f" limited by {limit}"
     )

@@ -107,7 +107,7 @@ def _gain_of(ledger: Ledger, gang: RunningGang, better: Placement, policy: Polic
     if not (present and _worth(gang, policy, present.step, better.prediction.step)):
         return None
     return (
-        f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s a step,"
+        f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s per step,"
         f" not {len(gang.bookings)} at {present.step:.3g} s"
     )
 

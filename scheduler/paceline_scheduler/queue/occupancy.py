@@ -6,10 +6,18 @@ Room is counted once for each shape of gang, so a gang that cannot start costs a
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.model.records import (
+    Booking,
+    DisruptionBudget,
+    Gang,
+    OrdinaryPod,
+    RunningGang,
+    WaitingGang,
+)
 from paceline_scheduler.placement.gangs import is_simple, place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room, has_room
@@ -57,6 +65,8 @@ class Occupancy:
         ]
         self.ordinary = list(snapshot.ordinary)
         self.started: set[str] = set()
+        self.disruptions: Counter[DisruptionBudget] = Counter()
+        """The pods that this cycle has evicted, by each budget that covers them."""
         self.quotas = Quotas(self.ledger, snapshot.teams, snapshot.bookings)
         self.quotas.remove(self.leaving)
         self._recent = snapshot.recently_borrowed
@@ -127,6 +137,7 @@ class Occupancy:
 
     def preempt(self, pod: OrdinaryPod, gang: WaitingGang) -> Preempt:
         self.ordinary.remove(pod)
+        self.disruptions.update(pod.budgets)
         self._leave(pod.bookings)
         return Preempt(gang, pod)
 
@@ -134,6 +145,7 @@ class Occupancy:
         self, gang: RunningGang, reason: str, message: str, kept: tuple[Booking, ...] = ()
     ) -> Evict:
         self.running.remove(gang)
+        self.disruptions.update(gang.budgets)
         self._leave(gang.bookings)
         if kept:
             self.keep(kept, 0)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from paceline_scheduler.model.records import (
     Booking,
@@ -25,6 +26,7 @@ _SETTLE_RESTARTS = 2
 
 Tenant = RunningGang | OrdinaryPod
 """What holds room, and gives it up as a whole."""
+_Tenant = TypeVar("_Tenant", bound=Tenant)
 
 
 def may_yield(gang: RunningGang, policy: Policy, now: float) -> bool:
@@ -72,13 +74,26 @@ def evictable(
 
 def preemptable(ledger: Ledger, waiter: Gang, pods: Iterable[OrdinaryPod]) -> list[OrdinaryPod]:
     """The pods that may make way for `waiter`. Their budgets would allow all of them at once."""
-    usable, chosen = ledger.usable(waiter), []
-    spent: Counter[DisruptionBudget] = Counter()
+    usable = ledger.usable(waiter)
     lesser = (pod for pod in pods if waiter.may_preempt and pod.priority < waiter.priority)
-    for pod in sorted(lesser, key=lambda pod: pod.priority):
-        if pod.bookings[0].node in usable and all(spent[b] < b.allowed for b in pod.budgets):
-            spent.update(pod.budgets)
-            chosen.append(pod)
+    useful = (pod for pod in lesser if pod.bookings[0].node in usable)
+    return within_budgets(ledger, waiter, sorted(useful, key=lambda pod: pod.priority), Counter())
+
+
+def within_budgets(
+    ledger: Ledger, waiter: Gang, tenants: Iterable[_Tenant], spent: Counter[DisruptionBudget]
+) -> list[_Tenant]:
+    """Those that their disruption budgets would let go together, the first ones first."""
+    chosen = []
+    for tenant in tenants:
+        if tenant.budgets:
+            usable, after = ledger.usable(waiter), spent + Counter(tenant.budgets)
+            if any(after[budget] > budget.allowed for budget in tenant.budgets):
+                continue
+            if not any(booking.node in usable for booking in tenant.bookings):
+                continue
+            spent = after
+        chosen.append(tenant)
     return chosen
 
 
