@@ -300,6 +300,9 @@ spec:
                     default: false
                     description: While true, the job has no pods.
                     type: boolean
+                  cancel:
+                    type: boolean
+                    description: 'True ends the job for good: it fails with the reason Cancelled.'
                 type: object
                 x-kubernetes-validations:
                 - message: an exit code cannot be in both finalExitCodes and freeExitCodes
@@ -552,6 +555,19 @@ spec:
                     stepsLost:
                       type: integer
                       description: Steps that the script reported after that checkpoint.
+                    step:
+                      type: integer
+                      description: The step at which it ended. Like the next three, from the summary that
+                        a worker left.
+                    loss:
+                      type: number
+                      description: The last loss that the script reported.
+                    stepSeconds:
+                      type: number
+                      description: The time per step towards its end.
+                    evenStepSeconds:
+                      type: number
+                      description: An estimate of that time if every rank had had the same share.
                   required:
                   - number
                   - endTime

@@ -13,6 +13,7 @@ from paceline_core.contract import gang
 from paceline_core.pods import Json
 
 _GROUPS = {
+    "daemonsets": "/apis/apps/v1",
     "jobs": "/apis/batch/v1",
     "leases": "/apis/coordination.k8s.io/v1",
     "networkpolicies": "/apis/networking.k8s.io/v1",

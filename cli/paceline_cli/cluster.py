@@ -3,22 +3,18 @@
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
-
-import aiohttp
 
 from paceline_cli.errors import CliError
+from paceline_cli.prometheus_route import PrometheusRoute
 from paceline_core.api import API_VERSION, PLURAL
+from paceline_core.contract import sweep
 from paceline_core.kube import ApiError, Kube, NoClusterError, connect, default_namespace, path
 from paceline_core.pods import Json
 from paceline_core.prometheus import (
-    Prometheus,
     PrometheusError,
     Sample,
-    Source,
-    read_rows,
     read_samples,
 )
 
@@ -28,7 +24,7 @@ _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 @dataclass(frozen=True)
 class Cluster:
     kube: Kube
-    session: aiohttp.ClientSession
+    prometheus: PrometheusRoute
     namespace: str
     home: str
     """The namespace in which Paceline is installed."""
@@ -46,31 +42,30 @@ class Cluster:
             return job
         raise CliError(f"there is no job {name} in the namespace {self.namespace}")
 
-    async def query(self, expression: str) -> list[Sample]:
-        return read_samples(await self.ask("query", query=expression))
+    async def find(self, kind: str, name: str) -> Json | None:
+        """An object of the core API in the namespace."""
+        return await self.kube.find(path(f"{kind.lower()}s", self.namespace, _checked(kind, name)))
 
-    async def ask(self, endpoint: str, **parameters: str) -> list[Json]:
-        """Prometheus's rows. The bundled one is reached through the API server."""
-        if url := os.environ.get("PACELINE_PROMETHEUS_URL"):
-            secret = os.environ.get("PACELINE_PROMETHEUS_SECRET")
-            source = Source(url, secret=Path(secret) if secret else None)
-            return await Prometheus(self.session, source).ask(endpoint, **parameters)
-        proxy = path("services", self.home, "paceline-prometheus:9090", "proxy/api/v1", endpoint)
-        try:
-            return read_rows(await self.kube.get(proxy, **parameters))
-        except ApiError as error:
-            raise PrometheusError(
-                f"{error}. Set PACELINE_PROMETHEUS_URL, or ask to be in prometheus.viewers"
-            ) from None
+    async def sweep(self, name: str, collection: str | None = None) -> list[Json]:
+        selector = f"{sweep.NAME}={_checked('sweep', name)}"
+        if jobs := await self.items(collection or self.jobs_path(), labelSelector=selector):
+            return sorted(jobs, key=lambda job: len(job["metadata"]["name"]))  # 9 before 10
+        raise CliError(f"there is no sweep {name} in the namespace {self.namespace}")
+
+    async def set_policy(self, job: str, **fields: bool) -> Json:
+        return await self.kube.patch(self.jobs_path(job), {"spec": {"runPolicy": fields}})
+
+    async def query(self, expression: str) -> list[Sample]:
+        return read_samples(await self.prometheus.ask("query", query=expression))
 
 
 @asynccontextmanager
 async def open_cluster(namespace: str | None, context: str | None) -> AsyncIterator[Cluster]:
     home = _checked("namespace", os.environ.get("PACELINE_NAMESPACE") or "paceline")
     try:
-        async with connect("paceline", context) as kube, aiohttp.ClientSession() as session:
+        async with connect("paceline", context) as kube, AsyncExitStack() as stack:
             chosen = _checked("namespace", namespace or default_namespace(context))
-            yield Cluster(kube, session, chosen, home)
+            yield Cluster(kube, PrometheusRoute(kube, home, context, stack), chosen, home)
     except ApiError as error:
         absent = error.status == 404 and "page not found" in str(error)
         raise CliError("Paceline is not installed in this cluster" if absent else error) from None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from rich.console import RenderableType
@@ -39,7 +39,7 @@ JobName = Annotated[str, Argument(metavar="JOB")]
 File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON. With -, standard input.")]
 
 
-def _on_cluster(
+def on_cluster(
     namespace: str | None, context: str | None, act: Callable[["Cluster"], Awaitable[T]]
 ) -> T:
     from paceline_cli.cluster import open_cluster
@@ -51,65 +51,29 @@ def _on_cluster(
     return asyncio.run(connected())
 
 
-def _show(form: Format | None, data: object, view: RenderableType) -> None:
+def show(form: Format | None, data: object, view: RenderableType) -> None:
     output.show(output.as_json(data) if form is Format.JSON else view)
-
-
-@app.command()
-def submit(
-    script: Annotated[Path, Argument(metavar="SCRIPT")],
-    image: Annotated[str, Option(help="An image with Python and what the script imports.")],
-    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGUMENT...]")] = None,
-    workers: Annotated[int, Option(min=1)] = 1,
-    gpus: Annotated[int, Option(min=0, help="For each worker. Above 1, torchrun starts it.")] = 0,
-    cpu: Annotated[str | None, Option(help="Cores to request for each worker.")] = None,
-    memory: Annotated[str | None, Option(help="Memory to request for each worker.")] = None,
-    name: Annotated[str | None, Option(help="Default: the script's, with a suffix.")] = None,
-    beside: Annotated[list[Path] | None, Option("--with", help="A file to put beside it.")] = None,
-    env: Annotated[list[str] | None, Option(metavar="NAME=VALUE")] = None,
-    checkpoint: Annotated[str | None, Option(metavar="CLAIM", help="For checkpoints.")] = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Then show its logs.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only print the job.")] = False,
-    namespace: Namespace = None,
-    context: Context = None,
-    form: Output = None,
-) -> None:
-    """Run a local script on the cluster, with no YAML and no image build."""
-    from paceline_cli.submit import SubmitOptions, manifest
-
-    options = SubmitOptions(
-        image=image, name=name, workers=workers, gpus=gpus, cpu=cpu, memory=memory,
-        checkpoint=checkpoint, env=env or (),
-    )  # fmt: skip
-    job = manifest([script, *(beside or ())], arguments or (), options)
-    if dry_run:
-        job["metadata"] |= {"namespace": namespace} if namespace else {}
-        _show(form, job, output.as_yaml([job]))
-        return
-    job = _on_cluster(namespace, context, lambda c: c.kube.create(c.jobs_path(), job))
-    name = job["metadata"]["name"]
-    _show(form, job, f"trainingjob/{name} created")
-    if follow:
-        logs(str(name), follow=True, namespace=namespace, context=context)
 
 
 @app.command()
 def jobs(
     everywhere: Everywhere = False,
+    sweep: Annotated[str | None, Option(metavar="NAME", help="Only this sweep's.")] = None,
     namespace: Namespace = None,
     context: Context = None,
     form: Output = None,
 ) -> None:
-    """List the jobs."""
+    """List the jobs, with their progress and time left."""
     from paceline_cli import views
     from paceline_core.api import API_VERSION, PLURAL
     from paceline_core.kube import path
 
-    whole = path(PLURAL, group=API_VERSION)
-    found = _on_cluster(
-        namespace, context, lambda c: c.items(whole if everywhere else c.jobs_path())
-    )
-    _show(form, found, views.jobs(found))
+    async def ask(cluster: "Cluster") -> list[dict[str, Any]]:
+        where = path(PLURAL, group=API_VERSION) if everywhere else cluster.jobs_path()
+        return await (cluster.sweep(sweep, where) if sweep else cluster.items(where))
+
+    found = on_cluster(namespace, context, ask)
+    show(form, found, views.jobs(found))
 
 
 @app.command()
@@ -125,8 +89,8 @@ def queue(
     async def ask(cluster: "Cluster") -> tuple[list[queue.Waiting], float]:
         return await queue.read(cluster, everywhere=everywhere), cluster.kube.clock.now()
 
-    found, now = _on_cluster(namespace, context, ask)
-    _show(form, found, views.listing(queue.rows(found, now)) if found else "No job is waiting.")
+    found, now = on_cluster(namespace, context, ask)
+    show(form, found, views.listing(queue.rows(found, now)) if found else "No job is waiting.")
 
 
 @app.command()
@@ -145,7 +109,7 @@ def usage(
     async def ask(cluster: "Cluster") -> tuple[list[usage.Use], str | None]:
         return await usage.read(cluster, start, end, namespace), await usage.gap(cluster, start)
 
-    found, warning = _on_cluster(namespace, context, ask)
+    found, warning = on_cluster(namespace, context, ask)
     if warning:
         print(f"warning: {warning}", file=sys.stderr)
     if form:
@@ -168,11 +132,11 @@ def logs(
     from paceline_cli import logs
 
     if not follow:
-        _on_cluster(namespace, context, lambda cluster: logs.show(cluster, job, attempt))
+        on_cluster(namespace, context, lambda cluster: logs.show(cluster, job, attempt))
         return
     if attempt is not None:
         raise CliError("--follow goes on from the latest attempt, so it cannot take --attempt")
-    last = _on_cluster(namespace, context, lambda cluster: logs.follow(cluster, job))
+    last = on_cluster(namespace, context, lambda cluster: logs.follow(cluster, job))
     if last["status"]["state"] == "Failed":
         raise typer.Exit(1)
 
@@ -188,10 +152,10 @@ def top(
     from paceline_cli.top import read, view, watch
 
     if sys.stdout.isatty() and not form:
-        _on_cluster(namespace, context, lambda cluster: watch(cluster, job))
+        on_cluster(namespace, context, lambda cluster: watch(cluster, job))
         return
-    entries, note = _on_cluster(namespace, context, lambda cluster: read(cluster, job))
-    _show(form, entries, view(entries, note))
+    entries, note = on_cluster(namespace, context, lambda cluster: read(cluster, job))
+    show(form, entries, view(entries, note))
 
 
 @app.command()
@@ -207,13 +171,13 @@ def nodes(
     from paceline_cli import nodes, views
 
     if clear is not None:
-        _on_cluster(namespace, context, lambda cluster: nodes.clear(cluster, clear))
-        _show(form, {"cleared": clear}, f"node/{clear} cleared")
+        on_cluster(namespace, context, lambda cluster: nodes.clear(cluster, clear))
+        show(form, {"cleared": clear}, f"node/{clear} cleared")
         return
-    found = _on_cluster(namespace, context, nodes.read)
+    found = on_cluster(namespace, context, nodes.read)
     for warning in found.warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    _show(form, found.nodes, views.nodes(found.nodes))
+    show(form, found.nodes, views.nodes(found.nodes))
 
 
 @app.command()
@@ -226,8 +190,8 @@ def explain(
     async def ask(cluster: "Cluster") -> list[Finding]:
         return await explain(cluster, await cluster.job(job))
 
-    found = _on_cluster(namespace, context, ask)
-    _show(form, found, "\n".join(f"{each.topic}: {each.text}" for each in found))
+    found = on_cluster(namespace, context, ask)
+    show(form, found, "\n".join(f"{each.topic}: {each.text}" for each in found))
 
 
 @app.command()
@@ -237,13 +201,13 @@ def report(
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
-    """Write one self-contained HTML page of a job's plots."""
+    """Write one self-contained HTML page of a job's loss, time and speed."""
     from paceline_cli.report import build
 
     async def ask(cluster: "Cluster") -> str:
         return await build(cluster, await cluster.job(job))
 
-    text, file = _on_cluster(namespace, context, ask), file or Path(f"{job}.html")
+    text, file = on_cluster(namespace, context, ask), file or Path(f"{job}.html")
     try:
         file.write_text(text, encoding="utf-8")
     except OSError as error:
@@ -253,14 +217,13 @@ def report(
 
 @app.command()
 def convert(file: File, form: Output = None) -> None:
-    """Print a PyTorchJob or MPIJob as a TrainingJob, and warn of what does not carry over."""
+    """Print a PyTorchJob, MPIJob, TrainJob, JobSet or Volcano Job as a TrainingJob."""
     from paceline_cli.convert import convert_file
 
     objects, warnings = convert_file(file)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    listed = {"apiVersion": "v1", "kind": "List", "items": objects}
-    _show(form, listed if objects[1:] else objects[0], output.as_yaml(objects))
+    show(form, output.as_one(objects), output.as_yaml(objects))
 
 
 @app.command()
@@ -268,9 +231,9 @@ def doctor(namespace: Namespace = None, context: Context = None, form: Output = 
     """Check the installation, and say what to fix. Exit with 1 if anything is broken."""
     from paceline_cli.doctor import examine
 
-    results = _on_cluster(namespace, context, examine)
+    results = on_cluster(namespace, context, examine)
     lines = (f"{r.outcome:8}{r.check}{': ' * bool(r.advice)}{r.advice}" for r in results)
-    _show(form, results, "\n".join(lines))
+    show(form, results, "\n".join(lines))
     raise typer.Exit(any(result.outcome == "failed" for result in results))
 
 

@@ -10,7 +10,7 @@ from paceline_cli.errors import CliError
 from paceline_core.api import kept_logs
 from paceline_core.contract import gang
 from paceline_core.kube import ApiError, path
-from paceline_core.pods import Json, trainer_of
+from paceline_core.pods import Json, trainer_in
 
 
 async def show(cluster: Cluster, name: str, attempt: int | None) -> None:
@@ -123,7 +123,7 @@ def _write(index: int, lines: Iterable[bytes]) -> None:
 async def _copy(cluster: Cluster, pod: Json, *, follow: bool) -> None:
     """A stream that breaks is taken up where it stopped."""
     own = path("pods", cluster.namespace, pod["metadata"]["name"])
-    query = {"container": trainer_of(pod["spec"])["name"], "timestamps": "true"}
+    query = {"container": trainer_in(pod)["name"], "timestamps": "true"}
     last = b""
     while True:
         seen = last
@@ -169,7 +169,7 @@ def _is_of(owned: Json, job: Json) -> bool:
 
 
 def _trainer_state(pod: Json) -> Json:
-    name, containers = trainer_of(pod["spec"])["name"], pod["status"].get("containerStatuses", ())
+    name, containers = trainer_in(pod)["name"], pod["status"].get("containerStatuses", ())
     return next((each["state"] for each in containers if each["name"] == name), {})
 
 

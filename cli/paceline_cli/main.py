@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from paceline_cli import bench, commands
+from paceline_cli import bench, commands, job_commands
 from paceline_cli.errors import CliError
 from paceline_cli.profile.command import profile
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paceline_core.lease import LeaseTimes
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(job_commands.app)
 app.add_typer(commands.app)
 app.add_typer(bench.app, name="bench")
 app.command()(profile)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import yaml
@@ -26,6 +26,11 @@ _Dumper.add_multi_representer(dict, _Dumper.represent_dict)
 
 def as_yaml(objects: Iterable[Any]) -> str:
     return yaml.dump_all(list(objects), Dumper=_Dumper, sort_keys=False).removesuffix("\n")
+
+
+def as_one(objects: Sequence[Any]) -> Any:
+    """Several Kubernetes objects as a List, as kubectl prints them."""
+    return {"apiVersion": "v1", "kind": "List", "items": objects} if objects[1:] else objects[0]
 
 
 def as_json(value: Any) -> str:

@@ -1,14 +1,16 @@
 """One HTML page about a job, with its plots inline. It loads nothing and runs no script."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from paceline_cli import explain, readings, views
+from paceline_cli import explain, outcome, readings, views
 from paceline_cli.cluster import Cluster
+from paceline_core.api.status import TrainingJobStatus
 from paceline_core.contract import worker
+from paceline_core.measurements import even_step_seconds
 from paceline_core.pods import Json
+from paceline_core.prometheus import PrometheusError, read_samples
 from paceline_core.times import parse_time
 
 Series = Mapping[str, Sequence[tuple[float, float]]]
@@ -27,25 +29,68 @@ svg text { font-size: 11px; fill: #555 } polyline { fill: none; stroke-width: 1.
 
 
 async def build(cluster: Cluster, job: Json) -> str:
+    status = TrainingJobStatus.model_validate(job.get("status", {}))
     began = parse_time(job["metadata"]["creationTimestamp"])
-    ended = job.get("status", {}).get("completionTime")
-    end = max(began + 1, parse_time(ended) if ended else time.time())
-    step = max(1, math.ceil((end - began) / _POINTS))
-    plots = {}
-    for title, query in _queries(readings.selector(job), max(60, 2 * step)).items():
+    end = parse_time(status.completion_time) if status.completion_time else cluster.kube.clock.now()
+    end, mine = max(began + 1, end), readings.selector(job)
+    notes: list[explain.Finding] = []
+    try:
+        plots, phases = (
+            await _plots(cluster, mine, began, end),
+            await _phases(cluster, mine, began, end),
+        )
+        steps = await _live_steps(cluster, job) if status.state == "Running" else None
+    except PrometheusError as error:
+        plots, phases, steps = {}, {}, None
+        notes.append(explain.Finding("Plots", f"Prometheus cannot be read: {error}"))
+    for past in reversed(status.history or []):
+        if not steps and past.step_seconds and past.even_step_seconds:
+            steps = past.step_seconds, past.even_step_seconds
+    found = [*outcome.findings(status, end - began, end, phases)]
+    if steps:
+        found.append(outcome.saving(*steps, status.progress.step if status.progress else None))
+    found += await explain.explain(cluster, job)
+    return page(job["metadata"]["name"], found + notes, plots)
+
+
+async def _plots(cluster: Cluster, mine: str, began: float, end: float) -> dict[str, Series]:
+    step, plots = max(1, math.ceil((end - began) / _POINTS)), dict[str, Series]()
+    for title, query in _queries(mine, max(60, 2 * step)).items():
         span = {"start": str(began), "end": str(end), "step": str(step)}
-        rows = await cluster.ask("query_range", query=query, **span)
+        rows = await cluster.prometheus.ask("query_range", query=query, **span)
         plots[title] = {
             _legend(row["metric"]): [(at - began, float(value)) for at, value in row["values"]]
             for row in rows
         }
-    return page(job["metadata"]["name"], await explain.explain(cluster, job), plots)
+    return plots
+
+
+async def _phases(cluster: Cluster, mine: str, began: float, end: float) -> dict[str, float]:
+    """Each attempt has pods of its own, whose counters start at 0."""
+    query = f"sum by (phase) (max_over_time({worker.TIME}{{{mine}}}[{math.ceil(end - began)}s]))"
+    samples = read_samples(await cluster.prometheus.ask("query", query=query, time=str(end)))
+    spent = {sample.labels.get("phase"): sample.value for sample in samples}
+    return {phase.value: spent[phase] for phase in worker.Phase if phase in spent}
+
+
+async def _live_steps(cluster: Cluster, job: Json) -> tuple[float, float] | None:
+    """The time per step now, and what it would be with even shares."""
+    ranks = [(rank.share or 0, rank.speed or 0) for rank in await readings.ranks(cluster, job)]
+    first = f'{readings.selector(job)},pod="{job["status"]["attempt"]["workers"][0]["pod"]}"'
+    steps, batches = [
+        await cluster.query(f"{metric}{{{first}}}")
+        for metric in (worker.STEP_SECONDS, worker.GLOBAL_BATCH)
+    ]
+    even = steps and batches and even_step_seconds(steps[0].value, batches[0].value, ranks)
+    return (steps[0].value, even) if even else None
 
 
 def page(name: str, findings: Sequence[explain.Finding], plots: Mapping[str, Series]) -> str:
     facts = "".join(f"<dt>{escape(f.topic)}</dt><dd>{escape(f.text)}</dd>" for f in findings)
     figures = "".join(_figure(title, series) for title, series in plots.items())
-    nothing = "<p>Prometheus has no metrics of this job.</p>"
+    nothing = (
+        "<p>There are no plots: the script reported nothing, or Prometheus no longer has it.</p>"
+    )
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(name)}</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -58,9 +103,9 @@ def _queries(mine: str, window: int) -> dict[str, str]:
     queries = {
         "Step": f"max({worker.STEP}{{{mine}}} > 0)",  # it is 0 while an attempt starts
         "Loss": f"max({worker.LOSS}{{{mine}}})",
-        "Seconds a step": f"max({worker.STEP_SECONDS}{{{mine}}})",
+        "Seconds per step": f"max({worker.STEP_SECONDS}{{{mine}}})",
         "Share of the batch, %": f"100 * max by (rank, node) ({worker.SHARE}{{{mine}}})",
-        "Samples a second of compute": f"max by (rank, node) ({worker.SPEED}{{{mine}}})",
+        "Samples per second of compute": f"max by (rank, node) ({worker.SPEED}{{{mine}}})",
     }
     spent = f"sum by (rank, node) (rate({worker.TIME}{{{mine}}}[{window}s]))"
     for phase in worker.Phase:

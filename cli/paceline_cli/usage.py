@@ -50,7 +50,9 @@ async def read(cluster: Cluster, start: float, end: float, namespace: str | None
     for column, counter in enumerate(_COUNTERS):
         series = f"{counter}{_SCHEDULER[:-1]}{only}}}[{int(end - start)}s]"
         query = f"sum by ({', '.join(_LABELS)}) (increase({series}))"
-        for each in read_samples(await cluster.ask("query", query=query, time=f"{end:.3f}")):
+        for each in read_samples(
+            await cluster.prometheus.ask("query", query=query, time=f"{end:.3f}")
+        ):
             key = tuple(each.labels.get(label, "") for label in _LABELS)
             hours.setdefault(key, [0.0] * len(_COUNTERS))[column] = round(each.value / 3600, 4)
     return [Use(t, n, m, *row) for (t, n, m), row in sorted(hours.items()) if row[0]]
@@ -58,7 +60,7 @@ async def read(cluster: Cluster, start: float, end: float, namespace: str | None
 
 async def gap(cluster: Cluster, start: float) -> str | None:
     """A warning, if Prometheus does not reach back to the start of the period."""
-    if await cluster.ask("query", query=f"up{_SCHEDULER}", time=f"{start:.3f}"):
+    if await cluster.prometheus.ask("query", query=f"up{_SCHEDULER}", time=f"{start:.3f}"):
         return None
     return (
         f"Prometheus has nothing of the scheduler from {format_time(start)}, so earlier hours may"

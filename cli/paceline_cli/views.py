@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline_cli.readings import Node
+from paceline_core.contract import sweep
 from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
@@ -16,20 +17,23 @@ from paceline_scheduler.model.accelerators.record import Accelerator
 
 
 def jobs(found: Sequence[Json]) -> Table:
-    table = _table("NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE")
-    for job in found:
+    swept = [job["metadata"].get("annotations", {}).get(sweep.VALUES, "") for job in found]
+    headings = "NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE"
+    table = _table(*headings, *["VALUES"] * any(swept))
+    for job, values in zip(found, swept, strict=True):
         metadata, status = job["metadata"], job.get("status", {})
         progress = status.get("progress", {})
         _add(
             table,
             metadata["namespace"],
             metadata["name"],
-            status.get("state", "Pending"),
+            _state(status),
             f"{status.get('active', 0)}/{job['spec']['workers']}",
             progress.get("done") or _step(progress) or "-",
-            duration(progress.get("secondsLeft")),
+            duration(progress.get("secondsLeft") if status.get("state") == "Running" else None),
             str(status.get("attempt", {}).get("number", 0)),
             duration(time.time() - parse_time(metadata["creationTimestamp"])),
+            *[values] * any(swept),
         )
     return table
 
@@ -64,7 +68,7 @@ def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     progress, heading = status.get("progress", {}), Table.grid(padding=(0, 2))
     cells: list[RenderableType] = [
         Text(job["metadata"]["name"], "bold"),
-        Text(status.get("state", "Pending")),
+        Text(_state(status)),
     ]
     if total := progress.get("totalSteps"):
         cells.append(ProgressBar(total, progress["step"], width=24))
@@ -116,6 +120,11 @@ def _accelerator(gpu: Accelerator) -> str:
     }
     text = f"{gpu.count} {gpu.model} {gpu.partition}".rstrip()
     return text + "".join(f" ({note})" for note, applies in notes.items() if applies)
+
+
+def _state(status: Json) -> str:
+    ends = (each["reason"] for each in status.get("conditions", ()) if each["type"] == "Failed")
+    return "Cancelled" if "Cancelled" in ends else str(status.get("state", "Pending"))
 
 
 def _step(progress: Json) -> str:

@@ -1,6 +1,7 @@
 """What agents and workers have measured, as plain records. `readings` fills them in."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 PodKey = tuple[str, str]
@@ -86,6 +87,21 @@ class RankMeasurement:
     """Like the next two, a part of the time."""
     communication: float | None = None
     waiting: float | None = None
+
+
+def even_step_seconds(
+    step_seconds: float, global_batch: float, ranks: Sequence[tuple[float, float]]
+) -> float | None:
+    """The step if the slowest rank had an even share. `ranks` has each one's share and speed.
+
+    None unless they are all there.
+    """
+    if abs(sum(share for share, _ in ranks) - 1) > 0.01 or not all(speed > 0 for _, speed in ranks):
+        return None
+    computing = global_batch * max(share / speed for share, speed in ranks)
+    evenly = global_batch / len(ranks) / min(speed for _, speed in ranks)
+    even = max(0, step_seconds - computing) + evenly
+    return even if math.isfinite(even) else None
 
 
 def best_links(measured: Mapping[str, NodeMeasurement]) -> dict[str, float]:

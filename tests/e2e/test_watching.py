@@ -115,3 +115,16 @@ def test_a_submitted_script_is_followed_across_a_restart(user, tmp_path):
 def test_the_doctor_and_the_list_of_nodes_find_all_well(user):
     assert {each["outcome"] for each in json.loads(paceline(user, "doctor", "-ojson"))} == {"ok"}
     assert {line.split()[0] for line in paceline(user, "nodes").splitlines()[1:]} == STANDARD.keys()
+
+
+def test_where_the_api_server_cannot_serve_prometheus_a_port_forward_does(user, tmp_path):
+    home, name = User(user.lab, NAMESPACE), user.namespace
+    account = f"--serviceaccount={name}:default"
+    home.kubectl("create", "role", name, "--verb=create,get", "--resource=pods/portforward")
+    home.kubectl("create", "rolebinding", name, f"--role={name}", account)
+    home.kubectl("create", "rolebinding", f"{name}-view", "--clusterrole=view", account)
+    config = json.loads(user.kubectl("config", "view", "--raw", "--output=json"))
+    config["users"][0]["user"] = {"token": user.kubectl("create", "token", "default").strip()}
+    (tmp_path / "config").write_text(json.dumps(config))
+    listed = user.lab.run("env", f"KUBECONFIG={tmp_path / 'config'}", "paceline", "nodes", "-ojson")
+    assert {node["name"] for node in json.loads(listed) if node["cores"]} == STANDARD.keys()

@@ -95,6 +95,8 @@ class RunPolicy(Model):
     their logs."""
     suspend: bool = False
     """While true, the job has no pods."""
+    cancel: bool | None = None
+    """True ends the job for good: it fails with the reason Cancelled."""
 
     @model_validator(mode="after")
     def _exit_codes_agree(self) -> Self:
@@ -192,7 +194,8 @@ class TrainingJobSpec(Model):
         port = port or self.template.spec.master_port
         values = env.rendezvous(index=index, processes=self.processes, address=address, port=port)
         trainer = self.template.spec.trainer.to_json()
+        holder = pods.cpu_holder(self.template.spec.to_json(), trainer)
         # A GPU job that asks for no CPU is left to its libraries.
-        if pods.amount(trainer, "cpu") or not (claimed_gpus or pods.gpus_of(trainer)):
-            values["OMP_NUM_THREADS"] = str(max(1, pods.threads_of(trainer) // self.processes))
+        if pods.amount(holder, "cpu") or not (claimed_gpus or pods.gpus_of(trainer)):
+            values[env.THREADS] = str(max(1, pods.threads_of(holder) // self.processes))
         return values

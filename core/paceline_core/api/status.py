@@ -107,6 +107,14 @@ class PastAttempt(Model):
     """The step of the newest checkpoint, to which the next attempt goes back."""
     steps_lost: int | None = None
     """Steps that the script reported after that checkpoint."""
+    step: int | None = None
+    """The step at which it ended. Like the next three, from the summary that a worker left."""
+    loss: float | None = None
+    """The last loss that the script reported."""
+    step_seconds: float | None = None
+    """The time per step towards its end."""
+    even_step_seconds: float | None = None
+    """An estimate of that time if every rank had had the same share."""
 
 
 class Progress(Model):

@@ -1,8 +1,11 @@
 """The attempts that have ended, and how long they make the next one wait."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from paceline_core.api.status import Attempt, PastAttempt, Progress, TrainingJobStatus, Verdict
+from paceline_core.contract.worker import Summary
+from paceline_core.measurements import even_step_seconds
 from paceline_core.times import parse_time
 from paceline_operator.model import reasons
 from paceline_operator.model.status_draft import StatusDraft
@@ -12,6 +15,7 @@ HEALTHY_SECONDS = 600
 """An attempt that ran this long was no part of a loop, as for a kubelet's own back-off."""
 _MAX_NODES, _MAX_MESSAGE = 16, 600
 _BY_REQUEST = (reasons.SUSPENDED, reasons.SPEC_CHANGED, reasons.WITHDRAWN)
+_FIGURES = {"step", "loss", "step_seconds", "even_step_seconds"}
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300
 # Such an attempt has held its nodes for minutes, and done nothing with them.
 _FIRST_WAIT_TO_START = 60
@@ -19,15 +23,16 @@ _FIRST_WAIT_TO_START = 60
 _DISRUPTIONS_WITHOUT_WAIT = 2
 
 
-def record(draft: StatusDraft, attempt: Attempt, verdict: Verdict, *, summarised: bool) -> None:
+def record(draft: StatusDraft, attempt: Attempt, verdict: Verdict, summary: Summary | None) -> None:
     """Add the attempt, or bring it up to date: its workers may still save after the verdict."""
     history = draft.status.history or []
     earlier = [each for each in history if each.number < attempt.number]
     progress = draft.status.progress or Progress()
     saved = progress.saved_step or (earlier[-1].saved_step if earlier else None)
-    lost = next((each.steps_lost for each in history if each.number == attempt.number), None)
+    before = next((each for each in history if each.number == attempt.number), None)
+    lost = before.steps_lost if before else None
     # Otherwise the progress is an earlier attempt's.
-    if (summarised or attempt.step_time or lost is not None) and progress.step is not None:
+    if (summary or attempt.step_time or lost is not None) and progress.step is not None:
         lost = max(0, progress.step - (saved or 0))
     nodes = dict.fromkeys(worker.node for worker in attempt.workers or () if worker.node)
     entry = PastAttempt(
@@ -42,8 +47,24 @@ def record(draft: StatusDraft, attempt: Attempt, verdict: Verdict, *, summarised
         node=verdict.node,
         saved_step=saved,
         steps_lost=None if verdict.outcome == "Succeeded" else lost,
+        **_figures(summary, before),
     )
     draft.update(history=[*earlier, entry][-LENGTH:])
+
+
+def _figures(summary: Summary | None, before: PastAttempt | None) -> dict[str, Any]:
+    """The pods go one by one, so what is stored stays unless a summary adds to it."""
+    kept = before.model_dump(include=_FIGURES, exclude_none=True) if before else {}
+    if summary is None or (summary.step or 0) < kept.get("step", 0):
+        return kept
+    seconds, batch = summary.step_seconds, summary.global_batch
+    ranks = [(rank.share, rank.samples_per_second) for rank in summary.ranks]
+    even = even_step_seconds(seconds, batch, ranks) if seconds and batch else None
+    found = {"step": summary.step, "loss": summary.loss, "step_seconds": seconds}
+    found["even_step_seconds"] = even and float(f"{even:.4g}")
+    if summary.step == kept.get("step"):
+        return found | kept
+    return found
 
 
 def made_progress(history: Sequence[PastAttempt], position: int) -> bool:

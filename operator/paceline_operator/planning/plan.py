@@ -89,6 +89,8 @@ def plan(job: Job, seen: Observed, now: float) -> Plan:
     _record_last_words(draft, seen)
     if job.status.completion_time:
         decided = _clean_up(job, draft, seen, now)
+    elif job.policy.cancel:
+        decided = _fail(job, draft, seen, now, reasons.CANCELLED, "the job was cancelled")
     else:
         decided = _suspend(draft, seen) if job.policy.suspend else _run(job, draft, seen, now)
     doomed = [pod for pod in decided.delete if not pod.gone_by]
@@ -105,7 +107,7 @@ def _record_last_words(draft: StatusDraft, seen: Observed) -> None:
         return
     if verdict.reason == reasons.STALLED and (hang := blame.find_hang(pods)):
         verdict = _name_hang(draft, attempt, verdict, hang)
-    history.record(draft, attempt, verdict, summarised=progress.has_steps(pods))
+    history.record(draft, attempt, verdict, progress.furthest_summary(pods))
 
 
 def _name_hang(
@@ -287,12 +289,15 @@ def _finish(
 ) -> Plan:
     draft.update(state=str(end), active=0, completion_time=draft.now)
     draft.set(end, True, reason, message)
-    draft.clear(Type.RUNNING, Type.RESTARTING, reason=reason, message="the job has ended")
+    busy = Type.RUNNING, Type.RESTARTING, Type.SUSPENDED
+    draft.clear(*busy, reason=reason, message="the job has ended")
     return _clean_up(job, draft, seen, now)
 
 
 def _clean_up(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
     policy, attempt = job.policy.clean_pod_policy, draft.status.attempt
+    if policy == "None" and job.policy.cancel:
+        policy = "Running"
     ended = parse_time(draft.status.completion_time or draft.now)
     settled = ended + judge.SETTLE_SECONDS
     doomed = [

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from paceline_core.api.status import Attempt, Progress
-from paceline_core.contract.worker import Outcome
+from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
 from paceline_operator.model import reasons
@@ -27,9 +27,11 @@ def record_summaries(draft: StatusDraft, pods: Sequence[Pod]) -> None:
         draft.update(progress=_progress(last.step, last.total_steps, last.saved_step, None))
 
 
-def has_steps(pods: Sequence[Pod]) -> bool:
-    """Whether any of them left a summary with a step."""
-    return any(pod.exit and pod.exit.summary and pod.exit.summary.step is not None for pod in pods)
+def furthest_summary(pods: Sequence[Pod]) -> Summary | None:
+    """Of those that have a step. At the same step, the first worker's."""
+    summaries = (pod.exit.summary for pod in pods if pod.exit and pod.exit.summary)
+    stepped = (each for each in summaries if each.step is not None)
+    return max(stepped, key=lambda each: (each.step, -each.rank), default=None)
 
 
 def watch(

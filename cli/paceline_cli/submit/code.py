@@ -1,0 +1,30 @@
+"""How a job gets the user's code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from paceline_core.pods import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Code:
+    """The script to run, and what a pod needs in order to have it."""
+
+    title: str
+    """What a job's default name is made from."""
+    target: Sequence[str]
+    """What follows `python`: a path, or `-m` and a module."""
+    python: str | None = None
+    """The interpreter, if not the image's own."""
+    trainer: Json
+    """Fields of the trainer container."""
+    volumes: Sequence[Json]
+    annotations: dict[str, str] = field(default_factory=dict)
+    unpacker: Json | None = None
+    """Fields of an init container."""
+    config_maps: Sequence[Json] = ()
+
+
+def literal(text: str) -> str:
+    """The kubelet expands `$(NAME)` in commands and variables, unless the sign is doubled."""
+    return text.replace("$", "$$")

@@ -1,0 +1,114 @@
+"""A whole folder. It travels packed in ConfigMaps, and an init container unpacks it."""
+
+import base64
+import hashlib
+import inspect
+import os
+import sys
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from paceline_cli.errors import CliError
+from paceline_cli.submit import archive, unpack
+from paceline_cli.submit.code import Code, literal
+from paceline_cli.submit.options import SubmitOptions
+from paceline_core.pods import Json
+
+LABEL = "paceline.dev/project"
+"""On the ConfigMaps, the version of their format."""
+# A ConfigMap holds 1 MiB.
+_PART_BYTES = 1000 << 10
+_PARTS_VOLUME = "project-parts"
+_FOLDER, _PARTS, _VENV = "/paceline/project", "/paceline/parts", "/paceline/venv"
+
+
+def read(folder: Path, options: SubmitOptions) -> Code:
+    if not options.entry:
+        raise CliError(f"{folder} is a folder: say which script in it to run, with --entry")
+    files = archive.list_files(folder)
+    target = _target(folder, options.entry, files)
+    wanted = options.requirements
+    install = [_sent(folder, wanted, files, "--requirements"), _VENV] if wanted else []
+    _warn_of_links(folder, files)
+    packed = archive.pack(folder, files)
+    digest = hashlib.sha256(packed).hexdigest()[:20]
+    parts = _config_maps(packed, digest)
+    # The volume's name tells the operator that other code is another workload.
+    mounts = [{"name": f"project-{digest}", "mountPath": _FOLDER}]
+    mounts += [{"name": "venv", "mountPath": _VENV}] if install else []
+    sources = [{"configMap": {"name": part["metadata"]["name"]}} for part in parts]
+    words = ["python", "-I", "-c", inspect.getsource(unpack), _PARTS, digest, *install]
+    return Code(
+        title=folder.resolve().name,
+        target=target,
+        python=f"{_VENV}/bin/python" if install else None,
+        trainer={"workingDir": _FOLDER, "volumeMounts": mounts},
+        volumes=[
+            *({"name": mount["name"], "emptyDir": {}} for mount in mounts),
+            {"name": _PARTS_VOLUME, "projected": {"sources": sources}},
+        ],
+        unpacker={
+            "command": [literal(word) for word in words],
+            "workingDir": _FOLDER,
+            "volumeMounts": [*mounts, {"name": _PARTS_VOLUME, "mountPath": _PARTS}],
+        },
+        config_maps=parts,
+    )
+
+
+def parts_of(job: Json) -> list[str]:
+    """The names of the ConfigMaps that hold the job's project, if it has one."""
+    volumes = job["spec"]["template"]["spec"].get("volumes") or ()
+    return [
+        source["configMap"]["name"]
+        for volume in volumes
+        if volume.get("name") == _PARTS_VOLUME and "projected" in volume
+        for source in volume["projected"]["sources"]
+    ]
+
+
+def _target(folder: Path, entry: str, files: Container[Path]) -> list[str]:
+    module = Path(*entry.split("."))
+    if not (folder / entry).is_file() and (
+        Path(f"{module}.py") in files or module / "__main__.py" in files
+    ):
+        return ["-m", entry]
+    path = _sent(folder, entry, files, "--entry")
+    return [f"./{path}" if path.startswith("-") else path]
+
+
+def _sent(folder: Path, name: str, files: Container[Path], flag: str) -> str:
+    path = Path(os.path.relpath(folder / name, folder))
+    if path in files and (folder / path).is_file():
+        return path.as_posix()
+    if path.parts[:1] != ("..",) and (folder / path).is_file():
+        raise CliError(f"{flag} {name} would not be sent, because a .gitignore leaves it out")
+    raise CliError(f"{flag} takes a file's path within {folder}, and there is no {name} in it")
+
+
+def _warn_of_links(folder: Path, files: Iterable[Path]) -> None:
+    root = folder.resolve()
+    for path in files:
+        if (link := root / path).is_symlink():
+            target = link.readlink()
+            place = Path(os.path.normpath(link.parent / target))
+            if target.is_absolute() or not place.is_relative_to(root):
+                warning = f"{path} is sent as a link to {target}, which the workers must have too"
+                print(f"warning: {warning}", file=sys.stderr)
+
+
+def _config_maps(packed: bytes, digest: str) -> list[Json]:
+    """Named for their content, so that jobs with the same code share them."""
+    starts = range(0, len(packed), _PART_BYTES)
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": f"paceline-project-{digest}-{n}", "labels": {LABEL: "v1"}},
+            "immutable": True,
+            "binaryData": {
+                f"part-{n:03}": base64.b64encode(packed[start : start + _PART_BYTES]).decode()
+            },
+        }
+        for n, start in enumerate(starts)
+    ]

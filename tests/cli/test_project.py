@@ -1,0 +1,166 @@
+"""Submitting a folder. Its init container runs here as a plain process."""
+
+import base64
+import os
+import random
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from paceline_cli import local
+from paceline_cli.errors import CliError
+from paceline_cli.submit import SubmitOptions, archive, manifest, manifests, project, sweep
+from paceline_cli.submit.options import with_defaults
+
+OPTIONS = SubmitOptions(image="image", entry="train.py")
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def unpacked(code, pod, **env):
+    """`pod` stands for /paceline."""
+    parts = {k: base64.b64decode(v) for m in code.config_maps for k, v in m["binaryData"].items()}
+    write(pod / "parts", parts)
+    (pod / "project").mkdir()
+    words = [local.expand(word, {}) for word in code.unpacker["command"][1:]]
+    argv = [sys.executable, *(w.replace("/paceline/", f"{pod}/") for w in words)]
+    subprocess.run(argv, cwd=pod / "project", env=os.environ | env, check=True)
+    return pod / "project"
+
+
+def test_a_project_arrives_as_it_is_without_what_git_ignores(tmp_path):
+    sent = {
+        ".gitignore": b"*.log\nruns/\n!keep.log\n",
+        "train.py": b"",
+        "keep.log": b"kept",
+        "models/.gitignore": b"/local.py\r\n",
+        "models/deep/local.py": b"",
+        "data/na\u00efve $(name).bin": random.Random(0).randbytes(2_500_000),
+    }
+    left = ["a.log", "runs/a", "models/local.py", ".git/HEAD", "env/pyvenv.cfg", "__pycache__/a"]
+    folder = write(tmp_path / "mine", sent | dict.fromkeys(left, b""))
+    (folder / "train.py").chmod(0o700)
+    code = project.read(folder, OPTIONS)
+    assert len(code.config_maps) == 3
+    arrived = unpacked(code, tmp_path / "pod")
+    assert contents(arrived) == sent and os.access(arrived / "train.py", os.X_OK)
+
+
+def test_only_a_change_of_content_makes_other_config_maps(tmp_path):
+    def names(data):
+        code = project.read(write(tmp_path, {"train.py": data}), OPTIONS)
+        os.utime(tmp_path / "train.py", (1, 1))
+        return [each["metadata"]["name"] for each in code.config_maps]
+
+    assert names(b"a") == names(b"a") != names(b"b")
+
+
+def test_requirements_are_installed_on_top_of_the_images_packages(tmp_path):
+    folder = write(
+        tmp_path / "mine", {"train.py": b"", "r.txt": b"extra-1-py3-none-any.whl\ntyper"}
+    )
+    with zipfile.ZipFile(folder / "extra-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("extra.py", "")
+        wheel.writestr(
+            "extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1"
+        )
+        wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("extra-1.dist-info/RECORD", "")
+    code = project.read(folder, OPTIONS.model_copy(update={"requirements": "r.txt"}))
+    unpacked(code, tmp_path / "pod", PIP_NO_INDEX="1")
+    python = code.python.replace("/paceline/", f"{tmp_path}/pod/")
+    subprocess.run([python, "-c", "import extra, typer"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "entry", "named"),
+    [
+        ({"train.py": b""}, None, "with --entry"),
+        ({"train.py": b""}, "../train.py", "there is no ../train.py"),
+        ({"train.py": b"", ".gitignore": b"*.py"}, "train.py", "a .gitignore leaves it out"),
+        (
+            {"train.py": b"", "data/a": bytes(3 << 20)},
+            "train.py",
+            r"largest parts are data \(3 MiB",
+        ),
+    ],
+    ids=range(4),
+)
+def test_a_project_that_cannot_be_sent_is_refused(tmp_path, monkeypatch, files, entry, named):
+    monkeypatch.setattr(archive, "MAX_BYTES", 2 << 20)
+    with pytest.raises(CliError, match=named):
+        project.read(write(tmp_path, files), OPTIONS.model_copy(update={"entry": entry}))
+
+
+def test_a_file_beside_a_script_keeps_its_folder(tmp_path):
+    write(tmp_path, {"train.py": b"", "models/net.py": b""})
+    job = manifest([tmp_path / "train.py", tmp_path / "models/net.py"], [], OPTIONS)
+    (volume,) = job["spec"]["template"]["spec"]["volumes"]
+    paths = [item["path"] for item in volume["downwardAPI"]["items"]]
+    assert paths == ["train.py", "models/net.py", "net.py"]
+
+
+def test_flags_win_over_the_projects_defaults(tmp_path):
+    write(tmp_path, {"paceline.toml": b'image = "a"\nmin-workers = 2\ncpu = 4\nsecret = ["s"]'})
+    options = with_defaults(tmp_path, {"image": "b", "cpu": None, "secret": []})
+    assert options == SubmitOptions(image="b", min_workers=2, cpu="4", secret=("s",))
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [(b"wokers = 2", "wokers"), (b'workers = "many"', "workers"), (b"a = ", "cannot read")],
+)
+def test_a_mistake_in_the_defaults_is_named(tmp_path, text, named):
+    with pytest.raises(CliError, match=named):
+        with_defaults(write(tmp_path, {"paceline.toml": text}), {"image": "a"})
+
+
+@pytest.fixture
+def code(tmp_path):
+    return project.read(write(tmp_path, {"train.py": b""}), OPTIONS)
+
+
+def test_the_flags_reach_the_pod_and_a_secret_only_by_its_name(code):
+    flags = {"gpus": 2, "balance": True, "secret": ["hub"], "volume": ["d:/a", "d:/b:ro"]}
+    flags |= {"tolerate": ["pool=x"], "priority": "high", "min_gpu_memory": "24Gi"}
+    spec = manifests.job(code, [], SubmitOptions(image="image", **flags))["spec"]
+    pod = spec["template"]["spec"]
+    (trainer,) = pod["containers"]
+    assert trainer["command"] == ["torchrun", "-m", "paceline", "train.py"]
+    assert trainer["envFrom"] == [{"secretRef": {"name": "hub"}}]
+    assert [each["key"] for each in pod["tolerations"]] == ["nvidia.com/gpu", "pool"]
+    assert sum("persistentVolumeClaim" in each for each in pod["volumes"]) == 1
+    assert (pod["priorityClassName"], spec["devices"]) == ("high", {"minMemory": "24Gi"})
+
+
+def test_a_sweep_has_a_job_for_each_combination(code):
+    jobs = sweep.jobs(code, ["seed={seed}"], OPTIONS, ["lr=0.1,0.2", "seed=1, 2"])
+    commands = [job["spec"]["template"]["spec"]["containers"][0]["command"][2:] for job in jobs]
+    assert commands == [[f"seed={s}", "--lr", lr] for lr in ("0.1", "0.2") for s in "12"]
+    assert len({job["metadata"]["name"] for job in jobs}) == 4
+
+
+@pytest.mark.parametrize(
+    ("axes", "named"),
+    [
+        (["lr"], "NAME=VALUE"),
+        (["lr=1,,2"], "NAME=VALUE"),
+        (["a=1", "a=2"], "twice"),
+        ([f"{name}=1,2,3,4,5,6,7" for name in "abc"], "343 jobs"),
+    ],
+)
+def test_a_mistake_in_a_sweep_is_named(code, axes, named):
+    with pytest.raises(CliError, match=named):
+        sweep.jobs(code, [], OPTIONS, axes)

@@ -1,0 +1,63 @@
+"""Sweeps, and a job's life from the command line, against a real API server."""
+
+from lab.paths import ROOT
+from paceline_core.contract.worker import Outcome, RankSummary, Summary
+from tests.support import eventually
+
+PROJECT = ROOT / "examples/project"
+
+
+def projects(space):
+    return space.api.items("configmaps", labelSelector="paceline.dev/project")
+
+
+def test_a_sweep_shares_its_code_and_is_listed_and_cancelled_together(command, space):
+    assert "no Secret hub" in command("submit", PROJECT, "--image=i", "--secret=hub", code=2)
+    command("submit", PROJECT, "--image=i", "--gpus=99", "--name=s", "--sweep=lr=0.1,0.2")
+    space.condition("Created", name="s-1")
+    (part,) = projects(space)
+    assert len(part["metadata"]["ownerReferences"]) == 2
+    command("cancel", "--sweep=s")
+    for name in ("s-0", "s-1"):
+        assert space.condition("Failed", name=name)["reason"] == "Cancelled"
+    rows = [line.split() for line in command("jobs", "--sweep=s").splitlines()[1:]]
+    assert [(row[2], row[-1]) for row in rows] == [("Cancelled", "lr=0.1"), ("Cancelled", "lr=0.2")]
+    assert "paceline rerun s-0" in command("resume", "s-0", code=2)
+    command("rerun", "s-0", "--name=again")
+    space.condition("Created", name="again")
+    assert len(projects(space)[0]["metadata"]["ownerReferences"]) == 3
+
+
+def test_a_sweep_is_made_whole_or_not_at_all(command, space):
+    space.apply("s-1")
+    words = "submit", PROJECT, "--image=i", "--name=s", "--sweep=lr=1,2,3"
+    assert "s-1 already exists" in command(*words, code=2)
+    assert [job["metadata"]["name"] for job in space.api.items("trainingjobs")] == ["s-1"]
+    assert not projects(space)
+
+
+def summary(outcome, step, loss):
+    """With even shares the slower rank would take 0.5 s, and not 0.25."""
+    ranks = RankSummary(0, 0.75, 300), RankSummary(1, 0.25, 100)
+    figures = {"step": step, "loss": loss, "step_seconds": 0.25, "global_batch": 100}
+    return Summary(outcome=outcome, world_size=2, balanced=True, ranks=ranks, **figures).encode()
+
+
+def test_a_report_has_the_loss_across_attempts_without_prometheus(command, space, tmp_path):
+    space.node("a", gpus=2)
+    space.apply()
+    pods = space.running(2)
+    command("suspend", "job")
+    eventually(lambda: all("deletionTimestamp" in pod["metadata"] for pod in space.pods()))
+    space.exit(pods[0], 143, summary(Outcome.INTERRUPTED, 30, 1.5))
+    eventually(lambda: "loss" in space.job()["status"]["history"][0])
+    space.finish_deleting(pods)
+    space.condition("Suspended")
+    command("resume", "job")
+    for pod in space.running(2, attempt=1):
+        space.exit(pod, 0, summary(Outcome.FINISHED, 80, 0.25))
+    space.condition("Succeeded")
+    command("report", "job", f"--file={tmp_path / 'page'}")
+    page = (tmp_path / "page").read_text()
+    assert "1.5 at step 30, as attempt 0 ended\n0.25 at step 80, as attempt 1 ended" in page
+    assert "about 50%" in page and "Prometheus cannot be read" in page
