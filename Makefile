@@ -8,10 +8,14 @@ PY := $(VENV)/bin/python
 GPU_PY := PYTHONPATH=agent:core:runtime$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(PY)),$(PYTHON))
 PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check
 
-.PHONY: demo test test-units test-integration test-long test-oldest test-gpu gpus setup programs images check lab-up lab-down bench generate dist
+.PHONY: demo machine test test-units test-integration test-long test-oldest test-older-kubernetes test-gpu gpus setup programs images check lab-up lab-down bench generate dist
 
-demo: $(VENV)/lab.done
+demo:
+	@$(MAKE) --no-print-directory --silent --jobs=2 $(VENV)/lab.done machine
 	@$(PY) -m lab.demo
+
+machine: | $(PY)
+	@$(PY) -m lab.machine
 
 # Tests of public data sets skip unless PACELINE_DATA names the folder that holds them.
 test: $(VENV)/lab.done
@@ -29,7 +33,7 @@ test-integration: images setup
 	$(PY) -m pytest $(INTEGRATION)
 
 # Every fault, and every unmodified script under every launcher.
-test-long: setup test-oldest
+test-long: setup test-oldest test-older-kubernetes
 	$(PY) -m pytest -m long
 
 # The runtime installed alone, beside the oldest torch and trainers that it supports.
@@ -37,6 +41,11 @@ test-oldest: | $(PY)
 	@$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install --quiet --requirement requirements/oldest.txt ./runtime
 	build/oldest/bin/python -m pytest tests/runtime tests/sharded tests/trainers
+
+test-older-kubernetes: export LAB_KUBERNETES = 1.33
+test-older-kubernetes: $(VENV)/dev.done
+	@$(PY) -m lab setup
+	$(PY) -m pytest tests/integration --ignore=tests/integration/test_dra.py
 
 test-gpu: gpus
 	$(GPU_PY) -m pytest -m gpu tests/devices

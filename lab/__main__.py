@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 from lab import cluster, programs
+from lab.images import TARGETS
 from lab.shell import LabError
 
 
@@ -26,7 +27,7 @@ def setup() -> None:
 def images() -> None:
     """Ahead of the tests, so that the build can overlap the rest of the set-up."""
     with suppress(cluster.NoBackendError):
-        cluster.choose().backend.build_images()
+        cluster.choose().backend.build_images(list(TARGETS))
 
 
 def up(gpus: str) -> None:

@@ -1,5 +1,7 @@
 """The small interface behind which a lab's nodes are made."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 from lab.shape import Limits
@@ -22,9 +24,13 @@ class Backend(Protocol):
 
     def install(self) -> None: ...
 
-    def build_images(self) -> None: ...
+    def build_images(self, targets: Sequence[str]) -> None:
+        """These targets of the Dockerfile, and the third-party images."""
 
-    def start(self) -> None:
+    def run_in_base(self, script: str, folder: Path) -> None:
+        """Run a shell script on the images' Python, with pip's settings and `folder` as /out."""
+
+    def start(self, targets: Sequence[str]) -> None:
         """Return with the standard nodes registered and holding the images."""
 
     def is_started(self) -> bool: ...

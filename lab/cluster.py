@@ -89,19 +89,22 @@ class Lab:
         ask = [str(BIN / "kubectl"), f"--kubeconfig={KUBECONFIG}", "get", "--raw=/readyz"]
         return self.backend.is_started() and succeeds(*self.backend.command(ask))
 
-    def up(self, *, brisk: bool = True, simulated_gpus: bool = False) -> None:
+    def up(self, *, brisk: bool = True, simulated_gpus: bool = False, train: bool = True) -> None:
         """Leave a healthy lab with current images alone; replace any other.
 
         Unless `brisk` is false it measures every few seconds, since nobody wants to wait minutes
         for a lab to notice a change. Simulated GPUs are added to a running lab, or taken from it.
+        Without `train`, the training image is not built.
         """
         gpus = Simulation(self) if simulated_gpus else None
         self.backend.install()
-        current = images.fingerprint()
-        if not (_FINGERPRINT.exists() and _FINGERPRINT.read_text() == current and self.is_up()):
+        targets = [target for target in images.TARGETS if train or target != "train"]
+        current = " ".join([images.fingerprint(), *targets])
+        running = _FINGERPRINT.read_text() if _FINGERPRINT.exists() else ""
+        if not (running.startswith(current) and self.is_up()):
             self.down()
-            self.backend.build_images()
-            self.backend.start()
+            self.backend.build_images(targets)
+            self.backend.start(targets)
             with step("waiting for the nodes"):
                 wait_until(self.nodes_ready, f"the nodes; the logs are in {RUN}", timeout=180)
             _FINGERPRINT.write_text(current)
@@ -111,6 +114,7 @@ class Lab:
                 gpus.add()
         elif isinstance(self.backend, Namespaces):
             Simulation(self).remove()
+        self.add_claim("default", "checkpoints")
         with step("helm install paceline charts/paceline"):
             self._install_chart(brisk)
         with step("waiting for the agents' first measurements"):
@@ -125,6 +129,24 @@ class Lab:
         self.backend.stop()
         if RUN.exists():
             shutil.rmtree(RUN)
+
+    def add_claim(self, namespace: str, name: str) -> Path:
+        """One that all nodes can mount at once. Returns where this machine sees its files."""
+        folder = RUN / "shared" / namespace
+        if folder.exists():
+            return folder
+        folder.mkdir()
+        folder.chmod(0o777)
+        shared = {"accessModes": ["ReadWriteMany"], "storageClassName": namespace}
+        size, path = {"storage": "1Gi"}, f"/var/lib/shared/{namespace}"
+        for kind, title, spec in (
+            ("PersistentVolume", namespace, {"capacity": size, "hostPath": {"path": path}}),
+            ("PersistentVolumeClaim", name, {"resources": {"requests": size}}),
+        ):
+            body = {"apiVersion": "v1", "kind": kind, "metadata": {"name": title}}
+            text = json.dumps(body | {"spec": shared | spec})
+            self.run("kubectl", "apply", f"--namespace={namespace}", "--filename=-", stdin=text)
+        return folder
 
     def reshape(self, shape: Mapping[str, Limits]) -> None:
         for node, limits in shape.items():

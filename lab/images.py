@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from lab.paths import BIN, IMAGES, ROOT
@@ -19,7 +20,7 @@ TARGETS = {"control-plane": "localhost/paceline:dev", "train": "localhost/paceli
 PAUSE = "localhost/pause:lab"
 KUBE_SCHEDULER = f"localhost/kube-scheduler:v{KUBERNETES_VERSION}"
 PROMETHEUS = "localhost/prometheus:lab"
-ALL = [*TARGETS.values(), PAUSE, KUBE_SCHEDULER, PROMETHEUS]
+THIRD_PARTY = [PAUSE, KUBE_SCHEDULER, PROMETHEUS]
 # Built once for each name, so the number goes up when `_bootstrap` changes.
 _BASE = "localhost/python:lab-2"
 # In a mount namespace of its own, so that no crash leaves a mount below `build/`.
@@ -99,6 +100,15 @@ def build_target(target: str) -> None:
         )
 
 
+def run_in_base(script: str, folder: Path) -> None:
+    container = _buildah("from", "--pull-never", _BASE).strip()
+    try:
+        mounts = [*_pip_mounts(), f"--volume={folder}:/out"]
+        _buildah("run", "--isolation=chroot", *mounts, container, "--", "sh", "-ec", script)
+    finally:
+        _buildah("rm", container)
+
+
 @contextmanager
 def _folder() -> Iterator[Path]:
     IMAGES.mkdir(parents=True, exist_ok=True)
@@ -143,6 +153,7 @@ def _apt_mount() -> str:
     return f"--volume={config}:/etc/apt/apt.conf:ro"
 
 
+@cache  # builds run side by side, and one must not rewrite the file while another reads it
 def _pip_mounts() -> list[str]:
     """Lend the build this machine's pip settings, and the files that they name."""
     settings = {}

@@ -1,8 +1,11 @@
 """The back end for machines that run Docker: each node is a kind container."""
 
 import json
+import os
 import shutil
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lab import images, programs
@@ -14,15 +17,21 @@ from lab.shape import STANDARD, SYSTEM, Limits
 from lab.shell import Argv, run, step, succeeds
 
 _PROGRAMS = [*programs.CLIENTS, "kubernetes-kind"]
+# The image that this release of kind was built for.
+_NODE_IMAGE = (
+    "kindest/node:v1.34.3@sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48"
+)
+_BASE = "python:3.11-slim"
 # A queue can only shape what leaves, and the link's other end belongs to the machine. So what
-# arrives is passed through a second device inside the node, and shaped as it leaves that.
+# arrives is passed through a second device inside the node, and shaped as it leaves that. On a
+# kernel without such devices, only what leaves is shaped.
 _SHAPE = """
+tc qdisc replace dev eth0 root "$@"
 if ! ip link show ifb0 > /dev/null 2>&1; then
-    ip link add ifb0 up type ifb
+    ip link add ifb0 up type ifb || exit 0
     tc qdisc add dev eth0 ingress
     tc filter add dev eth0 ingress u32 match u32 0 0 action mirred egress redirect dev ifb0
 fi
-tc qdisc replace dev eth0 root "$@"
 tc qdisc replace dev ifb0 root "$@"
 """
 
@@ -39,6 +48,7 @@ def cluster_config() -> dict[str, Any]:
         nodes.append(
             {
                 "role": "control-plane" if first else "worker",
+                "image": _NODE_IMAGE,
                 "kubeadmConfigPatches": [json.dumps(patch)],
                 "extraMounts": [
                     {"hostPath": str(RUN / "shared"), "containerPath": "/var/lib/shared"}
@@ -75,26 +85,36 @@ class Kind:
     def install(self) -> None:
         programs.install_conda(_PROGRAMS)
 
-    def build_images(self) -> None:
-        for target, image in images.TARGETS.items():
+    def build_images(self, targets: Sequence[str]) -> None:
+        # The lab has no GPUs, and CUDA's build of torch would be copied to five nodes.
+        flags = ["--build-arg=TORCH_FLAVOUR=cpu", "--build-arg=PIP_EXTRA_INDEX_URL"]
+        for target in targets:
             with step(f"building the {target} image"):
-                flags = [f"--target={target}", f"--tag={image}", "--build-arg=PIP_EXTRA_INDEX_URL"]
-                run("docker", "build", *flags, ROOT)
+                naming = [f"--target={target}", f"--tag={images.TARGETS[target]}"]
+                run("docker", "build", *naming, *flags, ROOT)
 
-    def start(self) -> None:
+    def run_in_base(self, script: str, folder: Path) -> None:
+        flags = [f"--user={os.getuid()}", f"--volume={folder}:/out", "--env=PIP_EXTRA_INDEX_URL"]
+        run("docker", "run", "--rm", *flags, _BASE, "sh", "-ec", script)
+
+    def start(self, targets: Sequence[str]) -> None:
         (RUN / "shared").mkdir(parents=True)
         (RUN / "shared").chmod(0o1777)
         with step("starting kind"):
             create = [str(BIN / "kind"), "create", "cluster", f"--name={NAME}", "--config=-"]
             run(*create, f"--kubeconfig={KUBECONFIG}", stdin=json.dumps(cluster_config()))
         with step("loading the images"):
-            run(BIN / "kind", "load", "docker-image", f"--name={NAME}", *images.TARGETS.values())
+            names = [images.TARGETS[target] for target in targets]
+            run(BIN / "kind", "load", "docker-image", f"--name={NAME}", *names)
 
     def is_started(self) -> bool:
         return (BIN / "kind").exists() and NAME in run(BIN / "kind", "get", "clusters").split()
 
     def stop(self) -> None:
         if self.is_started():
+            # What pods wrote there belongs to their users, and only a node may delete it.
+            empty = ["find", "/var/lib/shared", "-mindepth", "1", "-delete"]
+            succeeds("docker", "exec", f"{NAME}-control-plane", *empty, timeout=120)
             run(BIN / "kind", "delete", "cluster", f"--name={NAME}", f"--kubeconfig={KUBECONFIG}")
 
     def limit(self, node: str, limits: Limits) -> None:

@@ -2,21 +2,20 @@
 
 import json
 import os
-import shutil
 import signal
-import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lab import cgroups, image_store, images, programs
+from lab import cgroups, image_store, images, machine, programs
 from lab.backend import KILL
 from lab.control_plane import ControlPlane
 from lab.network import HUB_ADDRESS, Network
 from lab.node import Node
 from lab.paths import IMAGES, KUBECONFIG, NAME, RUN
 from lab.shape import STANDARD, Limits
-from lab.shell import Argv, run, spawn, step, succeeds, wait_until
+from lab.shell import Argv, run, spawn, step, wait_until
 
 # Outside the checkout, so that it survives `git clean` and, like the lab, not a reboot.
 _RECORD = Path("/run") / f"{NAME}.json"
@@ -47,17 +46,7 @@ class Namespaces:
         self.nodes = {name: Node(name, self._network.host(i)) for i, name in enumerate(STANDARD)}
 
     def obstacle(self) -> str | None:
-        if sys.platform != "linux":
-            return "this is not Linux"
-        if os.geteuid() != 0:
-            return "you are not root"
-        if not cgroups.available():
-            return "there is no writable version 1 cgroup tree"
-        if not shutil.which("apt-get"):
-            return "this is neither Debian nor Ubuntu"
-        if not succeeds("unshare", "--net", "--mount", "true"):
-            return "this machine does not allow new namespaces"
-        return None
+        return machine.obstacle()
 
     def will_install(self) -> list[str]:
         conda, debian = programs.missing_conda(_PROGRAMS), programs.missing_debian()
@@ -69,25 +58,27 @@ class Namespaces:
     def install(self) -> None:
         with ThreadPoolExecutor() as pool:
             conda = pool.submit(programs.install_conda, _PROGRAMS)
-            programs.install_debian()
-            images.build_base()
+            machine.prepare()
             conda.result()
 
-    def build_images(self) -> None:
-        stamp, current = IMAGES / "fingerprint", images.fingerprint()
-        if stamp.exists() and stamp.read_text() == current:
-            return
-        stamp.unlink(missing_ok=True)
-        images.build_target("control-plane")
-        with ThreadPoolExecutor() as pool:
-            train = pool.submit(images.build_target, "train")
-            images.build_third_party()
-            image_store.load([name for name in images.ALL if name != images.TARGETS["train"]])
-            train.result()
-        image_store.load([images.TARGETS["train"]])
-        stamp.write_text(current)
+    def build_images(self, targets: Sequence[str]) -> None:
+        current = images.fingerprint()
+        with ThreadPoolExecutor(1) as pool:  # one image is loaded while the next is built
+            loads = [pool.submit(self._load_third_party)]
+            for target in targets:
+                stamp = IMAGES / f"{target}.fingerprint"
+                if not stamp.exists() or stamp.read_text() != current:
+                    stamp.unlink(missing_ok=True)
+                    images.build_target(target)
+                    stamp.write_text(current)
+                loads.append(pool.submit(image_store.load, [images.TARGETS[target]]))
+            for load in loads:
+                load.result()
 
-    def start(self) -> None:
+    def run_in_base(self, script: str, folder: Path) -> None:
+        images.run_in_base(script, folder)
+
+    def start(self, targets: Sequence[str]) -> None:
         root = cgroups.Cgroup.below_current(NAME)
         _RECORD.write_text(json.dumps([str(folder) for folder in root.folders]))
         root.create()
@@ -146,6 +137,10 @@ class Namespaces:
 
     def cgroup(self) -> cgroups.Cgroup:
         return cgroups.Cgroup(tuple(map(Path, json.loads(_RECORD.read_text()))))
+
+    def _load_third_party(self) -> None:
+        images.build_third_party()
+        image_store.load(images.THIRD_PARTY)
 
     def _connect(self) -> None:
         for host in [self._network.hub, *self._network.create(len(self.nodes))]:

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from lab.paths import BIN, PROGRAMS
+from lab.paths import BIN, OTHER_KUBERNETES, PROGRAMS
 from lab.shell import LabError, run, step, succeeds
 
-KUBERNETES_VERSION = "1.34.3"
+KUBERNETES_VERSION = OTHER_KUBERNETES or "1.34.3"
 
 # Each has a prefix of its own, since some cannot be solved together.
 _CONDA = {

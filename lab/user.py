@@ -10,7 +10,7 @@ from typing import Any
 
 from lab import images, jobs
 from lab.cluster import Lab
-from lab.paths import NAMESPACE, RUN
+from lab.paths import NAMESPACE
 from lab.shell import LabError, wait_until
 from paceline_core.api import suspects
 from paceline_core.pods import Json
@@ -70,17 +70,7 @@ class User:
 
     def add_claim(self) -> Path:
         """Make the claim `saves` unless it exists, and return where this machine sees its files."""
-        folder = RUN / "shared" / self.namespace
-        if folder.exists():
-            return folder
-        folder.mkdir()
-        folder.chmod(0o777)
-        shared = {"accessModes": ["ReadWriteMany"], "storageClassName": self.namespace}
-        size, path = {"storage": "1Gi"}, f"/var/lib/shared/{self.namespace}"
-        volume = {"capacity": size, "hostPath": {"path": path}}
-        self.create("v1", "PersistentVolume", self.namespace, spec=shared | volume)
-        claim = {"resources": {"requests": size}}
-        self.create("v1", "PersistentVolumeClaim", CLAIM, spec=shared | claim)
+        folder = self.lab.add_claim(self.namespace, CLAIM)
         self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", f"pvc/{CLAIM}", "--timeout=1m")
         return folder
 

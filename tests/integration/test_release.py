@@ -1,14 +1,65 @@
 """Upgrading and uninstalling, on a control plane of its own."""
 
+import os
 import shutil
+
+import pytest
 
 from lab import programs
 from lab.api import Api
 from lab.control_plane import on_loopback
-from lab.paths import CHART
+from lab.paths import CHART, ROOT
 from lab.services import Services
+from lab.shell import run, succeeds
 from tests.integration.space import Space
 from tests.support import eventually, need_programs
+
+RELEASE = "ef7d891"
+
+
+@pytest.mark.parametrize("reuse", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_job_runs_on_through_an_upgrade_from_the_release(tmp_path, monkeypatch, reuse):
+    need_programs(*programs.CONTROL_PLANE)
+    if not succeeds("git", "-C", ROOT, "archive", f"--output={tmp_path / 'tar'}", RELEASE):
+        pytest.skip("this checkout's history lacks the release")
+    run("tar", "-xf", tmp_path / "tar", "-C", tmp_path)
+    with on_loopback(tmp_path / "plane") as plane:
+        services, space = Services(plane), Space(Api(plane, "team"))
+
+        def start():
+            services.start("operator")
+            services.start("scheduler")
+            services.start_kube_scheduler()
+
+        try:
+            services.install_chart(tmp_path / "charts/paceline")
+            with monkeypatch.context() as released:
+                parts = (str(tmp_path / part) for part in ("cli", "core", "operator", "scheduler"))
+                released.setenv("PYTHONPATH", os.pathsep.join(parts))
+                start()
+            plane.kubectl("create", "namespace", "team")
+            space.node("a", gpus=2)
+            space.apply()
+            pods = space.running(2)
+            space.apply("next")
+            space.condition("Scheduled", "False", name="next", saying="0 of 2")
+            if reuse:
+                services.helm("upgrade", "paceline", CHART, "--reuse-values")
+            else:
+                services.install_chart()
+            for name in list(services.processes):
+                services.stop(name)
+            start()
+            space.apply("last")
+            space.condition("Scheduled", "False", name="last", saying="Place in the queue")
+            assert not any("deletionTimestamp" in pod["metadata"] for pod in space.pods())
+            for pod in pods:
+                space.exit(pod, 0)
+            space.condition("Succeeded")
+            assert space.job()["status"]["attempt"]["number"] == 0
+            space.bound(2, "next")
+        finally:
+            services.stop_all()
 
 
 def test_an_upgrade_brings_the_crd_and_uninstalling_deletes_and_hangs_nothing(tmp_path):

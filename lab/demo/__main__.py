@@ -1,32 +1,32 @@
-"""`make demo`: start the lab, train the digits example on it, and show what happens."""
+"""Runs the demo, and says what happens."""
 
-import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from lab import cluster, jobs
+from lab import cluster, images, jobs
 from lab.cluster import Lab
+from lab.demo import contenders, packages
+from lab.demo.contenders import Timing
 from lab.paths import ROOT
 from lab.shape import STANDARD, SYSTEM
-from lab.shell import LabError, wait_until
+from lab.shell import LabError, step
 from paceline_core.contract import node
 
 _JOB = "examples/digits/job.yaml"
 _console = Console(highlight=False, markup=False, soft_wrap=True)
-_AFTERWARDS = """
-The lab is still up. To look around:
-  lab/exec kubectl get trainingjobs,pods --output wide
-  lab/exec kubectl describe trainingjob digits
-  lab/exec kubectl logs --namespace paceline deployment/paceline-scheduler
-To tear it down:
-  make lab-down"""
+_LOOK_AROUND = f"""
+The lab is still up, until `make lab-down`. Next, ask why the job went where it did:
+  lab/exec paceline explain {contenders.OURS}"""
+_SUBMIT = f"""
+Next, run a script of your own. This starts the lab again, with the training image:
+  make lab-up && lab/exec paceline submit examples/digits/train.py --workers 3 -f \\
+      --image {images.TARGETS["train"]}"""
 
 
 def main() -> int:
@@ -40,13 +40,13 @@ def main() -> int:
     try:
         _start(lab)
         _show_measurements(lab)
-        _train(lab)
+        stock, ours = _train(lab)
     finally:
-        if sys.stdout.isatty():
-            print(_AFTERWARDS)
-        else:
+        if not sys.stdout.isatty():
             _heading("Tearing the lab down")
             lab.down()
+    _compare(stock, ours)
+    print(_LOOK_AROUND if sys.stdout.isatty() else _SUBMIT)
     return 0
 
 
@@ -59,9 +59,14 @@ def _run_locally() -> int:
 def _start(lab: Lab) -> None:
     _heading(f"Starting a Kubernetes cluster of {len(STANDARD)} unequal nodes ({lab.backend.name})")
     if items := lab.backend.will_install():
-        print("This will install, and then build the images, which takes some minutes:")
+        print("This will install, and then build an image:")
         print("\n".join(f"  - {item}" for item in items), flush=True)
-    lab.up()
+    lab.backend.install()
+    with ThreadPoolExecutor(1) as pool:
+        torch = pool.submit(packages.install, lab.backend)
+        lab.up(train=False)
+        torch.result()
+    packages.share()
 
 
 def _show_measurements(lab: Lab) -> None:
@@ -83,34 +88,27 @@ def _show_measurements(lab: Lab) -> None:
     _console.print(table)
 
 
-def _train(lab: Lab) -> None:
-    def job_once(ready: Callable[[dict[str, Any]], bool], what: str) -> dict[str, Any]:
-        def look() -> bool:
-            job = lab.get("trainingjob", "digits")
-            if jobs.holds(job, "Failed"):
-                raise LabError(f"the job failed: {jobs.condition(job, 'Failed')['message']}")
-            return ready(job) or jobs.has_ended(job)
-
-        wait_until(look, what, timeout=300)
-        return dict(lab.get("trainingjob", "digits"))
-
-    _heading(f"kubectl apply -f {_JOB}")
-    lab.run("kubectl", "delete", "--ignore-not-found", "--cascade=foreground", "-f", ROOT / _JOB)
-    print(lab.run("kubectl", "apply", "-f", ROOT / _JOB), end="")
-    job = job_once(lambda job: jobs.holds(job, "Running"), "the workers to start")
-    _heading("Where the workers went, and why")
+def _train(lab: Lab) -> tuple[Timing, Timing]:
+    _heading("Training one model twice, on two workers, with the same batch")
+    with step("with the stock scheduler and DDP"):
+        stock = contenders.stock(lab)
+    with step("with Paceline"):
+        ours = contenders.ours(lab)
+    job = lab.get("trainingjob", contenders.OURS)
+    _heading("Where Paceline put the workers, and why")
     print(jobs.condition(job, "Scheduled")["message"].replace(" Runner-up", "\nRunner-up"))
-    _heading("Training (the slower nodes take a while to import PyTorch)")
-    follow = lab.backend.command(["kubectl", "logs", "--follow", jobs.workers(job)[0]["pod"]])
-    subprocess.call(follow, env={**os.environ, **lab.environment}, stdin=subprocess.DEVNULL)
-    job = job_once(jobs.has_ended, "the job to end")
-    _heading("Each worker's share of the batch")
-    table = _table("pod", "node", "share")
-    for worker in jobs.workers(job):
-        table.add_row(worker["pod"], worker["node"], f"{worker.get('share', 0):.0%}")
+    return stock, ours
+
+
+def _compare(stock: Timing, ours: Timing) -> None:
+    _heading("Measured just now")
+    table = _table("", "nodes", "time per step")
+    for name, timing in (("Stock scheduler and DDP", stock), ("Paceline", ours)):
+        table.add_row(name, " and ".join(timing.nodes), f"{timing.seconds:.2f} s")
     _console.print(table)
-    last_line = lab.run("kubectl", "logs", jobs.workers(job)[0]["pod"]).rpartition("test accuracy")
-    print(f"\nThe job succeeded, with a test accuracy of {float(last_line[2].split()[1]):.2%}.")
+    saved = 1 - ours.seconds / stock.seconds
+    print(f"\nPaceline took {abs(saved):.0%} {'less' if saved >= 0 else 'more'} time per step.")
+    print("To the stock scheduler all nodes look alike, so its choice and this figure vary.")
 
 
 def _heading(text: str) -> None:
