@@ -74,7 +74,7 @@ def measure(
 def main() -> None:
     folder = Path(os.environ.get("PACELINE_DATA", "")) / "gavel"
     if not (traces := sorted(folder.glob("traces/*.trace"))):
-        sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see docs/scheduling.md.")
+        sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see CONTRIBUTING.md.")
     table = gavel.read_throughputs(folder / "physical_cluster_throughputs.json")
     owned = parts([trace.stem for trace in traces])
     jobs = {trace.stem: read_jobs(trace, table, owned[trace.stem]) for trace in traces}

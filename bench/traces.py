@@ -40,7 +40,7 @@ def _compared(samples: _Figures, policy: str, name: str, case: str, least: float
 def main() -> None:
     folder = Path(os.environ.get("PACELINE_DATA", "")) / "gavel"
     if not (traces := sorted(folder.glob("traces/*.trace"))):
-        sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see docs/scheduling.md.")
+        sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see CONTRIBUTING.md.")
     table = folder / "physical_cluster_throughputs.json"
     loaded = [trace for trace in traces if trace.stem in LOADED]
     with ProcessPoolExecutor() as pool:  # nothing here is timed

@@ -14,12 +14,12 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 TIERS = {
     "local": r"paceline run examples/ctr|python |torchrun |mpiexec |PACELINE_ALLREDUCE=",
-    "plane": r"helm |paceline (convert|submit train)",
-    "lab": r"paceline (doctor|submit examples|top|explain|logs)|kubectl (wait|logs)",
+    "plane": r"helm |paceline (convert|submit (train|\.)|jobs|suspend|resume|cancel|rerun)",
+    "lab": r"paceline (doctor|submit examples|top|explain|logs|report)|kubectl (create|wait|logs)",
     # test_install.py installs the package and runs that job. The lab builds the same two images.
     "elsewhere": r"pip install|paceline run examples/digits|docker |REGISTRY=",
-    # These are the tests, or need a Grafana.
-    "nowhere": r"make |kubectl port-forward",
+    # These are the tests and the lab itself, or need a Grafana.
+    "nowhere": r"make |lab/exec|kubectl port-forward",
 }
 
 

@@ -39,9 +39,7 @@ def read_trace() -> tuple[list[Row], list[Row]]:
     folder = Path(os.environ.get("PACELINE_DATA", "")) / "cluster"
     files = [folder / "openb_node_list_gpu_node.csv", folder / "openb_pod_list_gpuspec33.csv"]
     if not all(file.exists() for file in files):
-        sys.exit(
-            "Set PACELINE_DATA to a folder that holds Alibaba's files: see docs/scheduling.md."
-        )
+        sys.exit("Set PACELINE_DATA to a folder that holds Alibaba's files: see CONTRIBUTING.md.")
     nodes, pods = (list(csv.DictReader(file.read_text().splitlines())) for file in files)
     return nodes, [row for row in pods if row["num_gpu"] != "0"]
 

@@ -2,25 +2,43 @@
 
 import re
 
-from lab import images
+from lab import images, jobs
 from tests import manual
+from tests.support import eventually
 
 
-def test_a_first_job_goes_as_the_readme_says(lab, tmp_path):
+def kill_a_worker_in_training(lab):
+    eventually(lambda: "'loss'" in lab.run("paceline", "logs", "lm"), timeout=240, every=3)
+    pod = lab.get("pod", jobs.workers(lab.get("trainingjob", "lm"))[1]["pod"])
+    (trainer,) = pod["status"]["containerStatuses"]
+    lab.backend.kill(pod["spec"]["nodeName"], trainer["containerID"].partition("//")[2])
+
+
+def test_a_project_goes_as_the_readme_says_though_a_worker_is_killed(lab, tmp_path):
     stand_ins = {
-        "$REGISTRY/paceline-train:0.1.0": f"{images.TARGETS['train']} -- --epochs=2",
-        "trainingjob/example": "trainingjob/digits",
-        "job=example": "job=digits",
+        "$REGISTRY/paceline-train:0.1.0": images.TARGETS["train"],
+        "$HF_TOKEN": "hunter2",
+        "trainingjob/example": "trainingjob/lm",
+        "job=example": "job=lm",
     }
     printed = {}
     try:
         for command in manual.commands("lab"):
             output = manual.run(command, tmp_path, stand_ins, lab.environment, lab.backend.command)
             printed[" ".join(command.split()[:2])] = output
+            if command.startswith("paceline submit"):
+                kill_a_worker_in_training(lab)
+        job = lab.get("trainingjob", "lm")
     finally:
-        lab.run("kubectl", "delete", "trainingjob", "digits", "--ignore-not-found")
+        lab.run("kubectl", "delete", "trainingjob/lm", "secret/hub", "--ignore-not-found")
     # The live view is drawn again and again, until the job has ended.
     assert re.search(r"Running.*COMMUNICATION.*Succeeded", printed["paceline top"], re.DOTALL)
-    assert "s a step" in printed["paceline explain"]
-    assert "[0] test accuracy" in printed["paceline logs"]
-    assert "test accuracy" in printed["kubectl logs"]
+    assert "s per step" in printed["paceline explain"]
+    assert "[0] A token for the Hub is set." in printed["paceline logs"]
+    assert "Trained for 150 steps." in printed["kubectl logs"]
+    killed, last = job["status"]["history"]
+    assert killed["savedStep"] > 0 and last["outcome"] == "Succeeded"
+    assert len({worker["share"] for worker in jobs.workers(job)}) == 2
+    report = (tmp_path / "lm.html").read_text()
+    assert "as attempt 1 ended" in report and "Saved over even shares" in report
+    assert "hunter2" not in report + str(job)
