@@ -103,7 +103,7 @@ class Teams(Paceline):
             self._waits_begun += 1
             self._waits[name] = None
             if self._waits_begun % _FORECAST_ONE_IN == 0:
-                starts = forecast.expected_starts(cycle, waits)
+                starts = forecast.expected_starts(cycle)
                 self._waits[name] = now, next((s for other, s in starts if other == name), None)
 
 

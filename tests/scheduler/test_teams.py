@@ -134,12 +134,27 @@ def test_recent_borrowing_has_a_half_life_of_six_hours():
     assert team_shares.averaged({"b": 8}, quotas, 6 * HOUR) == {"a": 1, "b": 4}
 
 
-def test_expected_starts_follow_the_time_left_and_are_absent_where_that_is_unknown():
+def expected_starts(cycle):
+    cycle.decide()
+    return dict(forecast.expected_starts(cycle))
+
+
+@pytest.mark.parametrize("cycles", [0, 1, 20])
+def test_expected_starts_follow_the_time_left_where_that_is_known(monkeypatch, cycles):
+    monkeypatch.setattr(forecast, "_FEWEST_CYCLES", 0)
+    monkeypatch.setattr(forecast, "_WORK", cycles * 6)
     ahead = [of("a", "next", 4, left=HOUR), of("a", "after", 4, left=2 * HOUR)]
     late = [of("a", name, 4, priority=-1) for name in ("unknown", "zlast")]
     cycle = cycle_of(FOUR, [], of("a", "running", on="aaaa", left=HOUR), *ahead, *late)
-    starts = dict(forecast.expected_starts(cycle, cycle.decide()))
-    assert starts == pytest.approx({"next": HOUR, "after": 2 * HOUR, "unknown": 4 * HOUR}, rel=0.02)
+    right = {"next": HOUR, "after": 2 * HOUR, "unknown": 4 * HOUR}
+    assert expected_starts(cycle) == pytest.approx(right, rel=0.02)
+
+
+def test_a_gang_that_is_preempted_goes_first_again_once_the_urgent_one_has_ended():
+    running = of("a", "running", on="aaaa", left=HOUR)
+    urgent = of("a", "urgent", 4, left=HOUR, priority=1)
+    cycle = cycle_of(FOUR, [], running, urgent, of("a", "long", 4, left=9 * HOUR))
+    assert expected_starts(cycle) == pytest.approx({"urgent": 30, "long": 2 * HOUR}, rel=0.02)
 
 
 POOL = {"h": MIXED["h"], "t": MIXED["t"], "u": MIXED["t"]}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping
 from typing import NamedTuple
@@ -22,6 +23,8 @@ _log = logging.getLogger(__name__)
 # An expected start is told again once it has moved by this part of the wait, or by so many seconds.
 _DRIFT, _DRIFT_SECONDS = 0.05, 30
 _REFUSED_SECONDS = 60
+# Forecasts take at most this part of a core, since they share the interpreter with the planner.
+_FORECAST_LOAD = 0.05
 
 
 class Findings(NamedTuple):
@@ -49,6 +52,7 @@ class Reporter:
         self._latest: asyncio.Queue[Findings] = asyncio.Queue(1)
         self._reported: float | None = None
         self._starts: dict[str, float] = {}
+        self._next_forecast = 0.0
         self._refused: dict[str, float] = {}
         """By what was to be written, when to try again."""
 
@@ -76,7 +80,7 @@ class Reporter:
         bound = (pod for pod in (*workers, *view.ordinary) if pod.node and not pod.ended)
         self._meter.count(quotas, bound, view.live, seconds)
         self._remember(view, quotas, seconds)
-        self._forecast(cycle, waits, now)
+        self._forecast(cycle, now)
         texts = dict.fromkeys(view.listings, "") | listings.listings(
             quotas, waits, self._starts, groups
         )
@@ -90,11 +94,14 @@ class Reporter:
         recent = stored | dict(self.recently_borrowed)
         self.recently_borrowed = team_shares.averaged(recent, quotas, seconds)
 
-    def _forecast(self, cycle: Cycle, waits: Mapping[Wait, str], now: float) -> None:
-        told, self._starts = self._starts, {}
-        for name, seconds in forecast.expected_starts(cycle, list(waits)):
+    def _forecast(self, cycle: Cycle, now: float) -> None:
+        if now < self._next_forecast:
+            return
+        told, self._starts, began = self._starts, {}, time.thread_time()
+        for name, seconds in forecast.expected_starts(cycle):
             near = abs(told.get(name, 0) - now - seconds) < max(_DRIFT_SECONDS, _DRIFT * seconds)
             self._starts[name] = told[name] if near else now + seconds
+        self._next_forecast = now + (time.thread_time() - began) / _FORECAST_LOAD
 
     def _statuses(
         self, view: ClusterView, quotas: Quotas, waits: Mapping[Wait, str], now: float

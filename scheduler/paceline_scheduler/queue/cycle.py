@@ -45,6 +45,7 @@ class Cycle:
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
         if snapshot.teams:  # a quota can keep a gang from the room that others were evicted from
             policy = replace(policy, settling_per_attempt=1)
+        self.snapshot, self.decisions = snapshot, list[Decision]()
         self.occupancy = occupancy = Occupancy(snapshot, policy)
         self.ledger, self.quotas = occupancy.ledger, occupancy.quotas
         self._policy, self._now = policy, snapshot.now
@@ -58,9 +59,9 @@ class Cycle:
         )
 
     def decide(self, *, move: bool = True) -> list[Decision]:
-        decisions = list(self._decisions(move))
+        self.decisions = list(self._decisions(move))
         self.occupancy.drop_reservations()
-        return decisions
+        return self.decisions
 
     def _decisions(self, move: bool) -> Iterator[Decision]:
         for running in list(self.occupancy.running):

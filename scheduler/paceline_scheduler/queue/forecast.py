@@ -1,123 +1,133 @@
-"""When each waiting gang is expected to start: the queue, played forward as gangs end.
+"""When each waiting gang is expected to start: the planner's own cycles, played forward.
 
 It goes by the time left that gangs report. One that reports none is taken never to end, and
-nothing is known of those that will be submitted meanwhile.
+nothing is known of those that will be submitted meanwhile. Cycles are costly, so the back of the
+queue, and all of it on a large cluster, gets the rough forecast.
 """
 
-import heapq
 import math
-from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from paceline_scheduler.model.records import Gang, RunningGang
-from paceline_scheduler.placement.room import Room
-from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.queue import reclaim
+from paceline_scheduler.model.records import Booking, Gang, RunningGang
+from paceline_scheduler.queue import reclaim, rough_forecast, team_shares
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import Wait
-from paceline_scheduler.queue.occupancy import Occupancy
-from paceline_scheduler.queue.ordering import remaining
+from paceline_scheduler.queue.decisions import Evict, Preempt, Start, Wait
+from paceline_scheduler.queue.snapshot import Snapshot
 
-# The forecast ends after it has looked at so many nodes, about a fifth of a second's work.
-_LOOKS = 400_000
+# A cycle's cost grows with the nodes, gangs and pods. This much of it is about a second's work.
+_WORK, _FEWEST_CYCLES = 25_000, 20
+_PODS_PER_GANG = 8
 # Lengths come from users' code, and may be anything.
 _HORIZON_SECONDS = 366 * 86400
-_Head = tuple[int, Gang]
-"""With its place in the queue."""
 
 
-def expected_starts(cycle: Cycle, waits: Sequence[Wait]) -> Iterator[tuple[str, float]]:
-    """Gangs' names and the seconds until they start, as far as that can be told."""
-    if hopeful := [wait for wait in waits if not wait.fits_nowhere]:
-        starts = _Forecast(cycle.occupancy).play(hopeful)
-        yield from ((name, seconds) for name, seconds in starts if seconds < _HORIZON_SECONDS)
+def expected_starts(cycle: Cycle) -> Iterator[tuple[str, float]]:
+    """Gangs' names and the seconds until they start, as far as that can be told.
+
+    `cycle` has decided.
+    """
+    return ((name, seconds) for name, seconds in _starts(cycle) if seconds < _HORIZON_SECONDS)
 
 
-class _Forecast:
-    def __init__(self, occupancy: Occupancy) -> None:
-        self._quotas, self._restart = occupancy.quotas.copy(), occupancy.policy.restart_seconds
-        self._ledger = self._quotas.ledger
-        self._ledger.release(occupancy.leaving)
-        self._shares, self._shape = occupancy.shares_under(self._quotas), occupancy.shape
-        self._ends: list[tuple[float, str, RunningGang]] = []
-        for gang in occupancy.running:
-            self._will_end(gang, reclaim.seconds_left(self._ledger, gang))
-        self._queues: dict[Hashable, deque[_Head]] = {}
-        """Gangs that would start one after the other: of one owner, shape and size."""
-        self._now = self._reserved_until = 0.0
-        self._looks = 0
+def _starts(cycle: Cycle) -> Iterator[tuple[str, float]]:
+    first, future = cycle.snapshot, _Future(cycle)
+    pending = {wait.gang.name for wait in _hopeful(cycle)}
+    gangs = len(first.waiting) + len(first.running) + len(first.bookings) // _PODS_PER_GANG
+    cycles = _WORK // (len(first.nodes) + gangs or 1)
+    for _ in range(cycles if cycles >= _FEWEST_CYCLES else 0):
+        if not pending or (snapshot := future.after(cycle)) is None:
+            return
+        cycle = Cycle(snapshot, cycle.occupancy.policy)
+        for decision in cycle.decide():
+            if isinstance(decision, Start) and decision.gang.name in pending:
+                pending.remove(decision.gang.name)
+                yield decision.gang.name, snapshot.now - first.now
+    for name, seconds in rough_forecast.starts(cycle.occupancy, _hopeful(cycle)) if pending else ():
+        if name in pending:
+            yield name, cycle.snapshot.now - first.now + seconds
 
-    def play(self, waits: Sequence[Wait]) -> Iterator[tuple[str, float]]:
-        for place, wait in enumerate(waits):
-            gang = wait.gang
-            if wait.clearing:
-                if placement := self._quotas.place(gang):
-                    self._start(gang, placement, self._restart)
-                yield gang.name, self._restart
+
+def _hopeful(cycle: Cycle) -> list[Wait]:
+    return [each for each in cycle.decisions if isinstance(each, Wait) and not each.fits_nowhere]
+
+
+class _Future:
+    """The cluster as it would be if every gang did as predicted."""
+
+    def __init__(self, cycle: Cycle) -> None:
+        snapshot = cycle.snapshot
+        self._now, self._bookings = snapshot.now, list(snapshot.bookings)
+        # Half of a restart is taken to go to saving and exiting, and half to starting.
+        self._half_restart = cycle.occupancy.policy.restart_seconds / 2
+        self._waiting = {gang.name: gang for gang in snapshot.waiting}
+        self._running = {
+            gang.name: replace(gang, unplanned=0, unbound_since=None) for gang in snapshot.running
+        }
+        self._ordinary = list(snapshot.ordinary)
+        self._terminating = [(self._now + self._half_restart, b) for b in snapshot.terminating]
+        self._until: dict[str, float] = {}
+        """By running gang, when it ends or has left. Infinite if that is unknown."""
+
+    def after(self, cycle: Cycle) -> Snapshot | None:
+        """Carry out the cycle's decisions, and go on until room is freed. None if none ever is."""
+        self._apply(cycle)
+        moment = min([math.inf, *self._until.values(), *(at for at, _ in self._terminating)])
+        if moment == math.inf:
+            return None
+        recent = cycle.snapshot.recently_borrowed
+        recent = team_shares.averaged(recent, cycle.quotas, moment - self._now)
+        self._advance(moment)
+        return replace(
+            cycle.snapshot,
+            now=moment,
+            bookings=list(self._bookings),
+            terminating=[booking for _, booking in self._terminating],
+            waiting=list(self._waiting.values()),
+            running=list(self._running.values()),
+            ordinary=list(self._ordinary),
+            recently_borrowed=recent,
+        )
+
+    def _apply(self, cycle: Cycle) -> None:
+        gone, started = self._now + self._half_restart, set()
+        for decision in cycle.decisions:
+            match decision:
+                case Start(Gang(name=name) as gang, placement) if name in self._waiting:
+                    bookings = placement.bookings(gang)
+                    self._running[name] = self._waiting.pop(name).running(bookings, self._now)
+                    self._bookings += bookings
+                    started.add(name)
+                case Evict(Gang(name=name)):
+                    self._running[name] = replace(self._running[name], leaving=True)
+                    self._until[name] = gone
+                case Preempt(_, pod):
+                    self._ordinary.remove(pod)
+                    self._terminating.append((gone, pod.bookings[0]))
+        for name in self._running.keys() - self._until.keys():
+            running = self._running[name]
+            work = 0 if running.leaving else reclaim.seconds_left(cycle.ledger, running)
+            self._until[name] = work + (gone if running.leaving or name in started else self._now)
+
+    def _advance(self, moment: float) -> None:
+        self._release([booking for at, booking in self._terminating if at <= moment])
+        self._terminating = [each for each in self._terminating if each[0] > moment]
+        for name, gang in list(self._running.items()):
+            if self._until[name] > moment:
+                self._running[name] = self._worked(gang, moment)
                 continue
-            if gang.models is not None:  # the limit will leave it other models later
-                gang = replace(gang, models=None)
-            kind = self._shares.owner(gang.namespace), self._shape(gang), gang.min_size
-            self._queues.setdefault(kind, deque()).append((place, gang))
-        while self._queues and self._ends and self._looks < _LOOKS:
-            self._now, _, ended = heapq.heappop(self._ends)
-            self._ledger.release(ended.bookings)
-            self._quotas.remove(ended.bookings)
-            self._shares.add(ended.namespace, ended.bookings, -1)
-            yield from self._serve()
+            del self._running[name], self._until[name]
+            self._release(gang.bookings)
+            if gang.leaving and gang.steps_left != 0:
+                self._waiting[name] = replace(gang.waiting(), attempt=gang.attempt + 1)
+        self._now = moment
 
-    def _serve(self) -> Iterator[tuple[str, float]]:
-        untried = set(self._queues)
-        while untried and self._looks < _LOOKS:
-            for kind in sorted(untried, key=lambda kind: self._standing(*self._queues[kind][0])):
-                gang = self._queues[kind][0][1]
-                if (at := self._admit(gang)) is None:
-                    untried.remove(kind)
-                    continue
-                yield gang.name, at
-                self._queues[kind].popleft()
-                if not self._queues[kind]:
-                    del self._queues[kind]
-                    untried.remove(kind)
-                break
+    def _worked(self, gang: RunningGang, moment: float) -> RunningGang:
+        seconds, steps = moment - self._now, gang.steps_left
+        if steps and not gang.leaving:
+            steps *= 1 - seconds / (self._until[gang.name] - self._now)
+        return replace(gang, steps_left=steps, service_seconds=gang.service_seconds + seconds)
 
-    def _standing(self, place: int, gang: Gang) -> tuple[bool, int, float, int]:
-        unused = self._quotas.unused(self._quotas.team(gang.namespace))
-        borrows = not 0 < gang.gpus(gang.min_size) <= max(unused.values(), default=0)
-        return borrows, -gang.priority, self._shares.of(gang.namespace), place
-
-    def _admit(self, gang: Gang) -> float | None:
-        """Start it now, or reserve room as a cycle would. Returns when it starts."""
-        self._looks += len(self._ledger.hosts)
-        if Room(self._ledger, gang).enough and (placement := self._quotas.place(gang)):
-            self._start(gang, placement, self._now)
-            return self._now
-        if self._now < self._reserved_until or not self._quotas.within_limit(gang):
-            return None
-        self._looks += len(self._ends)
-        ends = sorted(self._ends)
-        ending = reclaim.first_that_suffice(self._ledger, gang, [each for _, _, each in ends])
-        if not ending:
-            return None
-        with self._ledger.without(reclaim.bookings_of(ending)):
-            placement = self._quotas.place(gang.first(gang.min_size))
-        if placement is None:
-            return None
-        self._reserved_until = next(at for at, _, each in ends if each is ending[-1])
-        self._start(gang, placement, self._reserved_until)
-        return self._reserved_until
-
-    def _start(self, gang: Gang, placement: Placement, at: float) -> None:
-        running = gang.running(bookings := placement.bookings(gang), at)
-        self._ledger.book(bookings)
-        self._quotas.add(bookings)
-        self._shares.add(gang.namespace, bookings)
-        if gang.steps_left is not None and remaining(gang) is not None:
-            self._will_end(
-                running, at + self._restart + gang.steps_left * placement.prediction.step
-            )
-
-    def _will_end(self, gang: RunningGang, at: float) -> None:
-        if at < math.inf:
-            heapq.heappush(self._ends, (at, gang.name, gang))
+    def _release(self, bookings: Sequence[Booking]) -> None:
+        for booking in bookings:
+            self._bookings.remove(booking)
