@@ -2,13 +2,12 @@
 
 import json
 import os
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lab import images, programs
+from lab import images, machine, programs
 from lab.backend import KILL
 from lab.cgroups import PERIOD_US
 from lab.network import token_bucket
@@ -71,9 +70,7 @@ class Kind:
         self.chart_values: dict[str, str] = {}
 
     def obstacle(self) -> str | None:
-        if shutil.which("docker") and succeeds("docker", "info"):
-            return None
-        return "Docker is not running"
+        return None if machine.docker_runs() else "Docker is not running"
 
     def will_install(self) -> list[str]:
         conda = programs.missing_conda(_PROGRAMS)

@@ -26,11 +26,15 @@ def obstacle() -> str | None:
     return None
 
 
+def docker_runs() -> bool:
+    return bool(shutil.which("docker")) and succeeds("docker", "info")
+
+
 def prepare() -> None:
     programs.install_debian()
     images.build_base()
 
 
-if __name__ == "__main__" and not shutil.which("docker") and not obstacle():
+if __name__ == "__main__" and not docker_runs() and not obstacle():
     with suppress(LabError):  # the lab tries again, and then says what went wrong
         prepare()
