@@ -17,6 +17,7 @@ OUTPUT = Path(__file__).resolve().parents[1] / "build" / "bench"
 FORMAT_VERSION = 1
 
 Sample = TypeVar("Sample")
+Setting = TypeVar("Setting")
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,23 @@ class Result:
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], Sample]], *, rounds: int, warmup: int = 1
-) -> dict[str, list[Sample]]:
+    contenders: Mapping[Setting, Callable[[], Sample]], *, rounds: int, warmup: int = 1
+) -> dict[Setting, list[Sample]]:
     """Sample each contender once a round; each returns its own measurement.
 
     Every other round runs backwards, so that neither drift nor position favours one.
     """
-    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+    samples: dict[Setting, list[Sample]] = {name: [] for name in contenders}
     for index in range(warmup + rounds):
         for name in reversed(samples) if index % 2 else samples:
             samples[name].append(contenders[name]())
     return {name: found[warmup:] for name, found in samples.items()}
+
+
+def fastest(contenders: Mapping[Setting, Callable[[], float]], *, rounds: int) -> Setting:
+    """A peer's best setting, from samples that no result uses again."""
+    samples = interleave(contenders, rounds=rounds, warmup=0)
+    return min(samples, key=lambda setting: median(samples[setting]))
 
 
 def speedup(theirs: Sequence[float], ours: Sequence[float]) -> float:

@@ -15,6 +15,7 @@ def measure(case: Case) -> dict[str, Any]:
     if mpi:
         mpi.install()
     env = {"PACELINE_BACKEND": "mpi" if mpi else "gloo", "PACELINE_ALLREDUCE": "auto"}
+    env["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"  # so that an algorithm can be forced
     with cluster(SHAPES[case.shape]) as nodes:
         arguments = ["-m", "bench.collectives.worker", *case.tasks]
         tasks: dict[str, Any] = nodes.run(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import Any
 
-from bench.collectives.cases import STANDARD, SWEEP
+from bench.collectives.cases import LIBRARIES, STANDARD, SWEEP
 from bench.harness import Result, speedup
 
 Samples = Mapping[str, Mapping[str, Any]]
@@ -31,6 +31,14 @@ _SPEEDUPS = (
     ("broadcast_vs_mpich", "even-mpich", _BROADCAST, None),
     ("reduce_scatter_vs_mpich", "even-mpich", _REDUCE_SCATTER, None),
 )
+_EVEN, _SLOW = (tuple(f"{shape}-{name}" for name in LIBRARIES) for shape in ("even", "slow"))
+_BEST = (
+    ("slow_link_vs_best", _SLOW, _ALL_REDUCE, 1.45),
+    ("even_vs_best", _EVEN, _ALL_REDUCE, 0.97),
+    ("broadcast_vs_best", _EVEN, _BROADCAST, None),
+    ("reduce_scatter_vs_best", _EVEN, _REDUCE_SCATTER, None),
+    ("training_vs_ddp_best", ("training",), "training", None),
+)
 
 
 def results(samples: Samples) -> Iterator[Result]:
@@ -39,9 +47,12 @@ def results(samples: Samples) -> Iterator[Result]:
         if case in samples:
             found = samples[case][task]
             yield Result(key, ratio(found), describe(found), at_least=target)
+    for key, cases, task, target in _BEST:
+        if all(case in samples for case in cases):
+            yield _against_best(key, {case: samples[case][task] for case in cases}, target)
     if all(case in samples for case in SWEPT):
         yield _worst(samples, "worst_vs_library", "library", at_least=0.95)
-        yield _worst(samples, "worst_vs_library_from_tensor", "library_from_tensor", at_least=None)
+        yield _worst(samples, "worst_vs_library_from_tensor", "library_from_tensor", at_least=0.95)
     if "training" in samples:
         yield _tuning_cost(samples["training"]["training"])
     extra = [
@@ -66,10 +77,22 @@ def ratio(found: Mapping[str, Any]) -> float:
 
 def describe(found: Mapping[str, Any]) -> str:
     theirs, ours = (1e3 * median(found[name]) for name in ("library", "paceline"))
-    return f"{theirs:.4g} → {ours:.4g} ms, {found['plan']}"
+    forced = found["forced"] and f" ({1e3 * median(found['library_forced']):.4g} {found['forced']})"
+    return f"{theirs:.4g}{forced or ''} → {ours:.4g} ms, {found['plan']}"
 
 
-def _worst(samples: Samples, key: str, baseline: str, at_least: float | None) -> Result:
+def _against_best(key: str, by_case: Mapping[str, Any], at_least: float | None) -> Result:
+    """The fastest library at its faster setting, over Paceline in that library's own launch."""
+    seconds, case = min(
+        (median(found[setting]), case)
+        for case, found in by_case.items()
+        for setting in found.keys() & {"library", "library_forced"}
+    )
+    found = by_case[case]
+    return Result(key, seconds / median(found["paceline"]), f"{case}: {describe(found)}", at_least)
+
+
+def _worst(samples: Samples, key: str, baseline: str, at_least: float) -> Result:
     worst, case, size = min(
         (speedup(found.get(baseline, found["library"]), found["paceline"]), case, size)
         for case in SWEPT

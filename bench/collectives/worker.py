@@ -4,18 +4,21 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerActivity, profile
 
-from bench.harness import interleave
+from bench.collectives.cases import MIB, STANDARD
+from bench.harness import fastest, interleave
 from bench.ranks import report
 from paceline import collectives, session
 from paceline._compat import reduce_scatter_single
 from paceline.collectives.communicator import shared
 from paceline.collectives.survey import settle, time_calls
+from paceline.collectives.transports.gloo import calm_network_threads
 
 Call = Callable[[], object]
 
@@ -25,33 +28,46 @@ _SECONDS_A_CONTENDER = 1.5
 _MIN_ROUNDS = 5
 
 
-def library_call(operation: str, tensor: torch.Tensor) -> Call:
-    """The library's own call at its cheapest: default settings, and every buffer made already."""
+def gloo_call(operation: str, tensor: torch.Tensor) -> Call:
     output = torch.zeros(len(tensor) // dist.get_world_size())
-    calls: dict[str, Call]
-    if session.current().world.backend == "mpi":
-        from mpi4py import MPI
-
-        comm, array = MPI.COMM_WORLD, tensor.numpy()
-        calls = {
-            "all_reduce": partial(comm.Allreduce, MPI.IN_PLACE, array),
-            "broadcast": partial(comm.Bcast, array),
-            "reduce_scatter": partial(comm.Reduce_scatter_block, array, output.numpy()),
-        }
-    else:
-        calls = {
-            "all_reduce": partial(dist.all_reduce, tensor),
-            "broadcast": partial(dist.broadcast, tensor, 0),
-            "reduce_scatter": partial(reduce_scatter_single, output, tensor),
-        }
+    calls: dict[str, Call] = {
+        "all_reduce": partial(dist.all_reduce, tensor),
+        "broadcast": partial(dist.broadcast, tensor, 0),
+        "reduce_scatter": partial(reduce_scatter_single, output, tensor),
+    }
     return calls[operation]
 
 
-def mpi_from_tensor(tensor: torch.Tensor) -> Call:
-    """MPI's allreduce for a script that holds a tensor and has yet to make a buffer of it."""
+def mpi_call(operation: str, tensor: torch.Tensor, comm: Any) -> Call:
+    """At its cheapest, with every buffer made already."""
     from mpi4py import MPI
 
-    return lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, tensor.numpy())
+    array, output = tensor.numpy(), torch.zeros(len(tensor) // comm.size).numpy()
+    calls: dict[str, Call] = {
+        "all_reduce": partial(comm.Allreduce, MPI.IN_PLACE, array),
+        "broadcast": partial(comm.Bcast, array),
+        "reduce_scatter": partial(comm.Reduce_scatter_block, array, output),
+    }
+    return calls[operation]
+
+
+def mpi_calls(operation: str, tensor: torch.Tensor) -> tuple[dict[str, Call], str | None]:
+    """The contenders, and for the standard size the name of the best forced algorithm."""
+    from mpi4py import MPI
+
+    from bench.collectives import forced
+
+    calls = {"library": mpi_call(operation, tensor, MPI.COMM_WORLD)}
+    if tensor.nbytes < MIB:  # A script holds a tensor, and has yet to make a buffer of it.
+        calls["library_from_tensor"] = lambda: MPI.COMM_WORLD.Allreduce(
+            MPI.IN_PLACE, tensor.numpy()
+        )
+    if tensor.nbytes != STANDARD:
+        return calls, None
+    each = forced.algorithms(operation, partial(mpi_call, operation, tensor))
+    timers = {name: partial(time_calls, shared(False), call, 1) for name, call in each.items()}
+    best = fastest(timers, rounds=2)
+    return {**calls, "library_forced": each[best]}, best
 
 
 def compare(operation: str, nbytes: int) -> dict[str, object]:
@@ -60,19 +76,26 @@ def compare(operation: str, nbytes: int) -> dict[str, object]:
     ours: Call = partial(getattr(collectives, operation), tensor)
     settle(comm, ours)
     # The tuner's first call was the library's, so both are warm.
-    estimate = time_calls(comm, ours, 10 if nbytes < 1 << 20 else 1)
+    estimate = time_calls(comm, ours, 10 if nbytes < MIB else 1)
     repeats = max(1, round(_SAMPLE_SECONDS / estimate))
     rounds = max(_MIN_ROUNDS, round(_SECONDS_A_CONTENDER / (estimate * repeats)))
-    contenders = {"library": library_call(operation, tensor), "paceline": ours}
-    if session.current().world.backend == "mpi" and nbytes < 1 << 20:
-        contenders["library_from_tensor"] = mpi_from_tensor(tensor)
+    if session.current().world.backend == "mpi":
+        contenders, algorithm = mpi_calls(operation, tensor)
+    else:
+        contenders, algorithm = {"library": gloo_call(operation, tensor)}, None
+    contenders["paceline"] = ours
     samples = interleave(
         {name: partial(time_calls, comm, call, repeats) for name, call in contenders.items()},
         rounds=rounds,
         warmup=0,
     )
-    figures = {**samples, "plan": str(comm.last_plan), "calls_a_sample": repeats}
-    if operation == "all_reduce" and nbytes == 25 << 20:
+    figures = {
+        **samples,
+        "plan": str(comm.last_plan),
+        "forced": algorithm,
+        "calls_a_sample": repeats,
+    }
+    if operation == "all_reduce" and nbytes == STANDARD:
         figures["extra_bytes"] = peak_tensor_bytes(ours)
     return figures
 
@@ -105,10 +128,16 @@ def training() -> dict[str, object]:
     def layers() -> torch.nn.Module:
         return torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(25)))
 
+    def stock(**options: Any) -> Callable[[], float]:
+        step = stepper(DistributedDataParallel(layers(), **options))
+        for _ in range(2):  # DDP rebuilds its buckets in the second step
+            step()
+        return partial(time_calls, comm, step, 1)
+
     comm, model = shared(False), layers()
-    stock = stepper(DistributedDataParallel(layers()))
-    for _ in range(2):  # DDP rebuilds its buckets in the second step
-        stock()
+    by_size = {mb: stock(bucket_cap_mb=mb, gradient_as_bucket_view=True) for mb in (1, 4, 25)}
+    bucket_mb = fastest(by_size, rounds=3)
+    contenders = {"library": stock(), "library_forced": by_size[bucket_mb]}
     comm.transport.barrier()
     started = time.perf_counter()
     exchange = collectives.GradientExchange(model, average=True)
@@ -119,9 +148,9 @@ def training() -> dict[str, object]:
     tuning_steps = []
     while exchange.tuning:
         tuning_steps.append(ours())
-    contenders = {"library": partial(time_calls, comm, stock, 1), "paceline": ours}
     return {
-        **interleave(contenders, rounds=9, warmup=0),
+        **interleave({**contenders, "paceline": ours}, rounds=9, warmup=0),
+        "forced": f"buckets of {bucket_mb} MiB",
         "plan": str(exchange.choice),
         "probe_seconds": probe_seconds,
         "tuning_steps": tuning_steps,
@@ -130,6 +159,7 @@ def training() -> dict[str, object]:
 
 def main() -> None:
     session.init(timeout=120)
+    calm_network_threads()  # The peers' too, as Paceline does its own.
     figures = {}
     for task in sys.argv[1:]:
         operation, _, nbytes = task.partition(":")

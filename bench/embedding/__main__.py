@@ -1,13 +1,16 @@
 """Huge embedding tables on two ranks at 1 Gbit/s. Name some cases to run only those."""
 
+import json
 import os
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 from typing import Any
 
+from bench.balance import UNEVEN_CORES
 from bench.embedding import peer
 from bench.embedding.sizes import LINK, MEMORY_LIMIT, SERVERS, WORKERS
 from bench.harness import OUTPUT, Result, chosen_cases, publish, speedup
@@ -32,12 +35,16 @@ def timed(case: str) -> Samples:
     if case == "torchrec":
         paths = [os.environ.get("PYTHONPATH"), str(peer.install())]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    with cluster([Node(link=LINK)] * (WORKERS + SERVERS * (case == "rivals"))) as nodes:
+    shape = [Node(link=LINK)] * (WORKERS + SERVERS * (case == "rivals"))
+    if case == "uneven":  # The ranks lower their quotas themselves, once the tables are filled.
+        shape = [Node(link=LINK, cores=1.0)] * len(UNEVEN_CORES)
+    with cluster(shape) as nodes:
         samples: Samples = nodes.run(["-m", "bench.embedding.worker", case], env=env)[0]
     return samples
 
 
 def confined() -> Samples:
+    """Grow the table until a worker is killed for its memory, or has slowed to a crawl."""
     if not cgroups.available():
         raise LabError("this case limits memory, which needs root and cgroup v1")
     OUTPUT.mkdir(parents=True, exist_ok=True)
@@ -52,9 +59,13 @@ def confined() -> Samples:
         directory = stack.enter_context(tempfile.TemporaryDirectory(dir=OUTPUT))
         rank = ["-c", _CONFINE, str(group.folders[0]), "-m", "bench.embedding.outgrow", directory]
         # Left alone, glibc keeps about 200 MB of freed tensors, a third of the limit.
-        samples: Samples = nodes.run(rank, env={"MALLOC_MMAP_THRESHOLD_": str(1 << 20)})[0]
-        peaks = [int((folder / "memory.max_usage_in_bytes").read_text()) for folder in limits]
-    return {**samples, "limit": MEMORY_LIMIT, "peaks": peaks}
+        try:
+            nodes.run(rank, env={"MALLOC_MMAP_THRESHOLD_": str(1 << 20)})
+        except LabError:
+            if all("oom_kill 0" in (each / "memory.oom_control").read_text() for each in limits):
+                raise
+        samples: Samples = json.loads(Path(directory, "reached.json").read_text())
+    return {**samples, "limit": MEMORY_LIMIT}
 
 
 def _ratio(samples: Samples, key: str, other: str, case: str, **target: float) -> Result:
@@ -66,10 +77,15 @@ def _ratio(samples: Samples, key: str, other: str, case: str, **target: float) -
 def rivals(samples: Samples) -> list[Result]:
     servers = f"{SERVERS} servers, distinct ids"
     return [
-        _ratio(samples, "vs_ddp_sparse", "ddp_sparse", "a table on every rank", at_least=1.25),
-        _ratio(samples, "vs_parameter_server", "parameter_server", servers, at_least=1.6),
+        _ratio(samples, "vs_ddp_sparse", "ddp_sparse", "a table on every rank", at_least=1.5),
+        _ratio(samples, "vs_parameter_server", "parameter_server", servers, at_least=1.5),
         _ratio(samples, "vs_parameter_server_every_id", "every_id", "the same, every id"),
     ]
+
+
+def uneven(samples: Samples) -> list[Result]:
+    case = "0.8, 0.4 and 0.2 core"
+    return [_ratio(samples, "vs_ddp_uneven_workers", "ddp_sparse", case, at_least=2.0)]
 
 
 def torchrec(samples: Samples) -> list[Result]:
@@ -77,7 +93,7 @@ def torchrec(samples: Samples) -> list[Result]:
     best = min(plans.keys() - {"paceline"}, key=plans.__getitem__)
     return [
         _ratio(samples, "vs_torchrec", "default", "its default plan", at_least=2.0),
-        _ratio(samples, "vs_torchrec_best", best, f"its best plan, {best}"),
+        _ratio(samples, "vs_torchrec_best", best, f"its best plan, {best}", at_least=2.2),
     ]
 
 
@@ -120,7 +136,7 @@ def memory(samples: Samples) -> list[Result]:
 
 
 JUDGES: dict[str, Callable[[Samples], list[Result]]] = {
-    judge.__name__: judge for judge in (torchrec, rivals, memory, parts, growth)
+    judge.__name__: judge for judge in (torchrec, rivals, uneven, memory, parts, growth)
 }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from bench.embedding.sizes import BATCH, DIM, FIELDS, IDS, LEARNING_RATE, SKEW, STEPS, WORKERS
+from bench.embedding.sizes import BATCH, DIM, FIELDS, IDS, LEARNING_RATE, SKEW, STEPS
 
 Batch = tuple[Tensor, Tensor]
 
@@ -60,9 +60,9 @@ class Clicks(Dataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """This rank's even share of each batch."""
-        share = BATCH // WORKERS
-        for start in range(dist.get_rank() * share, len(self), BATCH):
-            yield self.__getitems__(range(start, start + share))
+        first, last = (BATCH * (dist.get_rank() + n) // dist.get_world_size() for n in (0, 1))
+        for start in range(0, len(self), BATCH):
+            yield self.__getitems__(range(start + first, start + last))
 
 
 class Model(nn.Module):

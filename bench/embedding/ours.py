@@ -46,7 +46,12 @@ class Paceline(Trainer):
         }
 
 
-def settled(*, per_field: int = IDS, deduplicate: bool = True, **options: Any) -> Paceline:
+def settled(**options: Any) -> Paceline:
+    (trainer := filled(**options)).settle()
+    return trainer
+
+
+def filled(*, per_field: int = IDS, deduplicate: bool = True, **options: Any) -> Paceline:
     """With every row made beforehand, as the other contenders' are."""
     trainer = Paceline(Clicks(functools.partial(skewed, per_field)), **options)
     table = trainer.table._table
@@ -57,9 +62,8 @@ def settled(*, per_field: int = IDS, deduplicate: bool = True, **options: Any) -
     for start in range(0, per_field, IDS):
         for field in range(FIELDS):
             keys = of_fields(np.arange(start, start + IDS), np.array([field]))
-            own = keys[owners(keys, WORKERS) == dist.get_rank()]
+            own = keys[owners(keys, dist.get_world_size()) == dist.get_rank()]
             shard.insert(own, values[: len(own)])
-    trainer.settle()
     return trainer
 
 

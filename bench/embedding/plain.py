@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bench.embedding.case import Clicks, Model, Trainer
 from bench.embedding.sizes import DIM, FIELDS, IDS, LEARNING_RATE, SERVERS, WORKERS
+from paceline.collectives.transports.gloo import calm_network_threads
 
 _OFFSETS = torch.arange(FIELDS) * IDS
 _SERVER_ROWS = FIELDS * IDS // SERVERS
@@ -24,7 +25,7 @@ def ddp_sparse() -> Trainer:
     table = nn.Embedding.from_pretrained(_new_rows(FIELDS * IDS), freeze=False, sparse=True)
     table.register_forward_pre_hook(lambda _, args: args[0] + _OFFSETS)
     # Every rank makes the same values, so they need not be sent.
-    model, data = DistributedDataParallel(Model(table), init_sync=False), Clicks()
+    model, data = _ddp(Model(table), init_sync=False), Clicks()
     return Trainer(model, model.parameters(), data, data)
 
 
@@ -33,7 +34,9 @@ def join_servers() -> Any:
     rank, size, timeout = int(os.environ["RANK"]), WORKERS + SERVERS, timedelta(minutes=10)
     port = int(os.environ["MASTER_PORT"]) + 1
     store = TCPStore(os.environ["MASTER_ADDR"], port, size, rank == 0, timeout)
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
+    group = dist.ProcessGroupGloo(store, rank, size, timeout)
+    calm_network_threads()
+    return group
 
 
 class Remote(nn.Module):
@@ -75,7 +78,7 @@ class Remote(nn.Module):
 
 def parameter_server(table: Remote) -> Trainer:
     """Only the table is on the servers. The dense layers use DDP, which is the faster way."""
-    model, data = DistributedDataParallel(Model(table)), Clicks()
+    model, data = _ddp(Model(table)), Clicks()
     return Trainer(model, model.parameters(), data, data, table.push)
 
 
@@ -96,6 +99,11 @@ def serve(group: Any) -> None:
         for push, rows, gradient in zip(pushes, wanted, gradients, strict=True):
             push.wait()
             table.index_add_(0, rows, gradient.mul_(-LEARNING_RATE / WORKERS))
+
+
+def _ddp(model: nn.Module, **options: Any) -> nn.Module:
+    """One matrix is nearly all of the dense layers, so the size of the buckets does not matter."""
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
 
 
 def _new_rows(count: int) -> Tensor:

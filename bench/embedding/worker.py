@@ -6,12 +6,16 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch.distributed as dist
+
 import paceline
+from bench.balance import UNEVEN_CORES
 from bench.embedding import ours, plain, sharded
 from bench.embedding.case import Trainer, skewed
 from bench.embedding.sizes import BATCH, FIELDS, IDS, ROUNDS, WORKERS
 from bench.harness import interleave
-from bench.ranks import report
+from bench.ranks import limit_own_cpu, pin, report
+from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.embedding.stages import LOOK_AHEAD
 
 
@@ -33,6 +37,16 @@ def rivals() -> dict[str, Any]:
         }
     )
     remote.stop()
+    return samples
+
+
+def uneven() -> dict[str, Any]:
+    pin(rank := dist.get_rank())
+    divided, replicated = ours.filled(), plain.ddp_sparse()
+    limit_own_cpu(UNEVEN_CORES[rank])
+    divided.settle()
+    samples = race({"paceline": divided, "ddp_sparse": replicated})
+    limit_own_cpu(None)
     return samples
 
 
@@ -60,12 +74,13 @@ def growth() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    rank = int(os.environ["RANK"])
-    if rank >= WORKERS:
-        plain.serve(plain.join_servers())
-        sys.exit()
-    os.environ["WORLD_SIZE"] = str(WORKERS)
+    if sys.argv[1] == "rivals":
+        os.environ["WORLD_SIZE"] = str(WORKERS)
+        if int(os.environ["RANK"]) >= WORKERS:
+            plain.serve(plain.join_servers())
+            sys.exit()
     logging.getLogger("paceline").setLevel(logging.WARNING)
     paceline.init()
-    cases: list[Callable[[], dict[str, Any]]] = [rivals, torchrec, parts, growth]
+    calm_network_threads()  # The peers' too, as Paceline does its own.
+    cases: list[Callable[[], dict[str, Any]]] = [rivals, uneven, torchrec, parts, growth]
     report({case.__name__: case for case in cases}[sys.argv[1]]())

@@ -4,7 +4,7 @@
 """
 
 from bench.balance import LINK
-from bench.graph.cases import CORES, results
+from bench.graph.cases import CORES, results, worst_model
 from bench.harness import chosen_cases, publish
 from bench.ranks import Node, cluster
 
@@ -15,7 +15,10 @@ def main() -> None:
         # The ranks lower their quotas themselves, once they have imported torch.
         with cluster([Node(link=LINK, cores=cores and 1.0) for cores in CORES[case]]) as nodes:
             samples[case] = nodes.run(["-m", "bench.graph.rank", case])[0]
-    publish("graph", [row for case in samples for row in results(case, samples[case])], samples)
+    rows = [row for case in samples for row in results(case, samples[case])]
+    if samples.keys() >= {"even", "uneven"}:
+        rows.append(worst_model(samples))
+    publish("graph", rows, samples)
 
 
 if __name__ == "__main__":

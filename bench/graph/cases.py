@@ -40,13 +40,10 @@ _RATIOS: dict[str, list[tuple[str, str, str, float | None, str]]] = {
 
 
 def results(case: str, samples: Samples) -> list[Result]:
-    """Geometric means over the models, of median ratios between times for the same steps."""
+    """Geometric means over the models."""
     found = []
     for key, theirs, ours, target, meaning in _RATIOS[case]:
-        ratios = {
-            model: min(paired(times[name], times[ours]) for name in theirs.split())
-            for model, times in samples.items()
-        }
+        ratios = _ratios(samples, theirs, ours)
         each = ", ".join(f"{model} {ratio:.2f}" for model, ratio in ratios.items())
         found.append(Result(key, geometric_mean(ratios.values()), f"{meaning}: {each}", target))
     if case == "even":
@@ -54,3 +51,22 @@ def results(case: str, samples: Samples) -> list[Result]:
         each = ", ".join(f"{model} {value:.2f}" for model, value in seconds.items())
         found.append(Result("step_seconds", geometric_mean(seconds.values()), each, 0.2))
     return found
+
+
+def worst_model(by_case: dict[str, Samples]) -> Result:
+    ratio, model, key = min(
+        (ratio, model, key)
+        for case, samples in by_case.items()
+        for key, theirs, ours, *_ in _RATIOS[case]
+        if key.startswith("vs_")
+        for model, ratio in _ratios(samples, theirs, ours).items()
+    )
+    return Result("worst_model", ratio, f"{model} in {key}", at_least=1.2)
+
+
+def _ratios(samples: Samples, theirs: str, ours: str) -> dict[str, float]:
+    """By model, the median ratio between times for the same steps."""
+    return {
+        model: min(paired(times[name], times[ours]) for name in theirs.split())
+        for model, times in samples.items()
+    }

@@ -20,6 +20,7 @@ from bench.graph.cases import CORES, ROUNDS
 from bench.harness import interleave
 from bench.ranks import limit_own_cpu, pin, report
 from paceline import graph
+from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.graph.overlap.topology import LaneTrial
 
 MODELS = {"evolvegcn": graph.EvolveGCN, "tgcn": graph.TGCN, "gat_lstm": graph.GATLSTM}
@@ -126,6 +127,7 @@ def main(case: str) -> None:
         pin(rank, in_turn=case == "even")
     logging.getLogger("paceline").setLevel(logging.WARNING)
     paceline.init()
+    calm_network_threads()  # The peers' too, as Paceline does its own.
     groups = data.groups()
     start("evolvegcn", data.groups(0.05), ddp, 1)  # Loads all that is needed, before quotas fall.
     if cores:

@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
 from bench.harness import interleave
+from bench.language import BATCH, llama
 from bench.ranks import limit_own_cpu, pin, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES
 from bench.trainers.rank import Contender
-from bench.trainers.scripts import BATCH, Job, llama
+from bench.trainers.scripts import Job
+from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.reporting import process
 
 
@@ -58,6 +60,7 @@ if __name__ == "__main__":
     pin(rank)
     logging.getLogger("paceline").setLevel(logging.ERROR)
     dist.init_process_group("gloo")
+    calm_network_threads()  # The peers' too, as Paceline does its own.
     llama()
     gc.freeze()  # One collection of all that is imported would take seconds under a quota.
     if case == "uneven":

@@ -18,9 +18,11 @@ from torch.utils.data import DataLoader
 
 import paceline
 from bench.harness import interleave
+from bench.language import BATCH, TOKENS, VOCABULARY, llama
 from bench.ranks import limit_own_cpu, pin, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES, WAYS
-from bench.trainers.scripts import BATCH, SCRIPTS, TOKENS, VOCABULARY, Job, llama
+from bench.trainers.scripts import SCRIPTS, Job
+from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.reporting import process
 
 SETTLE_STEPS = 24
@@ -118,6 +120,7 @@ if __name__ == "__main__":
     pin(rank)
     logging.getLogger("paceline").setLevel(logging.ERROR)
     dist.init_process_group("gloo")
+    calm_network_threads()  # The peers' too, as Paceline does its own.
     llama()
     gc.freeze()  # One collection of all that is imported would take seconds under a quota.
     cases: dict[str, Callable[[], Any]] = {

@@ -19,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
+from bench.language import BATCH, TOKENS, VOCABULARY, llama
 from paceline.accelerate import Accelerator
 from paceline.huggingface import prepare_trainer
 from paceline.lightning import PacelineStrategy
 
-BATCH, TOKENS, VOCABULARY = 42, 64, 2048
 _DDP_AT_ITS_BEST: dict[str, Any] = {"gradient_as_bucket_view": True}
 
 
@@ -43,19 +43,6 @@ class Job:
         shape, generator = (self.steps * BATCH, TOKENS), torch.Generator().manual_seed(0)
         rows = torch.randint(VOCABULARY, shape, generator=generator)
         return [{"input_ids": row, "labels": row} for row in rows]
-
-
-def llama() -> Any:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        num_hidden_layers=4,
-        hidden_size=256,
-        intermediate_size=688,
-        num_attention_heads=4,
-        vocab_size=VOCABULARY,
-        use_cache=False,
-    )
-    return transformers.LlamaForCausalLM(config)
 
 
 def ddp(job: Job) -> None:

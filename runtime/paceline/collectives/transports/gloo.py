@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -26,7 +26,7 @@ class Gloo(Transport):
         # Sharing DDP's group from another thread would interleave its calls with ours.
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
         self.rank, self.size = self._group.rank(), self._group.size()
-        _calm_network_thread(_threads() - others)
+        calm_network_threads(others)
 
     def close(self) -> None:
         dist.destroy_process_group(self._group)
@@ -58,14 +58,14 @@ def _threads() -> set[Path]:
     return set(Path("/proc/self/task").glob("*"))
 
 
-def _calm_network_thread(threads: set[Path]) -> None:
-    """Stop this group's network thread from preempting others as it wakes. Its share is unchanged.
+def calm_network_threads(except_for: Set[Path] = frozenset()) -> None:
+    """Stop Gloo's network threads from preempting others as they wake. Their share is unchanged.
 
-    It spins while another thread holds a connection's lock. On crowded cores it would preempt
+    One spins while another thread holds a connection's lock. On crowded cores it would preempt
     that very thread, and then spin for a whole time slice.
     """
     if sys.platform == "linux":
-        for thread in threads:
+        for thread in _threads() - except_for:
             with suppress(OSError):
                 if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
