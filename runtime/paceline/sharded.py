@@ -7,7 +7,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,6 +17,15 @@ from paceline.seams import BatchInHand, DataSource, Source
 from paceline.session import Session
 
 _OWNERS = "_paceline_owners"
+
+
+class FrozenShard(Protocol):
+    """A rank's part as it was at one moment. Any thread may use it while training goes on."""
+
+    def write(self, stem: Path) -> dict[str, str]:
+        """Write files whose names start so, and return the checksum of each by its name."""
+
+    def close(self) -> None: ...
 
 
 class Sharded(ABC):
@@ -37,16 +46,12 @@ class Sharded(ABC):
         """A source whose batches come with their rows."""
 
     @abstractmethod
-    def settle(self) -> None:
-        """Collective. Finish the updates that are under way."""
-
-    @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Plain data that is the same on all ranks."""
 
     @abstractmethod
-    def write_shard(self, stem: Path) -> dict[str, str]:
-        """Write files whose names start so, and return the checksum of each by its name."""
+    def freeze(self) -> FrozenShard:
+        """Collective. Only once the last one is closed."""
 
     @abstractmethod
     def read_shards(self, description: dict[str, Any], stems: Sequence[Path]) -> None:

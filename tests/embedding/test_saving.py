@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import torch
 
 import paceline
 from paceline import embedding
-from paceline.embedding import files
+from paceline.embedding import files, old_rows
+from paceline.embedding.store import Store
 from tests.embedding.scripts import (
     DIM,
     Case,
@@ -86,7 +88,7 @@ def test_a_checkpoint_of_another_optimiser_is_refused(ranks, saved):
 
 def save_with_a_fault(folder, code):
     """Rank 1 fails once in the third save."""
-    write, calls = files.write_shard, []
+    write, calls = files.Frozen.write, []
 
     def failing(*args):
         calls.append(write(*args))
@@ -95,7 +97,7 @@ def save_with_a_fault(folder, code):
         return calls[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "write_shard", failing)
+        patch.setattr(files.Frozen, "write", failing)
         fit_and_save(Case(), folder, every_steps=4, keep=9)
 
 
@@ -104,6 +106,50 @@ def test_a_shard_that_cannot_be_written_costs_one_checkpoint(ranks, tmp_path, co
     ranks(2).run(save_with_a_fault, tmp_path, code)
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("step-*")) == steps
     assert not list(tmp_path.glob(".writer-*/*"))
+
+
+def save_while_training(case, folder, room):
+    """No row of step 4's checkpoint is written until five more steps have been trained."""
+    write, train_on, trained = files.Frozen.write, Run.train_on, threading.Event()
+
+    def late(*args):
+        assert trained.wait(30), "training waits for the save"
+        return write(*args)
+
+    def train(run, *batch):
+        if run.loader.step == 4:
+            run.loader.save()
+        train_on(run, *batch)
+        if run.loader.step == 9:
+            trained.set()
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "no room")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files.Frozen, "write", late)
+        patch.setattr(Run, "train_on", train)
+        patch.setattr(old_rows, "_MEMORY_BYTES", 500)
+        if not room:
+            patch.setattr(Store, "_grow_file", full)
+        return fit_and_save(case, folder)
+
+
+@pytest.mark.parametrize(
+    "case", [Case("SparseAdam", tight=True), Case("Adagrad", table={"exchange": "early"})]
+)
+def test_training_goes_on_during_a_save_and_does_not_change_it(ranks, tmp_path, case):
+    whole, _ = ranks(2).run(save_while_training, case, tmp_path, True)
+    shutil.rmtree(tmp_path / "step-000000014")
+    [resumed] = ranks(1).run(fit_and_save, case, tmp_path)
+    torch.testing.assert_close(resumed["losses"], whole["losses"][4:])
+    torch.testing.assert_close(resumed["rows"], whole["rows"])
+
+
+def test_no_room_for_the_rows_that_change_costs_only_that_save(ranks, tmp_path):
+    results = ranks(2).run(save_while_training, Case(), tmp_path, False)
+    assert_as_one_process(ranks, Case(), results)
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-000000014"]
 
 
 def train_and_export(case, folder):

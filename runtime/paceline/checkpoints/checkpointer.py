@@ -7,17 +7,16 @@ import atexit
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from paceline.checkpoints import shards
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.leaving import Leaving
 from paceline.checkpoints.saver import Saver
+from paceline.checkpoints.shard_writer import ShardWriter
 from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Draft, Store
 from paceline.checkpoints.survival import DIVIDED
@@ -26,9 +25,6 @@ from paceline.reporting import process
 from paceline.reporting.log import logger
 from paceline.seams import DataPlace, Request
 from paceline.training.loop import Loop
-
-if TYPE_CHECKING:
-    from paceline.checkpoints.divided_writer import DividedWriter
 
 # A rank that has failed alone waits this long before it exits.
 _SECONDS_TO_LEAVE = 5.0
@@ -54,11 +50,7 @@ class Checkpointer(Saver):
         self._first_step, self._divergence = loop.step, Divergence(state.items)
         self._leaving, self._ended = Leaving(loop, state.items), False
         self._before_hook: RemovableHandle | None = None
-        self._divided: DividedWriter | None = None
-        if state.is_divided:
-            from paceline.checkpoints import divided_writer  # It takes seconds to import.
-
-            self._divided = divided_writer.DividedWriter(loop.session, writer)
+        self._shards = ShardWriter(loop.session, writer) if state.has_shards else None
 
     def begin_run(self) -> None:
         super().begin_run()
@@ -66,8 +58,7 @@ class Checkpointer(Saver):
         self._before_hook = register_optimizer_step_pre_hook(
             lambda optimiser, *_: self._leaving.note("begun", optimiser)
         )
-        divided = self._state.tables or self._state.is_divided
-        self.outlive_peers(self._state.items, self._store.own, DIVIDED if divided else "")
+        self.outlive_peers(self._state.items, self._store.own, DIVIDED if self._shards else "")
 
     def before_step(self, request: Request) -> None:
         if self._loop.can_be_resumed and self._writer and self._writer.superseded:
@@ -135,7 +126,7 @@ class Checkpointer(Saver):
             raise CheckpointError(self._loop.peers.from_first(self._writer and self._writer.told()))
 
     def _keeps_time(self) -> bool:
-        return bool(self._writer) and not any(w and w.busy for w in (self._writer, self._divided))
+        return bool(self._writer) and not any(w and w.busy for w in (self._writer, self._shards))
 
     def _save(self) -> None:
         self._write(self._loop.place())
@@ -145,14 +136,11 @@ class Checkpointer(Saver):
         self._refuse_diverged()
         loop.share_buffers()
         place, frozen = loop.join(own), self._state.frozen_base()
-        if self._divided:
-            self._divided.wait()
-            self._divided.submit(*self._state.divide(place, frozen), step)
-            return
-        tables = self._state.tables
-        draft = shards.write(tables, loop.peers, self._writer, step) if tables else None
-        if self._writer and (draft or not tables):
-            self._writer.submit(self._state.copy(place, frozen), step, draft)
+        if self._shards:
+            self._shards.wait()
+            self._shards.submit(*self._state.divide(place, frozen), step)
+        elif self._writer:
+            self._writer.submit(self._state.copy(place, frozen), step)
 
     def _refuse_diverged(self) -> None:
         if name := next(filter(None, self._loop.peers.gather(self._divergence.find())), None):
@@ -166,8 +154,8 @@ class Checkpointer(Saver):
             )
 
     def _settle(self) -> None:
-        if self._divided:
-            self._divided.wait()
+        if self._shards:
+            self._shards.wait()
         if self._writer:
             self._writer.wait()
             if self._writer.superseded:

@@ -46,11 +46,16 @@ class Division:
             for theirs in peers.gather(dict(entries)):
                 entries.update(theirs)
 
-    def chunks(self) -> dict[str, Chunk]:
-        """From any thread. It waits until they have reached the host."""
+    def write(self, folder: Path, peers: Peers) -> dict[str, str] | OSError:
+        """From any thread. It waits until the chunks have reached the host."""
+        from paceline.checkpoints import chunks  # It takes seconds to import.
+
         for arrival in self._arrivals:
             arrival.wait()
-        return self._chunks
+        return chunks.write(folder, self._chunks, peers)
+
+    def close(self) -> None:
+        self._chunks.clear()
 
     def rest(self) -> dict[str, Any]:
         """Rank 0's is whole."""

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline._arguments import check_whole
-from paceline.checkpoints import format, shards
+from paceline.checkpoints import format
 from paceline.checkpoints.checkpointer import Checkpointer
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.shard_writer import check_shared
 from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Store
 from paceline.checkpoints.writer import Writer
@@ -62,8 +63,8 @@ def checkpoint(
     for table in everything.tables.values():
         table.kept = True
     store, newest = _together(loop, lambda: _open(loop, Path(folder).absolute(), everything))
-    if everything.tables or everything.is_divided:
-        shards.check_shared(store, loop.peers)
+    if everything.has_shards:
+        check_shared(store, loop.peers)
     if (newest := loop.peers.from_first(newest)) is not None:
         _resume(loop, newest, everything)
     elif store:

@@ -1,5 +1,6 @@
 """What a script has given to `checkpoint`: reading it out, and loading it back."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline import sharded
-from paceline.checkpoints import divided, format, shards
+from paceline.checkpoints import divided, format, tables
 from paceline.checkpoints.frozen import FrozenBase
 from paceline.checkpoints.moments import load_state, state_of
+from paceline.checkpoints.shard_writer import OwnPart
 from paceline.checkpoints.snapshot import snapshot
 from paceline.peers import Peers
 from paceline.seams import DataPlace
@@ -22,10 +24,13 @@ class State:
 
     def __init__(self, items: Mapping[str, Any], peers: Peers, *, save_frozen: bool) -> None:
         self.items, self._peers = items, peers
-        self.tables = shards.tables_in(items)
+        self.tables = tables.tables_in(items)
         self.is_divided = divided.is_divided(items)
         if self.tables and self.is_divided:
             raise ValueError("embedding tables cannot be saved beside a sharded optimiser or model")
+        if self.is_divided:  # It takes seconds, which a save on SIGTERM may not have.
+            importlib.import_module("paceline.checkpoints.chunks")
+        self.has_shards = bool(self.tables) or self.is_divided
         self._base = None if save_frozen else FrozenBase(items["model"], peers)
 
     def frozen_base(self) -> dict[str, int]:
@@ -44,16 +49,19 @@ class State:
         states = self._state_dicts(frozen).items()
         copies = {name: snapshot(state, name, pinned=pinned) for name, state in states}
         rest = snapshot(place, "the loader").result()
-        tables = {name: table.describe() for name, table in self.tables.items()}
+        described = {name: table.describe() for name, table in self.tables.items()}
         graded = self._with_gradients()
         return lambda: format.contents(
-            {name: copy.result() for name, copy in copies.items()}, rest, tables, frozen, graded
+            {name: copy.result() for name, copy in copies.items()}, rest, described, frozen, graded
         )
 
     def divide(
         self, place: DataPlace, frozen: dict[str, int]
-    ) -> tuple[divided.Division, Callable[[], format.Contents]]:
-        """Collective. The same for a divided state, with the chunks that go beside it."""
+    ) -> tuple[OwnPart, Callable[[], format.Contents] | None]:
+        """Collective. The same for a state with shards, and this rank's files that go beside it."""
+        if self.tables:
+            shards = tables.FrozenTables(self.tables)
+            return shards, None if self._peers.rank else self.copy(place, frozen)
         owned = {name for name, item in self.items.items() if sharded.owners_of(item)}
         division = divided.Division(self._state_dicts(frozen), owned, self._peers)
         rest = snapshot(place, "the loader").result()
@@ -65,7 +73,7 @@ class State:
         saved = contents["state"]
         if saved.keys() != self.items.keys():
             raise ValueError(f"it holds {list(saved)}, not {list(self.items)}")
-        shards.read(self.tables, contents, folder)
+        tables.read(self.tables, contents, folder)
         if (frozen := contents.get("frozen", {})) and not self._base:
             raise ValueError("it was saved without its frozen base, so pass save_frozen=False")
         if self._base:

@@ -49,12 +49,12 @@ class Writer:
             self._note_failure(later, step)
         return False
 
-    def submit(self, contents: Arriving, step: int, draft: Draft | None = None) -> None:
+    def submit(self, contents: Arriving, step: int) -> None:
         if self._last is not None:
             self._last.cancel()
         # A cancelled call stays in the executor's queue, so it must not hold its snapshot.
         box = [contents]
-        self._last = self._thread.submit(lambda: self.write_now(box[0], step, draft))
+        self._last = self._thread.submit(lambda: self.write_now(box[0], step, None))
         self._last.add_done_callback(lambda _: box.clear())
 
     def wait(self) -> None:

@@ -41,6 +41,9 @@ class Cache:
         """`ABSENT` for a row that is not cached, or is itself `ABSENT`."""
         return self._places[np.minimum(rows, len(self._places) - 1)].astype(np.int64) - 1
 
+    def rows_in(self, slots: Ints) -> Ints:
+        return self._rows[slots].astype(np.int64)
+
     def needed(self, rows: Ints) -> int:
         """The capacity that would hold `rows` beside those that are pinned."""
         slots = self.slots_of(rows)
@@ -55,7 +58,7 @@ class Cache:
         self._pins[hits] += 1
         self._heat[hits] = np.minimum(self._heat[hits] + 1, _HOTTEST)
         slots[missing] = taken = self._take(len(rows) - len(hits))
-        evicted = self._rows[taken].astype(np.int64)
+        evicted = self.rows_in(taken)
         self._places[evicted] = 0
         self._rows[taken] = rows[missing]
         self._places[rows[missing]] = taken + 1

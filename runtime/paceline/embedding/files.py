@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
+from paceline import devices
 from paceline._durable import Hashing, durable, sync_folder
 from paceline.embedding.channel import Channel
 from paceline.embedding.keys import Ints, Rows, owners
@@ -32,13 +33,24 @@ def pair_at(stem: Path) -> Pair:
     return Path(f"{stem}.{_IDS}"), Path(f"{stem}.{_ROWS}")
 
 
-def write_shard(shard: Shard, pair: Pair) -> dict[str, str]:
-    """Returns each file's checksum by its name."""
-    count = len(shard)
-    with _new_pair(pair, count, shard.layout.width, shard.dtype) as files:
-        for chunk in shard.chunks(count):
-            _append(files, *chunk)
-    return {path.name: file.digest.hexdigest() for path, file in zip(pair, files, strict=True)}
+class Frozen:
+    """A shard as it is now, to be written while training changes it."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._old = shard, shard.keep_old_rows()
+
+    def write(self, stem: Path) -> dict[str, str]:
+        shard, pair, done = self._shard, pair_at(stem), 0
+        devices.of(shard.layout.device).activate()
+        with _new_pair(pair, self._old.count, shard.layout.width, shard.dtype) as files:
+            for keys, rows in shard.chunks(self._old.count):
+                self._old.put_back(done, rows)  # That also mends a row that was read in mid-update.
+                _append(files, keys, rows)
+                done += len(keys)
+        return {path.name: file.digest.hexdigest() for path, file in zip(pair, files, strict=True)}
+
+    def close(self) -> None:
+        self._shard.forget_old_rows()
 
 
 def read_into(shard: Shard, pair: Pair, *, width: int, rank: int, ranks: int) -> None:

@@ -17,6 +17,7 @@ from paceline.embedding.cache import Admission, Cache
 from paceline.embedding.device_rows import DeviceRows, numpy_type
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import Ints, Mask, Rows, first_values
+from paceline.embedding.old_rows import OldRows
 from paceline.embedding.store import Allowance, Store
 from paceline.reporting.progress import TableProgress
 
@@ -72,6 +73,8 @@ class Shard:
         self.dtype = numpy_type(layout.dtype)
         self._store = Store(layout.width, self.dtype, room.allowance, room.directory)
         self._index, self._cache = Index(), Cache(room.cache_rows)
+        self._directory = room.directory
+        self._old: OldRows | None = None
         self._moving = threading.Lock()
         """Held while rows change places."""
         self._pins = threading.Condition()
@@ -119,7 +122,17 @@ class Shard:
 
     def update(self, slots: Ints, change: Callable[[Tensor], None]) -> None:
         """From training: `change` gets the whole rows in distinct pinned slots."""
+        if old := self._old:
+            old.keep(self._cache.rows_in(slots), lambda some: self._device.read(slots[some]))
         self._device.change(slots, change)
+
+    def keep_old_rows(self) -> OldRows:
+        """From training, between two updates."""
+        self._old = OldRows(len(self), self.layout.width, self.dtype, self._directory)
+        return self._old
+
+    def forget_old_rows(self) -> None:
+        self._old = None
 
     def read(self, keys: Ints) -> Rows:
         """Whole rows as they are now. It makes none, and leaves the cache as it is."""

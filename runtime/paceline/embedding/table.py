@@ -112,6 +112,7 @@ class Table(Sharded):
         return Stages(source, list(tables.values()), table.holding.handle.device)
 
     def settle(self) -> None:
+        """Collective. Finish the updates that are under way."""
         if rest := self._rest:
             self._rest = None
             self.holding.current().release(self._apply(rest.update, *rest.delivery.arrive()))
@@ -119,8 +120,9 @@ class Table(Sharded):
     def describe(self) -> dict[str, Any]:
         return self.holding.describe()
 
-    def write_shard(self, stem: Path) -> dict[str, str]:
-        return files.write_shard(self.holding.current(), files.pair_at(stem))
+    def freeze(self) -> files.Frozen:
+        self.settle()
+        return files.Frozen(self.holding.current())
 
     def read_shards(self, description: dict[str, Any], stems: Sequence[Path]) -> None:
         self.vacate("be restored")
