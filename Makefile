@@ -39,7 +39,7 @@ test-long: setup test-oldest test-older-kubernetes
 # The runtime installed alone, beside the oldest torch and trainers that it supports.
 test-oldest: | $(PY)
 	@$(PYTHON) -m venv build/oldest
-	build/oldest/bin/pip install --quiet --requirement requirements/oldest.txt ./runtime
+	build/oldest/bin/pip install --quiet --requirement requirements/oldest.txt './runtime[graph]'
 	build/oldest/bin/python -m pytest tests/runtime tests/sharded tests/trainers
 
 test-older-kubernetes: export LAB_KUBERNETES = 1.33
