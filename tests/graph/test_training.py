@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
-from torch_geometric.nn import GCNConv, SAGEConv, global_mean_pool
+from torch_geometric.nn import GATConv, GCNConv, SAGEConv, global_mean_pool
 
 import paceline
 from paceline import embedding, graph
@@ -74,6 +74,17 @@ class Custom(graph.Model):
         return nested["parts"][-1]["same"] + total * (self.seldom if nodes > 30 else 1)
 
 
+class Attentive(graph.Model):
+    def __init__(self, **options):
+        super().__init__()
+        self.first = GATConv(3, 2, heads=3, **options)
+        self.second = GATConv(6 if self.first.concat else 2, 2, **options)
+
+    def operators(self, ops, window):
+        last = window[-1]
+        return ops.attend(self.second, last, ops.attend(self.first, last, then=torch.tanh))
+
+
 class Opaque(nn.Module):
     def __init__(self):
         super().__init__()
@@ -104,6 +115,13 @@ def a_model_of_ones_own_is_exact(groups):
     layers = [{}, {"improved": True}, {"add_self_loops": False}, {"normalize": False}]
     for options in (*layers, {"flow": "target_to_source"}, {"aggr": "mean"}):
         agree(lambda o=options: Custom(**o), groups, {"lanes": 2}, epochs=1, batch_size=4)
+
+
+@case
+def attention_is_exact_with_every_option(groups):
+    layers = [{}, {"concat": False, "bias": False}, {"add_self_loops": False, "negative_slope": 0}]
+    for options in (*layers, {"flow": "target_to_source"}, {"aggr": "mean"}, {"residual": True}):
+        agree(lambda o=options: Attentive(**o), groups, {"lanes": 2}, epochs=1, batch_size=4)
 
 
 @case

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch_geometric.data import Data
-from torch_geometric.nn import GCNConv
+from torch_geometric.nn import GATConv, GCNConv
 
 Function = Callable[..., Any]
 Activation = Callable[[Tensor], Tensor]
@@ -53,6 +53,12 @@ class Operators:
             )
         return self.graph(_convolve, layer, snapshot, x, weight, then)
 
+    def attend(
+        self, layer: GATConv, snapshot: Data, x: Any = None, *, then: Activation | None = None
+    ) -> Any:
+        """The same for a `GATConv`. In training, no row of features is made for each edge."""
+        return self.graph(_attend, layer, snapshot, x, then)
+
 
 class Model(nn.Module, ABC):
     """A network that reads a window of snapshots. Subclasses write `operators`, not `forward`."""
@@ -73,4 +79,9 @@ def _convolve(
     output: Tensor = (
         layer(*inputs) if weight is None else functional_call(layer, {"lin.weight": weight}, inputs)
     )
+    return then(output) if then else output
+
+
+def _attend(layer: GATConv, snapshot: Data, x: Tensor | None, then: Activation | None) -> Tensor:
+    output: Tensor = layer(snapshot.x if x is None else x, snapshot.edge_index)
     return then(output) if then else output

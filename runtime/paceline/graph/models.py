@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GCNConv
-from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from paceline._arguments import check_whole
 from paceline.graph.model import Model, Operators
@@ -87,16 +86,12 @@ class GATLSTM(NodeRecurrent):
         check_whole("heads", heads, 1)
         if hidden_channels % heads:
             raise ValueError(f"hidden_channels ({hidden_channels}) must be a multiple of {heads=}")
-        self.attention = GATConv(in_channels, hidden_channels // heads, heads, add_self_loops=False)
+        self.attention = GATConv(in_channels, hidden_channels // heads, heads)
         self.cell = nn.LSTMCell(hidden_channels, hidden_channels)
         self.head = nn.Linear(hidden_channels, out_channels)
 
     def encode(self, ops: Operators, snapshot: Data) -> Any:
-        edges = ops.fixed(_with_self_loops, snapshot.edge_index, snapshot.num_nodes)
-        return ops.graph(self._attend, snapshot.x, edges)
-
-    def _attend(self, x: Tensor, edges: Tensor) -> Tensor:
-        return F.elu(self.attention(x, edges))
+        return ops.attend(self.attention, snapshot, then=F.elu)
 
 
 class EvolveGCN(Model):
@@ -136,8 +131,3 @@ class _Evolution(nn.Module):
         summary = chosen * (chosen @ direction).tanh().unsqueeze(1)
         evolved: Tensor = self.cell(F.pad(summary, (0, 0, 0, len(weight) - len(best))), weight)
         return evolved
-
-
-def _with_self_loops(edges: Tensor, nodes: int) -> Tensor:
-    looped: Tensor = add_self_loops(remove_self_loops(edges)[0], num_nodes=nodes)[0]
-    return looped

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
-from torch_geometric.nn import GCNConv
+from torch_geometric.nn import GATConv, GCNConv, MessagePassing
 
 from paceline.graph.balance.costs import Size
 from paceline.graph.model import Activation, Function, Operators
-from paceline.graph.overlap import adjacency
+from paceline.graph.overlap import adjacency, attention
 from paceline.graph.overlap.cache import MISSING, Cache
 from paceline.graph.overlap.deferred import Operator, Placeholder, inputs_of
 from paceline.graph.overlap.topology import Kind
@@ -93,6 +93,16 @@ class Recorder(Operators):
         narrow = self.dense(adjacency.transform, x, weight)
         return self.graph(adjacency.aggregate, matrix, narrow, layer.bias, then)
 
+    def attend(
+        self, layer: GATConv, snapshot: Data, x: Any = None, *, then: Activation | None = None
+    ) -> Any:
+        if not _is_standard_attention(layer) or id(snapshot) not in self._known:
+            return super().attend(layer, snapshot, x, then=then)
+        shape = snapshot.num_nodes, layer.heads, layer.add_self_loops
+        edges = self.fixed(attention.edges_by_head, snapshot.edge_index, *shape)
+        projected = self.dense(attention.project, layer, snapshot.x if x is None else x)
+        return self.graph(attention.attend, layer, edges, projected, then)
+
     def _trained(self, kind: Kind, function: Function, arguments: tuple[Any, ...]) -> Placeholder:
         call = _identity(function), self._describe(arguments, lasting=False)
         # One window may repeat a call on purpose, for another dropout mask.
@@ -146,11 +156,17 @@ def _identity(function: Function) -> Hashable:
 
 
 def _is_standard(layer: GCNConv) -> bool:
+    return type(layer) is GCNConv and layer.normalize and not layer.cached and _only_sums(layer)
+
+
+def _is_standard_attention(layer: GATConv) -> bool:
+    usual = type(layer) is GATConv and layer.lin is not None and layer.res is None
+    return usual and layer.in_channels > 0 and _only_sums(layer)
+
+
+def _only_sums(layer: MessagePassing) -> bool:
     return bool(
-        type(layer) is GCNConv
-        and layer.normalize
-        and not layer.cached
-        and layer.aggr in ("add", "sum")
+        layer.aggr in ("add", "sum")
         and layer.flow == "source_to_target"
         and not (layer._forward_hooks or layer._forward_pre_hooks or layer.lin._forward_pre_hooks)
     )
