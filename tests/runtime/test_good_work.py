@@ -93,3 +93,19 @@ def test_a_script_that_left_its_loop_after_a_failed_save_does_not_exit_with_0(tm
     assert (done.returncode, summary.outcome) == (1, Outcome.FAILED)
     assert "could not save step 9" in summary.error
     assert (tmp_path / "notes").read_text() == "not flushed"
+
+
+KEEPS_ITS_ITERATOR = """
+import torch, paceline
+paceline.init()
+loader = torch.utils.data.DataLoader(torch.ones(9, 2))
+model, loader = paceline.prepare(torch.nn.Linear(2, 2), loader)
+torch.batches = iter(loader)  # which then outlives Paceline's modules
+model(next(torch.batches)).sum().backward()
+"""
+
+
+def test_an_iterator_that_is_still_open_at_exit_prints_no_traceback():
+    command = [sys.executable, "-c", KEEPS_ITS_ITERATOR]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)
+    assert "Traceback" not in done.stderr

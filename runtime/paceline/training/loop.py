@@ -6,6 +6,7 @@ Whatever is collective here happens at a point that every rank reaches with the 
 import functools
 import operator
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -80,6 +81,8 @@ class Loop:
         self._open: _OpenPass | None = None
         self._epoch_trained = self._pass_ended = False
         self._part: Part | None = None
+        # A script's iterator can outlive the modules' own names, as Python exits.
+        self._is_finalizing = sys.is_finalizing
 
     @property
     def in_step(self) -> bool:
@@ -327,7 +330,7 @@ class Loop:
         return part.batch
 
     def _leave_pass(self) -> None:
-        if (opened := self._open) is None:
+        if (opened := self._open) is None or self._is_finalizing():
             return
         self.session.clock = None
         if self._turn.in_hand and self._trace() == opened.trace:
