@@ -250,6 +250,14 @@ def test_a_job_set_keeps_its_index_and_its_first_hosts_name(tmp_path):
     ]
 
 
+def test_a_job_sets_placement_is_not_kept_as_if_it_held(tmp_path):
+    key = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+    job = JOBSET | {"metadata": JOBSET["metadata"] | {"annotations": {key: "rack"}}}
+    [ours], warnings = converted(tmp_path, job)
+    assert "annotations" not in ours["metadata"]
+    assert any(f"{key} is dropped" in warning for warning in warnings)
+
+
 def test_a_train_job_gets_a_process_for_each_gpu(tmp_path):
     spec, trainer = spec_of(tmp_path, TRAINJOB)
     assert (spec["workers"], spec["processesPerWorker"]) == (2, 4)

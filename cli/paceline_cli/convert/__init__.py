@@ -50,7 +50,7 @@ def _convert(
     place = f"{source}{documents.locate(theirs, 'kind')}"
     try:
         metadata = common.metadata(theirs.get("metadata") or {}, warnings)
-        rest = theirs["spec"]
+        rest = theirs["spec"] or {}
         spec = converter(common.Source(metadata.get("name", ""), rest, others, warnings))
         spec |= common.run_policy(rest, warnings)
     except MistakeError as error:

@@ -11,7 +11,10 @@ from paceline_core.contract import gang, kueue
 from paceline_core.pods import Json
 
 _SAME = ("backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
-_QUEUES = ("kueue.x-k8s.io/", "kai.scheduler/", "scheduling.volcano.sh/", "volcano.sh/")
+_OTHER_SCHEDULERS = (
+    *("kueue.x-k8s.io/", "kai.scheduler/", "scheduling.volcano.sh/", "volcano.sh/"),
+    "alpha.jobset.sigs.k8s.io/",
+)
 
 
 class Source(NamedTuple):
@@ -29,8 +32,8 @@ def metadata(theirs: Json, warnings: list[str]) -> Json:
     ours = {key: theirs[key] for key in ("name", "generateName", "namespace") if theirs.get(key)}
     for kind in ("labels", "annotations"):
         for key, value in (theirs.get(kind) or {}).items():
-            if key.startswith(_QUEUES) and key not in (kueue.QUEUE, kueue.PRIORITY_CLASS):
-                warnings.append(f"{key} is dropped: Paceline has one queue, shared by namespace")
+            if key.startswith(_OTHER_SCHEDULERS) and key not in (kueue.QUEUE, kueue.PRIORITY_CLASS):
+                warnings.append(f"{key} is dropped: Paceline queues and places the gang")
             elif key != "kubectl.kubernetes.io/last-applied-configuration":
                 ours.setdefault(kind, {})[key] = value
     return ours

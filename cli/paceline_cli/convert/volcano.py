@@ -13,10 +13,13 @@ def convert(source: common.Source) -> Json:
     spec, warnings = source.spec, source.warnings
     plugins, tasks = spec.pop("plugins", None) or {}, spec.pop("tasks")
     if others := sorted(plugins.keys() - _PLUGINS):
+        way = "Write the job with `launcher: mpi`, which needs no ssh"
         raise RefusalError(
-            f"it relies on Volcano's plugin {others[0]}, which has no counterpart. For MPI, write "
-            "the job with `launcher: mpi`, which needs no ssh"
+            f"it relies on Volcano's plugin {others[0]}, which has no counterpart. "
+            + (way if others[0] in ("mpi", "ssh") else "Paceline runs PyTorch and MPI jobs")
         )
+    if any("dependsOn" in task for task in tasks):
+        warnings.append("dependsOn is dropped: all workers start together")
     masters = (word.partition("--master=")[2] for word in plugins.get("pytorch") or ())
     master = next(filter(None, masters), "master")
     found = [
