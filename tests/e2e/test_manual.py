@@ -2,7 +2,10 @@
 
 import re
 
+import pytest
+
 from lab import images, jobs
+from lab.shape import STANDARD
 from tests import manual
 from tests.support import eventually
 
@@ -38,7 +41,10 @@ def test_a_project_goes_as_the_readme_says_though_a_worker_is_killed(lab, tmp_pa
     assert "Trained for 150 steps." in printed["kubectl logs"]
     killed, last = job["status"]["history"]
     assert killed["savedStep"] > 0 and last["outcome"] == "Succeeded"
-    assert len({worker["share"] for worker in jobs.workers(job)}) == 2
+    slower, faster = sorted(jobs.workers(job), key=lambda worker: STANDARD[worker["node"]].cores)
+    assert slower["share"] + faster["share"] == pytest.approx(1, abs=0.01)
+    if STANDARD[slower["node"]].cores < STANDARD[faster["node"]].cores:
+        assert slower["share"] < faster["share"]
     report = (tmp_path / "lm.html").read_text()
     assert "as attempt 1 ended" in report and "Saved over even shares" in report
     assert "hunter2" not in report + str(job)

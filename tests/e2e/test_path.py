@@ -64,6 +64,7 @@ def test_a_job_with_large_gradients_avoids_slow_and_far(lab, user):
     assert nodes_chosen(user, "free") <= {"fast", "medium"}
 
 
+@pytest.mark.long
 def test_the_choice_follows_when_the_limits_move(lab, user):
     swapped = {"fast": "far", "far": "fast", "medium": "slow", "slow": "medium"}
     shape = {name: STANDARD[other] for name, other in swapped.items()}

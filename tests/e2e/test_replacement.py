@@ -4,6 +4,7 @@ from lab.namespaces import Namespaces
 from lab.paths import RUN
 
 
+@pytest.mark.long
 def test_a_lab_that_crashed_is_replaced(lab):
     if not isinstance(lab.backend, Namespaces):
         pytest.skip("kind cleans up after itself")
