@@ -89,7 +89,7 @@ def compare(operation: str, nbytes: int) -> dict[str, object]:
         rounds=rounds,
         warmup=0,
     )
-    figures = {
+    figures: dict[str, object] = {
         **samples,
         "plan": str(comm.last_plan),
         "forced": algorithm,
@@ -137,7 +137,10 @@ def training() -> dict[str, object]:
     comm, model = shared(False), layers()
     by_size = {mb: stock(bucket_cap_mb=mb, gradient_as_bucket_view=True) for mb in (1, 4, 25)}
     bucket_mb = fastest(by_size, rounds=3)
-    contenders = {"library": stock(), "library_forced": by_size[bucket_mb]}
+    contenders: dict[str, Callable[[], float]] = {
+        "library": stock(),
+        "library_forced": by_size[bucket_mb],
+    }
     comm.transport.barrier()
     started = time.perf_counter()
     exchange = collectives.GradientExchange(model, average=True)
@@ -148,8 +151,9 @@ def training() -> dict[str, object]:
     tuning_steps = []
     while exchange.tuning:
         tuning_steps.append(ours())
+    contenders["paceline"] = ours
     return {
-        **interleave({**contenders, "paceline": ours}, rounds=9, warmup=0),
+        **interleave(contenders, rounds=9, warmup=0),
         "forced": f"buckets of {bucket_mb} MiB",
         "plan": str(exchange.choice),
         "probe_seconds": probe_seconds,
