@@ -12,7 +12,8 @@ from mpi4py import MPI
 
 Call = Callable[[], object]
 
-_SEGMENT_BYTES = 128 << 10
+_SEGMENT_BYTES = 32 << 10
+"""Small enough to need no handshake."""
 # Each library numbers its algorithms from 1, in this order. A dash is one that does not apply.
 _OPEN_MPI = {
     "all_reduce": ("allreduce", "linear nonoverlapping doubling ring segmented_ring rabenseifner"),
