@@ -103,6 +103,8 @@ class PrometheusRoute:
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:
-    with suppress(ProcessLookupError):
-        process.terminate()
+    # Signalling one that has just ended would reap it, and asyncio would print a complaint.
+    if process.stdout and not process.stdout.at_eof():
+        with suppress(ProcessLookupError):
+            process.terminate()
     await process.communicate()

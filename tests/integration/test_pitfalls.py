@@ -2,9 +2,12 @@
 
 import pytest
 
+from lab.paths import OTHER_KUBERNETES
 from tests.integration.space import nodes_of
 from tests.integration.test_sharing import add_claim
 from tests.support import eventually
+
+since_1_34 = pytest.mark.skipif(OTHER_KUBERNETES == "1.33", reason="1.33 drops this field")
 
 
 def cpu(amount):
@@ -39,7 +42,7 @@ def test_a_sidecar_that_never_exits_goes_and_the_job_stays_finished(space):
                 ]
             },
         ),
-        (cpu(1), cpu("4.5")),
+        pytest.param(cpu(1), cpu("4.5"), marks=since_1_34),
         ({"resources": {"limits": {"cpu": "0.0045k"}}}, {}),
     ],
     ids=["an exponent", "an init container", "a native sidecar", "for the pod", "a limit alone"],
