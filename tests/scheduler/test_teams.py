@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.model.teams import Allotment, Team
+from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.queue import explain, forecast, team_shares
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import RECLAIMED, Evict, Start, Wait
@@ -92,6 +93,28 @@ def test_a_gang_on_borrowed_slow_devices_moves_to_its_teams_fast_ones():
     assert names(decide(MIXED, [team("a", H100=2)], slow, of("b", "b", on="hhhh")), Evict) == [
         "slow"
     ]
+
+
+CUT_UP = {name: {"gpus": 2} for name in "abc"}
+TALKATIVE = {"workload": Workload({"V100": 2.0}, gradient_bytes=1e10), "steps_left": HOUR}
+
+
+def test_an_owner_reclaims_a_whole_node_only_if_scattered_devices_would_slow_it():
+    teams, lent = [team("a", V100=2)], [of("b", f"on-{node}", on=node) for node in "abc"]
+    assert names(decide(CUT_UP, teams, *lent, of("a", "quiet", 2, left=HOUR)), Start) == ["quiet"]
+    decisions = decide(CUT_UP, teams, *lent, of("a", "owner", 2, **TALKATIVE))
+    (victim,) = names(decisions, Evict)
+    assert not names(decisions, Start)
+    staying = (gang for gang in lent if gang.name != victim)
+    (start,) = decide(CUT_UP, teams, *staying, of("a", "owner", 2, **TALKATIVE))
+    assert start.placement.nodes == (victim[-1],) * 2
+
+
+def test_an_owner_that_runs_on_scattered_devices_moves_to_a_node_that_borrowers_hold():
+    lent = [of("b", f"on-{n}", on=node) for n, node in enumerate("abcc")]
+    owner = of("a", "owner", on="ab", resumable=True, **TALKATIVE)
+    assert names(decide(CUT_UP, [team("a", V100=2)], *lent, owner), Evict) == ["owner"]
+    assert not decide(CUT_UP, [team("a", V100=2), team("b", V100=4)], *lent, owner)
 
 
 def test_room_that_a_team_is_owed_goes_to_its_first_gang_and_not_back_to_a_borrower():

@@ -54,7 +54,7 @@ def worth_reclaiming(quotas: Quotas, gang: Gang, free: Placement | None) -> list
         for each in versions
         if each.models
         and _GAIN * min(map(cost.seconds_on, each.models)) / each.gpus(each.size)
-        < free.prediction.compute
+        < _seconds(gang, free)
     ]
 
 
@@ -78,10 +78,12 @@ def reclaim(
     gang, models = version.first(len(best.nodes)), devices_of(ledger, best.bookings(version)).keys()
     if free or models <= quotas.named(team):
         gang = replace(gang, models=frozenset(models))
-    for choices in _choices(quotas, gang, _in_the_way(ledger, gang, others)):
-        if ways := [way for choice in choices if (way := _with(ledger, gang, choice, others))]:
-            return min(ways, key=_harm)
-    return None
+    way = _least_harmful(quotas, gang, others)
+    if way and _seconds(gang, way.placement) > _GAIN * _seconds(gang, best):
+        # Borrowers have cut up its nodes. Scattered devices are not what the team was promised.
+        elsewhere = frozenset(ledger.hosts).difference(best.nodes)
+        return _least_harmful(quotas, replace(gang, barred=elsewhere), others) or way
+    return way
 
 
 def under_limit(quotas: Quotas, gang: Gang, own: Sequence[RunningGang]) -> list[RunningGang]:
@@ -97,6 +99,14 @@ def under_limit(quotas: Quotas, gang: Gang, own: Sequence[RunningGang]) -> list[
         if fits_without(rest := [other for other in victims if other is not victim]):
             victims = rest
     return victims
+
+
+def _least_harmful(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Reclamation | None:
+    ledger = quotas.ledger
+    for choices in _choices(quotas, gang, _in_the_way(ledger, gang, others)):
+        if ways := [way for choice in choices if (way := _with(ledger, gang, choice, others))]:
+            return min(ways, key=_harm)
+    return None
 
 
 def _models(gang: Gang) -> frozenset[str]:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from paceline_scheduler.model.records import Footprint, RunningGang
 from paceline_scheduler.placement.cost import CostModel
@@ -10,7 +11,7 @@ from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import guarantees
 from paceline_scheduler.queue.ordering import Policy, rank
-from paceline_scheduler.queue.quotas import Quotas
+from paceline_scheduler.queue.quotas import Quotas, devices_of
 from paceline_scheduler.queue.reclaim import predict
 
 # A move must make a step this much faster, and save this many restarts' time. The gang must have
@@ -49,17 +50,22 @@ def find_on_guarantee(
     quotas: Quotas, running: Sequence[RunningGang], policy: Policy, now: float
 ) -> tuple[RunningGang, str] | None:
     """The same, for a gang that would gain from its team's devices, which others have borrowed."""
-    ledger, hopeful = quotas.ledger, []
+    ledger, hopeful, borrowed = quotas.ledger, [], cache(quotas.borrowed)
     for gang in running:
-        unused = quotas.unused(quotas.team(gang.namespace))
-        if unused and gang.demand.gpus and _may_move(gang, policy, now):
+        team = quotas.team(gang.namespace)
+        if not (team.guaranteed and gang.demand.gpus and _may_move(gang, policy, now)):
+            continue
+        room = quotas.unused(team)
+        if len({booking.node for booking in gang.bookings}) > 1:  # fewer nodes might be faster
+            room = room + devices_of(ledger, gang.bookings) - borrowed(team)
+        if room:
             cost, gpus = CostModel(gang, ledger.survey), gang.gpus(gang.size)
-            models = [model for model, count in unused.items() if count >= gpus]
+            models = [model for model, count in room.items() if count >= gpus]
             at_best = min(map(cost.seconds_on, models), default=None)
             if len(gang.bookings) < gang.size or (
                 at_best
                 and (present := predict(ledger, gang))
-                and _worth(gang, policy, present.compute, at_best / gpus)
+                and _worth(gang, policy, present.step, at_best / gpus)
             ):
                 hopeful.append(gang)
     for gang in _a_few(hopeful, policy, now):
