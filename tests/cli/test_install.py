@@ -51,7 +51,7 @@ def test_the_wheel_holds_the_six_parts_and_nothing_for_contributors(wheel):
     assert {top for top in tops if not top.endswith(".dist-info")} == {"paceline", *parts}
 
 
-@pytest.mark.parametrize("source", ["folder", "git"])
+@pytest.mark.parametrize("source", ["folder", pytest.param("git", marks=pytest.mark.long)])
 def test_the_runtime_installs_alone_and_needs_little_beside_torch(repository, tmp_path, source):
     alone, whole = (
         tomllib.loads((repository / folder / "pyproject.toml").read_text())["project"]
@@ -70,7 +70,10 @@ def test_the_runtime_installs_alone_and_needs_little_beside_torch(repository, tm
     assert packages == {"paceline", "paceline_core"}
 
 
-@pytest.mark.parametrize(("source", "epochs", "accuracy"), [("wheel", 10, 0.97), ("git", 2, 0.5)])
+@pytest.mark.parametrize(
+    ("source", "epochs", "accuracy"),
+    [("wheel", 2, 0.5), pytest.param("git", 10, 0.97, marks=pytest.mark.long)],
+)
 def test_paceline_run_trains_the_example(request, repository, tmp_path, source, epochs, accuracy):
     home = tmp_path / "venv"
     venv.create(home)

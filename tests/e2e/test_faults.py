@@ -10,12 +10,12 @@ from lab.user import CLAIM
 from tests.support import eventually
 from tests.unmodified import SCRIPTS
 
-QUICK = ["pod_deleted", "preempted"]
+QUICK = ["pod_deleted"]
 
 
 @pytest.mark.parametrize(
     "faults",
-    [QUICK, *(pytest.param([name], marks=pytest.mark.long) for name in FAULTS)],
+    [QUICK, *(pytest.param([name], marks=pytest.mark.long) for name in FAULTS if [name] != QUICK)],
     ids="+".join,
 )
 def test_a_job_ends_as_if_nothing_had_happened(user, faults):

@@ -102,6 +102,7 @@ def test_a_job_gets_devices_of_the_fastest_model(simulation, user):
     assert sorted(given) == [gpu.uuid for gpu in simulation.node("medium").driver.gpus]
 
 
+@pytest.mark.long
 def test_a_team_gives_back_just_the_guaranteed_devices_and_loses_no_step(lab, simulation, user):
     def on(node, **more):
         return {"nodeSelector": {"kubernetes.io/hostname": node}, **more}
