@@ -96,7 +96,8 @@ class Api:
         self, name: str, *, gpus: int = 0, cpu: int = 8, labels: Json | None = None
     ) -> None:
         """A Node object with no kubelet behind it."""
-        room = {"cpu": str(cpu), "memory": "64Gi", "pods": "110", gang.GPU_RESOURCE: str(gpus)}
+        room = {"cpu": str(cpu), "memory": "64Gi", "pods": "110"}
+        room |= {gang.GPU_RESOURCE: str(gpus)} if gpus else {}
         ready = [{"type": "Ready", "status": "True"}]
         metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
         status = {"capacity": room, "allocatable": room, "conditions": ready}

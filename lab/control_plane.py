@@ -16,9 +16,11 @@ from typing import cast
 
 import trustme
 
-from lab.paths import BIN
+from lab.paths import BIN, OTHER_KUBERNETES
 from lab.shell import Argv, LabError, run, spawn, succeeds, tail, wait_until
 
+# Alpha in 1.34, and unknown before. It does nothing until a class names an extended resource.
+DRA_GATES = () if OTHER_KUBERNETES else ("--feature-gates=DRAExtendedResource=true",)
 SERVICE_RANGE = "10.202.0.0/16"
 _API_NAMES = ["10.202.0.1", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"]
 
@@ -158,6 +160,7 @@ class ControlPlane:
             "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
             # This etcd is too old for watch-list; with it, even a plain watch fails.
             "--feature-gates=WatchList=false",
+            *(DRA_GATES if self._alone else ()),
             # An Endpoints object may not name loopback.
             f"--endpoint-reconciler-type={'none' if self._alone else 'lease'}",
         ]

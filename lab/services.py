@@ -71,7 +71,7 @@ class Services:
         if wait:
             wait_until(lambda: self._ready(name), f"{name} to be ready; see {self.log(name)}")
 
-    def start_kube_scheduler(self) -> None:
+    def start_kube_scheduler(self, *flags: str) -> None:
         stored = Api(self._plane, NAMESPACE).get("configmaps/paceline-scheduler")
         config = yaml.safe_load(stored["data"]["config.yaml"])
         config["clientConnection"]["kubeconfig"] = str(self._account("scheduler"))
@@ -79,7 +79,8 @@ class Services:
         file = self._plane.folder / "kube-scheduler.json"
         file.write_text(json.dumps(config))
         self._spawn(
-            "kube-scheduler", [BIN / "kube-scheduler", f"--config={file}", "--secure-port=0"]
+            "kube-scheduler",
+            [BIN / "kube-scheduler", f"--config={file}", "--secure-port=0", *flags],
         )
         wait_until(self._kube_scheduler_leads, f"kube-scheduler; see {self.log('kube-scheduler')}")
 

@@ -11,7 +11,7 @@ import pytest
 
 from lab import programs
 from lab.api import Api
-from lab.control_plane import on_loopback
+from lab.control_plane import DRA_GATES, on_loopback
 from lab.services import Services
 from tests.cli.test_run import PACELINE
 from tests.integration.space import SCHEDULER_FLAGS, Space
@@ -32,7 +32,7 @@ def services(plane):
         services.install_chart()
         services.start("operator")
         services.start("scheduler", *SCHEDULER_FLAGS)
-        services.start_kube_scheduler()
+        services.start_kube_scheduler(*DRA_GATES)
         yield services
         for name in ("operator", "scheduler"):
             log = services.log(name).read_text()

@@ -6,7 +6,7 @@ import pytest
 from tests.integration.space import nodes_of
 from tests.support import eventually
 
-DRIVER = "gpu.nvidia.com"
+DRIVER, GPU = "gpu.nvidia.com", "nvidia.com/gpu"
 MODELS = {"H100": ("NVIDIA H100 80GB HBM3", "80Gi", "9.0.0"), "T4": ("Tesla T4", "15Gi", "7.5.0")}
 OWN = f"device.attributes['{DRIVER}']"
 MEMORY = f"device.capacity['{DRIVER}'].memory"
@@ -138,3 +138,14 @@ def test_what_is_missing_or_not_modelled_is_said_on_the_job(space, devices):
     devices.template("pair", "[1].all(each, each > 0)", count=2, constraints=constraints)
     said = "Not modelled of its resource claims: constraints, the selector [1].all("
     space.condition("Scheduled", saying=said)
+
+
+def test_a_class_serves_an_extended_resource_where_no_plugin_does(space, devices):
+    space.api.patch(f"deviceclasses/{space.name}", {"spec": {"extendedResourceName": GPU}})
+    devices.node("slow", "T4", "T4")
+    fast = devices.node("fast", "H100", "H100")
+    space.apply("job", 2)
+    assert nodes_of(space.bound(2)) == [fast, fast]
+    assert len(devices.allocated()) == 2
+    space.apply("second", 3)
+    space.condition("Scheduled", "False", name="second", saying="2 of 3 workers fit")

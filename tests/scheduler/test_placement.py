@@ -162,7 +162,7 @@ def test_an_elastic_gang_takes_a_few_fast_gpus_over_more_slow_ones():
     ledger, gang = ledger_of(FEW_FAST), gang_of(size=4, min_size=2)
     placement = place(ledger, gang)
     assert placement.nodes == ("h100",) * 3
-    assert "3 workers are predicted fastest" in explain.placed(ledger, gang, placement)
+    assert "3 is predicted fastest" in explain.placed(ledger, gang, placement)
     assert chosen(FEW_FAST, gang_of(size=4)) == ["t4"] * 4
 
 

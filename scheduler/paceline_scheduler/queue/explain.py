@@ -35,7 +35,7 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
     if blind := [n for n in dict.fromkeys(placement.nodes) if not ledger.hosts[n].profile.measured]:
         text += f" No current measurements of {_names(blind)}."
     if gang.min_size <= len(placement.nodes) < gang.size:
-        text += f" Of the sizes that fit now, {len(placement.nodes)} workers are predicted fastest."
+        text += f" Of the sizes that fit now, {len(placement.nodes)} is predicted fastest."
     if gang.only_model:
         text += (
             " Its GPU model was chosen by what it and its namespace's other gangs gain from each."
