@@ -85,7 +85,9 @@ class BucketTuner:
 
     def begin_step(self) -> None:
         self._step = self._comm.transport.stopwatch()
-        self._ramp = self._first
+        # A thread that exchanges competes with backward, so the fewest calls may be the fastest.
+        whole = self.size >= self._gradient_bytes and not self._comm.transport.grouped
+        self._ramp = math.inf if whole else self._first
 
     def end_step(self) -> bool:
         """Collective. Set `size` for the next step, and say whether this one had no trials."""

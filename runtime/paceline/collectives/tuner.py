@@ -221,7 +221,7 @@ class Tuner:
             perform(state.plan)
         else:
             transport.barrier()  # or the wait for a late rank would count against the plan
-            stopwatch = transport.stopwatch()
+            stopwatch = transport.stopwatch(beside_compute=key.background)
             perform(plan)
             trials.record(stopwatch.stop(), _scale(state, nbytes))
         # A device's timings come steps later, and asking the peers for them makes the host wait.

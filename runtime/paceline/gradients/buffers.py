@@ -35,10 +35,13 @@ class _Buffer:
 
 
 class Buffers:
-    """Every method is collective."""
+    """The methods that share are collective."""
 
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._peers = peers
+        self.find(model)
+
+    def find(self, model: nn.Module) -> None:
         self._all = {
             f"{path}.{name}".lstrip("."): _Buffer(module, name, _kind(tensor))
             for path, module in model.named_modules()
@@ -46,6 +49,10 @@ class Buffers:
             if tensor.layout is torch.strided and tensor.numel() and all(tensor.stride())
         }
         self._rows: list[_Row] | None = None
+
+    def have_changed(self) -> bool:
+        """Since they were last shared. Most never do, such as masks and tables of positions."""
+        return self._rows is None or any(row.has_changed() for row in self._rows)
 
     def after_exchange(self, src: int) -> None:
         """After the first call, the host waits for nothing."""
@@ -90,6 +97,10 @@ class _Row:
         self._flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         parts = self._flat.split([tensor.numel() for tensor in tensors])
         self._views = [part.view(t.shape) for part, t in zip(parts, tensors, strict=True)]
+
+    def has_changed(self) -> bool:
+        found = zip(map(_Buffer.now, self._buffers), self._views, strict=True)
+        return not all(tensor is None or torch.equal(tensor, view) for tensor, view in found)
 
     def share(self, src: int, *, is_src: bool) -> None:
         found = zip(map(_Buffer.now, self._buffers), self._views, strict=True)

@@ -106,11 +106,14 @@ class Bucket:
                 slot.view.zero_()
 
 
-def allocate(slots: Sequence[Slot], place: torch.device) -> dict[torch.dtype, Tensor]:
+def allocate(slots: Sequence[Slot], place: torch.device, spare: int) -> dict[torch.dtype, Tensor]:
+    """Each buffer ends with `spare` elements that belong to no slot."""
     lengths: Counter[torch.dtype] = Counter()
     for slot in slots:
         lengths[slot.dtype] += slot.length
-    return {dtype: torch.zeros(n, dtype=dtype, device=place) for dtype, n in lengths.items()}
+    return {
+        dtype: torch.zeros(n + spare, dtype=dtype, device=place) for dtype, n in lengths.items()
+    }
 
 
 def lay_out(slots: Sequence[Slot], buffers: dict[torch.dtype, Tensor], least: int) -> list[Bucket]:

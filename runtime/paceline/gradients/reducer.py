@@ -3,13 +3,15 @@
 Every rank sends the same buckets in the same order, whatever its own pass reached.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import compress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline import _compat
+from paceline import _compat, devices
 from paceline.collectives import communicator
 from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.pipeline import BucketPipeline
@@ -32,9 +34,13 @@ class Reducer:
         left_out: Collection[Tensor],
         peers: Peers,
         exchange: Exchange,
+        question: Callable[[], bool] = bool,
     ) -> None:
-        """Those of `trained` that are also `left_out` have sparse gradients."""
-        self._peers = peers
+        """Those of `trained` that are also `left_out` have sparse gradients.
+
+        Each rank may be asked `question` as its last bucket leaves. See `finish`.
+        """
+        self._peers, self._question = peers, question
         self._sparse = [parameter for parameter in trained.values() if parameter in left_out]
         self._slots = [
             Slot(name, parameter, torch.autograd.graph.get_gradient_edge(parameter).node)
@@ -48,8 +54,14 @@ class Reducer:
         size = chosen or smallest_bucket(total)
         buckets = BucketTuner(comm, size, total, adjoining=True, fixed=bool(chosen))
         self.pipeline = BucketPipeline(comm, buckets, exchange.wire_dtype)
-        self._buffers = layout.allocate(self._slots, self.parameters[0].device)
+        # The host reads its own memory at no cost, so there the flags ride on the last bucket and
+        # need no message. Reading them off a device would wait for the whole backward pass.
+        place = self.parameters[0].device
+        self._riding = 0 if self._sparse or devices.of(place).lags else 1 + len(self._slots)
+        self._buffers = layout.allocate(self._slots, place, self._riding)
         self._buckets: list[Bucket] = []
+        self._flags = torch.empty(0)
+        """The answer to `question`, then whether each parameter has a gradient."""
         self._first_order: list[Slot] = []
         self._skipped_before: set[Slot] = set()
         self._pass, self._weight = 0, 0.0
@@ -85,31 +97,48 @@ class Reducer:
     def has_begun(self) -> bool:
         return len(self.awaited()) < len(self._slots)
 
-    def finish(self, *, all_used: bool) -> None:
-        """`all_used` promises that every rank's pass reached every parameter."""
+    def finish(self, *, all_used: bool) -> bool:
+        """`all_used` promises that every rank's pass reached every parameter.
+
+        Returns False only if every rank has answered `question` so.
+        """
         if not self._buckets:
             self._settle_order()
         for slot in self.awaited():
             self._skipped_before.add(slot)
             self._arrive(slot)
         usual = self._complete and not self._sparse
-        here = [usual or parameter.grad is not None for parameter in self.parameters]
-        # Host to host, and read only by a rank that lacks a gradient, so no device is waited for.
-        anywhere = None if all_used else self._peers.start_any(here)
+        used_anywhere = self._ask_what_was_used(all_used=all_used)
         self.pipeline.end_step()
-        if usual:
-            return
-        # As in one process, a parameter that no rank used keeps its `grad` of None.
-        used = anywhere().tolist() if anywhere else [True] * len(here)
-        for slot in compress(self._slots, used):
-            slot.lend()
-        for parameter in compress(self._sparse, used[len(self._slots) :]):
-            sparse.add_up(parameter, self._weight, self._peers)
+        if not usual:
+            # As in one process, a parameter that no rank used keeps its `grad` of None.
+            used = used_anywhere().tolist()
+            for slot in compress(self._slots, used):
+                slot.lend()
+            for parameter in compress(self._sparse, used[len(self._slots) :]):
+                sparse.add_up(parameter, self._weight, self._peers)
+        return not self._riding or bool(self._flags[0])
 
     def add_up(self, weight: float) -> None:
         """A whole pass, for gradients that are all there already."""
         self.begin(weight)
         self.finish(all_used=False)
+
+    def _ask_what_was_used(self, *, all_used: bool) -> Callable[[], Tensor | NDArray[np.bool_]]:
+        """Only a rank that lacks a gradient reads the answer."""
+        if self._riding:
+            return lambda: self._flags[1:]
+        if all_used:
+            return lambda: np.ones(len(self.parameters), np.bool_)
+        usual = self._complete and not self._sparse
+        return self._peers.start_any([usual or p.grad is not None for p in self.parameters])
+
+    def _set_flags(self) -> None:
+        self._flags.fill_(1)
+        if not self._question():
+            self._flags[0] = 0
+        if not self._complete:
+            self._flags[1:] = torch.tensor([p.grad is not None for p in self.parameters])
 
     def _arrive(self, slot: Slot) -> None:
         if slot.arrived_in == self._pass:
@@ -131,6 +160,8 @@ class Reducer:
         order = dict.fromkeys([*self._first_order, *reversed(self._slots)])
         agreed = [self._slots[n] for n in self._peers.from_first([numbers[s] for s in order])]
         self._buckets = layout.lay_out(agreed, self._buffers, self.pipeline.buckets.ddp_size)
+        if self._riding:
+            self._flags = self._buckets[-1].buffer[-self._riding :]
         for slot in self._first_order:
             slot.bucket.awaited -= 1
         self._send_full_buckets()
@@ -144,8 +175,11 @@ class Reducer:
             ends = self._full == len(buckets) or buckets[self._full].buffer is not last.buffer
             nbytes = (last.stop - first.start) * last.buffer.itemsize
             if self.pipeline.buckets.release(nbytes) or ends:
-                self._sent = self._full
-                self.pipeline.send([_real(last.buffer[first.start : last.stop])])
+                self._sent, stop = self._full, last.stop
+                if self._riding and self._full == len(buckets):
+                    self._set_flags()
+                    stop += self._riding
+                self.pipeline.send([_real(last.buffer[first.start : stop])])
 
 
 def _real(flat: Tensor) -> Tensor:

@@ -86,7 +86,8 @@ class Replica:
         self._rivals: weakref.WeakSet[Replica] = weakref.WeakSet()
         """Other prepared models that share a parameter. Only the one called last is active."""
         self._hooks = _compat.GradientHooks({})
-        self._buffers = self._find_buffers()
+        self._buffers_owner = model if exchange.share_buffers else nn.Module()
+        self._buffers = Buffers(self._buffers_owner, session.peers)
         self._build()
         self._run = model.forward
         # What the model calls is compiled, and the bookkeeping around it is not.
@@ -108,7 +109,7 @@ class Replica:
         if new := self._trained.look():
             # Each rank has its own random numbers by now.
             copy_from(0, [*new, *self._model.buffers()])
-            self._buffers = self._find_buffers()
+            self._buffers.find(self._buffers_owner)
         if before != [*map(id, self.trained.values())]:
             self._build()
 
@@ -129,15 +130,12 @@ class Replica:
         self._all_used = False
         self._build()
 
-    def _find_buffers(self) -> Buffers:
-        owner = self._model if self._exchange.share_buffers else nn.Module()
-        return Buffers(owner, self._session.peers)
-
     def _build(self) -> None:
         left_out = sparse.parameters_of(self._model)
         self._hooks.pause()
         with _compat.thawed([*self.trained.values()]):
-            self._reducer = Reducer(self.trained, left_out, self._session.peers, self._exchange)
+            peers, changed = self._session.peers, self._buffers.have_changed
+            self._reducer = Reducer(self.trained, left_out, peers, self._exchange, changed)
             numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
             self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
         self._accumulation.parameters = self._reducer.parameters
@@ -256,8 +254,8 @@ class Replica:
             shares = self._batch.shares or (1,)
             with self._clock.pause(exchange=True):
                 self._accumulation.clear()
-                self._reducer.finish(all_used=self._all_used)
-                self._buffers.after_exchange(shares.index(max(shares)))
+                if self._reducer.finish(all_used=self._all_used):
+                    self._buffers.after_exchange(shares.index(max(shares)))
             self.exchanges += 1
             progress, pipeline = self._session.progress, self._reducer.pipeline
             progress.allreduce, progress.tuning = vars(pipeline.choice), pipeline.tuning
