@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from paceline.collectives.tuner import Tuner
 
 PIN = "PACELINE_ALLREDUCE"
 
+_MOST_CHOSEN = 1024
 _SUMMABLE = frozenset(
     {torch.float16, torch.bfloat16, torch.float32, torch.float64}
     | {torch.uint8, torch.int8, torch.int32, torch.int64}
@@ -43,6 +44,7 @@ class Communicator:
         self.last_plan = LIBRARY
         """The best plan known for the latest call."""
         self._failure: BaseException | None = None
+        self._chosen: dict[Hashable, Callable[[Tensor], None]] = {}
 
     def all_reduce(self, tensor: Tensor, plan: Plan | None = None) -> None:
         flat = self._flatten(tensor, "all_reduce")
@@ -62,17 +64,21 @@ class Communicator:
         """Do what `all_reduce` would, if that is just to hand this CPU tensor to the library.
 
         For a few KiB over MPI, the general path's checks would take a third as long as the call.
+        So the choice is made once for the tensor's memory, and holds until the links change.
         """
         self.lane.join()
-        if not (
-            tensor.is_contiguous()
-            and tensor.nbytes.bit_length() in self.tuner.left_to_library
-            and tensor.dtype in _SUMMABLE
-            and self._failure is None
-        ):
+        if not tensor.is_contiguous():
             return False
+        key = tensor.data_ptr(), tensor.nbytes, tensor.dtype, self.tuner.generation
+        if (call := self._chosen.get(key)) is None:
+            usual = tensor.dtype in _SUMMABLE and self._failure is None
+            if not (usual and tensor.nbytes.bit_length() in self.tuner.left_to_library):
+                return False
+            if len(self._chosen) == _MOST_CHOSEN:
+                self._chosen.clear()
+            call = self._chosen[key] = self.transport.all_reduce_like(tensor)
         try:
-            self.transport.all_reduce(tensor)
+            call(tensor)
         except Exception as error:
             raise self.fail("all_reduce", error) from error
         self.last_plan = LIBRARY
@@ -136,6 +142,7 @@ class Communicator:
         if isinstance(error, CollectiveError):
             return error
         self._failure = self._failure or error
+        self._chosen.clear()
         self.transport.abandon()
         failure = CollectiveError(
             f"{what} failed on rank {self.transport.rank} of {self.transport.size} over "

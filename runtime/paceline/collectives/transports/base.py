@@ -26,14 +26,14 @@ class Stopwatch:
 
     _host_seconds = 0.0
 
-    def __init__(self, device: devices.Device) -> None:
-        self._device = device
+    def __init__(self, device: devices.Device, *, beside_compute: bool = False) -> None:
+        self._device, self._holds_up_compute = device, beside_compute or device.lags
         self._host_start = time.thread_time()
         self._start = self._end = device.mark()
 
     def stop(self) -> Self:
         self._end = self._device.mark()
-        if self._device.lags:
+        if self._holds_up_compute:
             self._host_seconds = time.thread_time() - self._host_start
         return self
 
@@ -45,9 +45,9 @@ class Stopwatch:
         return self._end.since(self._start)
 
     def cost(self) -> float:
-        """`read`, and the time that the host took to queue the work, in which it queued no other.
+        """`read`, and the processor time that this thread took from training meanwhile.
 
-        A device's own clock misses that, so it would favour a plan that starves it of kernels.
+        A clock alone would favour a plan that starves a device of kernels, or backward of a core.
         """
         return self.read() + self._host_seconds
 
@@ -104,6 +104,10 @@ class Transport(ABC):
     def all_reduce(self, tensor: Tensor) -> None:
         self.start_all_reduce(tensor)()
 
+    def all_reduce_like(self, tensor: Tensor) -> Callable[[Tensor], None]:
+        """`all_reduce` for any tensor of this type in this very memory of the host."""
+        return self.all_reduce
+
     def broadcast(self, tensor: Tensor, src: int) -> None:
         self.start_broadcast(tensor, src)()
 
@@ -114,9 +118,10 @@ class Transport(ABC):
         """Later work starts on all ranks together."""
         self.all_reduce(torch.zeros(1, device=self.device))
 
-    def stopwatch(self) -> Stopwatch:
+    def stopwatch(self, *, beside_compute: bool = False) -> Stopwatch:
         """Starts now. It times the host, unless this transport's calls are only enqueued."""
-        return Stopwatch(devices.of(self.device) if self.grouped else devices.HOST)
+        device = devices.of(self.device) if self.grouped else devices.HOST
+        return Stopwatch(device, beside_compute=beside_compute)
 
     def close(self) -> None:  # noqa: B027
         """Collective. Give back what the library holds for this channel."""

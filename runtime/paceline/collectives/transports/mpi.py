@@ -92,6 +92,11 @@ class Mpi(Transport):
         else:
             self._block(self._comm.Allreduce, MPI.IN_PLACE, (_memory(tensor), kind), op)
 
+    def all_reduce_like(self, tensor: Tensor) -> Callable[[Tensor], None]:
+        (kind, op), call, in_place = _sum(tensor.dtype), self._comm.Allreduce, MPI.IN_PLACE
+        buffer = _memory(tensor), kind
+        return lambda _: self._block(call, in_place, buffer, op)
+
     def broadcast(self, tensor: Tensor, src: int) -> None:
         self._block(self._comm.Bcast, _memory(tensor), src)
 
