@@ -10,7 +10,8 @@ import paceline
 from bench.embedding.case import Clicks, Model, Trainer, skewed
 from bench.embedding.sizes import CACHE_ROWS, DIM, FIELDS, IDS, LEARNING_RATE, STEPS, WORKERS
 from paceline import embedding
-from paceline.embedding.keys import Ints, Virtual, first_values, of_fields, owners
+from paceline.embedding.division import Division
+from paceline.embedding.keys import Ints, Virtual, first_values, of_fields
 
 SETTLE_STEPS = 40
 """Untimed. In them the cache fills, and the exchanges of rows and of dense gradients are chosen."""
@@ -56,19 +57,19 @@ def filled(*, per_field: int = IDS, deduplicate: bool = True, **options: Any) ->
     trainer = Paceline(Clicks(functools.partial(skewed, per_field)), **options)
     table = trainer.table._table
     if not deduplicate:
-        table.virtual = _every_occurrence
+        table.virtual = _every_occurrence  # type: ignore[method-assign]
     shard = table.holding.current()
     values = first_values(np.arange(IDS), dim=DIM, seed=0, std=0.01)
     for start in range(0, per_field, IDS):
         for field in range(FIELDS):
             keys = of_fields(np.arange(start, start + IDS), np.array([field]))
-            own = keys[owners(keys, dist.get_world_size()) == dist.get_rank()]
+            own = keys[shard.division.owners(keys) == dist.get_rank()]
             shard.insert(own, values[: len(own)])
     return trainer
 
 
 def _every_occurrence(keys: Ints) -> Virtual:
-    order = np.argsort(owners(keys, WORKERS).astype(np.uint8), kind="stable")
+    order = np.argsort(Division.even(WORKERS).owners(keys).astype(np.uint8), kind="stable")
     index = np.empty_like(order)
     index[order] = np.arange(len(keys))
     return Virtual(keys[order], index, order, np.arange(len(keys)))

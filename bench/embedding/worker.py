@@ -15,7 +15,9 @@ from bench.embedding.case import Trainer, skewed
 from bench.embedding.sizes import BATCH, FIELDS, IDS, ROUNDS, WORKERS
 from bench.harness import interleave
 from bench.ranks import limit_own_cpu, pin, report
+from paceline import session
 from paceline.collectives.transports.gloo import calm_network_threads
+from paceline.embedding.room import speed_of
 from paceline.embedding.stages import LOOK_AHEAD
 
 
@@ -42,6 +44,9 @@ def rivals() -> dict[str, Any]:
 
 def uneven() -> dict[str, Any]:
     pin(rank := dist.get_rank())
+    limit_own_cpu(UNEVEN_CORES[rank])
+    session.current().part(speed_of)  # As making a table would. Filling it needs no quota.
+    limit_own_cpu(1.0)
     divided, replicated = ours.filled(), plain.ddp_sparse()
     limit_own_cpu(UNEVEN_CORES[rank])
     divided.settle()

@@ -2,10 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+import paceline
 from bench.gpu.delay import delay
+from lab.device.lagging import LaggingDevice
+from paceline import devices
+from paceline.embedding import on_device
+from paceline.embedding.index import Index
+from paceline.embedding.keys import Virtual
 from tests.devices.training import changing_shares
 from tests.embedding.scripts import Case, assert_as_one_process, fit, fit_and_save, usual
 from tests.embedding.test_exactness import evaluate_in_mid_epoch
@@ -68,3 +75,24 @@ def test_a_resume_at_another_size(ranks, platform, tmp_path):
             "losses": torch.cat([before["losses"], result["losses"]]),
         }
     assert_as_one_process(ranks, case, after)
+
+
+def keys_on_the_device():
+    place, dice = paceline.init().device, np.random.default_rng(0)
+    device = devices.of(place) if devices.is_gpu(place) else LaggingDevice(1)
+    population = dice.integers(-(2**63), 2**63 - 1, 400_000)
+    mirrored, plain = on_device.MirroredIndex(device, 150_000), Index()
+    for _ in range(12):
+        keys = dice.choice(population, 2 * on_device.FEWEST_KEYS)
+        ours, expected = on_device.Deduplicator(device)(keys), Virtual.of(keys)
+        np.testing.assert_equal(vars(ours), vars(expected))
+        numbers = plain.find(ours.distinct)
+        np.testing.assert_equal(mirrored.find(ours.distinct), numbers)
+        for index in (mirrored, plain):
+            index.add(ours.distinct[numbers < 0])
+    return len(mirrored._sorted), len(plain)
+
+
+def test_the_device_deduplicates_and_finds_keys_as_the_host_does(ranks):
+    ((mirrored, rows),) = ranks(1).run(keys_on_the_device)
+    assert 130_000 < mirrored <= 150_000 < rows

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import paceline
 from paceline import embedding
 from paceline.embedding import keys
+from paceline.embedding.division import Division
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "ctr"
 DIM = 5
@@ -103,7 +104,7 @@ def largest_need(case, ranks):
         ids = torch.cat(batches[start : start + case.accumulate]).numpy()
         found = keys.of_fields(ids, np.arange(ids.shape[1])[:, None])
         distinct = np.unique(found[ids != PADDING] if case.bag else found)
-        most = max(most, np.bincount(keys.owners(distinct, ranks)).max())
+        most = max(most, *Division.even(ranks).counts(distinct))
     return int(most)
 
 

@@ -62,6 +62,18 @@ def test_on_three_ranks_with_shares_that_keep_changing(ranks, name):
     check(ranks, 3, CASES[name])
 
 
+def rows_owned(case):
+    usual(run := Run(case))
+    return [counts.rows for counts in run.model.table.sharded.counts]
+
+
+@pytest.mark.parametrize("name", ["allreduce", "early, while evicting", "accumulation", "a stream"])
+def test_on_ranks_that_own_rows_by_their_speed(ranks, name):
+    assert_as_one_process(ranks, CASES[name], ranks(3, 4).run(fit, CASES[name], usual))
+    slow, medium, fast = ranks(3, 4).run(rows_owned, CASES[name])[0]
+    assert 4 * slow < 2 * medium < 2 * fast
+
+
 def evaluate_in_mid_epoch(run):
     held_out = loader_of(replace(run.case, stream=True))
     for _ in run.epochs():

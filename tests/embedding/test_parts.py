@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 from paceline.embedding import keys
 from paceline.embedding.cache import Cache
 from paceline.embedding.device_rows import sum_rows
+from paceline.embedding.division import Capacity, Division
 from paceline.embedding.exchange import Chooser
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import Virtual
-from paceline.embedding.shard import Layout, NoRoomError, Patience, Room, Rule, Shard
+from paceline.embedding.room import Room
+from paceline.embedding.shard import Layout, NoRoomError, Patience, Rule, Shard
 from paceline.embedding.store import Allowance, Store
 from paceline.reporting.progress import TableProgress
 
@@ -35,8 +37,9 @@ def test_virtual_ids_are_distinct_grouped_by_owner_and_lose_nothing(values, othe
     virtual = Virtual.of(ints(values))
     assert virtual.distinct[virtual.index].tolist() == values
     assert sorted(virtual.distinct.tolist()) == sorted(set(values))
-    owners = keys.owners(virtual.distinct, size)
-    assert owners.tolist() == np.repeat(np.arange(size), virtual.counts(size)).tolist()
+    division = Division.even(size)
+    owners, counts = division.owners(virtual.distinct), division.counts(virtual.distinct)
+    assert owners.tolist() == np.repeat(np.arange(size), counts).tolist()
     for asked in (values, values[::-2], others):
         found = virtual.find(ints(asked))
         assert (found is not None) == (set(asked) <= set(values))
@@ -50,7 +53,7 @@ def test_virtual_ids_are_distinct_grouped_by_owner_and_lose_nothing(values, othe
 def test_regular_ids_spread_evenly_and_fields_never_meet(stride):
     found = keys.of_fields(np.arange(1000)[:, None] * stride, np.arange(30)).reshape(-1)
     assert len(np.unique(found)) == 30_000
-    assert np.bincount(keys.owners(found, 3)) == pytest.approx(10_000, rel=0.03)
+    assert Division.even(3).counts(found) == pytest.approx([10_000] * 3, rel=0.03)
 
 
 def test_first_values_have_the_spread_asked_for_and_are_unrelated():
@@ -106,7 +109,9 @@ def test_common_rows_outlast_a_flood_of_rare_ones():
 
 def new_shard(cache_rows, memory_bytes):
     layout = Layout(2, 0, 1.0, Rule("counter", 1, 5.0), torch.float32, torch.device("cpu"))
-    return Shard(layout, Room(cache_rows, Allowance(memory_bytes), None), TableProgress())
+    return Shard(
+        layout, Room(cache_rows, Allowance(memory_bytes), None, Division.even(1)), TableProgress()
+    )
 
 
 @quick
@@ -119,7 +124,7 @@ def test_no_update_is_lost_and_no_read_is_stale(batches, cache_rows, memory_byte
     def train():
         batch, slots = ahead.popleft()
         assert np.array_equal(shard.weights(slots), expected[batch, :2])
-        shard.update(slots, lambda rows: rows.add_(1))
+        shard.update(slots, lambda rows: rows.add(torch.ones(len(slots), 4)))
         shard.release(slots)
         expected[batch] += 1
 
@@ -138,7 +143,8 @@ def test_no_update_is_lost_and_no_read_is_stale(batches, cache_rows, memory_byte
 def test_a_full_disk_is_named_and_loses_nothing(monkeypatch):
     shard, first = new_shard(4, 64), np.arange(4)
     slots = shard.admit(first, Patience(False)).slots
-    shard.update(slots, lambda rows: rows.fill_(9))
+    shard.update(slots, lambda rows: rows.add(torch.ones(4, 4)))
+    trained = shard.read(first)
     shard.release(slots)
 
     def refuse(*_):
@@ -149,7 +155,7 @@ def test_a_full_disk_is_named_and_loses_nothing(monkeypatch):
         with pytest.raises(OSError, match=r"outgrown its 64 bytes.*No space left.*directory"):
             shard.admit(first + 4, Patience(False))
     shard.admit(first + 4, Patience(False))
-    assert len(shard) == 8 and (shard.read(first) == 9).all()
+    assert len(shard) == 8 and np.array_equal(shard.read(first), trained)
 
 
 def test_tables_share_an_allowance_and_the_file_grows_without_a_name(tmp_path):
@@ -184,3 +190,34 @@ def test_hashes_are_sorted_even_if_they_differ_only_in_their_low_bits(values):
     hashes = np.array(values, dtype=np.uint64)
     order = keys._ascending(hashes)
     assert sorted(order) == list(range(len(values))) and hashes[order].tolist() == sorted(values)
+
+
+def ranks_with(speeds, memories=None, spare=10**6):
+    return [Capacity(s, m, 100, spare) for s, m in zip(speeds, memories or [1] * 3, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parts"),
+    [
+        (ranks_with([1, 2, 1.5]), [1 / 3] * 3),
+        (ranks_with([4, 2, 1], [1, 2, 4]), [1 / 4, 1 / 2, 1 / 4]),
+        (ranks_with([4, 2, 1], [0, 0, 0]), [4 / 7, 2 / 7, 1 / 7]),
+        (ranks_with([1, 1, 1], [1, 2, 4]), [1 / 7, 2 / 7, 4 / 7]),
+        (ranks_with([1, 1, 1], [5, 5, 0]), [16 / 33, 16 / 33, 1 / 33]),
+        (ranks_with([4, 2, 1], spare=99), [1 / 3] * 3),
+    ],
+)
+def test_rows_go_by_speed_and_memory_if_those_differ_and_the_caches_can_follow(ranks, parts):
+    division = Division.among(ranks)
+    assert division.parts == pytest.approx(parts)
+    assert np.array(division.counts(np.arange(10**5))) / 10**5 == pytest.approx(parts, abs=0.01)
+
+
+@quick
+@given(st.lists(st.tuples(st.floats(0.1, 9), st.integers(0, 9)), min_size=1, max_size=6), ANY_KEYS)
+def test_a_batch_that_fits_the_caches_of_an_even_division_fits_those_of_any(resources, values):
+    batch = ints(set(values))
+    tight = Division.even(len(resources)).counts(batch)
+    ranks = [Capacity(*own, rows, 10**6) for own, rows in zip(resources, tight, strict=True)]
+    division = Division.among(ranks)
+    assert (np.array(division.counts(batch)) <= division.cache_rows(ranks)).all()

@@ -31,10 +31,10 @@ from tests.support import public_data
 STORED = Path(__file__).parent / "stored"
 
 
-def stop_and_resume(ranks, case, folder, sizes, stop_at):
+def stop_and_resume(ranks, case, folder, sizes, stop_at, ratio=1):
     before = ranks(sizes[0]).run(fit_and_save, case, folder, stop_at)
     # With another seed: the first values of rows yet to be made come from the checkpoint.
-    after = ranks(sizes[1]).run(fit_and_save, case, folder, None, 99)
+    after = ranks(sizes[1], ratio).run(fit_and_save, case, folder, None, 99)
     assert len(before[0]["losses"]) == stop_at + 1
     for result in after:
         result["losses"] = torch.cat([before[0]["losses"], result["losses"]])
@@ -53,6 +53,10 @@ def stop_and_resume(ranks, case, folder, sizes, stop_at):
 )
 def test_a_resume_at_another_size_changes_nothing(ranks, tmp_path, case, sizes):
     stop_and_resume(ranks, case, tmp_path, sizes, stop_at=2)
+
+
+def test_a_resume_on_ranks_of_other_speeds_divides_the_rows_anew(ranks, tmp_path):
+    stop_and_resume(ranks, Case("SparseAdam", tight=True), tmp_path, (3, 3), stop_at=2, ratio=4)
 
 
 def test_a_resume_on_criteo(ranks, tmp_path):

@@ -28,6 +28,14 @@ def sum_rows(rows: Tensor, virtual: Virtual) -> Tensor:
     return F.embedding_bag(order, rows.contiguous(), starts, mode="sum")
 
 
+def put_rows(target: Tensor, places: Ints, rows: Tensor) -> Tensor:
+    """In place. On the host, NumPy copies whole rows where torch would copy elements."""
+    if devices.of(target.device).lags:
+        return target.index_copy_(0, to_device(places, target.device), rows)
+    target.numpy()[places] = rows.numpy()
+    return target
+
+
 def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
@@ -37,6 +45,24 @@ def _empty(shape: tuple[int, int], dtype: torch.dtype, device: devices.Device) -
         return torch.empty(shape, dtype=dtype, device=device.place)
     # NumPy asks for huge pages, which suit reads that jump about.
     return torch.from_numpy(np.empty(shape, numpy_type(dtype)))
+
+
+class CachedRows:
+    """Whole rows in distinct slots, for an optimiser to change."""
+
+    def __init__(self, data: Tensor, slots: Ints) -> None:
+        self._data, self._slots = data, slots
+
+    def add(self, change: Tensor) -> None:
+        """In one pass over the rows."""
+        self._data.index_add_(0, to_device(self._slots, change.device), change)
+
+    @contextlib.contextmanager
+    def opened(self, dim: int) -> Iterator[tuple[Tensor, ...]]:
+        """Copies of the weights and of each state, which are then written back."""
+        rows = self._data.index_select(0, to_device(self._slots, self._data.device))
+        yield rows.split(dim, dim=1)
+        put_rows(self._data, self._slots, rows)
 
 
 class DeviceRows:
@@ -58,19 +84,14 @@ class DeviceRows:
                 rows = self._device.to_host(rows)
         return rows.numpy()
 
-    def change(self, slots: Ints, change: Callable[[Tensor], None]) -> None:
+    def change(self, slots: Ints, change: Callable[[CachedRows], None]) -> None:
         """From training."""
-        places = self._on_device(slots)
-        change(rows := self._data.index_select(0, places))
-        if self._device.lags:
-            self._data.index_copy_(0, places, rows)
-            self._used = self._device.mark()
-        else:
-            self.write(slots, rows.numpy())
+        change(CachedRows(self._data, slots))
+        self._used = self._device.mark()
 
-    def weights(self, slots: Ints, columns: int) -> Tensor:
+    def weights(self, slots: Ints, columns: int, out: Tensor | None = None) -> Tensor:
         """From training."""
-        weights = self._data[:, :columns].index_select(0, self._on_device(slots))
+        weights = torch.index_select(self._data[:, :columns], 0, self._on_device(slots), out=out)
         self._used = self._device.mark()
         return weights
 

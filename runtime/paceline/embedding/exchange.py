@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.collectives.race import Race
 from paceline.embedding.channel import Channel
-from paceline.embedding.device_rows import sum_rows, to_device
+from paceline.embedding.device_rows import put_rows, sum_rows, to_device
 from paceline.embedding.keys import Ints, Mask, Virtual
 from paceline.embedding.shard import Shard
 
@@ -77,22 +77,30 @@ class Early(AllToAll):
     def __init__(self, demand: Demand, channel: Channel) -> None:
         super().__init__(demand)
         going = demand.shard.unshared(demand.slots)[demand.asked.index]
-        going[np.repeat(np.arange(channel.size) == channel.rank, demand.asked_by)] = False
+        asked_here, self._own = (
+            _part(n, channel.rank) for n in (demand.asked_by, demand.wanted_from)
+        )
+        going[asked_here] = False
         coming = channel.swap_flags(going, demand.asked_by, demand.wanted_from)
         sends, receives = _counts(going, demand.asked_by), _counts(coming, demand.wanted_from)
         weights = demand.shard.settled_weights(demand.slots[demand.asked.index[going]])
-        self._arrived = channel.swap(torch.from_numpy(weights), sends, receives)
+        # Each row is put in its final place once, and most of them before training asks.
+        self._rows = np.empty((len(coming), weights.shape[1]), weights.dtype)
+        self._rows[coming] = channel.swap(torch.from_numpy(weights), sends, receives).numpy()
         demand.note_sent(sum(sends))
-        self._late = demand.slots[demand.asked.index[~going]]
+        going[asked_here] = coming[self._own] = True
+        self._own_slots = demand.slots[demand.asked.index[asked_here]]
+        self._late, self._places = demand.slots[demand.asked.index[~going]], np.flatnonzero(~coming)
         self._sends = _counts(~going, demand.asked_by)
         self._receives = _counts(~coming, demand.wanted_from)
-        self._places = np.where(coming, np.cumsum(coming), coming.sum() + np.cumsum(~coming)) - 1
 
     def hand_out(self, channel: Channel) -> Tensor:
         self.demand.note_sent(channel.to_others(self._sends))
-        late = channel.swap(self.demand.shard.weights(self._late), self._sends, self._receives)
-        both = torch.cat([to_device(self._arrived, late.device), late])
-        return both.index_select(0, to_device(self._places, late.device))
+        shard = self.demand.shard
+        late = channel.start_swap(shard.weights(self._late), self._sends, self._receives)
+        rows = to_device(self._rows, shard.layout.device)
+        shard.weights(self._own_slots, out=rows[self._own])
+        return put_rows(rows, self._places, late())
 
     def divide(
         self, channel: Channel, host: Channel, gradient: Tensor, can_wait: Mask
@@ -132,7 +140,7 @@ class Delivery:
 
     def arrive(self) -> tuple[Ints, Tensor]:
         """The slots, and the sum of all ranks' gradients for each."""
-        finish, places = self.start(), Virtual.of(self._demand.asked.index[self._coming])
+        finish, places = self.start(), Virtual.of_runs(self._demand.asked.index[self._coming])
         return self._demand.slots[places.distinct], sum_rows(finish(), places)
 
 
@@ -141,10 +149,9 @@ class AllReduce:
 
     def __init__(self, demand: Demand, channel: Channel, totals: Sequence[int]) -> None:
         self.demand, self._total = demand, sum(totals)
-        start = sum(totals[: channel.rank])
-        self._own = slice(start, start + totals[channel.rank])
+        self._own = _part(totals, channel.rank)
         self._places = channel.swap_ints(
-            demand.asked.index + start, demand.asked_by, demand.wanted_from
+            demand.asked.index + self._own.start, demand.asked_by, demand.wanted_from
         )
 
     def hand_out(self, channel: Channel) -> Tensor:
@@ -162,6 +169,10 @@ class AllReduce:
         self.demand.note_sent(2 * len(rows) * (channel.size - 1) / channel.size)  # As in a ring.
         channel.all_reduce(rows)
         return rows
+
+
+def _part(lengths: Sequence[int], rank: int) -> slice:
+    return slice(sum(lengths[:rank]), sum(lengths[: rank + 1]))
 
 
 def _counts(flags: Mask, lengths: Sequence[int]) -> list[int]:

@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 from paceline import devices
 from paceline._durable import Hashing, durable, sync_folder
 from paceline.embedding.channel import Channel
-from paceline.embedding.keys import Ints, Rows, owners
+from paceline.embedding.keys import Ints, Rows
 from paceline.embedding.shard import Shard
 
 EXPORT_VERSION = 1
@@ -53,7 +53,7 @@ class Frozen:
         self._shard.forget_old_rows()
 
 
-def read_into(shard: Shard, pair: Pair, *, width: int, rank: int, ranks: int) -> None:
+def read_into(shard: Shard, pair: Pair, *, width: int, rank: int) -> None:
     """Add the rows that this rank owns, a piece at a time."""
     ids, rows = _open(pair[0]), _open(pair[1])
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
@@ -65,7 +65,7 @@ def read_into(shard: Shard, pair: Pair, *, width: int, rank: int, ranks: int) ->
         )
     for start in range(0, len(ids), shard.chunk_rows):
         keys = np.array(ids[start : start + shard.chunk_rows]).astype(np.int64)
-        own = np.flatnonzero(owners(keys, ranks) == rank)
+        own = np.flatnonzero(shard.division.owners(keys) == rank)
         shard.insert(keys[own], np.asarray(rows[start + own]))
 
 

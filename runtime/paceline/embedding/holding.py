@@ -11,7 +11,8 @@ from torch import nn
 from paceline import devices
 from paceline.embedding import files
 from paceline.embedding.channel import Channel
-from paceline.embedding.shard import Layout, Room, Rule, Shard
+from paceline.embedding.room import Room
+from paceline.embedding.shard import Layout, Rule, Shard
 from paceline.reporting.progress import TableProgress
 
 
@@ -92,10 +93,10 @@ class Holding:
         seed, std = settings["seed"], settings["std"]
         if type(seed) is not int or not 0 <= seed < 2**64 or type(std) not in (int, float):
             raise ValueError(f"the saved table has seed={seed!r} and std={std!r}")
-        shard, channel = self._empty(settings, rule), self._channel
+        shard = self._empty(settings, rule)
         width = replace(shard.layout, rule=stored).width
         for pair in pairs:
-            files.read_into(shard, pair, width=width, rank=channel.rank, ranks=channel.size)
+            files.read_into(shard, pair, width=width, rank=self._channel.rank)
         return settings, shard
 
     def _empty(self, settings: dict[str, Any], rule: Rule | None) -> Shard:

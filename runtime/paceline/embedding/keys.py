@@ -1,6 +1,6 @@
-"""What follows from a row's 64-bit key alone: its owner, its first values and its virtual id.
+"""What follows from a row's 64-bit key alone: its hash, its first values and its virtual id.
 
-`FIELD_STRIDE` and `first_values` are part of the stored formats, and must never change.
+`FIELD_STRIDE`, `mix` and `first_values` are part of the stored formats, and must never change.
 """
 
 import math
@@ -16,6 +16,7 @@ Rows = NDArray[np.floating[Any]]
 
 FIELD_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 """2**64 over the golden ratio, whose multiples stay about as far apart as any can."""
+MIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
 
 
 def of_fields(ids: Ints, fields: Ints) -> Ints:
@@ -25,17 +26,11 @@ def of_fields(ids: Ints, fields: Ints) -> Ints:
 
 def mix(keys: NDArray[np.int64 | np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser. It is one-to-one, so equal hashes mean equal keys."""
-    hashes = keys.view(np.uint64) ^ (keys.view(np.uint64) >> np.uint64(30))
-    hashes *= np.uint64(0xBF58476D1CE4E5B9)
-    hashes ^= hashes >> np.uint64(27)
-    hashes *= np.uint64(0x94D049BB133111EB)
-    hashes ^= hashes >> np.uint64(31)
+    hashes = keys.astype(np.uint64)
+    for shift, factor in MIX_ROUNDS:
+        hashes ^= hashes >> np.uint64(shift)
+        hashes *= np.uint64(factor)
     return hashes
-
-
-def owners(keys: Ints, ranks: int) -> Ints:
-    """Each rank owns one range of hashes, so keys in the order of their hashes are grouped."""
-    return ((mix(keys) >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).view(np.int64)
 
 
 def first_values(keys: Ints, *, dim: int, seed: int, std: float) -> Rows:
@@ -62,7 +57,15 @@ class Virtual:
 
     @classmethod
     def of(cls, keys: Ints) -> "Virtual":
-        order = _ascending(mix(keys))
+        return cls._in_order(keys, _ascending(mix(keys)))
+
+    @classmethod
+    def of_runs(cls, keys: Ints) -> "Virtual":
+        """Quicker for keys that ascend in a few runs. `distinct` then ascends too."""
+        return cls._in_order(keys, np.argsort(keys, kind="stable"))
+
+    @classmethod
+    def _in_order(cls, keys: Ints, order: Ints) -> "Virtual":
         ordered = keys[order]
         first = np.ones(len(keys), dtype=np.bool_)
         np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
@@ -79,11 +82,6 @@ class Virtual:
             return None
         counts = np.bincount(index, minlength=len(self.distinct))
         return Virtual(self.distinct, index, np.argsort(index), np.cumsum(counts) - counts)
-
-    def counts(self, ranks: int) -> list[int]:
-        """How many of `distinct` each rank owns."""
-        counts: list[int] = np.bincount(owners(self.distinct, ranks), minlength=ranks).tolist()
-        return counts
 
 
 def _ascending(hashes: NDArray[np.uint64]) -> Ints:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable
@@ -23,11 +22,9 @@ from paceline.embedding.channel import Channel
 from paceline.embedding.device_rows import sum_rows, to_device
 from paceline.embedding.exchange import Method
 from paceline.embedding.holding import Holding
-from paceline.embedding.index import MOST_ROWS
 from paceline.embedding.inputs import Lookup
 from paceline.embedding.keys import Ints, Virtual
-from paceline.embedding.shard import Room
-from paceline.embedding.store import Allowance, shared_allowance
+from paceline.embedding.room import agree_on_room
 from paceline.embedding.table import Table
 from paceline.reporting.log import logger
 from paceline.reporting.progress import TableProgress
@@ -70,7 +67,7 @@ class _Module(ShardedModule):
             fields: So many columns of ids, in each of which an id has a row of its own.
             padding_idx: An id whose vector is zero, and which has no row.
             std: The spread of a new row's values.
-            cache_rows: How many rows this rank keeps on its device.
+            cache_rows: How many rows this rank keeps on its device, for an even part of them.
             memory_bytes: Host memory for this rank's rows. The rest go to disk.
             directory: Where on disk. The default is the system's folder for temporary files.
             exchange: How rows travel. "auto" times the others on real batches.
@@ -89,7 +86,8 @@ class _Module(ShardedModule):
         # Stands for the rows wherever torch wants a parameter. Its value means nothing.
         self.handle = nn.Parameter(torch.zeros(1))
         seed = _agreed_seed(embedding_dim, fields, std, exchange, ids is not None)
-        room, channel = _room(cache_rows, memory_bytes, directory), Channel(shared(False))
+        room = agree_on_room(session.current(), embedding_dim, cache_rows, memory_bytes, directory)
+        channel = Channel(shared(False))
         holding = Holding(
             self.handle, room, channel, dim=embedding_dim, fields=fields, seed=seed, std=std
         )
@@ -246,8 +244,9 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        ctx.sink(gradient)
-        return gradient.sum().view(1) * 0, None, None
+        finite = gradient.sum().view(1) * 0
+        ctx.sink(gradient)  # It is the lookup's own, so the table may overwrite it.
+        return finite, None, None
 
 
 class _Spread(torch.autograd.Function):
@@ -294,24 +293,6 @@ def _agreed_seed(*settings: object) -> int:
                 f"ranks, but rank 0 has {everyone[0][0]} and rank {rank} has {theirs}"
             )
     return everyone[0][1]
-
-
-def _room(
-    cache_rows: int, memory_bytes: int | None, directory: str | os.PathLike[str] | None
-) -> Room:
-    check_whole("cache_rows", cache_rows, 1, most=MOST_ROWS)
-    if memory_bytes is not None:
-        check_whole("memory_bytes", memory_bytes, 0)
-    folder = None if directory is None else Path(directory).absolute()
-    if folder:  # It may not be needed for hours, so try it now.
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    allowance = (
-        session.current().part(shared_allowance)
-        if memory_bytes is None
-        else Allowance(memory_bytes)
-    )
-    return Room(cache_rows, allowance, folder)
 
 
 def _methods(exchange: Exchange, *, ahead: bool) -> list[Method]:

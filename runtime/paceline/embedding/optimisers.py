@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.embedding.device_rows import CachedRows
 from paceline.embedding.modules import tables_of
 from paceline.embedding.shard import Rule
 
@@ -59,16 +60,13 @@ class _RowOptimiser(Optimizer, ABC):
             table.drop_gradients()
 
     def _scaled_update(
-        self, group: dict[str, Any], scale: float, step: int, gradient: Tensor, rows: Tensor
+        self, group: dict[str, Any], scale: float, step: int, gradient: Tensor, rows: CachedRows
     ) -> None:
-        gradient = gradient if scale == 1 else gradient / scale
-        self._update(rows.split(gradient.shape[1], dim=1), gradient, group, step)
+        self._update(rows, gradient if scale == 1 else gradient.div_(scale), group, step)
 
     @abstractmethod
-    def _update(
-        self, parts: tuple[Tensor, ...], gradient: Tensor, group: dict[str, Any], step: int
-    ) -> None:
-        """Change in place the rows' weights, which are the first part, and their states."""
+    def _update(self, rows: CachedRows, gradient: Tensor, group: dict[str, Any], step: int) -> None:
+        """It may overwrite `gradient`."""
 
 
 class SGD(_RowOptimiser):
@@ -77,10 +75,8 @@ class SGD(_RowOptimiser):
     def __init__(self, model: nn.Module, *, lr: float = 1e-3) -> None:
         super().__init__(model, Rule("SGD"), lr=lr)
 
-    def _update(
-        self, parts: tuple[Tensor, ...], gradient: Tensor, group: dict[str, Any], step: int
-    ) -> None:
-        parts[0].add_(gradient, alpha=-group["lr"])
+    def _update(self, rows: CachedRows, gradient: Tensor, group: dict[str, Any], step: int) -> None:
+        rows.add(gradient.mul_(-group["lr"]))
 
 
 class Adagrad(_RowOptimiser):
@@ -96,12 +92,10 @@ class Adagrad(_RowOptimiser):
     ) -> None:
         super().__init__(model, Rule("Adagrad", 1, initial_accumulator_value), lr=lr, eps=eps)
 
-    def _update(
-        self, parts: tuple[Tensor, ...], gradient: Tensor, group: dict[str, Any], step: int
-    ) -> None:
-        weights, squares = parts
-        squares.addcmul_(gradient, gradient)
-        weights.addcdiv_(gradient, squares.sqrt().add_(group["eps"]), value=-group["lr"])
+    def _update(self, rows: CachedRows, gradient: Tensor, group: dict[str, Any], step: int) -> None:
+        with rows.opened(gradient.shape[1]) as (weights, squares):
+            squares.addcmul_(gradient, gradient)
+            weights.addcdiv_(gradient, squares.sqrt().add_(group["eps"]), value=-group["lr"])
 
 
 class SparseAdam(_RowOptimiser):
@@ -119,11 +113,10 @@ class SparseAdam(_RowOptimiser):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}")
         super().__init__(model, Rule("SparseAdam", 2), lr=lr, betas=betas, eps=eps)
 
-    def _update(
-        self, parts: tuple[Tensor, ...], gradient: Tensor, group: dict[str, Any], step: int
-    ) -> None:
-        (weights, mean, square), (first, second) = parts, group["betas"]
-        mean.lerp_(gradient, 1 - first)
-        square.lerp_(gradient.square(), 1 - second)
+    def _update(self, rows: CachedRows, gradient: Tensor, group: dict[str, Any], step: int) -> None:
+        first, second = group["betas"]
         size = group["lr"] * math.sqrt(1 - second**step) / (1 - first**step)
-        weights.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-size)
+        with rows.opened(gradient.shape[1]) as (weights, mean, square):
+            mean.lerp_(gradient, 1 - first)
+            square.lerp_(gradient.square(), 1 - second)
+            weights.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-size)

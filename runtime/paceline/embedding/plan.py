@@ -65,7 +65,7 @@ def make(channel: Channel, order: Order, want: Callable[[], Virtual]) -> Plan:
     except Exception as error:
         channel.announce(Call.TRAIN, order.table, error=error)
         raise
-    sends = wanted.counts(channel.size)
+    sends = order.shard.division.counts(wanted.distinct)
     receives = channel.announce(Call.TRAIN, order.table, sends)[2][:, channel.rank].tolist()
     asked = Virtual.of(channel.swap_ints(wanted.distinct, sends, receives))
     order.shard.counts.bytes_sent += channel.to_others(sends) * wanted.distinct.itemsize

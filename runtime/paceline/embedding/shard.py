@@ -7,21 +7,25 @@ in `read`.
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline import devices
 from paceline.embedding.cache import Admission, Cache
-from paceline.embedding.device_rows import DeviceRows, numpy_type
+from paceline.embedding.device_rows import CachedRows, DeviceRows, numpy_type
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import Ints, Mask, Rows, first_values
 from paceline.embedding.old_rows import OldRows
-from paceline.embedding.store import Allowance, Store
+from paceline.embedding.on_device import MirroredIndex
+from paceline.embedding.room import Room
+from paceline.embedding.store import Store
 from paceline.reporting.progress import TableProgress
 
 _CHUNK_BYTES = 8 << 20
+_MIRRORED = 4
+"""Keys in a GPU's index for each row of its cache. Each takes 16 bytes."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,6 @@ class Layout:
         return self.dim * (1 + self.rule.states)
 
 
-@dataclass(frozen=True)
-class Room:
-    cache_rows: int
-    allowance: Allowance
-    directory: Path | None
-
-
 @dataclass
 class Patience:
     """Whether a batch may wait for earlier ones to leave the cache. `Shard.hurry` ends it."""
@@ -73,7 +70,9 @@ class Shard:
         self.dtype = numpy_type(layout.dtype)
         self._store = Store(layout.width, self.dtype, room.allowance, room.directory)
         self._index, self._cache = Index(), Cache(room.cache_rows)
-        self._directory = room.directory
+        if (device := devices.of(layout.device)).lags:
+            self._index = MirroredIndex(device, _MIRRORED * room.cache_rows)
+        self.division, self._directory = room.division, room.directory
         self._old: OldRows | None = None
         self._moving = threading.Lock()
         """Held while rows change places."""
@@ -112,15 +111,15 @@ class Shard:
         with self._pins:
             return self._cache.unshared(slots)
 
-    def weights(self, slots: Ints) -> Tensor:
+    def weights(self, slots: Ints, out: Tensor | None = None) -> Tensor:
         """From training: the weights in pinned slots, on the device."""
-        return self._device.weights(slots, self.layout.dim)
+        return self._device.weights(slots, self.layout.dim, out)
 
     def settled_weights(self, slots: Ints) -> Rows:
         """From any thread: the weights in pinned slots that no update is waiting for."""
         return self._device.read(slots, self.layout.dim)
 
-    def update(self, slots: Ints, change: Callable[[Tensor], None]) -> None:
+    def update(self, slots: Ints, change: Callable[[CachedRows], None]) -> None:
         """From training: `change` gets the whole rows in distinct pinned slots."""
         if old := self._old:
             old.keep(self._cache.rows_in(slots), lambda some: self._device.read(slots[some]))

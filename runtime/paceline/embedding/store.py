@@ -28,10 +28,13 @@ class Allowance:
         self.left += sum(taken)
 
 
+def own_host_memory(session: Session) -> int:
+    """This process's part of the container's limit, or of the machine."""
+    return min(cgroup_limit() or _MACHINE_BYTES, _MACHINE_BYTES) // session.world.local_size
+
+
 def shared_allowance(session: Session) -> Allowance:
-    """A third of this process's part of the container's limit, or of the machine."""
-    limit = min(cgroup_limit() or _MACHINE_BYTES, _MACHINE_BYTES)
-    return Allowance(limit // session.world.local_size // 3)
+    return Allowance(own_host_memory(session) // 3)
 
 
 class Store:

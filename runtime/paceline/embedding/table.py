@@ -22,10 +22,11 @@ from paceline.clock import Clock
 from paceline.collectives.communicator import CollectiveError, shared
 from paceline.embedding import files, plan
 from paceline.embedding.channel import Call, Channel
-from paceline.embedding.device_rows import sum_rows, to_device
+from paceline.embedding.device_rows import CachedRows, sum_rows, to_device
 from paceline.embedding.exchange import AllToAll, Chooser, Delivery, Early, Method
 from paceline.embedding.holding import Holding
 from paceline.embedding.keys import Ints, Virtual
+from paceline.embedding.on_device import Deduplicator
 from paceline.embedding.plan import Order, Plan
 from paceline.embedding.shard import Patience, Shard
 from paceline.embedding.stages import Booking, Stages
@@ -35,8 +36,9 @@ from paceline.seams import BatchInHand, DataSource, Source
 from paceline.session import Session
 from paceline.sharded import Sharded, attendants
 
-Update = Callable[[int, Tensor, Tensor], None]
-"""Given the number of the step and the gradients, it changes whole rows in place."""
+Update = Callable[[int, Tensor, CachedRows], None]
+"""Given the number of the step, it changes the rows by their gradients, which it may overwrite."""
+_Change = Callable[[Tensor, CachedRows], None]
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Rest:
     """The end of a step, for rows that the next batch does not use. They are still pinned."""
 
     delivery: Delivery
-    update: Callable[[Tensor, Tensor], None]
+    update: _Change
     next_batch: Booking
 
 
@@ -87,7 +89,7 @@ class Table(Sharded):
         self.name = f"table {self._number}"
         self.looks_ahead, self.in_pass = keys_of is not None, False
         self.counts: tuple[TableProgress, ...] = ()
-        self.virtual = Virtual.of
+        self._deduplicator = Deduplicator(devices.HOST)
         self._host = Channel(shared(False))
         self._weight: Callable[[], float] = lambda: 1 / shared(False).transport.size
         self._clock: Clock | None = None
@@ -134,6 +136,11 @@ class Table(Sharded):
             raise RuntimeError(f"{self.name} cannot {purpose} inside a loop over the loader")
         self.settle()
         self._release(self._held)
+
+    def virtual(self, keys: Ints) -> Virtual:
+        if (device := devices.of(self.holding.handle.device)) is not self._deduplicator.device:
+            self._deduplicator = Deduplicator(device)
+        return self._deduplicator(keys)
 
     # For the stages.
 
@@ -204,7 +211,7 @@ class Table(Sharded):
         """Collective. Like `train_on`, but it changes nothing."""
         wanted = self.virtual(keys)
         with self._timed():
-            sends = wanted.counts(self._host.size)
+            sends = self.holding.current().division.counts(wanted.distinct)
             counts = self._host.announce(Call.EVALUATE, self._number, sends)[2]
             rows, handle = self._answer(wanted.distinct, counts), self.holding.handle
         return to_device(rows, handle.device).to(handle.dtype), wanted
@@ -233,7 +240,7 @@ class Table(Sharded):
     def _rows_channel(self) -> Channel:
         return Channel(shared(devices.of(self.holding.current().layout.device).lags))
 
-    def _step_at_once(self, update: Callable[[Tensor, Tensor], None]) -> None:
+    def _step_at_once(self, update: _Change) -> None:
         channel, slots = self._rows_channel, self._held[0].slots
         gradients = [held.route.collect(channel, held.final_gradient()) for held in self._held]
         if len(gradients) > 1:
@@ -243,9 +250,7 @@ class Table(Sharded):
         self._apply(update, slots, gradients[0])
         self._release(self._held)
 
-    def _step_in_two(
-        self, held: Plan, route: Early, update: Callable[[Tensor, Tensor], None]
-    ) -> None:
+    def _step_in_two(self, held: Plan, route: Early, update: _Change) -> None:
         # Once the next batch has pinned its rows, the pins tell which of these it needs.
         known = self._later[0].plan.done()
         can_wait = held.order.shard.unshared(held.slots) & known
@@ -255,9 +260,7 @@ class Table(Sharded):
         held.release(self._apply(update, *urgent.arrive()))
         self._rest = _Rest(rest, update, self._later[0])
 
-    def _apply(
-        self, update: Callable[[Tensor, Tensor], None], slots: Ints, gradient: Tensor
-    ) -> Ints:
+    def _apply(self, update: _Change, slots: Ints, gradient: Tensor) -> Ints:
         with torch.no_grad():
             self.holding.current().update(slots, functools.partial(update, gradient))
         return slots
@@ -301,7 +304,7 @@ class Table(Sharded):
             booking.may_start.set()
         weight = self._weight()
         # A sample with no targets can give NaN, and NaN * 0 is NaN.
-        weighted = gradient.detach() * weight if weight else torch.zeros_like(gradient)
+        weighted = gradient.detach().mul_(weight) if weight else torch.zeros_like(gradient)
         held.gradient = weighted if held.gradient is None else held.gradient.add_(weighted)
 
     def _keep_trained(self, call: Call) -> None:

@@ -4,7 +4,6 @@ The optimiser is left as it is. It skips a parameter that has no gradient, so a 
 the others for the length of the step.
 """
 
-import time
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline import _fsdp, devices, sharded
+from paceline import _fsdp, _speed, devices, sharded
 from paceline import session as sessions
 from paceline._cgroup import free_memory
 from paceline._updates import before_update
@@ -27,8 +26,6 @@ from paceline.session import Session
 Optimiser = TypeVar("Optimiser", bound=Optimizer)
 
 _WORTH_TIMING = 16 * MIB
-# A container's quota shows only over several of its periods.
-_SECONDS_TO_TIME = 0.4
 
 
 def shard_optimizer(optimizer: Optimiser) -> Optimiser:
@@ -91,8 +88,7 @@ class Owners(sharded.OwnedState):
             free = free_memory(self._session.world.local_size)
         state = int(state_per_byte * nbytes)
         shapes = zlib.crc32(repr([(p.shape, p.dtype) for p in trained]).encode())
-        peers.gather(None)  # Or a rank that came early would time an idle machine.
-        speed = _speed(device) if state >= _WORTH_TIMING else 1.0
+        speed = _speed.of(device, peers) if state >= _WORTH_TIMING else 1.0
         rooms, speeds, layouts = zip(*peers.gather((free - to_come, speed, shapes)), strict=True)
         if len(set(layouts)) > 1:
             raise ValueError("every rank's optimiser must hold the same parameters, in one order")
@@ -143,18 +139,6 @@ class Owners(sharded.OwnedState):
 
 def _parameters(optimiser: Optimizer) -> list[Tensor]:
     return [parameter for group in optimiser.param_groups for parameter in group["params"]]
-
-
-def _speed(device: devices.Device) -> float:
-    """Passes a second over memory, which is what an update is."""
-    values = torch.ones(4 * MIB, device=device.place)
-    passes, start = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - start) < _SECONDS_TO_TIME:
-        for _ in range(8):
-            values.mul_(1.0)
-        device.mark().wait()
-        passes += 1
-    return passes / seconds
 
 
 def _rounded(nbytes: int) -> str:
