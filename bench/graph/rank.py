@@ -21,7 +21,7 @@ from bench.harness import interleave
 from bench.ranks import limit_own_cpu, pin, report
 from paceline import graph
 from paceline.collectives.transports.gloo import calm_network_threads
-from paceline.graph.overlap.topology import LaneTrial
+from paceline.graph.overlap.trial import Trial
 
 MODELS = {"evolvegcn": graph.EvolveGCN, "tgcn": graph.TGCN, "gat_lstm": graph.GATLSTM}
 
@@ -30,7 +30,7 @@ Trainer = Callable[[nn.Module, list[graph.Group], Batches], Iterator[None]]
 """Runs one forward and backward pass for each item drawn."""
 
 EPOCH = data.GROUPS // data.BATCH
-SETTLE_STEPS = 1 + LaneTrial.STEPS
+SETTLE_STEPS = 1 + Trial.STEPS
 """Untimed steps, in which costs are fitted, lanes are tried and the cache fills."""
 
 
@@ -80,7 +80,7 @@ CONTENDERS: dict[str, dict[str, tuple[Trainer, int]]] = {
         "partition_by_position": (split_snapshots(partition.by_position), 1),
         "ddp": (ddp, 2),
         "paceline": (ours(), SETTLE_STEPS),
-        "plain": (ours(balance=False, cache_bytes=0, lanes=1), 1),
+        "plain": (ours(balance=False, cache_bytes=0, lanes=1), SETTLE_STEPS),
         "reuse": (ours(balance=False, lanes=1), EPOCH),
         "balance": (ours(lanes=1), EPOCH),
         "overlap": (ours(lanes=2), EPOCH),

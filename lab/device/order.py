@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lab.device.lagging import LaggingDevice, LaggingStream, Position
 
 # Their results, or the shapes of them, are needed on the host.
+_BY_ROW = "index_select", "index_copy_", "index_add_"
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select"}
 # As it was before `swap.watched` made it count as a wait.
 _tolist = Tensor.tolist
@@ -129,7 +130,7 @@ class _Watcher(TorchDispatchMode):
         if name.startswith("new_") or name.endswith("_like"):
             reads = []
         writes = _tensors(changed or result)
-        if name in ("index_select", "index_copy_") and args[1] == 0 and device.holds(args[0]):
+        if name in _BY_ROW and args[1] == 0 and device.holds(args[0]):
             # A cache's rows are read and written in two streams, but never the same ones.
             rows = [args[0][row] for row in set(_tolist(args[2]))]
             reads, writes = (reads[1:], rows) if changed else ([*rows, *reads[1:]], writes)

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from paceline.graph.balance.assignment import assign, regroup
 from paceline.graph.balance.costs import GUESS, CostModel, Size, terms
 from paceline.graph.overlap.cache import ENTRY_BYTES, MISSING, Cache
-from paceline.graph.overlap.topology import Kind, LaneTrial, Task, TaskTimes, schedule
+from paceline.graph.overlap.topology import Kind, Task, TaskTimes, schedule
+from paceline.graph.overlap.trial import Trial
 
 quick = settings(max_examples=40)
 seeds = st.integers(0, 10_000).map(random.Random)
@@ -180,12 +181,12 @@ def test_the_longest_path_by_measured_times_starts_first():
 @pytest.mark.parametrize("lag", [0, 2])
 @pytest.mark.parametrize(("two", "chosen"), [(1.3, 1), (0.99, 1), (0.8, 2)])
 def test_two_lanes_are_kept_only_while_they_are_faster(two, chosen, lag):
-    trial, used = LaneTrial(), []
+    trial, used = Trial(), []
     for step in range(200):
-        used.append(trial.next())
+        used.append(1 + trial.next())
         if step >= lag:
             lanes = used[step - lag]
-            trial.observe(lanes, 1.0 if lanes == 1 else two if step < 100 else 2.0)
+            trial.observe(lanes == 2, 1.0 if lanes == 1 else two if step < 100 else 2.0)
     assert set(used[:4]) == {1, 2}
     assert set(used[20:100]) == {chosen}
     assert set(used[140:]) == {1}

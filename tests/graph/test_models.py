@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv
 
 from paceline import graph
+from paceline.graph.overlap.attention import _Attention, edges_by_head
 from tests.graph.scripts import MODELS, build, generated, same
 from tests.runtime.ranks import launch
 
@@ -123,3 +124,13 @@ def test_without_torch_geometric_only_this_import_fails_and_says_what_to_install
     (rank,) = launch(1, import_without_torch_geometric)
     assert rank.error.endswith("pip install 'paceline[graph]'\n")
     assert 'import_module("paceline.graph")' in rank.error
+
+
+@pytest.mark.parametrize(("nodes", "count"), [(1, 5), (2, 0), (6, 30)])
+def test_attention_has_the_right_gradient_under_dropout_and_with_parallel_edges(nodes, count):
+    torch.manual_seed(0)
+    edges = edges_by_head(torch.randint(nodes, (2, count)), nodes, 2, False)
+    rows, scores = (torch.randn(size).double() for size in [(2 * nodes, 3), 2 * count])
+    kept = 2.0 * torch.randint(2, scores.shape).double()
+    inputs = rows.requires_grad_(), scores.requires_grad_()
+    assert torch.autograd.gradcheck(lambda *given: _Attention.apply(*given, kept, edges), inputs)

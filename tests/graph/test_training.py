@@ -3,6 +3,7 @@
 import threading
 import time
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -122,6 +123,22 @@ def attention_is_exact_with_every_option(groups):
     layers = [{}, {"concat": False, "bias": False}, {"add_self_loops": False, "negative_slope": 0}]
     for options in (*layers, {"flow": "target_to_source"}, {"aggr": "mean"}, {"residual": True}):
         agree(lambda o=options: Attentive(**o), groups, {"lanes": 2}, epochs=1, batch_size=4)
+
+
+@case
+def layers_may_run_as_in_pyg_once_the_cache_overflows(_):
+    snapshots = generated()
+    for snapshot in snapshots:
+        snapshot.edge_weight = None
+    groups = graph.groups(snapshots, window=3)
+    for name in ("tgcn", "evolvegcn", "gat-lstm"):
+        agree(lambda n=name: build(n, groups), groups, {"cache_bytes": 0, "lanes": 1}, batch_size=2)
+    with mock.patch.object(GCNConv, "forward", autospec=True, side_effect=GCNConv.forward) as pyg:
+        for cache_bytes in (1 << 20, 0):
+            options = {"cache_bytes": cache_bytes, "lanes": 1, "balance": False}
+            for batch in prepare(groups, batch_size=2, **options)[1]:
+                batch.backward(loss_of)
+            assert pyg.called == (cache_bytes == 0)
 
 
 @case

@@ -16,7 +16,7 @@ from paceline.graph.overlap.cache import Cache
 from paceline.graph.overlap.lanes import Lanes, Span
 from paceline.graph.overlap.program import Label, Program
 from paceline.graph.overlap.recorder import Recorder
-from paceline.graph.overlap.topology import LaneTrial
+from paceline.graph.overlap.trial import Trial
 from paceline.graph.snapshots import Group
 
 Loss = Callable[[Any, Group], Tensor]
@@ -28,6 +28,8 @@ _CHECKED_STEPS = 3
 class _Timed:
     groups: list[costs.Terms]
     lanes: int
+    stock: bool
+    tries_stock: bool
     whole: Span
     labels: list[Label]
     spans: dict[int, Span]
@@ -50,7 +52,8 @@ class Worker:
         """Those of the last step."""
         self.operators = self.reused = 0
         # A model that does not name its operators may not be safe to enter twice.
-        self._trial = LaneTrial() if lanes is None and isinstance(model, Model) else None
+        self._two_lanes = Trial() if lanes is None and isinstance(model, Model) else None
+        self._stock_layers = Trial()
         self._lanes = Lanes(device)
         self._unread: deque[_Timed] = deque()
         self._steps = 0
@@ -61,9 +64,12 @@ class Worker:
             self.costs.rest()
             return []
         start = self.device.mark()
-        if self._trial and self._steps:
-            self.lanes = self._trial.next()
-        program = self._record(groups, loss, scale)
+        # Our kernels pay for preparing a snapshot, so they can lose only if that is not kept.
+        tries_stock = self.cache.overflowed and (not self._two_lanes or self._two_lanes.is_resting)
+        stock = self._stock_layers.next() if tries_stock else self._stock_layers.other_wins
+        if self._two_lanes and self._steps:
+            self.lanes = 2 if self._two_lanes.next() else 1
+        program = self._record(groups, loss, scale, stock=stock)
         spans = self._lanes.run(program, self.lanes)
         self.operators += len(program) // 2
         self._steps += 1
@@ -71,15 +77,16 @@ class Worker:
             windows = [self.catalogue.windows[group] for group in groups]
             terms = costs.terms(windows, self.catalogue.sizes, sharing=self.sharing)
             whole = start, self.device.mark()
-            self._unread.append(_Timed(terms, self.lanes, whole, program.labels, spans))
+            way = self.lanes, stock, tries_stock
+            self._unread.append(_Timed(terms, *way, whole, program.labels, spans))
         # A GPU's times are read once it has done the step, so that the host never waits for them.
         while self._unread and self._unread[0].whole[1].reached():
             self._learn(self._unread.popleft())
         return [program.losses[place] for place in range(len(groups))]
 
-    def _record(self, groups: Sequence[int], loss: Loss, scale: float) -> Program:
+    def _record(self, groups: Sequence[int], loss: Loss, scale: float, *, stock: bool) -> Program:
         fetcher = Fetcher(self.catalogue, self.device.place, self.cache)
-        recorder = Recorder(self.cache, fetcher.known)
+        recorder = Recorder(self.cache, fetcher.known, stock=stock, lanes=self.lanes)
         ends = []
         for number in groups:
             group = fetcher.group(number)
@@ -114,8 +121,11 @@ class Worker:
         # Lanes overlap, and planning takes time too: only the whole step's time is to be trusted.
         factor = whole / sum(by_group)
         self.costs.observe(step.groups, [seconds * factor for seconds in by_group])
-        if self._trial:
-            self._trial.observe(step.lanes, whole / self.costs.work(step.groups))
+        seconds = whole / self.costs.work(step.groups)
+        if step.tries_stock:
+            self._stock_layers.observe(step.stock, seconds)
+        elif self._two_lanes:
+            self._two_lanes.observe(step.lanes == 2, seconds)
 
 
 def _seconds(span: Span) -> float:

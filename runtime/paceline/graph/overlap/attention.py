@@ -15,7 +15,7 @@ from paceline.graph.model import Activation
 
 
 class Edges(NamedTuple):
-    """In the order of their targets."""
+    """In the order of their targets. Both lists of starts end with the number of edges."""
 
     sources: Tensor
     targets: Tensor
@@ -29,9 +29,9 @@ def edges_by_head(edges: Tensor, nodes: int, heads: int, self_loops: bool) -> Ed
     if self_loops:
         edges = add_self_loops(remove_self_loops(edges)[0], num_nodes=nodes)[0]
     copies = (edges[:, :, None] * heads + torch.arange(heads, device=edges.device)).flatten(1)
-    sources, targets = copies[:, copies[1].argsort(stable=True)]
+    sources, targets = copies.index_select(1, copies[1].argsort(stable=True))
     ordered, by_source = sources.sort(stable=True)
-    every = torch.arange(nodes * heads, device=edges.device)
+    every = torch.arange(nodes * heads + 1, device=edges.device)
     starts = torch.searchsorted(targets, every), torch.searchsorted(ordered, every)
     return Edges(sources, targets, starts[0], by_source, starts[1])
 
@@ -51,39 +51,57 @@ def attend(
     rows, parts = (tensor.to(wide) for tensor in projected)
     with torch.autocast(rows.device.type, enabled=False):
         scores = parts[0].index_select(0, edges.sources) + parts[1].index_select(0, edges.targets)
-        weights = _softmax(F.leaky_relu(scores, layer.negative_slope), edges.targets, len(rows))
-        weights = F.dropout(weights, layer.dropout, layer.training)
-        sums = _weighted_sums(rows.detach(), edges.sources, edges.target_starts, weights)
-        sums = _ToSources.apply(sums, rows, weights.detach(), edges)  # type: ignore[no-untyped-call]
+        scores, drops = F.leaky_relu(scores, layer.negative_slope), layer.training and layer.dropout
+        kept = F.dropout(torch.ones_like(scores), layer.dropout) if drops else None
+        sums = _Attention.apply(rows, scores, kept, edges)  # type: ignore[no-untyped-call]
     heads = sums.to(projected[0].dtype).view(-1, layer.heads, layer.out_channels)
     output: Tensor = heads.flatten(1) if layer.concat else heads.mean(1)
-    output = output if layer.bias is None else output + layer.bias
+    output = (
+        output.clone() if layer.bias is None else output + layer.bias
+    )  # `then` may be in place.
     return then(output) if then else output
 
 
-def _softmax(scores: Tensor, targets: Tensor, nodes: int) -> Tensor:
-    zeros = scores.new_zeros(nodes)
-    highest = zeros.scatter_reduce(0, targets, scores.detach(), "amax", include_self=False)
-    powers = (scores - highest.index_select(0, targets)).exp()
-    return powers / zeros.index_add(0, targets, powers).index_select(0, targets)
-
-
-def _weighted_sums(rows: Tensor, which: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    return F.embedding_bag(which, rows, starts, mode="sum", per_sample_weights=weights)
-
-
-class _ToSources(torch.autograd.Function):
-    """Gives the rows their gradient. `embedding_bag` would sort the edges for that in each step."""
+class _Attention(torch.autograd.Function):
+    """Each target's sum of its sources' rows, weighted by the softmax of their scores."""
 
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, rows: Tensor, weights: Tensor, edges: Edges) -> Tensor:
-        ctx.weights, ctx.edges = weights, edges
-        return sums.clone()
+    def forward(
+        ctx: Any, rows: Tensor, scores: Tensor, kept: Tensor | None, edges: Edges
+    ) -> Tensor:
+        zeros, targets = scores.new_zeros(len(rows)), edges.targets
+        highest = zeros.scatter_reduce(0, targets, scores, "amax", include_self=False)
+        weights = (scores - highest.index_select(0, targets)).exp_()
+        weights /= zeros.index_add_(0, targets, weights).index_select(0, targets)
+        used = weights if kept is None else weights * kept
+        sums = _weighted_sums(rows, edges.sources, edges.target_starts, used)
+        ctx.save_for_backward(rows, sums, weights, used)
+        ctx.edges = edges
+        return sums
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        edges, gradient = ctx.edges, gradient.contiguous()
-        targets, weights = (
-            t.index_select(0, edges.by_source) for t in (edges.targets, ctx.weights)
-        )
-        return gradient, _weighted_sums(gradient, targets, edges.source_starts, weights), None, None
+        (rows, sums, weights, used), edges = ctx.saved_tensors, ctx.edges
+        gradient = gradient.contiguous()
+        # The softmax takes from each edge its target's weighted mean, which `sums` already holds.
+        means = (gradient * sums).sum(1).index_select(0, edges.targets)
+        of_scores = used * _dot_products(gradient, rows, edges) - weights * means
+        targets, used = (each.index_select(0, edges.by_source) for each in (edges.targets, used))
+        return _weighted_sums(gradient, targets, edges.source_starts, used), of_scores, None, None
+
+
+def _weighted_sums(rows: Tensor, which: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    return F.embedding_bag(
+        which, rows, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+
+
+def _dot_products(of_targets: Tensor, of_sources: Tensor, edges: Edges) -> Tensor:
+    """For each edge, that of its two ends' rows."""
+    count, shape = len(edges.sources), (len(of_targets), len(of_sources))
+    if not 0 < count <= shape[0] * shape[1]:  # Parallel edges can outnumber a matrix's cells.
+        return (of_targets[edges.targets] * of_sources[edges.sources]).sum(1)
+    cells = edges.target_starts, edges.sources, of_targets.new_zeros(count)
+    pattern = torch.sparse_csr_tensor(*cells, shape, check_invariants=False)
+    products: Tensor = torch.sparse.sampled_addmm(pattern, of_targets, of_sources.T).values()
+    return products

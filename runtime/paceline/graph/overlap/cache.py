@@ -17,6 +17,8 @@ class Cache:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.bytes = 0
+        self.overflowed = False
+        """Whether it has ever lacked room."""
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -32,6 +34,7 @@ class Cache:
         storages = [tensor.untyped_storage() for tensor in buffers(value)]
         size = ENTRY_BYTES + sum({s.data_ptr(): s.nbytes() for s in storages}.values())
         with self._lock:
+            self.overflowed |= self.bytes + size > self.limit
             if size > self.limit or key in self._entries:
                 return
             while self.bytes + size > self.limit:

@@ -29,8 +29,12 @@ class Known(NamedTuple):
 
 
 class Recorder(Operators):
-    def __init__(self, cache: Cache, known: Mapping[int, Known]) -> None:
-        """`known` goes by `id`, and may grow from group to group."""
+    def __init__(
+        self, cache: Cache, known: Mapping[int, Known], *, stock: bool = False, lanes: int = 1
+    ) -> None:
+        """`known` goes by `id`, and may grow from group to group. With `stock`, layers run
+        PyG's own code wherever that is safe."""
+        self._stock, self._lanes = stock, lanes
         self.operators: list[Operator] = []
         self.reused = 0
         self._cache, self._known = cache, known
@@ -78,6 +82,9 @@ class Recorder(Operators):
                     "default normalize, cached, aggr and flow"
                 )
             return super().convolve(layer, snapshot, x, then=then)
+        # PyG would turn weights that cannot be normalised into NaN, and say nothing.
+        if self._stock and snapshot.edge_weight is None and (weight is None or self._lanes == 1):
+            return super().convolve(layer, snapshot, x, weight=weight, then=then)
         weight = layer.lin.weight if weight is None else weight
         edges = snapshot.edge_index, snapshot.edge_weight, snapshot.num_nodes
         options = layer.improved, layer.add_self_loops, layer.lin.weight.dtype
@@ -96,7 +103,7 @@ class Recorder(Operators):
     def attend(
         self, layer: GATConv, snapshot: Data, x: Any = None, *, then: Activation | None = None
     ) -> Any:
-        if not _is_standard_attention(layer) or id(snapshot) not in self._known:
+        if self._stock or not _is_standard_attention(layer) or id(snapshot) not in self._known:
             return super().attend(layer, snapshot, x, then=then)
         shape = snapshot.num_nodes, layer.heads, layer.add_self_loops
         edges = self.fixed(attention.edges_by_head, snapshot.edge_index, *shape)

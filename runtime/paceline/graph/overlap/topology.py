@@ -1,8 +1,7 @@
-"""The topology manager's decisions: the order of operators, and whether two lanes pay. Pure."""
+"""The topology manager's decisions: the order of operators, and their lanes. Pure."""
 
 from collections.abc import Hashable, Sequence
 from enum import Enum
-from statistics import median
 from typing import NamedTuple
 
 
@@ -98,39 +97,3 @@ class TaskTimes:
     def observe(self, sort: Hashable, work: float, seconds: float) -> None:
         before, done = self._totals.get(sort, (0.0, 0.0))
         self._totals[sort] = self._MEMORY * before + seconds, self._MEMORY * done + work
-
-
-class LaneTrial:
-    """Tries one lane and two in turn, and keeps two only if they are clearly faster.
-
-    Trials recur, ever more seldom: the cache warms up, and neighbours on the device come and go.
-    """
-
-    STEPS = 12
-    _MARGIN = 0.97
-    _FIRST_REST, _LONGEST_REST = 100, 1600
-
-    def __init__(self) -> None:
-        self._best = 1
-        self._times: dict[int, list[float]] = {1: [], 2: []}
-        self._tried = self._resting = 0
-        self._rest = self._FIRST_REST
-
-    def next(self) -> int:
-        """The lanes for the step that starts."""
-        if self._resting:
-            self._resting -= 1
-            return self._best
-        self._tried += 1
-        return (1, 1, 2, 2)[self._tried % 4]  # 1 2 2 1: a steady drift favours neither.
-
-    def observe(self, lanes: int, seconds: float) -> None:
-        """Take a step's time for each unit of work. It may come some steps late."""
-        if self._resting or not self._tried:
-            return
-        self._times[lanes].append(seconds)
-        if min(map(len, self._times.values())) >= self.STEPS // 2:
-            one, two = map(median, self._times.values())
-            self._best = 2 if two < self._MARGIN * one else 1
-            self._times, self._tried = {1: [], 2: []}, 0
-            self._resting, self._rest = self._rest, min(2 * self._rest, self._LONGEST_REST)
