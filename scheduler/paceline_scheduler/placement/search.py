@@ -47,6 +47,7 @@ class Offer(NamedTuple):
     zone: str
     rack: str
     fabric: str
+    memory_errors: bool
 
 
 Choice = dict[Host, int]
@@ -72,10 +73,9 @@ def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Pl
     """
     model = CostModel(gang, ledger.survey)
     offers = _offers(model, ledger.vacant(gang) if among is None else among)
-    if gang.demand.gpus:
-        sound = [offer for offer in offers if not offer.host.gpu_for(gang).memory_errors]
-        if len(sound) < len(offers) and (placement := _best(model, sound)):
-            return placement
+    sound = [offer for offer in offers if not offer.memory_errors]
+    if len(sound) < len(offers) and (placement := _best(model, sound)):
+        return placement
     return _best(model, offers)
 
 
@@ -153,9 +153,10 @@ def _offers(model: CostModel, hosts: Iterable[Host]) -> list[Offer]:
             if (slowness := grades.get(rate := model.rate(host))) is None:
                 slowness = grades[rate] = -round(log(rate) * _PER_SPEED_GRADE)
             link = round(log(model.link(host) if rdma else p.link) * _PER_LINK_GRADE)
-            device = p.gpus[resource].name if gpus else CPU
-            fields = (slowness, -slots, order, slots, link, host, device, p.zone, p.rack, p.fabric)
-            offers.append(make(Offer, fields))
+            gpu = p.gpus[resource] if gpus else None
+            device, errors = (gpu.name, bool(gpu.memory_errors)) if gpu else (CPU, False)
+            rank = slowness, -slots, order, slots, link
+            offers.append(make(Offer, (*rank, host, device, p.zone, p.rack, p.fabric, errors)))
     offers.sort()
     return offers
 
