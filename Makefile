@@ -8,11 +8,14 @@ PY := $(VENV)/bin/python
 GPU_PY := PYTHONPATH=agent:core:runtime$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(PY)),$(PYTHON))
 PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check
 
-.PHONY: demo machine test test-units test-integration test-long test-oldest test-older-kubernetes test-gpu gpus setup programs images check lab-up lab-down bench generate dist
+.PHONY: demo conda machine test test-units test-integration test-long test-oldest test-older-kubernetes test-gpu gpus setup programs images check lab-up lab-down bench generate dist
 
 demo:
-	@$(MAKE) --no-print-directory --silent --jobs=2 $(VENV)/lab.done machine
+	@$(MAKE) --no-print-directory --silent --jobs=2 conda machine
 	@$(PY) -m lab.demo
+
+conda: $(VENV)/lab.done
+	@$(PY) -m lab conda
 
 machine: | $(PY)
 	@$(PY) -m lab.machine
@@ -103,7 +106,7 @@ $(PY):
 
 $(VENV)/lab.done: pyproject.toml requirements/lab.txt | $(PY)
 	@echo 'Installing Paceline and its Python packages into $(VENV).'
-	@$(PIP) --editable . --requirement requirements/lab.txt
+	@$(PIP) --no-compile --editable . --requirement requirements/lab.txt
 	@touch $@
 
 $(VENV)/gpus.done: $(VENV)/lab.done requirements/gpus.txt
@@ -114,6 +117,7 @@ $(VENV)/gpus.done: $(VENV)/lab.done requirements/gpus.txt
 $(VENV)/train.done: $(VENV)/lab.done requirements/train.txt
 	@echo 'Installing PyTorch and scikit-learn into $(VENV).'
 	@$(PIP) --requirement requirements/train.txt
+	@$(PY) -m compileall -qq $(VENV)/lib || true # The demo needs few of them compiled, and cannot wait.
 	@touch $@
 
 $(VENV)/dev.done: $(VENV)/train.done requirements/dev.txt requirements/gpus.txt

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from lab import cluster, programs
 from lab.images import TARGETS
+from lab.namespaces import Namespaces
 from lab.shell import LabError
 
 
@@ -22,6 +23,13 @@ def setup() -> None:
                 install()
             except LabError as error:
                 print(f"Going on without {name}: {error}", file=sys.stderr)
+
+
+def conda() -> None:
+    """Ahead of the demo, while the machine is still being prepared."""
+    with suppress(cluster.NoBackendError):
+        if isinstance(backend := cluster.choose().backend, Namespaces):
+            backend.install_conda()
 
 
 def images() -> None:
@@ -60,7 +68,7 @@ def execute(command: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m lab")
     parser.add_argument("--gpus", default="", help="'simulated' makes `up` add simulated GPUs")
-    parser.add_argument("action", choices=["setup", "images", "up", "down", "exec"])
+    parser.add_argument("action", choices=["setup", "conda", "images", "up", "down", "exec"])
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     try:
@@ -69,7 +77,7 @@ def main() -> None:
         elif arguments.action == "up":
             up(arguments.gpus)
         else:
-            {"setup": setup, "images": images, "down": down}[arguments.action]()
+            {"setup": setup, "conda": conda, "images": images, "down": down}[arguments.action]()
     except LabError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -89,14 +89,15 @@ class Lab:
         ask = [str(BIN / "kubectl"), f"--kubeconfig={KUBECONFIG}", "get", "--raw=/readyz"]
         return self.backend.is_started() and succeeds(*self.backend.command(ask))
 
-    def up(self, *, brisk: bool = True, simulated_gpus: bool = False, train: bool = True) -> None:
-        """Leave a healthy lab with current images alone; replace any other.
+    def up(self, *, brisk: bool = True, simulated_gpus: bool = False) -> None:
+        self.start_cluster()
+        self.install_paceline(brisk=brisk, simulated_gpus=simulated_gpus)
 
-        Unless `brisk` is false it measures every few seconds, since nobody wants to wait minutes
-        for a lab to notice a change. Simulated GPUs are added to a running lab, or taken from it.
+    def start_cluster(self, *, train: bool = True) -> None:
+        """Leave a healthy one with current images alone; replace any other.
+
         Without `train`, the training image is not built.
         """
-        gpus = Simulation(self) if simulated_gpus else None
         self.backend.install()
         targets = [target for target in images.TARGETS if train or target != "train"]
         current = " ".join([images.fingerprint(), *targets])
@@ -109,6 +110,12 @@ class Lab:
                 wait_until(self.nodes_ready, f"the nodes; the logs are in {RUN}", timeout=180)
             _FINGERPRINT.write_text(current)
         self.reshape(STANDARD)
+
+    def install_paceline(self, *, brisk: bool = True, simulated_gpus: bool = False) -> None:
+        """Unless `brisk` is false it measures every few seconds, since nobody wants to wait minutes
+        for a lab to notice a change. Simulated GPUs are added to a running lab, or taken from it.
+        """
+        gpus = Simulation(self) if simulated_gpus else None
         if gpus:
             with step("adding simulated GPUs"):
                 gpus.add()

@@ -57,9 +57,12 @@ class Namespaces:
 
     def install(self) -> None:
         with ThreadPoolExecutor() as pool:
-            conda = pool.submit(programs.install_conda, _PROGRAMS)
+            conda = pool.submit(self.install_conda)
             machine.prepare()
             conda.result()
+
+    def install_conda(self) -> None:
+        programs.install_conda(_PROGRAMS)
 
     def build_images(self, targets: Sequence[str]) -> None:
         current = images.fingerprint()

@@ -64,9 +64,12 @@ def _start(lab: Lab) -> None:
     lab.backend.install()
     with ThreadPoolExecutor(1) as pool:
         torch = pool.submit(packages.install, lab.backend)
-        lab.up(train=False)
+        lab.start_cluster(train=False)
         torch.result()
     packages.share()
+    # A slow node takes half a minute to import torch, and this job needs nothing of Paceline's.
+    contenders.create_stock(lab)
+    lab.install_paceline()
 
 
 def _show_measurements(lab: Lab) -> None:
@@ -91,9 +94,9 @@ def _show_measurements(lab: Lab) -> None:
 def _train(lab: Lab) -> tuple[Timing, Timing]:
     _heading("Training one model twice, on two workers, with the same batch")
     with step("with the stock scheduler and DDP"):
-        stock = contenders.stock(lab)
+        stock = contenders.time_stock(lab)
     with step("with Paceline"):
-        ours = contenders.ours(lab)
+        ours = contenders.time_ours(lab)
     job = lab.get("trainingjob", contenders.OURS)
     _heading("Where Paceline put the workers, and why")
     print(jobs.condition(job, "Scheduled")["message"].replace(" Runner-up", "\nRunner-up"))

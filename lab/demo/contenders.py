@@ -14,6 +14,8 @@ from paceline_core.pods import Json
 STOCK, OURS = "demo-stock", "demo"
 _WORKERS = 2
 _HINTS = {"gradientSize": "10Mi", "stepSeconds": 0.25}
+_STOCK_LABELS = {"job-name": STOCK}
+_GO = packages.SHARED / "go"
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Timing:
     seconds: float
 
 
-def stock(lab: Lab) -> Timing:
-    labels = {"job-name": STOCK}
-    pod: Json = _pod("ddp", labels) | {"subdomain": STOCK, "restartPolicy": "Never"}
+def create_stock(lab: Lab) -> None:
+    """Its workers start, and then wait until they are to be timed."""
+    _GO.unlink(missing_ok=True)
+    pod: Json = _pod("ddp", _STOCK_LABELS) | {"subdomain": STOCK, "restartPolicy": "Never"}
     rendezvous = {
         "RANK": "$(JOB_INDEX)",
         "WORLD_SIZE": str(_WORKERS),
@@ -39,20 +42,24 @@ def stock(lab: Lab) -> Timing:
     ]
     size = {"completionMode": "Indexed", "completions": _WORKERS, "parallelism": _WORKERS}
     job = {**size, "backoffLimit": 0, "template": {"spec": pod}}
-    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _STOCK_LABELS}
     named = {"metadata": {"name": STOCK}}
-    return _time(
+    _create(
         lab,
-        labels,
         {"apiVersion": "v1", "kind": "Service", **named, "spec": service},
         {"apiVersion": "batch/v1", "kind": "Job", **named, "spec": job},
     )
 
 
-def ours(lab: Lab) -> Timing:
+def time_stock(lab: Lab) -> Timing:
+    _GO.touch()
+    return _timing(lab, _STOCK_LABELS)
+
+
+def time_ours(lab: Lab) -> Timing:
     labels = {gang.JOB: OURS}
-    job = jobs.manifest(OURS, _WORKERS, pod=_pod("paceline", labels), workload=_HINTS)
-    return _time(lab, labels, job)
+    _create(lab, jobs.manifest(OURS, _WORKERS, pod=_pod("paceline", labels), workload=_HINTS))
+    return _timing(lab, labels)
 
 
 def _pod(way: str, labels: dict[str, str]) -> Json:
@@ -74,10 +81,13 @@ def _pod(way: str, labels: dict[str, str]) -> Json:
     }
 
 
-def _time(lab: Lab, labels: dict[str, str], *objects: Json) -> Timing:
+def _create(lab: Lab, *objects: Json) -> None:
     text = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
     lab.run("kubectl", "delete", "--ignore-not-found", "--cascade=foreground", "-f-", stdin=text)
     lab.run("kubectl", "create", "-f-", stdin=text)
+
+
+def _timing(lab: Lab, labels: dict[str, str]) -> Timing:
     selector, pods = ",".join(f"{key}={value}" for key, value in labels.items()), list[Json]()
 
     def log(pod: Json) -> str:
@@ -90,6 +100,6 @@ def _time(lab: Lab, labels: dict[str, str], *objects: Json) -> Timing:
                 raise LabError(f"{pod['metadata']['name']} failed:\n{log(pod)}")
         return [pod["status"]["phase"] for pod in pods] == ["Succeeded"] * _WORKERS
 
-    wait_until(ended, "the job to end", timeout=300, every=2)
+    wait_until(ended, "the job to end", timeout=300, every=1)
     seconds = float(log(pods[0]).rpartition("seconds per step: ")[2].split()[0])
     return Timing([pod["spec"]["nodeName"] for pod in pods], seconds)

@@ -10,7 +10,7 @@ from lab.backend import Backend
 from lab.paths import BUILD, ROOT, RUN
 from lab.shell import step
 
-ON_NODES = "/var/lib/shared/packages"
+SHARED, ON_NODES = RUN / "shared/packages", "/var/lib/shared/packages"
 _FOLDER = BUILD / "demo-packages"
 # pip's own indexes are asked first, since a mirror may be all that can be reached. Only the modules
 # that training imports are compiled: a slow node would take a minute for that.
@@ -34,5 +34,5 @@ def install(backend: Backend) -> None:
 
 def share() -> None:
     """Show them to the nodes of a running lab."""
-    if not (shared := RUN / "shared/packages").exists():
-        shutil.copytree(_FOLDER, shared, copy_function=os.link)
+    if not SHARED.exists():
+        shutil.copytree(_FOLDER, SHARED, copy_function=os.link)

@@ -4,6 +4,7 @@ import itertools
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ import paceline
 WIDTH, LAYERS, GLOBAL_BATCH, TIMED_STEPS = 512, 10, 1024, 7
 # Paceline first times the ranks and tries its ways to exchange gradients.
 UNTIMED_STEPS = {"ddp": 2, "paceline": 30}
+GO = Path("/packages/go")
+"""The demo makes it once nothing else is starting."""
 
 
 def train(way: str) -> None:
@@ -31,6 +34,8 @@ def train(way: str) -> None:
     if way == "paceline":
         model, loader = paceline.prepare(model, loader)
     optimizer, ends = torch.optim.SGD(model.parameters(), lr=1e-3), []
+    while not GO.exists():
+        time.sleep(0.2)
     for (indices,) in loader:
         optimizer.zero_grad()
         model(rows[indices]).square().mean().backward()
