@@ -14,6 +14,8 @@ from paceline_core.times import format_time
 from paceline_scheduler.cluster import objects
 from paceline_scheduler.model import records
 from paceline_scheduler.model.accelerators.ratings import Ratings
+from paceline_scheduler.model.dra import supply
+from paceline_scheduler.model.dra.records import read_slice
 
 _TRIES = 5
 
@@ -46,12 +48,20 @@ async def read(cluster: Cluster) -> Listing:
         suspected = suspects.read(stored).at(cluster.kube.clock.now())
     except ApiError as error:
         listing.warnings.append(f"nodes under suspicion are not marked: {error}")
+    published = {}
+    try:
+        slices = await cluster.items(path("resourceslices", group="resource.k8s.io/v1"))
+        published = supply.gpus_by_node(map(read_slice, slices))
+    except ApiError as error:
+        # Whoever may not list nodes has been told so already.
+        if error.status != 404 and listed:
+            listing.warnings.append(f"GPUs of resource claims are left out: {error}")
     measured = {}
     try:
         measured = await readings.agents(cluster)
     except PrometheusError as error:
         offered = (count for n in listed.values() for count in gpus_in(n.allocatable).values())
-        if not suspected and not any(offered):
+        if not (suspected or published or any(offered)):
             raise
         listing.warnings.append(f"nothing is measured, since Prometheus cannot be read: {error}")
     in_order = sorted(profiles, key=lambda profile: profile.measured_at)
@@ -62,7 +72,7 @@ async def read(cluster: Cluster) -> Listing:
     listed = {name: records.Node(name, {}) for name in suspected} | listed
     listing.nodes = [
         replace(node, profiled_cpu_flops=cpu_flops.get(node.name), suspicion=marks.get(node.name))
-        for node in readings.describe(listed, measured, Ratings(profiles))
+        for node in readings.describe(listed, measured, Ratings(profiles), published)
     ]
     return listing
 

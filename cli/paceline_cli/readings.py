@@ -1,6 +1,6 @@
 """What Prometheus knows of a job's ranks and of the nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline_cli.cluster import Cluster
@@ -56,13 +56,19 @@ async def agents(cluster: Cluster) -> dict[str, NodeMeasurement]:
 
 
 def describe(
-    listed: Mapping[str, records.Node], measured: Mapping[str, NodeMeasurement], ratings: Ratings
+    listed: Mapping[str, records.Node],
+    measured: Mapping[str, NodeMeasurement],
+    ratings: Ratings,
+    published: Mapping[str, Sequence[Accelerator]] | None = None,
 ) -> list[Node]:
-    """Every node that is listed or measured, by name."""
+    """Every node that is listed or measured, by name. `published` are DRA drivers' GPUs."""
     inventory, links, found = Inventory(ratings), best_links(measured), []
     for name in sorted(listed.keys() | measured.keys()):
         node, seen = listed.get(name, records.Node(name, {})), measured.get(name, NodeMeasurement())
         accelerators = inventory.of(node.allocatable, node.labels, seen.gpus)
+        if of_drivers := inventory.rated((published or {}).get(name, ()), seen.gpus):
+            # The agent sees the same devices, and lists them under no resource.
+            accelerators = (*(each for each in accelerators if each.resource), *of_drivers)
         described = Node(
             name,
             cores=seen.usable_cores,

@@ -149,3 +149,9 @@ def test_a_class_serves_an_extended_resource_where_no_plugin_does(space, devices
     assert len(devices.allocated()) == 2
     space.apply("second", 3)
     space.condition("Scheduled", "False", name="second", saying="2 of 3 workers fit")
+
+
+def test_the_command_lists_published_gpus(devices, command):
+    node = devices.node("a", "T4", "H100", "T4")
+    (row,) = (line for line in command("nodes").splitlines() if line.startswith(node))
+    assert "2 Tesla T4" in row and "1 NVIDIA H100 80GB HBM3" in row

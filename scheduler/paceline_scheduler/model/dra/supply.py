@@ -75,6 +75,15 @@ def count(
     return _Count(nodes, published(slices), classes, claims, consumers).supply()
 
 
+def gpus_by_node(slices: Iterable[ResourceSlice]) -> dict[str, list[Accelerator]]:
+    """All that are published, whether or not a gang asks for them. The resource is the driver."""
+    found: defaultdict[str, Counter[Accelerator]] = defaultdict(Counter)
+    for device in published(slices):
+        if vendor := DRA_DRIVERS.get(device.id.driver):
+            found[device.node][_accelerator(device.id.driver, vendor, device)] += 1
+    return {node: [replace(gpu, count=n) for gpu, n in own.items()] for node, own in found.items()}
+
+
 class _Count:
     def __init__(
         self,
