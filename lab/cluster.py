@@ -90,8 +90,9 @@ class Lab:
         return self.backend.is_started() and succeeds(*self.backend.command(ask))
 
     def up(self, *, brisk: bool = True, simulated_gpus: bool = False) -> None:
+        gpus = Simulation(self) if simulated_gpus else None
         self.start_cluster()
-        self.install_paceline(brisk=brisk, simulated_gpus=simulated_gpus)
+        self.install_paceline(brisk=brisk, gpus=gpus)
 
     def start_cluster(self, *, train: bool = True) -> None:
         """Leave a healthy one with current images alone; replace any other.
@@ -111,11 +112,10 @@ class Lab:
             _FINGERPRINT.write_text(current)
         self.reshape(STANDARD)
 
-    def install_paceline(self, *, brisk: bool = True, simulated_gpus: bool = False) -> None:
+    def install_paceline(self, *, brisk: bool = True, gpus: Simulation | None = None) -> None:
         """Unless `brisk` is false it measures every few seconds, since nobody wants to wait minutes
         for a lab to notice a change. Simulated GPUs are added to a running lab, or taken from it.
         """
-        gpus = Simulation(self) if simulated_gpus else None
         if gpus:
             with step("adding simulated GPUs"):
                 gpus.add()
