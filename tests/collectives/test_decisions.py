@@ -3,6 +3,7 @@
 import math
 import random
 from itertools import combinations, pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -252,3 +253,18 @@ def test_a_logged_plan_reads_back_the_same(data, algorithm, size, bits):
 def test_a_bad_pin_names_its_fault(text, cause):
     with pytest.raises(ValueError, match=cause):
         Pin.parse(text, 3)
+
+
+def test_after_a_run_up_a_plan_that_only_fits_a_links_burst_loses():
+    alone = SimpleNamespace(rank=0, start_gather=lambda row: lambda: [list(row)])
+
+    def winner(run_up):
+        trials, used = Trials(alone, ["library", "greedy"], min, run_up), []
+        while plan := trials.up_next():
+            used.append(plan)
+            seconds = 2 if plan == "library" else 5 if used[-3:] == 3 * [plan] else 1
+            trials.record(SimpleNamespace(cost=lambda seconds=seconds: seconds / 1000))
+            trials.settle()
+        return trials.race.leader
+
+    assert (winner(0), winner(4)) == ("greedy", "library")

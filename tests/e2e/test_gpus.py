@@ -179,6 +179,7 @@ def test_a_device_that_falls_off_the_bus_is_given_to_no_job(lab, user, h100s):
         assert user.logs(user.wait(name, "Succeeded")).strip() == h100s[1].uuid
 
 
+@pytest.mark.long
 def test_an_agent_that_is_older_than_the_driver_restarts_once_to_get_it(lab, simulation):
     simulation.remove(["fast"])
     wait_for_metric(lab, 'paceline_gpu_up{node="fast"}', {})

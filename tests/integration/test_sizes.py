@@ -24,6 +24,7 @@ def test_an_elastic_job_runs_at_the_size_that_its_quota_allows(space, command):
     space.condition("Succeeded")
 
 
+@pytest.mark.long
 def test_a_waiting_job_takes_up_quota_that_has_come_free(space):
     set_quota(space, 2)
     space.apply(workers=4, minWorkers=2)

@@ -30,6 +30,7 @@ LARGE_BYTES = 128 * KIB
 _FAST = 2.5e9
 _EVEN = 1.3
 _MAX_RACES = 4
+_RUN_UP = 4
 _WINDOW = 5
 _SECONDS_BETWEEN_LOOKS = 3.0
 # A host that is two steps ahead of its device has passed no peer by three.
@@ -53,7 +54,10 @@ class Trials(Generic[T]):
         transport: Transport,
         entrants: Sequence[T],
         combine: Callable[[Sequence[float]], float],
+        run_up: int = 0,
     ) -> None:
+        """So many calls of an entrant come before each that counts."""
+        self.run_up = self._to_pass = run_up
         self.race = Race(entrants)
         self._transport = transport
         self._combine = combine
@@ -69,7 +73,11 @@ class Trials(Generic[T]):
         return None if waiting else lineup[len(self._timed)]
 
     def record(self, stopwatch: Stopwatch, scale: float = 1.0) -> None:
-        self._timed.append((stopwatch, scale))
+        if self._to_pass:
+            self._to_pass -= 1
+        else:
+            self._timed.append((stopwatch, scale))
+            self._to_pass = self.run_up
 
     def settle(self) -> None:
         """Collective. Score the round if it is complete."""
@@ -215,12 +223,13 @@ class Tuner:
     ) -> None:
         transport = self._transport
         if state.trials is None:
-            state.trials = self._start_race(state, self._entrants(key, state))
+            state.trials = self._start_race(key, state, self._entrants(key, state))
         trials = state.trials
         if (plan := trials.up_next()) is None:
             perform(state.plan)
         else:
-            transport.barrier()  # or the wait for a late rank would count against the plan
+            if not trials.run_up:
+                transport.barrier()  # or the wait for a late rank would count against the plan
             stopwatch = transport.stopwatch(beside_compute=key.background)
             perform(plan)
             trials.record(stopwatch.stop(), _scale(state, nbytes))
@@ -241,9 +250,13 @@ class Tuner:
         if trials.race.finished:
             self._advance(key, state)
 
-    def _start_race(self, state: _State, entrants: list[Plan]) -> Trials[Plan]:
+    def _start_race(self, key: SizeClass, state: _State, entrants: list[Plan]) -> Trials[Plan]:
         state.tried.update(entrants)
         state.races += 1
+        if key.operation == "all_reduce" and state.nbytes < LARGE_BYTES and not key.background:
+            # One such call fits in a link's burst, however slow the link. So it is timed in a run,
+            # at the script's own pace, on the rank that came last and waited for nobody.
+            return Trials(self._transport, entrants, min, _RUN_UP)
         return Trials(self._transport, entrants, max)
 
     def _advance(self, key: SizeClass, state: _State) -> None:
@@ -251,7 +264,7 @@ class Tuner:
         near = self._model(key, state).neighbours(state.plan, self._transport.eager_bytes)
         others = [plan for plan in near if plan not in state.tried]
         if others and state.races < _MAX_RACES:
-            state.trials = self._start_race(state, [state.plan, *others])
+            state.trials = self._start_race(key, state, [state.plan, *others])
             return
         state.trials, state.settled = None, True
         if key.operation == "all_reduce" and not self._watcher.confirmed:
