@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.collectives.pipeline import BucketPipeline
-from paceline.gradients import replica
+from paceline.gradients import reducer, replica
 from tests.runtime.ranks import run
 
 PINNED = {"PACELINE_ALLREDUCE": "library"}
@@ -54,6 +55,21 @@ def sends_before_the_first_layer():
 def test_buckets_leave_in_the_order_of_backward_and_wait_once_for_an_unused_layer():
     for rank in run(2, sends_before_the_first_layer, env=PINNED):
         assert rank.value == [False, True, False, True]
+
+
+def gradient_beside_a_lagging_rank():
+    if paceline.init().rank:
+        reducer.devices = SimpleNamespace(of=lambda place: SimpleNamespace(lags=True))
+    model, batches = prepared(Shuffled())
+    for _ in range(3):
+        model.zero_grad()
+        model(next(batches), False).sum(1).mean().backward()
+    return model.last.bias.grad.tolist(), model.optional.bias.grad
+
+
+def test_ranks_on_hosts_and_on_devices_send_the_same_buckets():
+    for rank in run(2, gradient_beside_a_lagging_rank, env=PINNED):
+        assert rank.value == ([1.0] * 256, None)
 
 
 def graphs_compiled(first):

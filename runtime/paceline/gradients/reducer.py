@@ -57,7 +57,8 @@ class Reducer:
         # The host reads its own memory at no cost, so there the flags ride on the last bucket and
         # need no message. Reading them off a device would wait for the whole backward pass.
         place = self.parameters[0].device
-        self._riding = 0 if self._sparse or devices.of(place).lags else 1 + len(self._slots)
+        any_lags = any(peers.gather(devices.of(place).lags))  # Gloo can join CPUs with GPUs.
+        self._riding = 0 if self._sparse or any_lags else 1 + len(self._slots)
         self._buffers = layout.allocate(self._slots, place, self._riding)
         self._buckets: list[Bucket] = []
         self._flags = torch.empty(0)
