@@ -292,6 +292,35 @@ def test_a_launchers_flags_go_from_a_shell_string_too(tmp_path, before, after):
     assert trainer["env"] == [from_label("INDEX", "paceline.dev/index")]
 
 
+def test_a_volcano_job_that_finds_its_hosts_in_a_list_needs_the_list_no_more(tmp_path):
+    script = 'torchrun --rdzv-id=$RUN --local_addr=$(cut -d, -f$N <<< "$VC_NODE_HOSTS") t.py'
+    path = "metadata.annotations['scheduling.k8s.io/group-name']"
+    run = {"name": "RUN", "valueFrom": {"fieldRef": {"fieldPath": path}}}
+    task = {"name": "node", **replica(2, ["sh", "-c", script], env=[run])}
+    [job], warnings = converted(tmp_path, changed(VOLCANO, plugins={"svc": []}, tasks=[task]))
+    (trainer,) = job["spec"]["template"]["spec"]["containers"]
+    assert trainer["command"][2] == "torchrun t.py"
+    assert {"name": "RUN", "value": job["metadata"]["name"]} in trainer["env"]
+    assert any("group-name becomes the job's name" in warning for warning in warnings)
+
+
+def test_labels_that_the_template_or_the_cluster_sets_are_still_read(tmp_path):
+    env = [from_label("A", "team"), from_label("B", "topology.kubernetes.io/zone")]
+    worker = replica(2, ["sh", "-c", "echo $HOSTNAME | tee log; t"], env=env)
+    worker["template"]["metadata"] = {"labels": {"team": "speech"}}
+    assert spec_of(tmp_path, pytorch(Worker=worker))[1]["env"] == env
+
+
+def with_volume(**source):
+    worker = replica(2, ["t"])
+    worker["template"]["spec"]["volumes"] = [{"name": "v", **source}]
+    return pytorch(Worker=worker)
+
+
+INDEX_FILE = {"downwardAPI": {"items": [{"path": "index", **INDEX["valueFrom"]}]}}
+POD = {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
+
+
 def with_master(command, **more):
     return pytorch(Master=replica(1, command, **more), Worker=replica(2, command, **more))
 
@@ -305,6 +334,13 @@ def changed(job, **spec):
     [
         (pytorch(Master=replica(1, ["serve"]), Worker=replica(2, ["train"])), "their command"),
         (with_master(["t"], env=[INDEX]), "INDEX is read from"),
+        (with_master(["t"], env=[from_label("I", "replica-index")]), "I is read from"),
+        (with_master(["t"], env=[from_label("Q", "scheduling.volcano.sh/q")]), "Q is read from"),
+        (with_volume(**INDEX_FILE), "the file index is read from"),
+        (with_volume(projected={"sources": [INDEX_FILE]}), "the file index is read from"),
+        (with_master(["sh", "-c", "t --rank ${HOSTNAME##*-}"]), "its pod's name"),
+        (with_master(["sh", "-c", "t --rank $(hostname | cut -d- -f3)"]), "its pod's name"),
+        (with_master(["sh", "-c", '[[ "$POD" == *master* ]] && t'], env=[POD]), "its pod's name"),
         (with_master(["t", "--peer=a-worker-1"]), "names the host a-worker-1"),
         (with_master(["torchrun", "--standalone", "t.py"]), "trains alone"),
         (with_master(["sh", "-c", "accelerate launch --num_machines 2 t.py"]), "--num_machines 2"),

@@ -13,12 +13,16 @@ from paceline_core.pods import Json
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 INDEX = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{gang.INDEX}']"}}}
 FIRST_HOST = {"value": "$(MASTER_ADDR)"}
+_METADATA = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
+# Older controllers' keys have no prefix. Any other prefix is the cluster's, which still sets it.
 _OLD_KEY = re.compile(
-    r"metadata\.(?:labels|annotations)\['((?:(?:training|trainer)\.kubeflow\.org"
-    r"|jobset\.sigs\.k8s\.io|batch\.kubernetes\.io|volcano\.sh)/.*|job-name)'\]"
+    r"[^/]*|(?:.*\.)?(?:kubeflow\.org|jobset\.sigs\.k8s\.io|batch\.kubernetes\.io|volcano\.sh"
+    r"|scheduling\.(?:x-)?k8s\.io|kueue\.x-k8s\.io|kai\.scheduler)/.*"
 )
 _REFERENCE = r"\$(?:\(\w+\)|\{\w+\}|\w+)"
 _OLD_INPUTS = re.compile(r"/etc/volcano\b|\$[({]?(V[CK]_\w+|PET_RDZV_\w+)")
+_OWN_NAME = [{"fieldRef": {"fieldPath": "metadata.name", **v}} for v in ({}, {"apiVersion": "v1"})]
+_PARSES = r"(?:\| *(?:awk|cut|grep|rev|sed)\b|=[=~] )"
 _INSTEAD = "Use RANK, WORLD_SIZE and MASTER_ADDR, which every worker gets"
 
 
@@ -37,22 +41,19 @@ class Identity:
     """Those that it set unasked."""
 
 
-def carry_over(pod: Json, trainer: Json, old: Identity) -> None:
+def carry_over(template: Json, trainer: Json, old: Identity) -> None:
     """In place."""
-    given = {each["name"] for each in trainer.get("env", ())}
+    pod, given = template["spec"], {each["name"] for each in trainer.get("env", ())}
     implied = [{"name": name, **each} for name, each in old.variables.items() if name not in given]
     if implied:
         trainer["env"] = [*implied, *trainer.get("env", ())]
     for container in (*pod.get("initContainers", ()), *pod["containers"]):
         for variable in container.get("env") or ():
-            _repoint(variable, old)
+            _repoint(variable, template, old)
         for holder, key in _texts(container):
             holder[key] = _rename_hosts(holder[key], old, is_trainer=container is trainer)
-    known = {each["name"] for each in trainer.get("env", ())}
-    for found in _OLD_INPUTS.finditer(text_of(trainer)):
-        if found[1] not in known:
-            what = found[1] or found[0]
-            raise RefusalError(f"it reads {what}, which only its old controller gives. {_INSTEAD}")
+    _check_files(template)
+    _check_inputs(trainer)
 
 
 def drop_reserved(trainer: Json, workers: int, warnings: list[str]) -> None:
@@ -79,16 +80,51 @@ def _texts(container: Json) -> Iterator[tuple[Any, str | int]]:
     yield from ((each, "value") for each in container.get("env") or () if each.get("value"))
 
 
-def _repoint(variable: Json, old: Identity) -> None:
-    reference = (variable.get("valueFrom") or {}).get("fieldRef") or {}
-    if found := _OLD_KEY.fullmatch(reference.get("fieldPath", "")):
-        if found[1] not in old.keys:
-            raise RefusalError(
-                f"the variable {variable['name']} is read from {found[1]}, which has no "
-                f"counterpart in this job and would be empty. {_INSTEAD}"
-            )
+def _lost_key(source: Json, template: Json) -> str | None:
+    """The label or annotation that `source` reads, if the new pods will not have it."""
+    found = _METADATA.fullmatch((source.get("fieldRef") or {}).get("fieldPath", ""))
+    if not found or found[2] in template.get("metadata", {}).get(found[1], ()):
+        return None
+    return found[2] if _OLD_KEY.fullmatch(found[2]) else None
+
+
+def _would_be_empty(what: str, key: str) -> RefusalError:
+    return RefusalError(
+        f"{what} is read from {key}, which has no counterpart in this job and would be empty. "
+        + _INSTEAD
+    )
+
+
+def _repoint(variable: Json, template: Json, old: Identity) -> None:
+    if key := _lost_key(variable.get("valueFrom") or {}, template):
+        if key not in old.keys:
+            raise _would_be_empty(f"the variable {variable['name']}", key)
         del variable["valueFrom"]
-        variable.update(old.keys[found[1]])
+        variable.update(old.keys[key])
+
+
+def _check_files(template: Json) -> None:
+    for volume in template["spec"].get("volumes") or ():
+        for source in (volume.get("projected") or {}).get("sources") or [volume]:
+            for file in (source.get("downwardAPI") or {}).get("items") or ():
+                if key := _lost_key(file, template):
+                    raise _would_be_empty(f"the file {file['path']}", key)
+
+
+def _check_inputs(trainer: Json) -> None:
+    variables, text = trainer.get("env", ()), text_of(trainer)
+    known = {each["name"] for each in variables}
+    for found in _OLD_INPUTS.finditer(text):
+        if found[1] not in known:
+            what = found[1] or found[0]
+            raise RefusalError(f"it reads {what}, which only its old controller gives. {_INSTEAD}")
+    own = [each["name"] for each in variables if each.get("valueFrom") in _OWN_NAME]
+    name = "|".join(map(re.escape, ["HOSTNAME", "hostname", *own]))
+    if parsed := re.search(rf"""\$\{{(?:{name})[#%/]|[$(`{{](?:{name})[)}}"]* *{_PARSES}""", text):
+        raise RefusalError(
+            f"it takes its place from its pod's name, at `{parsed[0]}`, and pods are named in "
+            f"another way now. {_INSTEAD}"
+        )
 
 
 def _rename_hosts(text: str, old: Identity, *, is_trainer: bool) -> str:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 from paceline_core.pods import Json
 
-SHAPE_FLAG = re.compile(r"--(rdzv[-_]\w+|nnodes?|node[-_]rank|master[-_](addr|port)|standalone)\b")
+_SHAPE_FLAG = re.compile(
+    r"--(rdzv[-_]\w+|nnodes?|node[-_]rank|master[-_](addr|port)|local[-_]addr|standalone)"
+)
 _LAUNCHER = r"(?:torchrun|torch\.distributed\.(?:run|launch))"
 _NO_VALUE = re.compile(r"-m|--(module|standalone|no[-_]python|run[-_]path|use[-_]env|virtual.*)")
 _ENCLOSED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|`[^`]*`|\$\((?:[^()]|\([^()]*\))*\)|\$\{[^}]*\}"""
@@ -73,7 +75,7 @@ def _shape_words(words: Sequence[str], flags: Flags) -> set[int]:
                 break
         else:
             flags.values[name.replace("_", "-")] = value or " ".join(words[at + 1 : at + size])
-        if SHAPE_FLAG.fullmatch(name):
+        if _SHAPE_FLAG.fullmatch(name):
             dropped.update(range(at, min(at + size, len(words))))
             flags.dropped.append(" ".join(words[at : at + size]))
         at += size

@@ -39,7 +39,7 @@ def convert(source: common.Source) -> Json:
     identity.drop_reserved(trainer, workers, warnings)
     keys = {"training.kubeflow.org/job-name": {"value": source.name}}
     old = identity.Identity(job=source.name, roles=["worker"], keys=keys)
-    identity.carry_over(template["spec"], trainer, old)
+    identity.carry_over(template, trainer, old)
     return {
         "workers": workers,
         "launcher": "mpi",

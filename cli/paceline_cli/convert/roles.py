@@ -55,7 +55,7 @@ def _adapt(
     warnings += [
         f"torchrun's {flag} is dropped: Paceline sets up the rendezvous" for flag in flags.dropped
     ]
-    identity.carry_over(template["spec"], trainer, old)
+    identity.carry_over(template, trainer, old)
     return template, flags
 
 

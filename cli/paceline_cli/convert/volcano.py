@@ -7,6 +7,7 @@ from paceline_core.pods import Json
 _PLUGINS = {"pytorch", "env", "svc"}
 # Paceline places the gang, and restarts it as a whole.
 _IMPLIED = ("schedulerName", "policies")
+_GROUP = "scheduling.k8s.io/group-name"
 
 
 def convert(source: common.Source) -> Json:
@@ -20,6 +21,8 @@ def convert(source: common.Source) -> Json:
         )
     if any("dependsOn" in task for task in tasks):
         warnings.append("dependsOn is dropped: all workers start together")
+    if f"['{_GROUP}']" in str(tasks):
+        warnings.append(f"{_GROUP} becomes the job's name, without the id that set each run apart")
     masters = (word.partition("--master=")[2] for word in plugins.get("pytorch") or ())
     master = next(filter(None, masters), "master")
     found = [
@@ -44,14 +47,14 @@ def convert(source: common.Source) -> Json:
 
 
 def _identity(name: str, found: list[roles.Role], plugins: Json) -> identity.Identity:
-    keys: dict[str, Json] = {"volcano.sh/job-name": {"value": name}}
+    keys: dict[str, Json] = {key: {"value": name} for key in ("volcano.sh/job-name", _GROUP)}
     variables: dict[str, Json] = {}
     if len(found) == 1:
         keys["volcano.sh/task-index"] = identity.INDEX
         keys["volcano.sh/task-spec"] = {"value": found[0].name}
         if "env" in plugins:
             variables |= dict.fromkeys(("VC_TASK_INDEX", "VK_TASK_INDEX"), identity.INDEX)
-    for role in found if "svc" in plugins else ():
+    for role in found if plugins.keys() & {"svc", "pytorch"} else ():  # pytorch turns svc on
         prefix = f"VC_{role.name.upper().replace('-', '_')}"
         variables[f"{prefix}_NUM"] = {"value": str(role.replicas)}
         if role is found[0] and role.replicas == 1:
