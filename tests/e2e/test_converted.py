@@ -19,6 +19,8 @@ if "PMI_RANK" in os.environ:
     print("met", world.allreduce(1))
 else:
     import torch, torch.distributed as dist
+    # On the host's network Gloo would look up the node's name, which the lab's DNS lacks.
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     dist.init_process_group("gloo")
     dist.all_reduce(ones := torch.ones(1))
     print("met", int(ones))
@@ -30,12 +32,14 @@ def for_the_lab(job, name):
     """Only the image, the script and the hardware change. The launcher and its flags stay."""
     spec, pod = job["spec"], job["spec"]["template"]["spec"]
     trainer = pod["containers"][0]
-    command = [re.sub(r"\S+\.py\b", SCRIPT, word) for word in trainer.get("command", ())]
+    # The lines before the launcher would download and install things.
+    command = [re.sub(r"(?s)\A.*\n(?=torchrun)", "", word) for word in trainer.get("command", ())]
+    command = [re.sub(r"\S+\.py\b", SCRIPT, word) for word in command]
     if not any(SCRIPT in word for word in command):
         command = ["python", SCRIPT]  # It was the image's entry point, or a compiled program.
     mount = {"name": "stand-in", "mountPath": "/stand-in"}
     trainer.update(image=images.TARGETS["train"], imagePullPolicy="Never", command=command)
-    trainer.update(resources={}, volumeMounts=[mount])
+    trainer.update(resources={}, securityContext={}, volumeMounts=[mount])
     pod["volumes"] = [{"name": "stand-in", "configMap": {"name": "stand-in"}}]
     spec.get("runPolicy", {}).pop("ttlSecondsAfterFinished", None)
     return job | {"metadata": {"name": name}}
@@ -50,4 +54,7 @@ def test_the_ranks_of_each_converted_job_meet(user):
         user.kubectl("apply", "--filename=-", stdin=json.dumps(for_the_lab(job, names[-1])))
     for name in names:
         job = user.wait(name, "Succeeded")
-        assert f"met {len(jobs.workers(job))}\n" in user.logs(job), name
+        launched = job["spec"]["template"]["spec"]["containers"][0]["command"][0] != "python"
+        each = job["spec"].get("processesPerWorker", 1) if launched else 1
+        ranks = len(jobs.workers(job)) * each
+        assert f"met {ranks}\n" in user.logs(job), name
