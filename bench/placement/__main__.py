@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import combinations
 from statistics import fmean, median
 
 import torch
 
-from bench.harness import Result, interleave, publish
+from bench.harness import Result, fastest, interleave, publish
 from bench.placement import worker
 from bench.placement.stage import NODES, Pair, Script, Stage
 from lab import cluster
@@ -21,6 +21,7 @@ SETTLING_STEPS, ROUNDS = 20, 7
 # Long enough for the agents and the scheduler to see that a node's load has changed.
 QUIET_SECONDS = 10
 PAIRS = list(combinations(NODES, 2))
+BUCKET_MBS = 1, 4, 25
 
 
 def calibrate(width: int) -> int:
@@ -55,6 +56,23 @@ def floor_seconds(nodes: tuple[str, ...], width: int, hogged: str | None) -> flo
     return max(COMPUTE_SECONDS / cores, gradient_bytes(width) * 8 / link)
 
 
+def warm_pair(stage: Stage, nodes: tuple[str, ...], script: Script) -> Pair:
+    (pair := stage.pair_on(nodes, script)).train(2)  # DDP rebuilds its buckets in the second step.
+    return pair
+
+
+def best_bucket(stage: Stage, script: Script) -> float:
+    """Found where buckets matter most: on the fastest node and the one with the slow link."""
+    pairs = {
+        size: warm_pair(stage, ("fast", "far"), script._replace(bucket_mb=size))
+        for size in BUCKET_MBS
+    }
+    best = fastest({size: pair.timed_step for size, pair in pairs.items()}, rounds=3)
+    for pair in pairs.values():
+        pair.stop()
+    return best
+
+
 class Run:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -86,7 +104,7 @@ class Run:
             rivals = {
                 f"prepare on {'+'.join(nodes)}": self.stage.pair_on(nodes, script)
                 for nodes in PAIRS
-                if nodes != job.nodes and floor_seconds(nodes, script[1], hogged) < so_far
+                if nodes != job.nodes and floor_seconds(nodes, script.width, hogged) < so_far
             }
             for rival in rivals.values():
                 rival.train(SETTLING_STEPS)
@@ -102,29 +120,43 @@ def measure(stage: Stage) -> tuple[list[Result], dict[str, object]]:
     run, reference = Run(stage), hints("reference", WIDE)
     run.samples["global_batch"] = {"reference": wide, "compute_bound": narrow}
     stage.start_hosts()
-    stock = {f"stock on {'+'.join(n)}": stage.pair_on(n, ("stock", WIDE, wide)) for n in PAIRS}
-    for pair in stock.values():
-        pair.train(2)
+    plain, prepared = Script("stock", WIDE, wide), Script("prepare", WIDE, wide)
+    run.samples["bucket_mb"] = bucket_mb = best_bucket(stage, plain)
+    stock, tuned = (
+        {f"{name} on {'+'.join(nodes)}": warm_pair(stage, nodes, script) for nodes in PAIRS}
+        for name, script in (("stock", plain), ("tuned", plain._replace(bucket_mb=bucket_mb)))
+    )
 
-    def saved(medians: dict[str, float]) -> float:
-        return 1 - medians["paceline"] / fmean(medians[name] for name in stock)
+    def saved(medians: dict[str, float], *settings: Iterable[str]) -> float:
+        """Each pair counts with the faster of its settings."""
+        best = (min(medians[name] for name in names) for names in zip(*settings, strict=True))
+        return 1 - medians["paceline"] / fmean(best)
 
     time.sleep(QUIET_SECONDS)
-    with stage.training_job(("stock", WIDE, wide), hints("unmodified", WIDE)) as job:
+    with stage.training_job(plain, hints("unmodified", WIDE)) as job:
         job.train(2)
         unmodified = run.time("unmodified", job, stock)
     time.sleep(QUIET_SECONDS)
-    with stage.training_job(("prepare", WIDE, wide), reference) as seen_once:
+    with stage.training_job(prepared, reference) as seen_once:
         seen_once.train(2 * SETTLING_STEPS)
-    medians, predicted = run.with_regret("reference", ("prepare", WIDE, wide), reference, stock)
-    run.with_regret("compute_bound", ("prepare", NARROW, narrow), hints("compute", NARROW), {})
+    medians, predicted = run.with_regret("reference", prepared, reference, stock | tuned)
+    run.with_regret(
+        "compute_bound", Script("prepare", NARROW, narrow), hints("compute", NARROW), {}
+    )
     stage.start_hog("fast")
-    run.with_regret("hog", ("prepare", WIDE, wide), reference, {}, hogged="fast")
+    run.with_regret("hog", prepared, reference, {}, hogged="fast")
     against = "against the mean of stock DDP on all six pairs"
     error = abs(predicted - medians["paceline"]) / medians["paceline"]
     results = [
-        Result("time_saved", saved(medians), f"with prepare, {against}", at_least=0.65),
-        Result("time_saved_unmodified", saved(unmodified), f"stock DDP, {against}", at_least=0.5),
+        Result("time_saved", saved(medians, stock), f"with prepare, {against}", at_least=0.65),
+        Result(
+            "time_saved_vs_best",
+            saved(medians, stock, tuned),
+            f"the same, with buckets of {bucket_mb} MiB where they are faster",
+        ),
+        Result(
+            "time_saved_unmodified", saved(unmodified, stock), f"stock DDP, {against}", at_least=0.5
+        ),
         Result("worst_regret", max(run.regrets.values()), "over the best pair's time", at_most=1.1),
         Result("prediction_error", error, "for a workload seen once before", at_most=0.15),
     ]

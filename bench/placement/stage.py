@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lab import images, jobs
 from lab.cluster import Lab
@@ -21,8 +21,15 @@ from paceline_core.pods import Json
 
 NODES = [name for name in STANDARD if name != SYSTEM]
 _PATIENCE = 300
-Script = tuple[str, int, int]
-"""The arguments of `worker.training`."""
+
+
+class Script(NamedTuple):
+    """The arguments of `worker.training`."""
+
+    way: str
+    width: int
+    batch: int
+    bucket_mb: float | None = None
 
 
 @dataclass
@@ -102,7 +109,7 @@ class Stage:
         arrived = [self._listener.accept() for _ in range(ranks)]
         ordered = sorted(arrived, key=lambda connection: _receive(connection)[1])
         for connection in ordered:
-            connection.send(script)
+            connection.send(tuple(script))
         return ordered
 
     def _get(self, *arguments: str) -> Any:

@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
+from paceline.collectives.transports.gloo import calm_network_threads
 
 SOCKET = "/shared/placement.socket"
 
@@ -40,16 +41,20 @@ def steps(model: nn.Module, loader: Any, rows: torch.Tensor) -> Iterator[None]:
             yield
 
 
-def training(script: str, width: int, batch: int) -> Iterator[None]:
-    """`script` is `prepare`, `stock` (plain DDP with even shares) or `alone`."""
+def training(way: str, width: int, batch: int, bucket_mb: float | None = None) -> Iterator[None]:
+    """`way` is `prepare`, `stock` (DDP with even shares, tuned if `bucket_mb`) or `alone`."""
     model, rows = network(width), torch.randn(batch, width)
     indices = TensorDataset(torch.arange(batch * 100) % batch)
-    if script == "prepare":
+    if way == "prepare":
         paceline.init()
         return steps(*paceline.prepare(model, DataLoader(indices, batch_size=batch)), rows)
-    if script == "stock":
+    if way == "stock":
         dist.init_process_group("gloo")
-        model, batch = nn.parallel.DistributedDataParallel(model), batch // 2
+        calm_network_threads()  # The peer's too, as Paceline does its own.
+        model = nn.parallel.DistributedDataParallel(
+            model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=bool(bucket_mb)
+        )
+        batch //= 2
     return steps(model, DataLoader(indices, batch_size=batch), rows)
 
 
