@@ -255,14 +255,17 @@ def test_a_bad_pin_names_its_fault(text, cause):
         Pin.parse(text, 3)
 
 
-def test_after_a_run_up_a_plan_that_only_fits_a_links_burst_loses():
+@pytest.mark.parametrize(
+    "in_a_row", [(1, 1, 5, 5, 5, 5, 5, 5), (1, 5, 1, 5, 1, 5, 5, 1)], ids=["burst", "running ahead"]
+)
+def test_after_a_run_up_a_plan_that_is_quick_only_for_some_calls_loses(in_a_row):
     alone = SimpleNamespace(rank=0, start_gather=lambda row: lambda: [list(row)])
 
     def winner(run_up):
-        trials, used = Trials(alone, ["library", "greedy"], min, run_up), []
+        trials, earlier = Trials(alone, ["library", "greedy"], min, run_up), 0
         while plan := trials.up_next():
-            used.append(plan)
-            seconds = 2 if plan == "library" else 5 if used[-3:] == 3 * [plan] else 1
+            seconds = 2 if plan == "library" else in_a_row[earlier % len(in_a_row)]
+            earlier = 0 if plan == "library" else earlier + 1
             trials.record(SimpleNamespace(cost=lambda seconds=seconds: seconds / 1000))
             trials.settle()
         return trials.race.leader

@@ -36,6 +36,9 @@ _SECONDS_BETWEEN_LOOKS = 3.0
 # A host that is two steps ahead of its device has passed no peer by three.
 _STEPS_IN_THE_POST = 3
 
+_Calls = list[tuple[Stopwatch, float]]
+"""Each call's stopwatch and `_scale`."""
+
 
 class SizeClass(NamedTuple):
     operation: Operation
@@ -56,15 +59,14 @@ class Trials(Generic[T]):
         combine: Callable[[Sequence[float]], float],
         run_up: int = 0,
     ) -> None:
-        """So many calls of an entrant come before each that counts."""
-        self.run_up = self._to_pass = run_up
+        """So many calls of an entrant come before those that count, which are as many, or one."""
+        self.run_up = run_up
         self.race = Race(entrants)
         self._transport = transport
         self._combine = combine
-        self._timed: list[tuple[Stopwatch, float]] = []
-        self._readings = SharedReadings(
-            transport, lambda: [stopwatch.cost() * scale for stopwatch, scale in self._timed]
-        )
+        self._run: _Calls = []
+        self._timed: list[_Calls] = []
+        self._readings = SharedReadings(transport, lambda: list(map(_cost, self._timed)))
 
     def up_next(self) -> T | None:
         """None once the race is over, and while a round's timings are still on the device."""
@@ -73,11 +75,10 @@ class Trials(Generic[T]):
         return None if waiting else lineup[len(self._timed)]
 
     def record(self, stopwatch: Stopwatch, scale: float = 1.0) -> None:
-        if self._to_pass:
-            self._to_pass -= 1
-        else:
-            self._timed.append((stopwatch, scale))
-            self._to_pass = self.run_up
+        self._run.append((stopwatch, scale))
+        if len(self._run) == max(1, 2 * self.run_up):
+            self._timed.append(self._run[self.run_up :])
+            self._run = []
 
     def settle(self) -> None:
         """Collective. Score the round if it is complete."""
@@ -100,7 +101,7 @@ class _State:
     settled: bool = False
     unwatched: float = 0
     """How many more calls need no attention."""
-    window: list[tuple[Stopwatch, float]] = field(default_factory=list)
+    window: _Calls = field(default_factory=list)
     drift: Drift = field(default_factory=Drift)
     window_opened: float = 0.0
     calls_since_opened: int = 0
@@ -254,8 +255,8 @@ class Tuner:
         state.tried.update(entrants)
         state.races += 1
         if key.operation == "all_reduce" and state.nbytes < LARGE_BYTES and not key.background:
-            # One such call fits in a link's burst, however slow the link. So it is timed in a run,
-            # at the script's own pace, on the rank that came last and waited for nobody.
+            # One such call fits in a link's burst, and a rank may find all its data waiting. So a
+            # run of them is timed, at the script's own pace, on the rank that waited least.
             return Trials(self._transport, entrants, min, _RUN_UP)
         return Trials(self._transport, entrants, max)
 
@@ -317,6 +318,10 @@ def _even_and_fast(links: Links, pods: Sequence[object]) -> bool:
     homes = np.array(pods or range(links.size))
     between = np.array(links.rates)[homes[:, np.newaxis] != homes]
     return bool(between.min() >= max(_FAST, between.max() / _EVEN))
+
+
+def _cost(calls: _Calls) -> float:
+    return sum(stopwatch.cost() * scale for stopwatch, scale in calls)
 
 
 def _scale(state: _State, nbytes: int) -> float:
