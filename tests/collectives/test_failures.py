@@ -76,7 +76,7 @@ def test_a_lost_peer_makes_backward_raise(dies):
         if dies:
             ranks.start(die, on=[1])
         (error,) = ranks.attempt(step, on=[0])
-    assert "all_reduce failed on rank 0 of 2 over gloo" in str(error)
+    assert "the gradient exchange failed on rank 0 of 2 over gloo" in str(error)
 
 
 MPI_SCRIPT = """

@@ -1,6 +1,8 @@
 """When and how gradients leave a prepared model. That they are right is in test_exactness.py."""
 
 import gc
+import os
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -12,8 +14,9 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.collectives.pipeline import BucketPipeline
+from paceline.collectives.transports.gloo import Gloo
 from paceline.gradients import reducer, replica
-from tests.runtime.ranks import run
+from tests.runtime.ranks import launch, run
 
 PINNED = {"PACELINE_ALLREDUCE": "library"}
 
@@ -55,6 +58,44 @@ def sends_before_the_first_layer():
 def test_buckets_leave_in_the_order_of_backward_and_wait_once_for_an_unused_layer():
     for rank in run(2, sends_before_the_first_layer, env=PINNED):
         assert rank.value == [False, True, False, True]
+
+
+def step_with_a_late_rank(marker, dies):
+    """Rank 1 joins the third step only when rank 0 has begun two of its sums."""
+    model, batches = prepared(Shuffled(), balance=False)
+    for _ in range(2):
+        model.zero_grad()
+        model(next(batches)).mean().backward()
+    expected = [parameter.grad.clone() for parameter in model.parameters()]
+    model.zero_grad()
+    begun, start = [], Gloo.start_all_reduce
+
+    def start_and_tell(self, tensor):
+        begun.append(start(self, tensor))
+        if len(begun) == 2:
+            marker.touch()
+        return begun[-1]
+
+    Gloo.start_all_reduce = start_and_tell
+    loss, deadline = model(next(batches)).mean(), time.monotonic() + 30
+    if torch.distributed.get_rank():
+        while not marker.exists():
+            assert time.monotonic() < deadline, "the second sum waited for the first"
+            time.sleep(0.01)
+        if dies:
+            os._exit(1)
+    loss.backward()
+    return all(map(torch.equal, expected, (parameter.grad for parameter in model.parameters())))
+
+
+def test_a_bucket_does_not_wait_for_the_one_before(tmp_path):
+    ranks = run(2, step_with_a_late_rank, tmp_path / "begun", False, env=PINNED)
+    assert [rank.value for rank in ranks] == [True, True]
+
+
+def test_a_peer_that_dies_under_several_buckets_makes_backward_raise(tmp_path):
+    survivor, _ = launch(2, step_with_a_late_rank, tmp_path / "begun", True, env=PINNED)
+    assert "the gradient exchange failed on rank 0 of 2" in survivor.error
 
 
 def gradient_beside_a_lagging_rank():

@@ -11,7 +11,7 @@ from paceline import _launch, devices, session
 from paceline.collectives import execute
 from paceline.collectives.lanes import StreamLane, ThreadLane
 from paceline.collectives.plan import LIBRARY, Operation, Pin, Plan
-from paceline.collectives.transports.base import Transport
+from paceline.collectives.transports.base import Transport, Wait
 from paceline.collectives.transports.gloo import Gloo
 from paceline.collectives.transports.nccl import Nccl
 from paceline.collectives.tuner import Tuner
@@ -41,6 +41,8 @@ class Communicator:
         self.tuner = Tuner(transport, pin.plan if pin else None)
         device = devices.of(transport.device)
         self.lane = StreamLane(device) if transport.grouped and device.lags else ThreadLane()
+        self._running = ThreadLane()
+        """Waits for the sums that the lane has left running."""
         self.last_plan = LIBRARY
         """The best plan known for the latest call."""
         self._failure: BaseException | None = None
@@ -59,6 +61,32 @@ class Communicator:
         nbytes = sum(tensor.numel() for tensor in tensors) * dtype.itemsize
         perform = execute.all_reduce_together
         self._call("all_reduce", nbytes, 0, None, True, perform, tensors, dtype, staging)
+
+    def start_all_reduce_in_lane(self, flat: Tensor, staging: execute.Staging) -> None:
+        """From a job in the lane: begin a sum, which `finish` completes.
+
+        While ranks compute, each hop of a sum waits for a processor on the next rank. That can
+        take several times as long as the bytes do, so the next sum should not wait for this one.
+        """
+        may_leave = self.transport.unattended and not devices.of(flat.device).lags
+        plan = self.tuner.routine("all_reduce", flat.nbytes, 0, True)
+        if may_leave and plan == LIBRARY:
+            self._refuse_after_failure()
+            wait = execute.start_all_reduce(self.transport, flat)
+            self._running.submit(lambda: self._wait_for(wait), flat.device)
+            self.last_plan = LIBRARY
+        else:
+            perform = execute.all_reduce_together
+            self._call(
+                "all_reduce", flat.nbytes, 0, plan, True, perform, [flat], flat.dtype, staging
+            )
+
+    def finish(self, what: str) -> None:
+        """Wait for the lane's jobs and the sums that they began, and raise if any has failed."""
+        self.lane.join()
+        self._running.join()
+        if self._failure is not None:
+            raise self.fail(what, self._failure)
 
     def shortcut(self, tensor: Tensor) -> bool:
         """Do what `all_reduce` would, if that is just to hand this CPU tensor to the library.
@@ -127,6 +155,7 @@ class Communicator:
 
     def close(self) -> None:
         self.lane.close()
+        self._running.close()
         self.transport.close()
 
     def check_device(self, device: torch.device) -> None:
@@ -139,9 +168,9 @@ class Communicator:
 
     def fail(self, what: str, error: BaseException) -> CollectiveError:
         """Refuse all further calls, and return the error to raise."""
+        self._failure = self._failure or error
         if isinstance(error, CollectiveError):
             return error
-        self._failure = self._failure or error
         self._chosen.clear()
         self.transport.abandon()
         failure = CollectiveError(
@@ -164,8 +193,8 @@ class Communicator:
         transport = self.transport
         if not background:
             self.lane.join()
-        if self._failure is not None:
-            raise CollectiveError(f"an earlier collective failed: {self._failure!r}")
+        self._running.join()  # or they would count against a call that is timed
+        self._refuse_after_failure()
         if not nbytes or transport.size == 1:
             return
         try:
@@ -181,6 +210,16 @@ class Communicator:
                 raise failure from error
             raise
         self.last_plan = plan
+
+    def _wait_for(self, wait: Wait) -> None:
+        try:
+            wait()
+        except Exception as error:
+            self.fail("all_reduce", error)
+
+    def _refuse_after_failure(self) -> None:
+        if self._failure is not None:
+            raise CollectiveError(f"an earlier collective failed: {self._failure!r}")
 
     def _rows(self, tensor: Tensor) -> list[int]:
         size = self.transport.size

@@ -52,6 +52,12 @@ def all_reduce(transport: Transport, plan: Plan, tensor: Tensor) -> None:
             _run(transport, plan, _Row([part]))
 
 
+def start_all_reduce(transport: Transport, tensor: Tensor) -> Wait:
+    """The library's own."""
+    waits = [transport.start_all_reduce(part) for part in _countable(tensor)]
+    return lambda: [wait() for wait in waits]
+
+
 def all_reduce_together(
     transport: Transport,
     plan: Plan,

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.buckets import BucketTuner
-from paceline.collectives.communicator import PIN, CollectiveError, Communicator
+from paceline.collectives.communicator import PIN, Communicator
 from paceline.collectives.execute import Staging
 from paceline.collectives.plan import format_bytes
 
 log = logging.getLogger("paceline.collectives")
+
+_WHAT = "the gradient exchange"
 
 Around = Callable[[Callable[[], None]], None]
 """Runs in the lane, and calls the sum that it is given."""
@@ -37,46 +39,49 @@ class BucketPipeline:
         self._comm, self.buckets, self._wire_dtype = comm, buckets, wire_dtype
         self._staging = Staging()
         self._largest = (0, comm.last_plan)
-        self._failure: CollectiveError | None = None
         self.tuning = comm.pin is None and comm.transport.size > 1
         self.choice = Choice("library", 0, 1, buckets.size)
 
     def begin_step(self) -> None:
         self.buckets.begin_step()
 
-    def send(self, buffers: Sequence[Tensor], around: Around = lambda add_up: add_up()) -> None:
+    def send(self, buffers: Sequence[Tensor], around: Around | None = None) -> None:
         """Start summing flat tensors of one type as one. `end_step` raises what goes wrong."""
 
         def job() -> None:
             try:
-                around(lambda: self._add_up(buffers))
+                if around:
+                    around(lambda: self._add_up(buffers, at_once=True))
+                else:
+                    self._add_up(buffers, at_once=False)
             except Exception as error:
-                self._failure = self._failure or self._comm.fail("the gradient exchange", error)
+                self._comm.fail(_WHAT, error)
 
         self._comm.lane.submit(job, buffers[0].device)
 
     def end_step(self) -> None:
         """Afterwards the caller may use the sums, and call other communicators."""
-        self._comm.lane.join()
-        if self._failure:
-            raise self._failure
+        self._comm.finish(_WHAT)
         buckets, was_tuning = self.buckets, self.tuning
         plan, self._largest = self._largest[1], (0, self._largest[1])
         self.choice = Choice(plan.algorithm, plan.segment_bytes, plan.depth, buckets.size)
         try:
             self.tuning = not buckets.end_step()
         except Exception as error:
-            raise self._comm.fail("the gradient exchange", error) from error
+            raise self._comm.fail(_WHAT, error) from error
         if was_tuning and not self.tuning:
             self._staging.release()  # it may be sized for a loser
             if self._comm.transport.rank == 0:
                 log.info("gradients: %s='%s bucket=%s'", PIN, plan, format_bytes(buckets.size))
 
-    def _add_up(self, buffers: Sequence[Tensor]) -> None:
+    def _add_up(self, buffers: Sequence[Tensor], *, at_once: bool) -> None:
         dtype = buffers[0].dtype
         if self._wire_dtype and dtype.itemsize > self._wire_dtype.itemsize:
             dtype = self._wire_dtype
-        self._comm.all_reduce_in_lane(buffers, dtype, self._staging)
+        if at_once or len(buffers) > 1 or dtype != buffers[0].dtype:
+            self._comm.all_reduce_in_lane(buffers, dtype, self._staging)
+        else:
+            self._comm.start_all_reduce_in_lane(buffers[0], self._staging)
         if (nbytes := sum(buffer.nbytes for buffer in buffers)) > self._largest[0]:
             self._largest = (nbytes, self._comm.last_plan)
 

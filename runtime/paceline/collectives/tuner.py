@@ -171,9 +171,14 @@ class Tuner:
     ) -> Plan | None:
         """The plan for a call that needs no timing. If there is none, use `run`."""
         state = self._states.get((operation, nbytes.bit_length(), src, background))
-        if state is None or not state.unwatched:
+        if state is None:
             return None
-        state.unwatched -= 1
+        if state.unwatched:
+            state.unwatched -= 1
+        elif background and len(state.window) == _WINDOW:
+            state.calls_since_opened += 1
+        else:
+            return None
         return state.plan
 
     def run(

@@ -65,6 +65,8 @@ class Transport(ABC):
     device: torch.device = torch.device("cpu")
     """Where this transport is at home. It may carry other devices' tensors too."""
     carries_cuda = False
+    unattended = False
+    """Whether a call that was started goes on in the library's own threads, beside later ones."""
     grouped = False
     """Whether calls are only enqueued, so that both ends must `post` a transfer in one group."""
     pods: Sequence[object] = ()

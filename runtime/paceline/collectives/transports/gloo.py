@@ -18,6 +18,7 @@ from paceline.collectives.transports.base import Transfer, Transport, Wait
 
 class Gloo(Transport):
     name = "gloo"
+    unattended = True
 
     def __init__(self, timeout: timedelta) -> None:
         if not dist.is_gloo_available():
