@@ -13,17 +13,29 @@ LINK = 1e9
 
 
 def uneven(samples: dict[str, Any]) -> list[Result]:
-    case = "0.8, 0.4 and 0.2 core, against stock"
     return [
-        Result(f"{way}_time_saved", 1 - _ratio(samples[way]), case, at_least=0.5) for way in WAYS
+        Result(
+            f"{way}_time_saved{suffix}",
+            1 - paired(samples[way]["paceline"], samples[way][peer]),
+            f"0.8, 0.4 and 0.2 core, against {name}",
+            at_least=0.5,
+        )
+        for peer, suffix, name in _peers(samples)
+        for way in WAYS
     ]
 
 
 def even(samples: dict[str, Any]) -> list[Result]:
-    case = f"three ranks of {EVEN_CORES} core: extra time over stock"
-    each = [Result(f"{way}_even_overhead", _ratio(samples[way]) - 1, case) for way in WAYS]
-    worst = max(result.value for result in each)
-    return [Result("even_overhead", worst, "the worst of the four", at_most=0.03), *each]
+    results = []
+    for peer, suffix, name in _peers(samples):
+        case = f"three ranks of {EVEN_CORES} core: extra time over {name}"
+        extra = {way: paired(samples[way]["paceline"], samples[way][peer]) - 1 for way in WAYS}
+        worst = max(extra.values())
+        results += [
+            Result(f"even_overhead{suffix}", worst, "the worst of the four", at_most=0.03),
+            *(Result(f"{way}_even_overhead{suffix}", extra[way], case) for way in WAYS),
+        ]
+    return results
 
 
 def stream(rows: dict[str, int]) -> list[Result]:
@@ -31,8 +43,10 @@ def stream(rows: dict[str, int]) -> list[Result]:
     return [Result("stream_rows_read", rows["read"] / rows["trained"], case, at_most=1.1)]
 
 
-def _ratio(seconds: dict[str, list[float]]) -> float:
-    return paired(seconds["paceline"], seconds["stock"])
+def _peers(samples: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each one's contender, the ending of its keys, and its description."""
+    best = f"DDP's best buckets ({samples['bucket_mb'] or 'its default of 25'} MiB)"
+    return [("stock", "", "DDP's default buckets"), ("stock_best", "_vs_best", best)]
 
 
 def main() -> None:
@@ -42,7 +56,7 @@ def main() -> None:
         print(f"Running the {case} case", flush=True)
         # The ranks lower their quotas themselves, once they have imported the libraries.
         with cluster([Node(link=LINK, cores=1.0) for _ in UNEVEN_CORES]) as nodes:
-            samples[case] = nodes.run(["-m", "bench.trainers.rank", case], timeout=2400)[0]
+            samples[case] = nodes.run(["-m", "bench.trainers.rank", case], timeout=3600)[0]
         results += judges[case](samples[case])
     publish("trainers", results, samples)
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import paceline
-from bench.harness import interleave
+from bench.harness import fastest, interleave
 from bench.language import BATCH, TOKENS, VOCABULARY, llama
 from bench.ranks import limit_own_cpu, pin, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES, WAYS
@@ -29,6 +29,7 @@ SETTLE_STEPS = 24
 """Untimed steps in which the shares and the gradient exchange are found."""
 
 _STOCK_SETTLE_STEPS = 2
+_BUCKET_MBS = None, 1, 4
 _SHARDS, _ROWS_A_SHARD = 12, 70
 
 
@@ -36,13 +37,19 @@ class Contender:
     """A trainer owns its loop, so it runs in a thread that waits between epochs."""
 
     def __init__(
-        self, script: Callable[[Job], None], *, with_paceline: bool, steps: int, rounds: int
+        self,
+        script: Callable[[Job], None],
+        *,
+        with_paceline: bool,
+        steps: int,
+        rounds: int,
+        bucket_mb: int | None = None,
     ) -> None:
         self._steps = steps
         self._go: queue.Queue[None] = queue.Queue()
         self._paused: queue.Queue[BaseException | None] = queue.Queue()
         untimed = -(-(SETTLE_STEPS if with_paceline else _STOCK_SETTLE_STEPS) // steps)
-        job = Job(with_paceline, untimed + rounds, steps, self._pause)
+        job = Job(with_paceline, untimed + rounds, steps, self._pause, bucket_mb)
         self._thread = threading.Thread(target=self._run, args=(script, job), daemon=True)
         self._thread.start()
         self._wait()
@@ -78,14 +85,28 @@ class Contender:
             raise error
 
 
+def best_bucket(rounds: int) -> int | None:
+    """In MiB. Every library puts this model in the same DDP, so one search serves them all."""
+    make = functools.partial(Contender, SCRIPTS["ddp"], with_paceline=False, steps=1, rounds=rounds)
+    contenders = {mb: make(bucket_mb=mb) for mb in _BUCKET_MBS}
+    best = fastest({mb: contender.epoch for mb, contender in contenders.items()}, rounds=rounds)
+    for contender in contenders.values():
+        contender.finish()
+    return best
+
+
 def against_stock(cores: float, *, steps: int, rounds: int) -> dict[str, Any]:
     limit_own_cpu(cores)
-    found = {}
+    bucket_mb = best_bucket(rounds)
+    found: dict[str, Any] = {"bucket_mb": bucket_mb}
     for way in WAYS:
         make = functools.partial(Contender, SCRIPTS[way], steps=steps, rounds=rounds)
         contenders = {"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}
+        if bucket_mb:
+            contenders["stock_best"] = make(with_paceline=False, bucket_mb=bucket_mb)
         epochs = {name: contender.epoch for name, contender in contenders.items()}
         seconds = interleave(epochs, rounds=rounds, warmup=0)
+        seconds.setdefault("stock_best", seconds["stock"])
         found[way] = {**seconds, "shares": [rank.share for rank in process.current().ranks]}
         for contender in contenders.values():
             contender.finish()

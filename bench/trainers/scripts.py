@@ -24,8 +24,6 @@ from paceline.accelerate import Accelerator
 from paceline.huggingface import prepare_trainer
 from paceline.lightning import PacelineStrategy
 
-_DDP_AT_ITS_BEST: dict[str, Any] = {"gradient_as_bucket_view": True}
-
 
 @dataclass(frozen=True)
 class Job:
@@ -34,6 +32,13 @@ class Job:
     steps: int
     """In each epoch."""
     pause: Callable[[], None]
+    bucket_mb: int | None
+    """None is DDP's default."""
+
+    @property
+    def ddp_options(self) -> dict[str, Any]:
+        chosen = {"bucket_cap_mb": self.bucket_mb} if self.bucket_mb else {}
+        return {"gradient_as_bucket_view": True, **chosen}
 
     @property
     def own_batch(self) -> int:
@@ -46,7 +51,7 @@ class Job:
 
 
 def ddp(job: Job) -> None:
-    data, model = job.data(), DistributedDataParallel(llama(), **_DDP_AT_ITS_BEST)
+    data, model = job.data(), DistributedDataParallel(llama(), **job.ddp_options)
     sampler: Any = DistributedSampler(data)
     loader: Any = DataLoader(data, job.own_batch, sampler=sampler)
     optimizer = _adamw(model)
@@ -64,7 +69,7 @@ def ddp(job: Job) -> None:
 
 
 def accelerated(job: Job) -> None:
-    handlers = [accelerate.DistributedDataParallelKwargs(**_DDP_AT_ITS_BEST)]
+    handlers = [accelerate.DistributedDataParallelKwargs(**job.ddp_options)]
     kind = Accelerator if job.with_paceline else accelerate.Accelerator
     accelerator, model = kind(cpu=True, kwargs_handlers=handlers), llama()
     loader = DataLoader(job.data(), job.own_batch, shuffle=True)
@@ -92,6 +97,7 @@ def huggingface(job: Job) -> None:
             per_device_train_batch_size=job.own_batch,
             num_train_epochs=job.epochs,
             ddp_find_unused_parameters=False,
+            ddp_bucket_cap_mb=job.bucket_mb,
             save_strategy="no",
             use_cpu=True,
             disable_tqdm=True,
@@ -124,7 +130,7 @@ def lit(job: Job) -> None:
         trainer = lightning.Trainer(
             accelerator="cpu",
             num_nodes=dist.get_world_size(),
-            strategy=(PacelineStrategy if job.with_paceline else DDPStrategy)(**_DDP_AT_ITS_BEST),
+            strategy=(PacelineStrategy if job.with_paceline else DDPStrategy)(**job.ddp_options),
             plugins=[LightningEnvironment()],
             max_epochs=job.epochs,
             gradient_clip_val=1.0,
