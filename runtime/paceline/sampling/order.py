@@ -143,13 +143,12 @@ class Order:
         self._draw_alike()
         batches, self._exhausted = self._draw() if self._draws else ([], True)
         if not self._per_rank:
-            batches, told = self._peers.from_first((batches, self.state(())))
-            self._note(told)
+            # Only a sampler with more to give is ever replayed, and its state is slow to send.
+            start = {} if self._exhausted else self._start
+            own = self._exhausted, self.seed, start, self._drawn, self._last_drawn
+            batches, told = self._peers.from_first((batches, own))
+            self._exhausted, self.seed, self._start, self._drawn, self._last_drawn = told
         self._ahead.extend(batches)
-
-    def _note(self, state: OrderState) -> None:
-        self._exhausted, self.seed, self._start = state["exhausted"], state["seed"], state["start"]
-        self._drawn, self._last_drawn = state["drawn"], state["last_drawn"]
 
     def _draw(self) -> tuple[list[Indices], bool]:
         room = ENDLESS_WINDOW if length(self._loader) is None else WINDOW
@@ -171,7 +170,8 @@ class Order:
         self._ahead.extend(batches)
         if self._draws and not saved["exhausted"]:
             self._replay(saved)
-        self._note(saved)
+        self._exhausted, self.seed, self._start = saved["exhausted"], saved["seed"], saved["start"]
+        self._drawn, self._last_drawn = saved["drawn"], saved["last_drawn"]
 
     def _replay(self, saved: OrderState) -> None:
         """Bring the sampler to where it was, by running it again from the epoch's random state."""
