@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import devices
+from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.cost import CostModel
+from paceline.collectives.lanes import ThreadLane
 from paceline.collectives.links import Links, fair_shares, pairings
 from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY, MIB, Pin, Plan
 from paceline.collectives.race import Drift, Race
 from paceline.collectives.transports.base import Stopwatch
-from paceline.collectives.tuner import Trials
+from paceline.collectives.tuner import Trials, Tuner
 from tests.collectives.strategies import plans
 
 examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -81,6 +83,38 @@ def test_a_call_that_spins_can_be_left_out():
     found = shortlist(EVEN, MIB, blocking=False)
     assert found[0].algorithm == "nonblocking"
     assert LIBRARY not in found
+
+
+@pytest.mark.parametrize(
+    ("measured", "nbytes", "unattended", "background", "races"),
+    [
+        (EVEN, 4 * MIB, True, True, False),
+        (EVEN, 4 * MIB, True, False, True),
+        (EVEN, 4 * MIB, False, True, True),
+        (SLOW, 4 * MIB, True, True, True),
+        (PAIRED, 4 * MIB, True, True, True),
+        (links(32, lambda a, b: 10), MIB, True, True, True),
+    ],
+    ids=["even", "no backward pass", "mpi", "a slow link", "two nodes", "a long ring"],
+)
+def test_gloos_gradients_race_only_where_a_ring_can_be_beaten(
+    measured, nbytes, unattended, background, races
+):
+    transport = SimpleNamespace(
+        **dict.fromkeys(("grouped", "spins", "nonblocking_differs"), False),
+        rank=0,
+        size=measured.size,
+        eager_bytes=0,
+        unattended=unattended,
+        barrier=lambda: None,
+        stopwatch=lambda **_: Stopwatch(devices.HOST),
+        start_gather=lambda row: lambda: [row],
+    )
+    tuner, performed = Tuner(transport), []
+    tuner._watcher.links = measured
+    for _ in range(4):
+        tuner.run("all_reduce", nbytes, 0, background, performed.append)
+    assert (set(performed) != {LIBRARY}) == races
 
 
 def test_a_segment_size_whose_messages_are_eager_is_tried():
@@ -160,8 +194,8 @@ def test_only_a_real_change_of_links_counts():
     assert EVEN.differs_from(links(4, lambda a, b: 0.5 if b == 3 else 1))
 
 
-def race(seconds, noise=0.0, seed=0):
-    jitter, found, trials = random.Random(seed), Race(list(seconds)), []
+def race(seconds, noise=0.0, seed=0, patient=False):
+    jitter, found, trials = random.Random(seed), Race(list(seconds), patient=patient), []
     while not found.finished:
         trials += found.lineup
         found.score([seconds[name] * jitter.uniform(1, 1 + noise) for name in found.lineup])
@@ -177,6 +211,24 @@ def test_the_faster_plan_wins_and_the_library_keeps_a_tie(scale, seed):
 
 def test_a_hopeless_plan_is_tried_once():
     assert race({"library": 0.3, "a": 0.3, "b": 0.9})[1].count("b") == 1
+
+
+@pytest.mark.parametrize("scale", [0.06, 1.0])
+def test_a_patient_race_seldom_takes_noise_for_a_gain_and_still_finds_a_real_one(scale):
+    def upsets(challenger, patient):
+        seconds = {"whole": scale, "small": challenger * scale}
+        return sum(race(seconds, 0.6, seed, patient)[0] == "small" for seed in range(200))
+
+    assert upsets(1.08, patient=True) < 10 < 20 < upsets(1.08, patient=False)
+    assert upsets(0.7, patient=True) > 190
+
+
+def test_a_patient_race_outlasts_a_change_of_shares_in_its_first_round():
+    found = Race(["whole", "small"], patient=True)
+    found.score([2.0, 1.1])
+    while not found.finished:
+        found.score([{"whole": 1.0, "small": 1.1}[name] for name in found.lineup])
+    assert found.leader == "whole"
 
 
 def test_one_hiccup_does_not_drop_a_short_call():
@@ -195,7 +247,7 @@ def test_a_round_is_scored_only_once_every_rank_can_read_its_timings():
             return lambda: [row, [1.0, self.late]]
 
     peers = Peers()
-    trials = Trials(peers, ["library", "a"], max)
+    trials = Trials(peers, Race(["library", "a"]), max)
     for _ in range(2):
         trials.record(Stopwatch(devices.HOST).stop())
         trials.settle()
@@ -262,7 +314,7 @@ def test_after_a_run_up_a_plan_that_is_quick_only_for_some_calls_loses(in_a_row)
     alone = SimpleNamespace(rank=0, start_gather=lambda row: lambda: [list(row)])
 
     def winner(run_up):
-        trials, earlier = Trials(alone, ["library", "greedy"], min, run_up), 0
+        trials, earlier = Trials(alone, Race(["library", "greedy"]), min, run_up), 0
         while plan := trials.up_next():
             seconds = 2 if plan == "library" else in_a_row[earlier % len(in_a_row)]
             earlier = 0 if plan == "library" else earlier + 1
@@ -271,3 +323,17 @@ def test_after_a_run_up_a_plan_that_is_quick_only_for_some_calls_loses(in_a_row)
         return trials.race.leader
 
     assert (winner(0), winner(4)) == ("greedy", "library")
+
+
+@pytest.mark.parametrize(("gradient", "kept"), [(700 * KIB, 2 * MIB), (25 * MIB, MIB)])
+def test_where_bucket_sizes_tie_a_small_model_makes_one_call(gradient, kept):
+    step = SimpleNamespace(stop=lambda: step, cost=lambda: 0.1)
+    alone = SimpleNamespace(
+        rank=0, size=2, grouped=False, stopwatch=lambda: step, start_gather=lambda r: lambda: [r]
+    )
+    tuner = Tuner(alone)
+    tuner.survey_links = lambda: None
+    comm = SimpleNamespace(transport=alone, tuner=tuner, pin=None, lane=ThreadLane())
+    buckets = BucketTuner(comm, smallest_bucket(gradient), gradient, adjoining=True)
+    assert any(buckets.end_step() for _ in range(30))
+    assert buckets.size == kept

@@ -139,6 +139,7 @@ def progress_during_backward():
     exchange = collectives.register_hook(ours)
     for step in range(2):  # until DDP has made its small buckets
         backward(ours, step)
+    exchange._buckets.size = 1  # The tuner may be about to try a single bucket.
     before, seen = exchange.seconds, []
 
     def stall(_):

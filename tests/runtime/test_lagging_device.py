@@ -21,6 +21,7 @@ from paceline.collectives import execute, lanes, probe, register_hook, tuner
 from paceline.collectives.communicator import shared
 from paceline.collectives.links import Links
 from paceline.collectives.plan import LIBRARY, MIB
+from paceline.collectives.race import Race
 from paceline.collectives.transports import base
 from paceline.guards import drift
 from paceline.reporting import process
@@ -205,7 +206,7 @@ def test_a_race_counts_the_hosts_time(monkeypatch):
     monkeypatch.setattr(devices, "time", type("", (), {"perf_counter": lambda: now["device"]}))
     monkeypatch.setattr(base, "time", type("", (), {"thread_time": lambda: now["host"]}))
     costs = {"library": (1.0e-3, 1e-5), "ring": (0.8e-3, 2.5e-3)}
-    trials = tuner.Trials(Peers(), list(costs), max)
+    trials = tuner.Trials(Peers(), Race(list(costs)), max)
     while plan := trials.up_next():
         stopwatch = base.Stopwatch(LaggingDevice(0))
         now["device"] += costs[plan][0]

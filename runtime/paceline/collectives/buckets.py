@@ -9,6 +9,7 @@ from statistics import fmean
 
 from paceline.collectives.communicator import Communicator
 from paceline.collectives.plan import MIB
+from paceline.collectives.race import Race
 from paceline.collectives.tuner import LARGE_BYTES, Trials
 
 USUAL_BYTES = 25 * MIB
@@ -49,9 +50,11 @@ class BucketTuner:
         self._restart()
 
     def _restart(self) -> None:
-        sizes = self._candidates()
+        sizes, transport = self._candidates(), self._comm.transport
+        # On the host, a CPU quota or a change of shares moves a step more than its buckets do.
+        race = Race(sizes, patient=not transport.grouped)
         # Ranks begin backward at different moments and end together, so the mean follows the end.
-        self._trials = Trials(self._comm.transport, sizes, fmean)
+        self._trials = Trials(transport, race, fmean)
         self._generation = self._comm.tuner.generation
         self.size = sizes[0]
 
@@ -65,7 +68,8 @@ class BucketTuner:
         largest = min(4 * self._gradient_bytes - 1, _LARGEST)
         merged = [size for size in (4 * own, 16 * own) if size <= largest]
         if not comm.transport.grouped:
-            return [own, *merged]
+            # Each call takes processor time, so buckets this small must show that they pay.
+            return [*reversed(merged), own] if self._adjoining and own < MIB else [own, *merged]
         if not self._adjoining:
             return [own]
         if comm.tuner.library_suffices(self._gradient_bytes):

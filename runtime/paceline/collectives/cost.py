@@ -24,6 +24,8 @@ _ALONG_THE_RING = "ring", "chain", "circle"
 # A plan predicted to be this much slower than the best is not worth even one trial.
 _HOPELESS = 1.3
 _CHALLENGERS = 3
+# A smaller gain than this may be only the error of the links' measurement.
+_CLEAR_GAIN = 0.9
 # Plans may use scratch memory up to the tensor's size, or up to this for small tensors.
 _SMALL_SCRATCH = 4 * MIB
 # What the libraries' own calls are taken to resemble.
@@ -86,6 +88,10 @@ class CostModel:
             if self.seconds(plan) <= limit
         ]
         return [own, *chosen]
+
+    def beats_a_ring(self, plans: list[Plan]) -> bool:
+        """Whether any is predicted to be clearly faster than a ring in the ranks' order."""
+        return min(map(self.seconds, plans)) < _CLEAR_GAIN * self.seconds(LIBRARY)
 
     def neighbours(self, plan: Plan, eager_bytes: int = 0) -> list[Plan]:
         """The other segment sizes and depths to try, once `plan`'s algorithm has won.

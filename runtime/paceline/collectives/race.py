@@ -14,13 +14,15 @@ _MAX_ROUNDS = 25
 _ENOUGH_SECONDS = 0.15
 # Long calls average out their own noise, and come too seldom to repeat much.
 _PLENTY_SECONDS = 1.0
+_PATIENT_ROUNDS = 7
 
 
 class Race(Generic[T]):
     """Times entrants in interleaved rounds and drops the hopeless. The first is the incumbent."""
 
-    def __init__(self, entrants: Sequence[T]) -> None:
-        self._incumbent = entrants[0]
+    def __init__(self, entrants: Sequence[T], *, patient: bool = False) -> None:
+        """A `patient` race is for timings that are noisy however long they are."""
+        self._incumbent, self._patient = entrants[0], patient
         self._times: dict[T, list[float]] = {entrant: [] for entrant in entrants}
         self._running = list(self._times)
         self._rounds = 0
@@ -48,18 +50,25 @@ class Race(Generic[T]):
         for entrant, taken in zip(self.lineup, seconds, strict=True):
             self._times[entrant].append(taken)
         self._rounds += 1
-        best = min(map(self.seconds, self._running))
-        enough = best * self._rounds >= _ENOUGH_SECONDS
-        if enough or self._rounds >= _MIN_ROUNDS:
+        if self._rounds >= _MIN_ROUNDS or (self._has_run(_ENOUGH_SECONDS) and not self._patient):
             # Noise only adds time, so an entrant's best run is the fair one to judge it by.
-            slack = 1.4 if self._rounds == 1 else 1.15
-            self._running = [e for e in self._running if min(self._times[e]) <= slack * best]
-        self.finished = (
-            len(self._running) == 1
-            or self._rounds >= _MAX_ROUNDS
-            or best * self._rounds >= _PLENTY_SECONDS
-            or (enough and self._rounds >= _MIN_ROUNDS)
+            limit = (1.4 if self._rounds == 1 else 1.15) * self._best_seconds()
+            self._running = [e for e in self._running if min(self._times[e]) <= limit]
+        self.finished = len(self._running) == 1 or self._is_long_enough()
+
+    def _is_long_enough(self) -> bool:
+        least = _PATIENT_ROUNDS if self._patient else _MIN_ROUNDS
+        return (
+            self._rounds >= _MAX_ROUNDS
+            or (self._rounds >= least and self._has_run(_ENOUGH_SECONDS))
+            or (self._has_run(_PLENTY_SECONDS) and not self._patient)
         )
+
+    def _has_run(self, seconds: float) -> bool:
+        return self._best_seconds() * self._rounds >= seconds
+
+    def _best_seconds(self) -> float:
+        return min(map(self.seconds, self._running))
 
     def _wins(self, challenger: T) -> bool:
         rounds = zip(self._times[challenger], self._times[self._incumbent], strict=True)

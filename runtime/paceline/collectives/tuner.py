@@ -55,13 +55,13 @@ class Trials(Generic[T]):
     def __init__(
         self,
         transport: Transport,
-        entrants: Sequence[T],
+        race: Race[T],
         combine: Callable[[Sequence[float]], float],
         run_up: int = 0,
     ) -> None:
         """So many calls of an entrant come before those that count, which are as many, or one."""
         self.run_up = run_up
-        self.race = Race(entrants)
+        self.race = race
         self._transport = transport
         self._combine = combine
         self._run: _Calls = []
@@ -246,9 +246,15 @@ class Tuner:
     def _entrants(self, key: SizeClass, state: _State) -> list[Plan]:
         if self.library_suffices(state.nbytes):
             return [LIBRARY]
-        return self._model(key, state).shortlist(
+        model = self._model(key, state)
+        entrants = model.shortlist(
             blocking=self._may_block(key), nonblocking=self._transport.nonblocking_differs
         )
+        # Gloo's ring runs without Python. Trials that cannot beat it would only slow backward.
+        gloos = key.background and self._transport.unattended and key.operation == "all_reduce"
+        if gloos and state.nbytes >= LARGE_BYTES and not model.beats_a_ring(entrants):
+            return [LIBRARY]
+        return entrants
 
     def _score(self, key: SizeClass, state: _State, trials: Trials[Plan]) -> None:
         trials.settle()
@@ -262,8 +268,8 @@ class Tuner:
         if key.operation == "all_reduce" and state.nbytes < LARGE_BYTES and not key.background:
             # One such call fits in a link's burst, and a rank may find all its data waiting. So a
             # run of them is timed, at the script's own pace, on the rank that waited least.
-            return Trials(self._transport, entrants, min, _RUN_UP)
-        return Trials(self._transport, entrants, max)
+            return Trials(self._transport, Race(entrants), min, _RUN_UP)
+        return Trials(self._transport, Race(entrants), max)
 
     def _advance(self, key: SizeClass, state: _State) -> None:
         """After the algorithms' race, climb through segment sizes and depths while that helps."""
