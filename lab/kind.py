@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from lab.cgroups import PERIOD_US
 from lab.network import token_bucket
 from lab.paths import BIN, KUBECONFIG, NAME, ROOT, RUN
 from lab.shape import STANDARD, SYSTEM, Limits
-from lab.shell import Argv, run, step, succeeds
+from lab.shell import Argv, LabError, run, step, succeeds, tail
 
 _PROGRAMS = [*programs.CLIENTS, "kubernetes-kind"]
 # The image that this release of kind was built for.
@@ -21,18 +22,22 @@ _NODE_IMAGE = (
     "kindest/node:v1.34.3@sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48"
 )
 _BASE = "python:3.11-slim"
+_SHAPE_OUT = 'tc qdisc replace dev eth0 root "$@"'
 # A queue can only shape what leaves, and the link's other end belongs to the machine. So what
-# arrives is passed through a second device inside the node, and shaped as it leaves that. On a
-# kernel without such devices, only what leaves is shaped.
-_SHAPE = """
-tc qdisc replace dev eth0 root "$@"
-if ! ip link show ifb0 > /dev/null 2>&1; then
-    ip link add ifb0 up type ifb || exit 0
-    tc qdisc add dev eth0 ingress
+# arrives is passed through a second device inside the node, and shaped as it leaves that.
+_SHAPE_IN = """
+ip link show ifb0 > /dev/null 2>&1 || ip link add ifb0 up type ifb
+tc qdisc replace dev ifb0 root "$@"
+if ! tc filter show dev eth0 ingress | grep -q mirred; then
+    tc qdisc replace dev eth0 ingress
     tc filter add dev eth0 ingress u32 match u32 0 0 action mirred egress redirect dev ifb0
 fi
-tc qdisc replace dev ifb0 root "$@"
 """
+# What follows if each fails: on a kernel without tbf, and on one without ifb, u32 or mirred.
+_UNSHAPED = (
+    "the nodes' links cannot be limited, so the lab goes on with even links",
+    "what arrives at a node cannot be limited, so the lab limits only what leaves",
+)
 
 
 def cluster_config() -> dict[str, Any]:
@@ -57,10 +62,10 @@ def cluster_config() -> dict[str, Any]:
     return {"apiVersion": "kind.x-k8s.io/v1alpha4", "kind": "Cluster", "nodes": nodes}
 
 
-def shape_link(bits_per_second: float | None) -> list[str]:
-    """The command that limits `eth0` in both directions from inside a node."""
+def shape_link(bits_per_second: float | None) -> list[list[str]]:
+    """The commands that limit `eth0` from inside a node: what leaves, then what arrives."""
     discipline = token_bucket(bits_per_second) if bits_per_second else ["pfifo"]
-    return ["sh", "-ec", _SHAPE, "-", *discipline]
+    return [["sh", "-ec", script, "-", *discipline] for script in (_SHAPE_OUT, _SHAPE_IN)]
 
 
 class Kind:
@@ -68,9 +73,10 @@ class Kind:
 
     def __init__(self) -> None:
         self.chart_values: dict[str, str] = {}
+        self._said: set[str] = set()
 
     def obstacle(self) -> str | None:
-        return None if machine.docker_runs() else "Docker is not running"
+        return machine.docker_obstacle()
 
     def will_install(self) -> list[str]:
         conda = programs.missing_conda(_PROGRAMS)
@@ -91,10 +97,18 @@ class Kind:
                 run("docker", "build", *naming, *flags, ROOT)
 
     def run_in_base(self, script: str, folder: Path) -> None:
-        flags = [f"--user={os.getuid()}", f"--volume={folder}:/out", "--env=PIP_EXTRA_INDEX_URL"]
+        # Under rootless Docker a container's root is this user, and any other id is a stranger.
+        user = [] if machine.docker_is_rootless() else [f"--user={os.getuid()}"]
+        flags = [*user, f"--volume={folder}:/out", "--env=PIP_EXTRA_INDEX_URL"]
         run("docker", "run", "--rm", *flags, _BASE, "sh", "-ec", script)
 
     def start(self, targets: Sequence[str]) -> None:
+        if remedies := machine.inotify_remedies():
+            self._warn(
+                f"this machine's inotify limits may be too low for {len(STANDARD)} nodes. If they "
+                "do not come up, run this and start again",
+                *remedies,
+            )
         (RUN / "shared").mkdir(parents=True)
         (RUN / "shared").chmod(0o1777)
         with step("starting kind"):
@@ -121,7 +135,13 @@ class Kind:
             *[*inside, "systemctl", "set-property", "--runtime", "kubelet-kubepods.slice"],
             *[f"CPUQuota={quota}", f"CPUQuotaPeriodSec={PERIOD_US}us"],
         )
-        run(*inside, *shape_link(limits.bits_per_second))
+        for command, outcome in zip(shape_link(limits.bits_per_second), _UNSHAPED, strict=True):
+            try:
+                run(*inside, *command)
+            except LabError as error:
+                if limits.bits_per_second:
+                    self._warn(outcome, *tail(str(error), 2).splitlines())
+                return
 
     def cut_off(self, node: str, cut: bool) -> None:
         for chain, side in (("PREROUTING", "-i"), ("POSTROUTING", "-o")):
@@ -144,6 +164,12 @@ class Kind:
 
     def command(self, argv: Argv) -> list[str]:
         return [str(word) for word in argv]
+
+    def _warn(self, warning: str, *details: str) -> None:
+        """Once, though every node may give cause."""
+        if warning not in self._said:
+            self._said.add(warning)
+            print(f"warning: {warning}:", *details, sep="\n    ", file=sys.stderr)
 
 
 def _api_server() -> str:

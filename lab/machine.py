@@ -1,4 +1,4 @@
-"""What the namespace back end needs of the machine itself.
+"""What the back ends need of the machine itself.
 
 It imports only the standard library, so that `make demo` can run it while `.venv` is being filled.
 """
@@ -7,9 +7,14 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from lab import cgroups, images, programs
-from lab.shell import LabError, succeeds
+from lab.shell import LabError, run, succeeds, tail
+
+INOTIFY = Path("/proc/sys/fs/inotify")
+# What kind's own documentation advises for clusters of many nodes.
+_INOTIFY_LIMITS = {"max_user_watches": 524288, "max_user_instances": 512}
 
 
 def obstacle() -> str | None:
@@ -26,8 +31,32 @@ def obstacle() -> str | None:
     return None
 
 
-def docker_runs() -> bool:
-    return bool(shutil.which("docker")) and succeeds("docker", "info")
+def docker_obstacle() -> str | None:
+    if not shutil.which("docker"):
+        return "Docker is not installed"
+    try:
+        _docker_security()
+    except LabError as error:
+        return f"Docker cannot be used ({' '.join(tail(str(error), 5).split())})"
+    return None
+
+
+def docker_is_rootless() -> bool:
+    return "rootless" in _docker_security()
+
+
+def _docker_security() -> str:
+    # With a format, `docker info` prints little beside its error.
+    return run("docker", "info", "--format={{json .SecurityOptions}}", timeout=20)
+
+
+def inotify_remedies() -> list[str]:
+    """A command for each limit that is too low for kind. Only Linux has them."""
+    return [
+        f"sudo sysctl fs.inotify.{name}={wanted}"
+        for name, wanted in _INOTIFY_LIMITS.items()
+        if (INOTIFY / name).exists() and int((INOTIFY / name).read_text()) < wanted
+    ]
 
 
 def prepare() -> None:
@@ -35,6 +64,6 @@ def prepare() -> None:
     images.build_base()
 
 
-if __name__ == "__main__" and not docker_runs() and not obstacle():
+if __name__ == "__main__" and docker_obstacle() and not obstacle():
     with suppress(LabError):  # the lab tries again, and then says what went wrong
         prepare()

@@ -54,8 +54,10 @@ def test_kinds_link_limit_can_be_set_changed_and_lifted(network):
     except LabError:
         pytest.skip("this kernel has no ifb devices")
     for bits_per_second, limited in [(1e9, 0), (1e8, 2), (None, 0)]:
-        host.run(*kind.shape_link(bits_per_second))
+        for command in kind.shape_link(bits_per_second):
+            host.run(*command)
         assert host.run("tc", "qdisc").count("rate 100Mbit") == limited
+        assert host.run("tc", "filter", "show", "dev", "eth0", "ingress").count("mirred") == 1
 
 
 def test_kind_gets_the_standard_nodes():
