@@ -8,7 +8,7 @@ PY := $(VENV)/bin/python
 GPU_PY := PYTHONPATH=agent:core:runtime$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(PY)),$(PYTHON))
 PIP := $(PY) -m pip install --quiet --quiet --disable-pip-version-check
 
-.PHONY: demo conda machine test test-units test-integration test-long test-oldest test-older-kubernetes test-gpu gpus setup programs images check lab-up lab-down bench generate dist
+.PHONY: demo conda machine test test-units test-integration test-long test-oldest test-newest test-older-kubernetes test-gpu gpus setup programs images check lab-up lab-down bench generate dist
 
 demo:
 	@$(MAKE) --no-print-directory --silent --jobs=2 conda machine
@@ -36,14 +36,14 @@ test-integration: images setup
 	$(PY) -m pytest $(INTEGRATION)
 
 # Every fault, and every unmodified script under every launcher.
-test-long: setup test-oldest test-older-kubernetes
+test-long: setup test-oldest test-newest test-older-kubernetes
 	$(PY) -m pytest -m long
 
-# The runtime installed alone, beside the oldest torch and trainers that it supports.
-test-oldest: | $(PY)
-	@$(PYTHON) -m venv build/oldest
-	build/oldest/bin/pip install --quiet --requirement requirements/oldest.txt './runtime[graph]'
-	build/oldest/bin/python -m pytest tests/runtime tests/sharded tests/trainers
+# The runtime installed alone, beside the oldest torch and trainers that it supports, or the newest.
+test-oldest test-newest: test-%: | $(PY)
+	@$(PYTHON) -m venv build/$*
+	build/$*/bin/pip install --quiet --upgrade --requirement requirements/$*.txt './runtime[graph]'
+	build/$*/bin/python -m pytest tests/runtime tests/sharded tests/trainers
 
 test-older-kubernetes: export LAB_KUBERNETES = 1.33
 test-older-kubernetes: $(VENV)/dev.done
