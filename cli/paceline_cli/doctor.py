@@ -181,7 +181,7 @@ async def _gaps(cluster: Cluster) -> str | None:
         return f"no link of {_some(cut)} is measured: agents must reach each other on port 9471"
     if lost := [name for name in gpus if measured[name].gpus_lost]:
         return f"the driver has lost a GPU on {_some(lost)}: drain it, and read the kernel's log"
-    if unseen := [name for name in gpus if gpus[name] and not measured[name].gpus]:
+    if unseen := [name for name in gpus if gpus[name] and not measured[name].accelerators]:
         return f"the agent sees no GPU on {_some(unseen)}: set agent.gpuNodes.runtimeClassName"
     return None
 

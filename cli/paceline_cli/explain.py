@@ -106,14 +106,14 @@ def from_readings(
     if ranks and len(ranks) < held:
         text = f"it holds {held} GPUs and has {len(ranks)} ranks. Start it with torchrun"
         yield Finding("Unused GPUs", text)
-    elif not held and any(node.gpus for node in used):
+    elif not held and any(node.accelerators for node in used):
         yield Finding("Unused GPUs", "its nodes have GPUs, but it asks for none")
     asked = trainer.get("resources", {}).get("limits", ())
     if len(used) > 1 and all(node.rdma for node in used) and not pods.wants_rdma(asked):
         text = "all its nodes have RDMA ports, but it asks for none, so gradients travel over TCP"
         yield Finding("Unused RDMA", text)
     for node in used:
-        if held and node.gpus_slowed:
+        if held and any(each.health < 1 for each in node.accelerators):
             yield Finding("Slowed GPU", f"heat or a fault lowers a GPU's clock on {node.name}")
 
 

@@ -16,8 +16,6 @@ from paceline_scheduler.model.accelerators.record import Accelerator
 
 @dataclass(frozen=True)
 class Node:
-    """What is known of a node. The flat GPU fields sum up `accelerators`."""
-
     name: str
     cores: float | None = None
     core_flops: float | None = None
@@ -25,9 +23,6 @@ class Node:
     memory_free: float | None = None
     link: float | None = None
     rdma: float | None = None
-    gpus: float | None = None
-    gpus_slowed: float | None = None
-    gpu_model: str | None = None
     gpus_lost: int = 0
     accelerators: tuple[Accelerator, ...] = ()
     profiled_cpu_flops: float | None = None
@@ -77,9 +72,6 @@ def describe(
             memory_free=seen.memory_free,
             link=links.get(name),
             rdma=seen.rdma or None,
-            gpus=sum(each.count for each in accelerators) or None,
-            gpus_slowed=seen.gpus.throttled if seen.gpus.groups else None,
-            gpu_model=", ".join(dict.fromkeys(each.model for each in accelerators)) or None,
             gpus_lost=seen.gpus.lost,
             accelerators=accelerators,
         )

@@ -35,10 +35,17 @@ def test_the_limit_is_named(times, limit):
 
 
 def test_gpus_and_rdma_that_lie_idle_are_named():
-    nodes, times = [Node(name, rdma=1e10, gpus=8) for name in "ab"], [(1, 0, 0)] * 2
+    nodes = [Node(name, rdma=1e10, accelerators=(Accelerator(count=8),)) for name in "ab"]
+    times = [(1, 0, 0)] * 2
+    assert "asks for none" in findings(times, nodes)["Unused GPUs"]
     idle = findings(times, nodes, **{"nvidia.com/gpu": 8})
     assert "16 GPUs and has 2 ranks" in idle["Unused GPUs"] and "TCP" in idle["Unused RDMA"]
     assert findings(times, nodes, **{"nvidia.com/gpu": 1, "rdma/hca": 1}).keys() == {"Limit"}
+
+
+def test_a_slowed_gpu_is_named_with_its_node():
+    nodes = [Node(n, accelerators=(Accelerator(health=h),)) for n, h in (("a", 0.5), ("b", 1))]
+    assert findings([(1, 0, 0)] * 2, nodes, **{"nvidia.com/gpu": 1})["Slowed GPU"].endswith("on a")
 
 
 def test_a_users_text_stays_text_on_a_page_and_a_terminal():

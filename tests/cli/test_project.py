@@ -109,7 +109,7 @@ def test_a_file_beside_a_script_keeps_its_folder(tmp_path):
     job = manifest([tmp_path / "train.py", tmp_path / "models/net.py"], [], OPTIONS)
     (volume,) = job["spec"]["template"]["spec"]["volumes"]
     paths = [item["path"] for item in volume["downwardAPI"]["items"]]
-    assert paths == ["train.py", "models/net.py", "net.py"]
+    assert paths == ["train.py", "models/net.py"]
 
 
 def test_flags_win_over_the_projects_defaults(tmp_path):

@@ -19,8 +19,7 @@ def read(files: Sequence[Path]) -> Code:
     notes = {f"script.paceline.dev/file-{n}": text for n, text in enumerate(_texts(files))}
     items = [
         {"path": place, "fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
-        for places, key in zip(_places(files), notes, strict=True)
-        for place in places
+        for place, key in zip(_places(files), notes, strict=True)
     ]
     return Code(
         title=files[0].stem,
@@ -31,17 +30,13 @@ def read(files: Sequence[Path]) -> Code:
     )
 
 
-def _places(files: Sequence[Path]) -> list[list[str]]:
-    """A file lands beside the script. One in a subfolder of the script's lands there too."""
-    home, names = files[0].parent, Counter(file.name for file in files)
-    paths = [Path(os.path.relpath(file, home)) for file in files]
-    kept = [path.name if path.parts[0] == ".." else path.as_posix() for path in paths]
-    if twice := [place for place, count in Counter(kept).items() if count > 1]:
+def _places(files: Sequence[Path]) -> list[str]:
+    """A file in a subfolder of the script's keeps its path. Any other lands beside the script."""
+    paths = [Path(os.path.relpath(file, files[0].parent)) for file in files]
+    places = [path.name if path.parts[0] == ".." else path.as_posix() for path in paths]
+    if twice := [place for place, count in Counter(places).items() if count > 1]:
         raise CliError(f"two files would land as {twice[0]}; {_SUBMIT_THE_FOLDER}")
-    return [
-        [place, file.name] if place != file.name and names[file.name] == 1 else [place]
-        for place, file in zip(kept, files, strict=True)
-    ]
+    return places
 
 
 def _texts(files: Sequence[Path]) -> list[str]:
