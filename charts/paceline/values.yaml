@@ -133,3 +133,7 @@ grafana:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
+
+# Not a setting. It rises when the chart gains a value, so that `helm upgrade --reuse-values`, which
+# would leave that value unset, is refused.
+valuesRevision: 1

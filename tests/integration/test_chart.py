@@ -40,17 +40,21 @@ def test_a_misspelt_value_is_refused():
         render("--set=operator.replicaz=2")
 
 
-@pytest.mark.parametrize(
-    ("flag", "seconds"),
-    [("leaderElection.leaseDurationSeconds=90", 90), ("leaderElection=null", 30)],
-)
-def test_the_leases_times_reach_all_three_leaders(flag, seconds):
-    text = json.dumps(render(f"--set={flag}"))
-    assert text.count(f"--lease-duration-seconds={seconds}") == 2
-    assert f"leaseDuration: {seconds}s" in text
+def test_the_revision_of_the_values_rises_when_the_chart_gains_one():
+    def count(values):
+        return sum(1 + count(each) for each in values.values()) if isinstance(values, dict) else 0
+
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert (values["valuesRevision"], count(values)) == (1, 103)
 
 
-@pytest.mark.parametrize(("value", "kept"), [("false", False), ("null", True)])
+def test_the_leases_times_reach_all_three_leaders():
+    text = json.dumps(render("--set=leaderElection.leaseDurationSeconds=90"))
+    assert text.count("--lease-duration-seconds=90") == 2
+    assert "leaseDuration: 90s" in text
+
+
+@pytest.mark.parametrize(("value", "kept"), [("false", False), ("true", True)])
 def test_the_operator_may_read_logs_only_if_it_keeps_them(value, kept):
     text = json.dumps(render(f"--set=operator.keepLogs={value}"))
     assert ("pods/log" in text, "--keep-logs" in text) == (kept, kept)

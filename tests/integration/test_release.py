@@ -10,11 +10,11 @@ from lab.api import Api
 from lab.control_plane import on_loopback
 from lab.paths import CHART, ROOT
 from lab.services import Services
-from lab.shell import run, succeeds
+from lab.shell import LabError, run, succeeds
 from tests.integration.space import Space
 from tests.support import eventually, need_programs
 
-RELEASE = "ef7d891"
+RELEASE = "ef26dc7"
 
 
 @pytest.mark.parametrize("reuse", [True, pytest.param(False, marks=pytest.mark.long)])
@@ -44,7 +44,10 @@ def test_a_job_runs_on_through_an_upgrade_from_the_release(tmp_path, monkeypatch
             space.apply("next")
             space.condition("Scheduled", "False", name="next", saying="0 of 2")
             if reuse:
-                services.helm("upgrade", "paceline", CHART, "--reuse-values")
+                with pytest.raises(LabError, match="Upgrade with --reset-then-reuse-values"):
+                    services.helm("upgrade", "paceline", CHART, "--reuse-values")
+                services.helm("upgrade", "paceline", CHART, "--reset-then-reuse-values")
+                assert "replicas: 0" in services.helm("get", "manifest", "paceline")
             else:
                 services.install_chart()
             for name in list(services.processes):

@@ -138,23 +138,11 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* The defaults are repeated for `helm upgrade --reuse-values`, which adds no new value. */}}
-{{- define "paceline.leaseTimes" -}}
-{{- $given := .Values.leaderElection | default dict }}
-{{- $duration := $given.leaseDurationSeconds | default 30 | int }}
-{{- $renew := $given.renewDeadlineSeconds | default 24 | int }}
-{{- $retry := $given.retryPeriodSeconds | default 2 | int }}
-{{- if or (le $duration $renew) (lt $renew (mul 2 $retry)) }}
-{{- fail "leaderElection: renewDeadlineSeconds must be below leaseDurationSeconds, and at least twice retryPeriodSeconds" }}
-{{- end -}}
-{duration: {{ $duration }}, renew: {{ $renew }}, retry: {{ $retry }}}
-{{- end }}
-
 {{- define "paceline.leaseFlags" -}}
-{{- with include "paceline.leaseTimes" . | fromYaml -}}
-- --lease-duration-seconds={{ .duration }}
-- --renew-deadline-seconds={{ .renew }}
-- --retry-period-seconds={{ .retry }}
+{{- with .Values.leaderElection -}}
+- --lease-duration-seconds={{ .leaseDurationSeconds }}
+- --renew-deadline-seconds={{ .renewDeadlineSeconds }}
+- --retry-period-seconds={{ .retryPeriodSeconds }}
 {{- end }}
 {{- end }}
 

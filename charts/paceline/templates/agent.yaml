@@ -26,8 +26,8 @@ spec:
   ports:
     - {name: metrics, port: 8080}
 {{- /* A DaemonSet has one runtime class, and NVIDIA's exists only on GPU nodes. */}}
-{{- $gpu := .Values.agent.gpuNodes | default dict }}
-{{- $label := dict "key" ($gpu.label | default "nvidia.com/gpu.present") "values" (list "true") }}
+{{- $gpu := .Values.agent.gpuNodes }}
+{{- $label := dict "key" $gpu.label "values" (list "true") }}
 {{- $split := or $gpu.runtimeClassName $gpu.podAnnotations }}
 {{- range $onGpus := ternary (list false true) (list false) (not (empty $split)) }}
 {{- $pod := append $me (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate")) }}

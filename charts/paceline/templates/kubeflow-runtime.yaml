@@ -1,4 +1,4 @@
-{{- with .Values.kubeflow | default dict }}
+{{- with .Values.kubeflow }}
 {{- if .enabled }}
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: ClusterTrainingRuntime
@@ -34,7 +34,7 @@ spec:
                   terminationGracePeriodSeconds: 300
                   containers:
                     - name: node
-                      image: {{ .image | default "localhost/paceline-train:dev" | quote }}
+                      image: {{ quote .image }}
                       env:
                         - {name: PACELINE_METRICS_PORT, value: "9464"}
                         - {name: PACELINE_TERMINATION_LOG, value: /dev/termination-log}

@@ -1,6 +1,4 @@
 {{- $me := list . "operator" .Values }}
-{{- /* `helm upgrade --reuse-values` from a release without this value leaves it unset. */}}
-{{- $keepLogs := ne (toString .Values.operator.keepLogs) "false" }}
 {{- include "paceline.account" $me }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -17,7 +15,7 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [list]}
   # For logs and suspect nodes. A dry run also tells whether one that a pod lacked exists by now.
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-  {{- if $keepLogs }}
+  {{- if .Values.operator.keepLogs }}
   # To copy the end of an attempt's logs into a ConfigMap, and to delete the oldest of those.
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], verbs: [delete]}
@@ -72,7 +70,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             {{- include "paceline.prometheusFlags" . | nindent 12 }}
             {{- include "paceline.leaseFlags" . | nindent 12 }}
-            - --{{ if not $keepLogs }}no-{{ end }}keep-logs
+            - --{{ if not .Values.operator.keepLogs }}no-{{ end }}keep-logs
           resources: {{ toJson .Values.operator.resources }}
           volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
       volumes: {{- include "paceline.prometheusVolume" . | default "[]" | nindent 8 }}

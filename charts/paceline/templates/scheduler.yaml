@@ -4,10 +4,10 @@ kind: KubeSchedulerConfiguration
 leaderElection:
   resourceName: paceline-kube-scheduler
   resourceNamespace: {{ .Release.Namespace | quote }}
-  {{- with include "paceline.leaseTimes" . | fromYaml }}
-  leaseDuration: {{ .duration }}s
-  renewDeadline: {{ .renew }}s
-  retryPeriod: {{ .retry }}s
+  {{- with .Values.leaderElection }}
+  leaseDuration: {{ .leaseDurationSeconds }}s
+  renewDeadline: {{ .renewDeadlineSeconds }}s
+  retryPeriod: {{ .retryPeriodSeconds }}s
   {{- end }}
 # The default 50 requests a second would bound how fast gangs start.
 clientConnection: {qps: 1000, burst: 2000}
@@ -108,7 +108,7 @@ spec:
             {{- include "paceline.leaseFlags" . | nindent 12 }}
             - --queue-order={{ .Values.scheduler.queueOrder }}
             - --restart-seconds={{ .Values.scheduler.restartSeconds }}
-            - --bind-seconds={{ .Values.scheduler.bindSeconds | default 60 }}
+            - --bind-seconds={{ .Values.scheduler.bindSeconds }}
             - --{{ if not .Values.scheduler.autoscaling }}no-{{ end }}autoscaling
           resources: {{ toJson .Values.scheduler.resources }}
           volumeMounts: {{- include "paceline.prometheusMounts" . | nindent 12 }}
