@@ -44,6 +44,9 @@ def submit(
     image: Annotated[Text, Option(help="An image with Python and PyTorch.")] = None,
     entry: Annotated[Text, Option(help="The script or module to run, within the folder.")] = None,
     requirements: Annotated[Text, Option(help="A file in the folder, for pip to install.")] = None,
+    include: Annotated[
+        Texts, Option(metavar="PATH", help="Send this, though it is ignored or may be a secret.")
+    ] = None,
     beside: Annotated[list[Path] | None, Option("--with", help="A file for the script.")] = None,
     balance: Annotated[
         bool | None, Option(help="Give an unedited trainer's ranks shares by speed.")
@@ -86,8 +89,10 @@ def submit(
     from paceline_cli.submit.options import SubmitOptions, with_defaults
 
     options = with_defaults(source, {k: invocation.params[k] for k in SubmitOptions.model_fields})
-    if beside if source.is_dir() else source.exists() and (entry or requirements):
-        raise CliError("--with goes with a script, and --entry and --requirements with a folder")
+    if beside if source.is_dir() else source.exists() and (entry or requirements or include):
+        raise CliError(
+            "--with goes with a script; --entry, --requirements and --include with a folder"
+        )
     if sweep and follow:
         raise CliError("--follow shows one job, so it cannot take --sweep")
     files = [source, *(beside or ())]

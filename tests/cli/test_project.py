@@ -89,7 +89,7 @@ def test_requirements_are_installed_on_top_of_the_images_packages(tmp_path):
     [
         ({"train.py": b""}, None, "with --entry"),
         ({"train.py": b""}, "../train.py", "there is no ../train.py"),
-        ({"train.py": b"", ".gitignore": b"*.py"}, "train.py", "a .gitignore leaves it out"),
+        ({"train.py": b"", ".gitignore": b"*.py"}, "train.py", "git ignores it. Add --include"),
         (
             {"train.py": b"", "data/a": bytes(3 << 20)},
             "train.py",

@@ -28,6 +28,7 @@ class SubmitOptions(BaseModel):
     image: str = ""
     entry: str | None = None
     requirements: str | None = None
+    include: tuple[str, ...] = ()
     balance: bool = False
     name: str | None = None
     workers: StrictInt = 1

@@ -5,11 +5,11 @@ import hashlib
 import inspect
 import os
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from paceline_cli.errors import CliError
-from paceline_cli.submit import archive, unpack
+from paceline_cli.submit import archive, selection, unpack
 from paceline_cli.submit.code import Code, literal
 from paceline_cli.submit.options import SubmitOptions
 from paceline_core.pods import Json
@@ -25,10 +25,12 @@ _FOLDER, _PARTS, _VENV = "/paceline/project", "/paceline/parts", "/paceline/venv
 def read(folder: Path, options: SubmitOptions) -> Code:
     if not options.entry:
         raise CliError(f"{folder} is a folder: say which script in it to run, with --entry")
-    files = archive.list_files(folder)
-    target = _target(folder, options.entry, files)
+    chosen = selection.select(folder, options.include)
+    files, target = chosen.sizes, _target(folder, chosen, options.entry)
     wanted = options.requirements
-    install = [_sent(folder, wanted, files, "--requirements"), _VENV] if wanted else []
+    install = [_sent(folder, chosen, wanted, "--requirements"), _VENV] if wanted else []
+    for note in chosen.notes():
+        print(note, file=sys.stderr)
     _warn_of_links(folder, files)
     packed = archive.pack(folder, files)
     digest = hashlib.sha256(packed).hexdigest()[:20]
@@ -67,22 +69,23 @@ def parts_of(job: Json) -> list[str]:
     ]
 
 
-def _target(folder: Path, entry: str, files: Container[Path]) -> list[str]:
+def _target(folder: Path, chosen: selection.Selection, entry: str) -> list[str]:
     module = Path(*entry.split("."))
     if not (folder / entry).is_file() and (
-        Path(f"{module}.py") in files or module / "__main__.py" in files
+        Path(f"{module}.py") in chosen.sizes or module / "__main__.py" in chosen.sizes
     ):
         return ["-m", entry]
-    path = _sent(folder, entry, files, "--entry")
+    path = _sent(folder, chosen, entry, "--entry")
     return [f"./{path}" if path.startswith("-") else path]
 
 
-def _sent(folder: Path, name: str, files: Container[Path], flag: str) -> str:
+def _sent(folder: Path, chosen: selection.Selection, name: str, flag: str) -> str:
     path = Path(os.path.relpath(folder / name, folder))
-    if path in files and (folder / path).is_file():
-        return path.as_posix()
-    if path.parts[:1] != ("..",) and (folder / path).is_file():
-        raise CliError(f"{flag} {name} would not be sent, because a .gitignore leaves it out")
+    if (folder / path).is_file():
+        if path in chosen.sizes:
+            return path.as_posix()
+        if reason := chosen.why_not(path):
+            raise CliError(f"{flag} {name} would not be sent, since {reason}. Add --include {path}")
     raise CliError(f"{flag} takes a file's path within {folder}, and there is no {name} in it")
 
 
