@@ -23,7 +23,7 @@ from paceline_scheduler.cluster.writer import Writer
 from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue import explain, moves
+from paceline_scheduler.queue import explain
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import MOVED, RECLAIMED, Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
@@ -121,7 +121,7 @@ class Planner:
         snapshot, groups = self._snapshots.build(view, now, learn_live=tick)
         snapshot = replace(snapshot, recently_borrowed=self._reporter.recently_borrowed)
         cycle = Cycle(snapshot, self._policy)
-        decisions = cycle.decide(move=tick and now >= self._moved + _BETWEEN_MOVES)
+        decisions = cycle.decide(may_move=tick and now >= self._moved + _BETWEEN_MOVES)
         starts = [each for each in decisions if isinstance(each, Start)]
         waits = explain.waiting(cycle, [each for each in decisions if isinstance(each, Wait)])
         admitted = sum(isinstance(start.gang, WaitingGang) for start in starts)
@@ -131,7 +131,7 @@ class Planner:
         needy |= {wait.gang.name for wait in waits if wait.clearing}
         needy |= {gang.name for gang in snapshot.running if gang.unbound_since is not None}
         undersized = {
-            gang.name: moves.obstacle(gang, self._policy, now)
+            gang.name: explain.not_growing(gang, self._policy, now)
             for gang in snapshot.running
             if gang.min_size <= groups[gang.name].world_size < gang.size
             and gang.unbound_since is None

@@ -14,12 +14,9 @@ from numpy.typing import NDArray
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.placement.cost import CostModel
-from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue.ordering import Order, Policy, remaining
+from paceline_scheduler.queue.occupancy import Occupancy
+from paceline_scheduler.queue.ordering import Order, remaining
 
-# A running gang values the model that it is on this much more, and counts a move as this many
-# restarts. Together these keep gangs from going back and forth.
-_STAYING, _WORTH_RESTARTS = 1.25, 5
 _SWEEPS = 12
 
 _Floats = NDArray[np.float64]
@@ -38,26 +35,20 @@ class Awards:
         return self.models.get(gang.name, "") is None
 
 
-def hold(
-    ledger: Ledger,
-    waiting: Iterable[WaitingGang],
-    running: Iterable[RunningGang],
-    leaving: Sequence[Booking],
-    policy: Policy,
-    now: float,
-) -> Awards:
+def hold(occupancy: Occupancy, waiting: Iterable[WaitingGang]) -> Awards:
     """One auction for each namespace and priority: lengths come from the jobs, and can be forged.
 
     Each is for the GPUs that are free or about to be, and those that its own gangs hold.
     """
-    awards = Awards()
-    if policy.order is not Order.SHORTEST or len(ledger.survey.ratings) < 2:
+    awards, policy = Awards(), occupancy.policy
+    if policy.order is not Order.SHORTEST or len(occupancy.ledger.survey.ratings) < 2:
         return awards
     groups: defaultdict[tuple[str, str, int], list[Gang]] = defaultdict(list)
+    running = (gang for gang in occupancy.running if policy.may_yield(gang, occupancy.now))
     for gang in (*running, *waiting):
         if _may_bid(gang):
             groups[gang.demand.gpu_resource, gang.namespace, gang.priority].append(gang)
-    auctioneer = _Auctioneer(ledger, leaving, policy, now, awards)
+    auctioneer = _Auctioneer(occupancy, awards)
     for (resource, _, _), gangs in groups.items():
         if len(gangs) > 1:
             auctioneer.sell(resource, gangs)
@@ -70,11 +61,9 @@ def _may_bid(gang: Gang) -> bool:
 
 
 class _Auctioneer:
-    def __init__(
-        self, ledger: Ledger, leaving: Sequence[Booking], policy: Policy, now: float, awards: Awards
-    ) -> None:
-        self._ledger, self._leaving, self._policy, self._awards = ledger, leaving, policy, awards
-        self._now = now
+    def __init__(self, occupancy: Occupancy, awards: Awards) -> None:
+        self._ledger, self._leaving, self._awards = occupancy.ledger, occupancy.leaving, awards
+        self._policy, self._now = occupancy.policy, occupancy.now
         self._free: dict[str, Counter[str]] = {}
         self._suited: dict[Hashable, set[str]] = {}
 
@@ -104,15 +93,14 @@ class _Auctioneer:
         if (key := gang.eligibility) not in self._suited:
             self._suited[key] = {h.model_for(gang) for h in self._ledger.eligible(gang).values()}
         cost, gpus = CostModel(gang, self._ledger.survey), gang.size * gang.demand.gpus
-        restart = self._policy.restart_seconds
-        moving = _WORTH_RESTARTS * restart
+        restart, moving = self._policy.restart_seconds, self._policy.payback_seconds
         if isinstance(gang, RunningGang):
             moving += gang.unsaved_seconds
 
         def value(model: str) -> float:
             seconds = (gang.steps_left or 0) * cost.seconds_on(model) / gpus
             if model == home:
-                return _STAYING / (gpus * (seconds + 1))
+                return self._policy.min_speedup / (gpus * (seconds + 1))
             return 1 / (gpus * (seconds + moving + 1)) if model in self._suited[key] else 0
 
         # As in the queue, a gang counts as shorter the older it is, so that none starves.

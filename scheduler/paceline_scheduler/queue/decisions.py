@@ -1,6 +1,7 @@
 """What a cycle can decide for a gang."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, WaitingGang
 from paceline_scheduler.placement.search import Placement
@@ -37,24 +38,42 @@ class Preempt:
     pod: OrdinaryPod
 
 
+class WaitReason(Enum):
+    """Why a gang stays in the queue."""
+
+    NO_ROOM = auto()
+    CLEARING = auto()
+    """Other gangs are leaving, or were evicted, to make room."""
+    RECLAIMING = auto()
+    """Borrowers are leaving its team's guaranteed devices."""
+    CANNOT_RECLAIM = auto()
+    """It is within its team's guarantee, but evicting borrowers makes no room."""
+    MIGHT_NOT_BIND = auto()
+    """Evicting others would make room, but it might not bind there."""
+    AT_LIMIT = auto()
+    """Its team's limit leaves too few devices."""
+    FITS_NOWHERE = auto()
+    """It would not fit even if every other gang ended."""
+
+
 @dataclass(frozen=True)
 class Wait:
     """Leave a gang in the queue, behind `ahead` others."""
 
     gang: WaitingGang
     ahead: int
-    clearing: bool = False
-    """Other gangs are leaving, or were evicted, to make room."""
+    reason: WaitReason
     reserved: bool = False
     """Room is kept for it as other gangs end."""
-    fits_nowhere: bool = False
-    """It would not fit even if every other gang ended."""
-    doubtful: bool = False
-    """Evicting others would make room, but it might not bind there."""
-    limited: bool = False
-    """Its team's limit leaves too few devices."""
-    guaranteed: bool = False
-    """It is within its team's guarantee."""
+
+    @property
+    def clearing(self) -> bool:
+        return self.reason in (WaitReason.CLEARING, WaitReason.RECLAIMING)
+
+    @property
+    def fits_nowhere(self) -> bool:
+        return self.reason is WaitReason.FITS_NOWHERE
 
 
-Decision = Start | Evict | Preempt | Wait
+Eviction = Evict | Preempt
+Decision = Start | Eviction | Wait

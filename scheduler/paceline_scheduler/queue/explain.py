@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from paceline_scheduler.model.records import Gang
+from paceline_scheduler.model.records import Gang, RunningGang
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.domains import Domains, is_constrained
 from paceline_scheduler.placement.gangs import is_simple
@@ -12,7 +12,8 @@ from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import Wait
+from paceline_scheduler.queue.decisions import Wait, WaitReason
+from paceline_scheduler.queue.ordering import Policy
 
 _NODES_NAMED = 6
 # Counts of nodes and places change with every job that ends, and each change is a write. So only
@@ -78,7 +79,7 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
     messages = {}
     for wait in waits:
         gang = wait.gang
-        if wait.limited:
+        if wait.reason is WaitReason.AT_LIMIT:
             messages[wait] = _limited(cycle.quotas.team(gang.namespace), gang)
             continue
         if not wait.fits_nowhere:
@@ -96,20 +97,37 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
     return messages
 
 
+def not_growing(gang: RunningGang, policy: Policy, now: float) -> str:
+    """Why a gang that runs below its size stays so, in words that seldom change."""
+    if not gang.resumable:
+        return "it has not reported a checkpoint from which it would resume"
+    if gang.protected:
+        return "a PodDisruptionBudget forbids the restart"
+    if now < gang.released_at + (settle := policy.seconds_before_move):
+        return f"it is left to run for {settle:.0f} s first"
+    if gang.steps_left is None:
+        return "its length is unknown, so a restart might not pay"
+    faster = f"{policy.min_speedup} times faster"
+    return f"no room is free that would make it {faster}, and repay the restart"
+
+
 def _queued(ledger: Ledger, wait: Wait) -> str:
     if wait.ahead < _IN_DETAIL:
         text = f"{shortage(ledger, wait.gang)}. Place in the queue: {wait.ahead + 1}."
     else:
         text = f"It waits for other gangs to end. Place in the queue: beyond {_IN_DETAIL}."
-    if wait.doubtful:
-        why = f"only kube-scheduler can check {wait.gang.unchecked}"
-        text += f" It evicts nothing, since {why if wait.gang.unchecked else _FAILED_TO_BIND}."
-    if wait.guaranteed and wait.clearing:
-        return f"{text} Its team's guaranteed devices are being taken back for it."
-    if wait.guaranteed:
-        text += " It is within its team's guarantee, but cannot take the room back from borrowers."
-    if wait.clearing:
-        return f"{text} Room is being cleared for it."
+    match wait.reason:
+        case WaitReason.MIGHT_NOT_BIND:
+            why = f"only kube-scheduler can check {wait.gang.unchecked}"
+            text += f" It evicts nothing, since {why if wait.gang.unchecked else _FAILED_TO_BIND}."
+        case WaitReason.RECLAIMING:
+            text += " Its team's guaranteed devices are being taken back for it."
+        case WaitReason.CANNOT_RECLAIM:
+            text += (
+                " It is within its team's guarantee, but cannot take the room back from borrowers."
+            )
+        case WaitReason.CLEARING:
+            text += " Room is being cleared for it."
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang
-from paceline_scheduler.queue import reclaim, rough_forecast, team_shares
+from paceline_scheduler.queue import progress, rough_forecast, team_shares
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.snapshot import Snapshot
@@ -106,7 +106,7 @@ class _Future:
                     self._terminating.append((gone, pod.bookings[0]))
         for name in self._running.keys() - self._until.keys():
             running = self._running[name]
-            work = 0 if running.leaving else reclaim.seconds_left(cycle.ledger, running)
+            work = 0 if running.leaving else progress.seconds_left(cycle.ledger, running)
             self._until[name] = work + (gone if running.leaving or name in started else self._now)
 
     def _advance(self, moment: float) -> None:

@@ -1,200 +1,115 @@
-"""Takes a team's guaranteed devices back from those that borrowed them.
+"""Service for the gangs that are within their team's guarantee. They go before all others."""
 
-Only a gang within its team's guarantee reclaims, and only from teams beyond theirs. What it takes
-is then covered, and so safe from them: two teams cannot evict each other in turn.
-"""
+from collections.abc import Iterable, Iterator, Sequence
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
-
-from paceline_scheduler.model.records import Booking, Gang, RunningGang
-from paceline_scheduler.placement.cost import CostModel
-from paceline_scheduler.placement.gangs import place_gang
-from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.queue.quotas import Quotas, devices_of
-from paceline_scheduler.queue.reclaim import bookings_of, fewest
+from paceline_scheduler.queue.admission import Admission
+from paceline_scheduler.queue.decisions import WaitReason
+from paceline_scheduler.queue.eviction import reclaim
 
-# A gang that has free room reclaims only to be this much faster.
-_GAIN = 1.25
-_MAX_UNDER_LIMIT = 64
-
-
-class Victim(NamedTuple):
-    gang: RunningGang
-    kept: tuple[Booking, ...]
-    """The room in which an elastic gang starts again, smaller. Empty if it must stop."""
+# Reclaiming looks at every running gang. After this many looks, the rest wait for a later cycle.
+_TENANTS_A_CYCLE = 30_000
 
 
-class Reclamation(NamedTuple):
-    """How a gang gets its team's devices."""
-
-    gang: Gang
-    """Held to the size and the models that it gets."""
-    placement: Placement
-    victims: list[Victim]
+def serve(admission: Admission, waiting: Sequence[WaitingGang]) -> None:
+    """A gang for which not even reclaiming makes room is left to the rest of the queue."""
+    _Guarantees(admission).serve(waiting)
 
 
-def worth_reclaiming(quotas: Quotas, gang: Gang, free: Placement | None) -> list[Gang]:
-    """The gang's versions within the guarantee that might be clearly faster than `free`."""
-    versions = quotas.within_guarantee(gang)
-    if not versions or free is None:
-        return versions
-    team, cost = quotas.team(gang.namespace), CostModel(gang, quotas.ledger.survey)
-    if quotas.covers(gang, free):
-        # It has what was promised, unless a faster model was promised by name.
-        named = quotas.named(team)
-        versions = [
-            each if each.size > len(free.nodes) else replace(each, models=named & _models(each))
-            for each in versions
-        ]
-    return [
-        each
-        for each in versions
-        if each.models
-        and _GAIN * min(map(cost.seconds_on, each.models)) / each.gpus(each.size)
-        < _seconds(gang, free)
-    ]
+class _Guarantees:
+    """Three rounds. Each round's method returns False to put a gang off until the next."""
 
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._occupancy = admission, admission.occupancy
+        self._quotas = admission.occupancy.quotas
+        self._behind_large: dict[str, list[WaitingGang]] = {}
+        """By team, a gang that fits but is too large for the guarantee, and those behind it."""
+        self._tenants_seen = 0
 
-def reclaim(
-    quotas: Quotas, versions: Sequence[Gang], running: Sequence[RunningGang], free: Placement | None
-) -> Reclamation | None:
-    """None if borrowers do not hold what the gang needs, or `free` is about as fast."""
-    ledger, team = quotas.ledger, quotas.team(versions[0].namespace)
-    owing = {
-        namespace
-        for namespace in {gang.namespace for gang in running}
-        if (other := quotas.team(namespace)) is not team and quotas.borrowed(other)
-    }
-    others = [gang for gang in running if gang.namespace in owing and gang.demand.gpus]
-    options = [(v, found) for v in versions if (found := _if_all_left(quotas, v, others))]
-    if not options:
-        return None
-    version, best = min(options, key=lambda option: _seconds(*option))
-    if free and _seconds(version, free) <= _GAIN * _seconds(version, best):
-        return None
-    gang, models = version.first(len(best.nodes)), devices_of(ledger, best.bookings(version)).keys()
-    if free or models <= quotas.named(team):
-        gang = replace(gang, models=frozenset(models))
-    way = _least_harmful(quotas, gang, others)
-    if way and _seconds(gang, way.placement) > _GAIN * _seconds(gang, best):
-        # Borrowers have cut up its nodes. Scattered devices are not what the team was promised.
-        elsewhere = frozenset(ledger.hosts).difference(best.nodes)
-        return _least_harmful(quotas, replace(gang, barred=elsewhere), others) or way
-    return way
+    def serve(self, waiting: Sequence[WaitingGang]) -> None:
+        admission, within = self._admission, self._quotas.within_guarantee
+        # Winners go first, or a loser would take back the room that it was evicted from for them.
+        gangs = [gang for gang in self._entitled(waiting) if not self._on_first_choice(gang)]
+        gangs = [gang for gang in gangs if within(gang) and not self._give(gang, may_borrow=False)]
+        # Only now is it known which devices their owners leave idle.
+        self._give_any(gangs)
+        for large, *behind in self._behind_large.values():
+            # A team's first gang may have evicted its teammates. Give it that room, so that
+            # another team cannot take it.
+            first = behind and self._occupancy.fits_soon(large)
+            if first and not admission.start_on_best_model(large):
+                admission.clear_for(large, [])
+            self._give_any(behind)
 
+    def _entitled(self, waiting: Sequence[WaitingGang]) -> Iterator[WaitingGang]:
+        """Lazy, since each gang that is served uses up some of its team's guarantee."""
+        quotas, behind_large = self._quotas, self._behind_large
+        owed = {team.name for team in quotas.teams if quotas.unused(team)}
+        asking = (g for g in waiting if owed and quotas.team(g.namespace).name in owed)
+        for gang in self._admission.in_order(asking):
+            team = quotas.team(gang.namespace)
+            if not gang.demand.gpus or not quotas.unused(team):
+                continue
+            if not quotas.within_guarantee(gang):
+                if team.name not in behind_large and self._occupancy.fits_soon(gang):
+                    behind_large[team.name] = [gang]
+            elif team.name in behind_large:
+                behind_large[team.name].append(gang)
+            else:
+                yield gang
 
-def under_limit(quotas: Quotas, gang: Gang, own: Sequence[RunningGang]) -> list[RunningGang]:
-    """Of its team's gangs that may make way, those after which it fits within the limit."""
+    def _on_first_choice(self, gang: WaitingGang) -> bool:
+        """Serve a gang that made no bid, or that has won its team's own devices."""
+        admission = self._admission
+        if gang.name not in admission.awards.models:
+            return self._give(gang, may_borrow=False)
+        if not (winner := admission.as_winner(gang)) or not self._quotas.within_guarantee(winner):
+            return False
+        if free := self._occupancy.fit(winner):
+            faster = reclaim.worth_trying(self._occupancy, gang, free)
+            return not faster and admission.start(gang, free)
+        return admission.displace_losers(winner)
 
-    def fits_without(gangs: Sequence[RunningGang]) -> bool:
-        with quotas.without(bookings_of(gangs)):
-            return quotas.place(gang) is not None
+    def _give_any(self, gangs: Iterable[WaitingGang]) -> None:
+        for gang in filter(self._quotas.within_guarantee, gangs):
+            self._give(gang, may_borrow=True)
 
-    counts = range(1, min(len(own), _MAX_UNDER_LIMIT) + 1)
-    victims = next((list(own[:count]) for count in counts if fits_without(own[:count])), [])
-    for victim in victims[:-1]:
-        if fits_without(rest := [other for other in victims if other is not victim]):
-            victims = rest
-    return victims
+    def _give(self, gang: WaitingGang, *, may_borrow: bool) -> bool:
+        """Start the gang or reclaim for it. False if it would rather borrow, and may not yet."""
+        admission, occupancy, quotas = self._admission, self._occupancy, self._quotas
+        winner = admission.as_winner(gang)
+        free = occupancy.fit(winner) if winner else None
+        if winner and not free:
+            if not may_borrow and not quotas.within_guarantee(winner):
+                return False
+            if admission.displace_losers(winner):
+                return True
+        free = free or occupancy.fit(gang)
+        if found := self._reclamation(gang, free):
+            self._take_back(gang, found)
+        elif free:
+            return (may_borrow or quotas.covers(gang, free)) and admission.start(gang, free)
+        return True
 
-
-def _least_harmful(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Reclamation | None:
-    ledger = quotas.ledger
-    for choices in _choices(quotas, gang, _in_the_way(ledger, gang, others)):
-        if ways := [way for choice in choices if (way := _with(ledger, gang, choice, others))]:
-            return min(ways, key=_harm)
-    return None
-
-
-def _models(gang: Gang) -> frozenset[str]:
-    return gang.models or frozenset()
-
-
-def _seconds(gang: Gang, placement: Placement) -> float:
-    """While its compute is only a guess, so is what the exchange would add."""
-    prediction = placement.prediction
-    return prediction.step if gang.workload.compute_is_known else prediction.compute
-
-
-def _in_the_way(ledger: Ledger, gang: Gang, others: Sequence[RunningGang]) -> list[RunningGang]:
-    """Those on nodes that it could use, with the least to lose first."""
-    usable = ledger.usable(gang)
-    found = (other for other in others if any(node in usable for node, _ in other.bookings))
-    return sorted(found, key=lambda other: (other.protected, other.priority, _unsaved(other)))
-
-
-def _largest_first(gangs: Sequence[RunningGang]) -> list[RunningGang]:
-    return sorted(gangs, key=lambda g: (g.protected, g.priority, -g.gpus(len(g.bookings))))
-
-
-def _if_all_left(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Placement | None:
-    ledger, tenants = quotas.ledger, _in_the_way(quotas.ledger, gang, others)
-    for order in (tenants, _largest_first(tenants)):
-        with ledger.without(bookings_of(quotas.borrowers(order, in_part=True))):
-            if placement := place_gang(ledger, gang):
-                return placement
-    return None
-
-
-def _choices(
-    quotas: Quotas, gang: Gang, tenants: Sequence[RunningGang]
-) -> Iterator[list[list[RunningGang]]]:
-    """Lists from which to take victims, the mildest kind first: workers that elastic gangs can
-    spare, then gangs that only borrow, then gangs that borrow in part."""
-    orders, usable = (tenants, _largest_first(tenants)), quotas.ledger.usable(gang)
-
-    def spare_workers(other: RunningGang) -> list[RunningGang]:
-        spare = 0 if other.demands else max(0, len(other.bookings) - other.min_size)
-        useful = [booking for booking in reversed(other.bookings) if booking.node in usable]
-        return [replace(other, bookings=(booking,)) for booking in useful[:spare]]
-
-    yield [quotas.borrowers(w for other in order for w in spare_workers(other)) for order in orders]
-    yield [quotas.borrowers(order) for order in orders]
-    yield [quotas.borrowers(order, in_part=True) for order in orders]
-
-
-def _with(
-    ledger: Ledger, gang: Gang, choice: Sequence[RunningGang], others: Sequence[RunningGang]
-) -> Reclamation | None:
-    if (taken := fewest(ledger, gang, choice)) is None:
-        return None
-    with ledger.without(bookings_of(taken)):
-        if (placement := place_gang(ledger, gang)) is None:
+    def _reclamation(self, gang: WaitingGang, free: Placement | None) -> reclaim.Reclamation | None:
+        occupancy = self._occupancy
+        if not self._admission.may_evict(gang) or self._tenants_seen >= _TENANTS_A_CYCLE:
             return None
-    names = {each.name for each in taken if isinstance(each, RunningGang)}
-    evicted = [other for other in others if other.name in names]
-    with ledger.without(bookings_of(evicted)):
-        ledger.book(claimed := placement.bookings(gang))
-        victims = []
-        for other in evicted:
-            victims.append(Victim(other, _keep(ledger, other)))
-        ledger.release([*claimed, *(booking for each in victims for booking in each.kept)])
-    return Reclamation(gang, placement, victims)
+        versions = reclaim.worth_trying(occupancy, gang, free)
+        if not (versions := [each for each in versions if not occupancy.fits_nowhere(each)]):
+            return None
+        self._tenants_seen += len(occupancy.running)
+        running = [each for each in occupancy.running if each.name not in occupancy.started]
+        with occupancy.ledger.without(occupancy.leaving):
+            return reclaim.find(occupancy, versions, running, free)
 
-
-def _keep(ledger: Ledger, gang: RunningGang) -> tuple[Booking, ...]:
-    """Book those of its workers that still have room, if they are enough."""
-    kept: list[Booking] = []
-    for booking in gang.bookings:
-        if (host := ledger.hosts.get(booking.node)) and host.slots(booking.footprint):
-            ledger.book([booking])
-            kept.append(booking)
-    if gang.min_size <= len(kept) < len(gang.bookings):
-        return tuple(kept)
-    ledger.release(kept)
-    return ()
-
-
-def _unsaved(gang: RunningGang) -> float:
-    return gang.unsaved_seconds * gang.gpus(len(gang.bookings))
-
-
-def _harm(reclamation: Reclamation) -> tuple[float, ...]:
-    gangs = [victim.gang for victim in reclamation.victims]
-    stopped = sum(not victim.kept for victim in reclamation.victims)
-    priority = max((gang.priority for gang in gangs), default=0)
-    protected = sum(gang.protected for gang in gangs)
-    return protected, priority, stopped, len(gangs), sum(map(_unsaved, gangs))
+    def _take_back(self, gang: WaitingGang, found: reclaim.Reclamation) -> None:
+        occupancy = self._occupancy
+        if not found.evictions and (placement := occupancy.fit(found.gang)):
+            self._admission.start(gang, placement)
+            return
+        for eviction in found.evictions:
+            occupancy.evict(eviction)
+        occupancy.keep(found.placement.bookings(gang), 0)
+        self._admission.wait(gang, WaitReason.RECLAIMING)

@@ -16,25 +16,20 @@ from paceline_scheduler.model.records import (
     Gang,
     OrdinaryPod,
     RunningGang,
-    WaitingGang,
 )
 from paceline_scheduler.placement.gangs import is_simple, place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room, has_room
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.placement.sharding import with_room_for_state
-from paceline_scheduler.queue import reclaim
-from paceline_scheduler.queue.decisions import (
-    Evict,
-    Preempt,
-    Start,
-)
+from paceline_scheduler.queue import progress, victims
+from paceline_scheduler.queue.decisions import Decision, Eviction, Preempt, Start
 from paceline_scheduler.queue.ordering import FairShares, Policy, remaining
 from paceline_scheduler.queue.quotas import Quotas, fastest
-from paceline_scheduler.queue.reclaim import Tenant, bookings_of
 from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
 from paceline_scheduler.queue.team_shares import TeamShares
+from paceline_scheduler.queue.victims import AnyTenant, Tenant, bookings_of
 
 # So many gangs with roles or topology rules are examined for whether any room would serve them.
 _EXAMINED = 16
@@ -52,11 +47,11 @@ class _Reservation:
 
 
 class Occupancy:
-    """Starts as the snapshot has it, and follows the cycle's decisions."""
+    """The cluster as the snapshot has it, changed by each of the cycle's decisions."""
 
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
         self.ledger = Ledger(snapshot.nodes, snapshot.survey, snapshot.bookings)
-        self.policy, self._now = policy, snapshot.now
+        self.policy, self.now = policy, snapshot.now
         staying = (gang for gang in snapshot.running if not gang.leaving)
         self.running = [with_room_for_state(self.ledger, gang) for gang in staying]
         self.leaving = [
@@ -64,6 +59,7 @@ class Occupancy:
             *(booking for gang in snapshot.running if gang.leaving for booking in gang.bookings),
         ]
         self.ordinary = list(snapshot.ordinary)
+        self.decisions: list[Decision] = []
         self.started: set[str] = set()
         self.disruptions: Counter[DisruptionBudget] = Counter()
         """The pods that this cycle has evicted, by each budget that covers them."""
@@ -77,7 +73,7 @@ class Occupancy:
         self._shapes = Shapes(snapshot.bookings)
         self._room: dict[Hashable, int] = {}
         """By shape, the most workers that may fit. Room only shrinks during a cycle."""
-        self._nowhere: dict[Hashable, bool] = {}
+        self.nowhere: dict[Hashable, bool] = {}
         self._examined = 0
 
     def shape(self, gang: Gang) -> Hashable:
@@ -98,19 +94,19 @@ class Occupancy:
 
     def fits_nowhere(self, gang: Gang) -> bool:
         key = (self.shape(gang), gang.min_size, self._outranked(gang))
-        if key not in self._nowhere:
-            self._nowhere[key] = not has_room(self.emptied(gang), gang)
-        return self._nowhere[key]
+        if key not in self.nowhere:
+            self.nowhere[key] = not has_room(self.emptied(gang), gang)
+        return self.nowhere[key]
 
     def cannot_bind(self, gang: Gang) -> bool:
         """There would be room, but the gang's rules forbid it whatever else ends."""
         if is_simple(self.ledger, gang) or self._examined >= _EXAMINED:
             return False
         self._examined += 1
-        pods = reclaim.preemptable(self.ledger, gang, self.ordinary)
+        pods = victims.preemptable(self.ledger, gang, self.ordinary)
         reserved = (booking for each in self._reservations for booking in each.bookings)
         with self.ledger.without([*self.leaving, *reserved]):
-            return not reclaim.could_fit(self.ledger, gang, [*self.running, *pods])
+            return not victims.could_fit(self.ledger, gang, [*self.running, *pods])
 
     def emptied(self, gang: Gang) -> Ledger:
         """The cluster without any gang, and without the pods that this one could preempt."""
@@ -123,33 +119,36 @@ class Occupancy:
             ledger.release(booking for each in self._reservations for booking in each.bookings)
         return self._emptied[count]
 
-    def start(self, gang: Gang, placement: Placement) -> Start:
-        # Those behind it in this cycle may wait for it to end, but not evict it.
-        running = gang.running(self._take(gang, placement), self._now)
-        self.running.append(replace(running, protected=True))
-        return Start(gang, placement)
+    def fewest_victims(self, gang: Gang, candidates: Sequence[AnyTenant]) -> list[AnyTenant] | None:
+        """The candidates that must go beside what is leaving, as far as their budgets allow."""
+        allowed = victims.within_budgets(self.ledger, gang, candidates, self.disruptions)
+        with self.ledger.without(self.leaving):
+            return victims.fewest(self.ledger, gang, allowed)
 
-    def complete(self, gang: RunningGang, placement: Placement) -> Start:
+    def start(self, gang: Gang, placement: Placement) -> None:
+        # Those behind it in this cycle may wait for it to end, but not evict it.
+        running = gang.running(self._take(gang, placement), self.now)
+        self.running.append(replace(running, protected=True))
+        self.decisions.append(Start(gang, placement))
+
+    def complete(self, gang: RunningGang, placement: Placement) -> None:
         """Start the workers that a running gang lacks."""
         whole = replace(gang, bookings=gang.bookings + self._take(gang, placement), protected=True)
         self.running[self.running.index(gang)] = whole
-        return Start(gang, placement)
+        self.decisions.append(Start(gang, placement))
 
-    def preempt(self, pod: OrdinaryPod, gang: WaitingGang) -> Preempt:
-        self.ordinary.remove(pod)
-        self.disruptions.update(pod.budgets)
-        self._leave(pod.bookings)
-        return Preempt(gang, pod)
-
-    def evict(
-        self, gang: RunningGang, reason: str, message: str, kept: tuple[Booking, ...] = ()
-    ) -> Evict:
-        self.running.remove(gang)
-        self.disruptions.update(gang.budgets)
-        self._leave(gang.bookings)
-        if kept:
-            self.keep(kept, 0)
-        return Evict(gang, reason, message, kept)
+    def evict(self, eviction: Eviction) -> None:
+        victim: Tenant
+        if isinstance(eviction, Preempt):
+            self.ordinary.remove(victim := eviction.pod)
+        else:
+            self.running.remove(victim := eviction.gang)
+            if eviction.kept:
+                self.keep(eviction.kept, 0)
+        self.disruptions.update(victim.budgets)
+        self.leaving.extend(victim.bookings)
+        self.quotas.remove(victim.bookings)
+        self.decisions.append(eviction)
 
     def keep(self, bookings: tuple[Booking, ...], seconds: float) -> None:
         self._reservations.append(_Reservation(bookings, seconds))
@@ -172,10 +171,11 @@ class Occupancy:
     def reserve_as_gangs_end(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> bool:
         """`pods` never end, but can be preempted once the rest of the room is free."""
         ledger = self.ledger
-        ends: dict[Tenant, float] = {g: reclaim.seconds_left(ledger, g) for g in self.running}
+        ends: dict[Tenant, float] = {g: progress.seconds_left(ledger, g) for g in self.running}
         by_end = sorted(self.running, key=lambda g: (ends[g], g.released_at, g.name))
+        tenants: list[Tenant] = [*pods, *by_end]
         with ledger.without(self.leaving):
-            ending = reclaim.first_that_suffice(ledger, gang, [*pods, *by_end])
+            ending = victims.first_that_suffice(ledger, gang, tenants)
         if ending:
             self.reserve(gang, ending, max(ends.get(ending[-1], 0), 1))
         return bool(ending)
@@ -196,10 +196,6 @@ class Occupancy:
     def _book(self, bookings: Sequence[Booking]) -> None:
         self.ledger.book(bookings)
         self._shapes.add(bookings)
-
-    def _leave(self, bookings: Sequence[Booking]) -> None:
-        self.leaving.extend(bookings)
-        self.quotas.remove(bookings)
 
     def _fit_as_it_is(self, gang: Gang) -> Placement | None:
         if not self._room or self._room.get(self.shape(gang), math.inf) >= gang.min_size:

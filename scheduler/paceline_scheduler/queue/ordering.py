@@ -21,7 +21,7 @@ class Order(StrEnum):
 
 @dataclass(frozen=True)
 class Policy:
-    """The queue's settings."""
+    """The queue's settings, and the thresholds that keep gangs from going back and forth."""
 
     order: Order = Order.SHORTEST
     ageing: float = 0.05
@@ -30,8 +30,38 @@ class Policy:
     """What stopping a gang and starting it again is taken to cost."""
     bind_seconds: float = 60
     """How long a released gang may hold room before all of its workers are on nodes."""
-    settling_per_attempt: float = 0
-    """With each attempt, a gang runs this many restarts' time longer before it yields."""
+    min_speedup: float = 1.25
+    """A gang moves, reclaims or changes its GPU model only to be this many times faster."""
+    length_ratio: float = 2
+    """A gang yields only to one that is this many times shorter."""
+    payback_restarts: float = 5
+    """A move or a yield must save this many restarts' time."""
+    restarts_before_move: float = 5
+    """A gang is left to run for this many restarts' time before it moves to free room."""
+    restarts_before_yield: float = 2
+    """A gang is left to run for this many restarts' time before it yields."""
+    restarts_per_attempt: float = 0
+    """Each earlier attempt adds this to `restarts_before_yield`."""
+
+    @property
+    def payback_seconds(self) -> float:
+        return self.payback_restarts * self.restart_seconds
+
+    @property
+    def seconds_before_move(self) -> float:
+        return self.restarts_before_move * self.restart_seconds
+
+    def may_yield(self, gang: RunningGang, now: float) -> bool:
+        """Whether the gang may be stopped for one of its own priority."""
+        restarts = self.restarts_before_yield + self.restarts_per_attempt * gang.attempt
+        return _may_restart(gang, restarts * self.restart_seconds, now)
+
+    def may_move(self, gang: RunningGang, now: float) -> bool:
+        return _may_restart(gang, self.seconds_before_move, now)
+
+
+def _may_restart(gang: RunningGang, after_seconds: float, now: float) -> bool:
+    return gang.resumable and not gang.protected and gang.released_at + after_seconds <= now
 
 
 def remaining(gang: Gang) -> float | None:

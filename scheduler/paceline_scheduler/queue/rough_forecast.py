@@ -12,7 +12,7 @@ from dataclasses import replace
 from paceline_scheduler.model.records import Gang, RunningGang
 from paceline_scheduler.placement.room import Room
 from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.queue import reclaim
+from paceline_scheduler.queue import progress, victims
 from paceline_scheduler.queue.decisions import Wait
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import remaining
@@ -36,7 +36,7 @@ class _Forecast:
         self._shares, self._shape = occupancy.shares_under(self._quotas), occupancy.shape
         self._ends: list[tuple[float, str, RunningGang]] = []
         for gang in occupancy.running:
-            self._will_end(gang, reclaim.seconds_left(self._ledger, gang))
+            self._will_end(gang, progress.seconds_left(self._ledger, gang))
         self._queues: dict[Hashable, deque[_Head]] = {}
         """Gangs that would start one after the other: of one owner, shape and size."""
         self._now = self._reserved_until = 0.0
@@ -91,10 +91,10 @@ class _Forecast:
             return None
         self._looks += len(self._ends)
         ends = sorted(self._ends)
-        ending = reclaim.first_that_suffice(self._ledger, gang, [each for _, _, each in ends])
+        ending = victims.first_that_suffice(self._ledger, gang, [each for _, _, each in ends])
         if not ending:
             return None
-        with self._ledger.without(reclaim.bookings_of(ending)):
+        with self._ledger.without(victims.bookings_of(ending)):
             placement = self._quotas.place(gang.first(gang.min_size))
         if placement is None:
             return None

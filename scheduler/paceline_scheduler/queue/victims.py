@@ -1,6 +1,5 @@
-"""Finds room that is not free yet: by evicting gangs and pods, or by waiting for gangs to end."""
+"""The search for the gangs and pods that must leave, or end, before a waiting gang fits."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -12,64 +11,14 @@ from paceline_scheduler.model.records import (
     OrdinaryPod,
     RunningGang,
 )
-from paceline_scheduler.placement.cost import CostModel, Prediction
 from paceline_scheduler.placement.domains import attracts, hinders
 from paceline_scheduler.placement.gangs import is_simple, place_gang
-from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
-from paceline_scheduler.queue.ordering import Order, Policy, length, rank, remaining
-
-# A gang yields only to one that is this many times shorter, by this many restarts' time.
-_MUCH_SHORTER, _WORTH_RESTARTS = 2, 5
-# A gang that has just started is left to run for this many restarts' time.
-_SETTLE_RESTARTS = 2
 
 Tenant = RunningGang | OrdinaryPod
 """What holds room, and gives it up as a whole."""
-_Tenant = TypeVar("_Tenant", bound=Tenant)
-
-
-def may_yield(gang: RunningGang, policy: Policy, now: float) -> bool:
-    """Whether it may be stopped for a gang of its own priority."""
-    restarts = _SETTLE_RESTARTS + policy.settling_per_attempt * gang.attempt
-    settled = gang.released_at + restarts * policy.restart_seconds <= now
-    return gang.resumable and settled and not gang.protected
-
-
-def evictable(
-    waiter: Gang, running: Iterable[RunningGang], policy: Policy, now: float
-) -> list[RunningGang]:
-    """The gangs that may make way for `waiter`, those that should do so first in front."""
-    if not waiter.may_preempt:
-        return []
-    # An unknown length earns an early start only if the room can be taken back.
-    short = policy.order is Order.SHORTEST and (waiter.resumable or remaining(waiter) is not None)
-    bar = _MUCH_SHORTER * length(waiter) + _WORTH_RESTARTS * policy.restart_seconds
-    waiter_rank = rank(waiter, policy)
-
-    def yields(gang: RunningGang) -> bool:
-        # Only within a namespace: lengths come from the jobs themselves, and can be forged.
-        return (
-            may_yield(gang, policy, now)
-            and gang.namespace == waiter.namespace
-            and length(gang) > bar
-            and rank(gang, policy) > waiter_rank
-        )
-
-    def loss(gang: RunningGang) -> tuple[int, int, float]:
-        restarts = gang.unsaved_seconds * len(gang.bookings) / policy.restart_seconds
-        return gang.priority, int(math.log2(1 + restarts)), -rank(gang, policy)
-
-    lesser = (
-        gang
-        for gang in running
-        if not gang.protected
-        and (
-            gang.priority < waiter.priority
-            or (short and gang.priority == waiter.priority and yields(gang))
-        )
-    )
-    return sorted(lesser, key=loss)
+AnyTenant = TypeVar("AnyTenant", bound=Tenant)
 
 
 def preemptable(ledger: Ledger, waiter: Gang, pods: Iterable[OrdinaryPod]) -> list[OrdinaryPod]:
@@ -81,9 +30,9 @@ def preemptable(ledger: Ledger, waiter: Gang, pods: Iterable[OrdinaryPod]) -> li
 
 
 def within_budgets(
-    ledger: Ledger, waiter: Gang, tenants: Iterable[_Tenant], spent: Counter[DisruptionBudget]
-) -> list[_Tenant]:
-    """Those that their disruption budgets would let go together, the first ones first."""
+    ledger: Ledger, waiter: Gang, tenants: Iterable[AnyTenant], spent: Counter[DisruptionBudget]
+) -> list[AnyTenant]:
+    """The tenants that their disruption budgets would let go together, the first ones first."""
     chosen = []
     for tenant in tenants:
         if tenant.budgets:
@@ -97,7 +46,7 @@ def within_budgets(
     return chosen
 
 
-def fewest(ledger: Ledger, waiter: Gang, candidates: Sequence[Tenant]) -> list[Tenant] | None:
+def fewest(ledger: Ledger, waiter: Gang, candidates: Sequence[AnyTenant]) -> list[AnyTenant] | None:
     """The victims after which `waiter` fits, none of them needless. None if all would not do."""
     needed = first_that_suffice(ledger, waiter, candidates)
     if not needed or len(needed) == 1:
@@ -132,13 +81,13 @@ def fewest(ledger: Ledger, waiter: Gang, candidates: Sequence[Tenant]) -> list[T
 
 
 def first_that_suffice(
-    ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]
-) -> list[Tenant] | None:
+    ledger: Ledger, waiter: Gang, tenants: Sequence[AnyTenant]
+) -> list[AnyTenant] | None:
     """The first of `tenants` without which `waiter` fits, in their order."""
     if not is_simple(ledger, waiter):
         return _in_the_way(ledger, waiter, tenants)
     room, usable = Room(ledger, waiter), ledger.eligible(waiter)
-    gone: list[Tenant] = []
+    gone: list[AnyTenant] = []
     try:
         for tenant in tenants:
             if room.enough:
@@ -162,7 +111,7 @@ def bookings_of(tenants: Iterable[Tenant]) -> list[Booking]:
     return [booking for tenant in tenants for booking in tenant.bookings]
 
 
-def _dispensable(waiter: Gang, tenants: Sequence[Tenant]) -> list[Tenant]:
+def _dispensable(waiter: Gang, tenants: Sequence[AnyTenant]) -> list[AnyTenant]:
     """All but those that the gang's pod affinity asks to be near."""
     demands = [role.gang.demand for role in waiter.roles]
     return [
@@ -170,7 +119,9 @@ def _dispensable(waiter: Gang, tenants: Sequence[Tenant]) -> list[Tenant]:
     ]
 
 
-def _in_the_way(ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]) -> list[Tenant] | None:
+def _in_the_way(
+    ledger: Ledger, waiter: Gang, tenants: Sequence[AnyTenant]
+) -> list[AnyTenant] | None:
     """Only a placement shows that such a gang fits. Those are costly, so each try doubles."""
     least = waiter.first(waiter.min_size)
     demands = [role.gang.demand for role in least.roles]
@@ -190,27 +141,6 @@ def _in_the_way(ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]) -> list
         if count >= len(tenants):
             return None
         count = max(1, 2 * count)
-
-
-def predict(ledger: Ledger, gang: RunningGang) -> Prediction | None:
-    """The step where the gang runs now. None if one of its nodes has gone."""
-    if not gang.bookings or any(booking.node not in ledger.hosts for booking in gang.bookings):
-        return None
-    workers: dict[Host, int] = {}
-    for booking in gang.bookings:
-        workers[ledger.hosts[booking.node]] = workers.get(ledger.hosts[booking.node], 0) + 1
-    model = CostModel(gang, ledger.survey)
-    if gang.demand.gpus:
-        return model.predict(workers)
-    with ledger.without(gang.bookings):  # or its threads would be their own rivals
-        return model.predict(workers)
-
-
-def seconds_left(ledger: Ledger, gang: RunningGang) -> float:
-    """Infinite if unknown."""
-    if gang.steps_left is None or remaining(gang) is None or not (step := predict(ledger, gang)):
-        return math.inf
-    return gang.steps_left * step.step
 
 
 def _recount(room: Room, tenant: Tenant) -> bool:

@@ -1,0 +1,133 @@
+"""The ways to serve one waiting gang: start it, clear room for it, or leave it in the queue.
+
+A method that returns a bool says whether it has served the gang. If not, it has changed nothing.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from paceline_scheduler.model.records import Gang, WaitingGang
+from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.queue import victims
+from paceline_scheduler.queue.auction import Awards
+from paceline_scheduler.queue.decisions import Eviction, Wait, WaitReason
+from paceline_scheduler.queue.eviction import outbid, priority
+from paceline_scheduler.queue.occupancy import Occupancy
+from paceline_scheduler.queue.ordering import in_order
+
+# Only the head of the queue evicts and reserves, which bounds a cycle however long the queue is.
+_HEAD = 8
+
+
+class Admission:
+    """The queue during one cycle."""
+
+    def __init__(self, occupancy: Occupancy, awards: Awards) -> None:
+        self.occupancy, self.awards, self._quotas = occupancy, awards, occupancy.quotas
+        self.served: set[str] = set()
+        """The gangs that have been started, or told to wait."""
+        self.blocked: list[Gang] = []
+        """The gangs that wait for room, in their order."""
+        self._at_limit: set[str] = set()
+
+    def in_order(self, gangs: Iterable[WaitingGang]) -> Iterator[WaitingGang]:
+        """The gangs that are not served yet, in the order of the queue."""
+        unserved = (gang for gang in gangs if gang.name not in self.served)
+        occupancy = self.occupancy
+        ordered = in_order(unserved, occupancy.shares, occupancy.policy, self.awards.outbid)
+        return map(self.relaxed, ordered)
+
+    def relaxed(self, gang: WaitingGang) -> WaitingGang:
+        """The gang, allowed back where it failed if it would otherwise wait for ever."""
+        occupancy = self.occupancy
+        if gang.barred and (occupancy.fits_nowhere(gang) or occupancy.cannot_bind(gang)):
+            gang = gang.unbarred()
+        if gang.workload.too_small and occupancy.fits_nowhere(gang):
+            gang = replace(gang, workload=replace(gang.workload, too_small=frozenset()))
+        return gang
+
+    def as_winner(self, gang: WaitingGang) -> WaitingGang | None:
+        """The gang held to the model that it won, if it won one and its team's limit allows."""
+        if not (model := self.awards.models.get(gang.name)):
+            return None
+        winner = replace(gang, only_model=model)
+        return winner if self._quotas.within_limit(winner) else None
+
+    def may_evict(self, gang: WaitingGang) -> bool:
+        return gang.may_preempt and not gang.unchecked and not gang.failed_to_bind
+
+    def serve(self, gang: WaitingGang) -> None:
+        if self.start_on_best_model(gang):
+            return
+        occupancy, at_head = self.occupancy, len(self.blocked) < _HEAD
+        if occupancy.fits_nowhere(gang) or (at_head and occupancy.cannot_bind(gang)):
+            self.wait(gang, WaitReason.FITS_NOWHERE)
+            return
+        versions = self._quotas.within_limit(gang)
+        allowed = next((v for v in versions if v is gang or not occupancy.fits_nowhere(v)), None)
+        if allowed is None:
+            self._get_under_limit(gang)
+        elif at_head:
+            self._make_room(allowed)
+        else:
+            self.wait(allowed, WaitReason.NO_ROOM)
+
+    def start_on_best_model(self, gang: WaitingGang) -> bool:
+        """Start the gang on the model that it won, or clear that model, or start it on another."""
+        winner, at_head = self.as_winner(gang), len(self.blocked) < _HEAD
+        if winner and (self.start(winner) or (at_head and self.displace_losers(winner))):
+            return True
+        return self.start(gang)
+
+    def start(self, gang: WaitingGang, placement: Placement | None = None) -> bool:
+        """Start the gang there, or else on the best free room."""
+        if placement := placement or self.occupancy.fit(gang):
+            self.occupancy.start(gang, placement)
+            self.served.add(gang.name)
+        return placement is not None
+
+    def displace_losers(self, winner: WaitingGang) -> bool:
+        if not self.may_evict(winner):
+            return False
+        if (evictions := outbid.evictions(self.occupancy, self.awards, winner)) is not None:
+            self.clear_for(winner, evictions)
+        return evictions is not None
+
+    def clear_for(self, gang: WaitingGang, evictions: Iterable[Eviction]) -> None:
+        """Carry out the evictions, and keep for the gang the room that is being left."""
+        for eviction in evictions:
+            self.occupancy.evict(eviction)
+        self.occupancy.reserve(gang, [], 0)
+        self.wait(gang, WaitReason.CLEARING)
+
+    def wait(self, gang: WaitingGang, reason: WaitReason, *, reserved: bool = False) -> None:
+        self.occupancy.decisions.append(Wait(gang, len(self.blocked), reason, reserved))
+        self.served.add(gang.name)
+        if reason not in (WaitReason.FITS_NOWHERE, WaitReason.AT_LIMIT):
+            self.blocked.append(gang)
+
+    def _make_room(self, gang: WaitingGang) -> None:
+        occupancy = self.occupancy
+        pods = victims.preemptable(occupancy.ledger, gang, occupancy.ordinary)
+        evictions = priority.for_room(occupancy, self.awards, gang, [] if gang.lost_room else pods)
+        if evictions is not None and (not evictions or self.may_evict(gang)):
+            self.clear_for(gang, evictions)
+            return
+        reserved = occupancy.may_reserve(gang) and occupancy.reserve_as_gangs_end(gang, pods)
+        if evictions:
+            reason = WaitReason.MIGHT_NOT_BIND
+        elif self._quotas.within_guarantee(gang):
+            reason = WaitReason.CANNOT_RECLAIM
+        else:
+            reason = WaitReason.NO_ROOM
+        self.wait(gang, reason, reserved=reserved)
+
+    def _get_under_limit(self, gang: WaitingGang) -> None:
+        """Only the first of a team tries. Such gangs hold up no other team's."""
+        team = self._quotas.team(gang.namespace)
+        if team.name not in self._at_limit and self.may_evict(gang):
+            self._at_limit.add(team.name)
+            if evictions := priority.for_limit(self.occupancy, gang):
+                self.clear_for(gang, evictions)
+                return
+        self.wait(gang, WaitReason.AT_LIMIT)

@@ -1,0 +1,144 @@
+"""Eviction of a gang that would gain clearly from a restart, on faster nodes or on more."""
+
+import math
+import random
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import chain, islice
+
+from paceline_scheduler.model.records import Footprint, Gang, RunningGang
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.queue.auction import Awards
+from paceline_scheduler.queue.decisions import MOVED, Evict
+from paceline_scheduler.queue.eviction import outbid, reclaim
+from paceline_scheduler.queue.occupancy import Occupancy
+from paceline_scheduler.queue.ordering import Policy, rank, standing
+from paceline_scheduler.queue.progress import predict
+from paceline_scheduler.queue.quotas import Quotas, devices_of
+from paceline_scheduler.queue.victims import bookings_of
+
+# Placing is costly, so each look tries only a few of the gangs that might gain.
+_TRIES, _WINNERS_TRIED = 4, 16
+
+_Offers = Iterator[tuple[RunningGang, Placement | None]]
+"""Gangs, each with the best room that it would get after a restart."""
+
+
+def eviction(occupancy: Occupancy, awards: Awards, blocked: Iterable[Gang]) -> Evict | None:
+    """The first move that pays. `blocked` are the gangs that wait for room."""
+    for gang, better in chain(
+        _on_won_model(occupancy, awards),
+        _on_free_room(occupancy, blocked),
+        _on_guarantee(occupancy),
+    ):
+        if not better or not (present := predict(occupancy.ledger, gang)):
+            continue
+        if _pays(gang, occupancy.policy, present.step, better.prediction.step):
+            why = (
+                f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s per step,"
+                f" not {len(gang.bookings)} at {present.step:.3g} s"
+            )
+            return Evict(gang, MOVED, why)
+    return None
+
+
+def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
+    winners = (
+        (gang, replace(gang, only_model=model))
+        for gang in occupancy.running
+        if gang.name in awards.displaced and (model := awards.models[gang.name])
+    )
+    for gang, winner in islice(winners, _WINNERS_TRIED):
+        with occupancy.ledger.without(bookings_of(outbid.candidates(occupancy, awards, winner))):
+            better = _best_room(occupancy.quotas, winner)
+        yield gang, better
+
+
+def _on_free_room(occupancy: Occupancy, blocked: Iterable[Gang]) -> _Offers:
+    ledger, policy, now = occupancy.ledger, occupancy.policy, occupancy.now
+    # A gang that is behind a waiting one would lose its room altogether.
+    first = min((standing(gang, policy) for gang in blocked), default=(math.inf, 0))
+    best_free: dict[Hashable, list[Host]] = {}
+    hopeful: list[RunningGang] = []
+    for gang in occupancy.running:
+        if not policy.may_move(gang, now) or standing(gang, policy) >= first:
+            continue
+        if (needs := (mover := _as_mover(gang)).needs) not in best_free:
+            best_free[needs] = _best_free(ledger, mover)
+        if best_free[needs] and (present := predict(ledger, gang)):
+            model = CostModel(gang, ledger.survey)
+            at_best = 1 / (gang.size * max(map(model.rate, best_free[needs])))
+            if len(gang.bookings) < gang.size or _pays(
+                gang, policy, present.step, min(at_best, present.compute)
+            ):
+                hopeful.append(gang)
+    for gang in _a_few(hopeful, policy, now):
+        yield gang, _best_room(occupancy.quotas, gang)
+
+
+def _on_guarantee(occupancy: Occupancy) -> _Offers:
+    """Offers of a team's own devices, which others have borrowed."""
+    quotas, policy, now = occupancy.quotas, occupancy.policy, occupancy.now
+    ledger, hopeful, borrowed = quotas.ledger, [], cache(quotas.borrowed)
+    for gang in occupancy.running if quotas.teams else ():
+        team = quotas.team(gang.namespace)
+        if not (team.guaranteed and gang.demand.gpus and policy.may_move(gang, now)):
+            continue
+        room = quotas.unused(team)
+        if len({booking.node for booking in gang.bookings}) > 1:  # fewer nodes might be faster
+            room = room + devices_of(ledger, gang.bookings) - borrowed(team)
+        if room:
+            cost, gpus = CostModel(gang, ledger.survey), gang.gpus(gang.size)
+            models = [model for model, count in room.items() if count >= gpus]
+            at_best = min(map(cost.seconds_on, models), default=None)
+            if len(gang.bookings) < gang.size or (
+                at_best
+                and (present := predict(ledger, gang))
+                and _pays(gang, policy, present.step, at_best / gpus)
+            ):
+                hopeful.append(gang)
+    for gang in _a_few(hopeful, policy, now):
+        with quotas.without(gang.bookings):
+            free = quotas.place(mover := _as_mover(gang))
+            versions = reclaim.worth_trying(occupancy, mover, free)
+            found = reclaim.find(occupancy, versions, occupancy.running, free) if versions else None
+        yield gang, found.placement if found else None
+
+
+def _best_room(quotas: Quotas, gang: RunningGang) -> Placement | None:
+    with quotas.without(gang.bookings):
+        return quotas.place(_as_mover(gang))
+
+
+def _a_few(hopeful: Sequence[RunningGang], policy: Policy, now: float) -> list[RunningGang]:
+    tried = random.Random(now).sample(hopeful, min(_TRIES, len(hopeful)))
+    return sorted(tried, key=lambda gang: rank(gang, policy))
+
+
+def _as_mover(gang: RunningGang) -> RunningGang:
+    """The gang, which may stay on a node that it avoids but never moves to one."""
+    if not gang.avoided:
+        return gang
+    own = {booking.node for booking in gang.bookings}
+    return replace(gang, barred=frozenset(gang.avoided) - own, avoided=())
+
+
+def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
+    """For each device model, the node with room on which a worker would get the most of one."""
+    model, best = CostModel(gang, ledger.survey), dict[str, Host]()
+    # Without its labels and anti-affinity, so that the answer serves all gangs of equal needs.
+    requests = Footprint(gang.demand.footprint.requests)
+    for host in ledger.vacant(gang):
+        if host.slots(requests):
+            name = host.model_for(gang)
+            best[name] = max(best.get(name, host), host, key=model.devices)
+    return list(best.values())
+
+
+def _pays(gang: RunningGang, policy: Policy, present: float, better: float) -> bool:
+    saved = (gang.steps_left or 0) * (present - better)
+    cost = policy.payback_seconds + gang.unsaved_seconds
+    return present >= policy.min_speedup * better and saved >= cost

@@ -1,0 +1,80 @@
+"""Preemption of gangs and ordinary pods of a lower priority.
+
+Gangs that yield to a shorter one count as the next priority up, so that both kinds can make room
+together. What the waiter lacks is either room on the nodes, or room under its team's limit.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.queue import victims
+from paceline_scheduler.queue.auction import Awards
+from paceline_scheduler.queue.decisions import PREEMPTED, Evict, Eviction, Preempt
+from paceline_scheduler.queue.eviction import shorter
+from paceline_scheduler.queue.occupancy import Occupancy
+from paceline_scheduler.queue.ordering import rank
+from paceline_scheduler.queue.victims import Tenant, bookings_of
+
+_MAX_FOR_LIMIT = 64
+
+
+def for_room(
+    occupancy: Occupancy, awards: Awards, gang: WaitingGang, pods: Sequence[OrdinaryPod]
+) -> list[Eviction] | None:
+    """The evictions after which the gang fits: empty if enough is leaving, None if none do."""
+    running, bidders = occupancy.running, awards.models
+    if gang.name in bidders:  # between two of them, the auction has decided
+        running = [g for g in running if g.priority < gang.priority or g.name not in bidders]
+    # At equal priority a gang goes first: it is made to be restarted, and a service may not be.
+    candidates: list[Tenant] = [*_candidates(occupancy, gang, running), *pods]
+    candidates.sort(key=lambda tenant: tenant.priority)
+    candidates = occupancy.quotas.unguarded(gang, candidates)
+    if not candidates and not occupancy.leaving:
+        return None
+    chosen = occupancy.fewest_victims(gang, candidates)
+    return None if chosen is None else [_eviction(victim, gang) for victim in chosen]
+
+
+def for_limit(occupancy: Occupancy, gang: WaitingGang) -> list[Eviction]:
+    """The evictions in the gang's own team after which it fits within the limit, if any do."""
+    quotas, team = occupancy.quotas, occupancy.quotas.team(gang.namespace)
+
+    def fits_without(gangs: Sequence[RunningGang]) -> bool:
+        with quotas.without(bookings_of(gangs)):
+            return quotas.place(gang) is not None
+
+    own = (g for g in occupancy.running if quotas.team(g.namespace) is team and g.demand.gpus)
+    lesser = _candidates(occupancy, gang, own)
+    lesser = victims.within_budgets(occupancy.ledger, gang, lesser, occupancy.disruptions)
+    counts = range(1, min(len(lesser), _MAX_FOR_LIMIT) + 1)
+    chosen = next((lesser[:count] for count in counts if fits_without(lesser[:count])), [])
+    for victim in chosen[:-1]:
+        if fits_without(rest := [other for other in chosen if other is not victim]):
+            chosen = rest
+    return [_eviction(victim, gang) for victim in chosen]
+
+
+def _candidates(
+    occupancy: Occupancy, waiter: Gang, running: Iterable[RunningGang]
+) -> list[RunningGang]:
+    """The gangs that may make way, in the order in which they should."""
+    if not waiter.may_preempt:
+        return []
+    policy, unprotected = occupancy.policy, [gang for gang in running if not gang.protected]
+
+    def loss(gang: RunningGang) -> tuple[int, int, float]:
+        restarts = gang.unsaved_seconds * len(gang.bookings) / policy.restart_seconds
+        return gang.priority, int(math.log2(1 + restarts)), -rank(gang, policy)
+
+    lower = [gang for gang in unprotected if gang.priority < waiter.priority]
+    longer = shorter.candidates(waiter, unprotected, policy, occupancy.now)
+    return sorted([*lower, *longer], key=loss)
+
+
+def _eviction(victim: Tenant, gang: WaitingGang) -> Eviction:
+    if isinstance(victim, OrdinaryPod):
+        return Preempt(gang, victim)
+    if victim.priority < gang.priority:
+        return Evict(victim, PREEMPTED, "to make room for a gang that has a higher priority")
+    return shorter.eviction(victim)

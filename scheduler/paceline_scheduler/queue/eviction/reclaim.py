@@ -1,0 +1,186 @@
+"""Eviction of borrowers from a team's guaranteed devices.
+
+Only a gang within its team's guarantee reclaims, and only from teams beyond theirs. What it takes
+is then covered, and so safe from them: two teams cannot evict each other in turn.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from paceline_scheduler.model.records import Booking, Gang, RunningGang
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.gangs import place_gang
+from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.queue.decisions import RECLAIMED, Evict
+from paceline_scheduler.queue.occupancy import Occupancy
+from paceline_scheduler.queue.quotas import Quotas, devices_of
+from paceline_scheduler.queue.victims import bookings_of, fewest
+
+_WHY = "because the team that is guaranteed its devices asks for them"
+
+
+class Reclamation(NamedTuple):
+    """How a gang gets its team's devices."""
+
+    gang: Gang
+    """Held to the size and the models that it gets."""
+    placement: Placement
+    evictions: list[Evict]
+
+
+def worth_trying(occupancy: Occupancy, gang: Gang, free: Placement | None) -> list[Gang]:
+    """The gang's versions within the guarantee that might be clearly faster than `free`."""
+    quotas, speedup = occupancy.quotas, occupancy.policy.min_speedup
+    versions = quotas.within_guarantee(gang)
+    if not versions or free is None:
+        return versions
+    team, cost = quotas.team(gang.namespace), CostModel(gang, quotas.ledger.survey)
+    if quotas.covers(gang, free):
+        # It has what was promised, unless a faster model was promised by name.
+        named = quotas.named(team)
+        versions = [
+            each if each.size > len(free.nodes) else replace(each, models=named & _models(each))
+            for each in versions
+        ]
+    return [
+        each
+        for each in versions
+        if each.models
+        and speedup * min(map(cost.seconds_on, each.models)) / each.gpus(each.size)
+        < _seconds(gang, free)
+    ]
+
+
+def find(
+    occupancy: Occupancy,
+    versions: Sequence[Gang],
+    running: Sequence[RunningGang],
+    free: Placement | None,
+) -> Reclamation | None:
+    """None if borrowers do not hold what the gang needs, or `free` is about as fast."""
+    quotas, speedup = occupancy.quotas, occupancy.policy.min_speedup
+    ledger, team = quotas.ledger, quotas.team(versions[0].namespace)
+    owing = {
+        namespace
+        for namespace in {gang.namespace for gang in running}
+        if (other := quotas.team(namespace)) is not team and quotas.borrowed(other)
+    }
+    others = [gang for gang in running if gang.namespace in owing and gang.demand.gpus]
+    options = [(v, found) for v in versions if (found := _if_all_left(quotas, v, others))]
+    if not options:
+        return None
+    version, best = min(options, key=lambda option: _seconds(*option))
+    if free and _seconds(version, free) <= speedup * _seconds(version, best):
+        return None
+    gang, models = version.first(len(best.nodes)), devices_of(ledger, best.bookings(version)).keys()
+    if free or models <= quotas.named(team):
+        gang = replace(gang, models=frozenset(models))
+    way = _least_harmful(quotas, gang, others)
+    if way and _seconds(gang, way.placement) > speedup * _seconds(gang, best):
+        # Borrowers have cut up its nodes. Scattered devices are not what the team was promised.
+        elsewhere = frozenset(ledger.hosts).difference(best.nodes)
+        return _least_harmful(quotas, replace(gang, barred=elsewhere), others) or way
+    return way
+
+
+def _least_harmful(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Reclamation | None:
+    ledger = quotas.ledger
+    for choices in _choices(quotas, gang, _in_the_way(ledger, gang, others)):
+        if ways := [way for choice in choices if (way := _with(ledger, gang, choice, others))]:
+            return min(ways, key=_harm)
+    return None
+
+
+def _models(gang: Gang) -> frozenset[str]:
+    return gang.models or frozenset()
+
+
+def _seconds(gang: Gang, placement: Placement) -> float:
+    """While its compute is only a guess, so is what the exchange would add."""
+    prediction = placement.prediction
+    return prediction.step if gang.workload.compute_is_known else prediction.compute
+
+
+def _in_the_way(ledger: Ledger, gang: Gang, others: Sequence[RunningGang]) -> list[RunningGang]:
+    """The gangs on nodes that it could use, with the least to lose first."""
+    usable = ledger.usable(gang)
+    found = (other for other in others if any(node in usable for node, _ in other.bookings))
+    return sorted(found, key=lambda other: (other.protected, other.priority, _unsaved(other)))
+
+
+def _largest_first(gangs: Sequence[RunningGang]) -> list[RunningGang]:
+    return sorted(gangs, key=lambda g: (g.protected, g.priority, -g.gpus(len(g.bookings))))
+
+
+def _if_all_left(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Placement | None:
+    ledger, tenants = quotas.ledger, _in_the_way(quotas.ledger, gang, others)
+    for order in (tenants, _largest_first(tenants)):
+        with ledger.without(bookings_of(quotas.borrowers(order, in_part=True))):
+            if placement := place_gang(ledger, gang):
+                return placement
+    return None
+
+
+def _choices(
+    quotas: Quotas, gang: Gang, tenants: Sequence[RunningGang]
+) -> Iterator[list[list[RunningGang]]]:
+    """Lists from which to take victims, the mildest kind first: workers that elastic gangs can
+    spare, then gangs that only borrow, then gangs that borrow in part."""
+    orders, usable = (tenants, _largest_first(tenants)), quotas.ledger.usable(gang)
+
+    def spare_workers(other: RunningGang) -> list[RunningGang]:
+        spare = 0 if other.demands else max(0, len(other.bookings) - other.min_size)
+        useful = [booking for booking in reversed(other.bookings) if booking.node in usable]
+        return [replace(other, bookings=(booking,)) for booking in useful[:spare]]
+
+    yield [quotas.borrowers(w for other in order for w in spare_workers(other)) for order in orders]
+    yield [quotas.borrowers(order) for order in orders]
+    yield [quotas.borrowers(order, in_part=True) for order in orders]
+
+
+def _with(
+    ledger: Ledger, gang: Gang, choice: Sequence[RunningGang], others: Sequence[RunningGang]
+) -> Reclamation | None:
+    if (taken := fewest(ledger, gang, choice)) is None:
+        return None
+    with ledger.without(bookings_of(taken)):
+        if (placement := place_gang(ledger, gang)) is None:
+            return None
+    names = {each.name for each in taken}
+    evicted = [other for other in others if other.name in names]
+    with ledger.without(bookings_of(evicted)):
+        ledger.book(claimed := placement.bookings(gang))
+        evictions = [_eviction(other, _keep(ledger, other)) for other in evicted]
+        ledger.release([*claimed, *(booking for each in evictions for booking in each.kept)])
+    return Reclamation(gang, placement, evictions)
+
+
+def _eviction(victim: RunningGang, kept: tuple[Booking, ...]) -> Evict:
+    return Evict(victim, RECLAIMED, f"{_WHY}, and starts again smaller" if kept else _WHY, kept)
+
+
+def _keep(ledger: Ledger, gang: RunningGang) -> tuple[Booking, ...]:
+    """Book those of its workers that still have room, if they are enough."""
+    kept: list[Booking] = []
+    for booking in gang.bookings:
+        if (host := ledger.hosts.get(booking.node)) and host.slots(booking.footprint):
+            ledger.book([booking])
+            kept.append(booking)
+    if gang.min_size <= len(kept) < len(gang.bookings):
+        return tuple(kept)
+    ledger.release(kept)
+    return ()
+
+
+def _unsaved(gang: RunningGang) -> float:
+    return gang.unsaved_seconds * gang.gpus(len(gang.bookings))
+
+
+def _harm(reclamation: Reclamation) -> tuple[float, ...]:
+    gangs = [victim.gang for victim in reclamation.evictions]
+    stopped = sum(not victim.kept for victim in reclamation.evictions)
+    priority = max((gang.priority for gang in gangs), default=0)
+    protected = sum(gang.protected for gang in gangs)
+    return protected, priority, stopped, len(gangs), sum(map(_unsaved, gangs))
