@@ -24,14 +24,13 @@ from paceline_scheduler.learning.store import WorkloadStore
 from paceline_scheduler.model.records import WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain
+from paceline_scheduler.queue.cooldowns import Cooldowns
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import MOVED, RECLAIMED, Evict, Preempt, Start, Wait
+from paceline_scheduler.queue.decisions import RECLAIMED, Evict, Preempt, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 5
-# A gang that was moved must be back in the queue before its new room is offered to another.
-_BETWEEN_MOVES = 60
 # Up to here kube-scheduler looks at every node quickly enough.
 _NARROW_ABOVE_NODES, _SPARES = 100, 3
 
@@ -80,9 +79,9 @@ class Planner:
     ) -> None:
         self._clock, self._reporter = clock, reporter
         self._state, self._writer, self._policy = state, writer, options.policy
-        self._snapshots = SnapshotBuilder(store, options.policy.bind_seconds)
+        self._snapshots = SnapshotBuilder(store)
         self._notices = Notices(autoscaling=options.autoscaling)
-        self._moved = 0.0
+        self._cooldowns = Cooldowns()
 
     async def run(self) -> None:
         state, ticked = self._state, 0.0
@@ -103,7 +102,8 @@ class Planner:
         """Only on a `tick` does it learn from running gangs, look for one to move, and report."""
         with metrics.CYCLE_SECONDS.time():
             outcome = await asyncio.to_thread(self._decide, await self._state.view(), tick)
-        now, groups = self._clock(), outcome.findings.groups
+        now, cycle, groups = self._clock(), outcome.findings.cycle, outcome.findings.groups
+        self._cooldowns = cycle.snapshot.cooldowns.after(cycle.decisions, self._policy, now)
         for evict in outcome.evictions:
             self._evict(evict, groups[evict.gang.name], now)
         self._preempt(outcome.preemptions, now)
@@ -118,10 +118,10 @@ class Planner:
 
     def _decide(self, view: ClusterView, tick: bool) -> _Outcome:
         now = self._clock()
-        snapshot, groups = self._snapshots.build(view, now, learn_live=tick)
+        snapshot, groups = self._snapshots.build(view, self._cooldowns, now, learn_live=tick)
         snapshot = replace(snapshot, recently_borrowed=self._reporter.recently_borrowed)
         cycle = Cycle(snapshot, self._policy)
-        decisions = cycle.decide(may_move=tick and now >= self._moved + _BETWEEN_MOVES)
+        decisions = cycle.decide(may_move=tick)
         starts = [each for each in decisions if isinstance(each, Start)]
         waits = explain.waiting(cycle, [each for each in decisions if isinstance(each, Wait)])
         admitted = sum(isinstance(start.gang, WaitingGang) for start in starts)
@@ -161,9 +161,6 @@ class Planner:
 
     def _evict(self, evict: Evict, group: PodGroup, now: float) -> None:
         _log.info("%s is evicted %s", evict.gang.name, evict.message)
-        self._snapshots.note_eviction(evict, group, now)
-        if evict.reason == MOVED:
-            self._moved = now
         message = f"{evict.reason}: {evict.message}"
         for worker in (each for each in group.workers if each.live and each.node):
             if evict.reason == RECLAIMED:
@@ -173,7 +170,6 @@ class Planner:
         metrics.EVICTIONS.labels(evict.reason).inc()
 
     def _preempt(self, preemptions: list[Preempt], now: float) -> None:
-        self._snapshots.note_preemptions(preemptions, now)
         for each in preemptions:
             if pod := self._state.pods.records.get(each.pod.uid):
                 _log.info(

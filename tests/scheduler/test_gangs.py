@@ -2,7 +2,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline_core.contract import gang
-from paceline_scheduler.cluster.backoff import BindBackoff
 from paceline_scheduler.cluster.gangs import form
 from paceline_scheduler.cluster.objects import GangPod, read_pod
 from paceline_scheduler.cluster.volumes import Volumes
@@ -50,17 +49,6 @@ def test_a_gang_is_planned_only_when_all_its_pods_exist():
     pods = [worker(index, "gated", 3) for index in (2, 0, 1)]
     assert form(pods[:2], [], Volumes()).obstacle == "only 2 of its 3 pods exist"
     assert [each.member.index for each in form(pods, [], Volumes()).unplanned] == [0, 1, 2]
-
-
-def test_a_gang_that_could_not_bind_is_held_back_for_longer_each_time():
-    def held(now):
-        return backoff.holds(form([worker(0, "gated", 1)], [], Volumes()), now)
-
-    backoff, evicted = BindBackoff(60), form([worker(0, "planned", 1, 1)], [], Volumes())
-    backoff.add(evicted, 0)
-    assert (held(119), held(120)) == (True, False)
-    backoff.add(evicted, 180)
-    assert (held(419), held(420)) == (True, False)
 
 
 def test_unlike_pods_keep_their_own_sizes():

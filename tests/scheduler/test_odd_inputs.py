@@ -14,6 +14,7 @@ from paceline_core.times import format_time, parse_time
 from paceline_scheduler.cluster.measurements import Measurements
 from paceline_scheduler.cluster.snapshots import SnapshotBuilder
 from paceline_scheduler.learning.store import WorkloadStore
+from paceline_scheduler.queue.cooldowns import Cooldowns
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Evict
 from paceline_scheduler.queue.ordering import Policy
@@ -29,10 +30,11 @@ def test_a_gang_has_its_full_time_to_bind_whatever_the_clocks_say(skew):
     body["metadata"]["annotations"] |= plan | {gang.WORLD_SIZE: "1"}
     cluster.node("a")
     cluster.add(body)
-    builder, view = SnapshotBuilder(WorkloadStore(), 60), asyncio.run(cluster.state.view())
+    builder, view = SnapshotBuilder(WorkloadStore()), asyncio.run(cluster.state.view())
 
     def evicted(after):
-        snapshot, _ = builder.build(view, parse_time(TIME) + skew + after, learn_live=False)
+        now = parse_time(TIME) + skew + after
+        snapshot, _ = builder.build(view, Cooldowns(), now, learn_live=False)
         return any(isinstance(each, Evict) for each in Cycle(snapshot, Policy()).decide())
 
     assert [evicted(after) for after in (0, 59, 60)] == [False, False, True]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import Evict, Start, Wait, WaitReason
+from paceline_scheduler.queue.decisions import Evict, Start, Wait
 from paceline_scheduler.queue.ordering import Order, Policy
 from tests.scheduler.build import GPU, gang_of, snapshot_of
 
@@ -87,11 +87,6 @@ def test_the_least_unsaved_work_is_evicted():
 def test_nothing_is_evicted_unless_the_whole_gang_then_fits(spared):
     running = [gang_of("x", on="aa"), gang_of("y", on="aa", **spared)]
     assert not names(decide(FOUR, *running, gang_of("urgent", 3, priority=1)), Evict)
-
-
-def test_a_gang_that_keeps_failing_to_bind_stops_evicting():
-    decisions = decide(FOUR, gang_of("x", on="aaaa"), gang_of(priority=1, failed_to_bind=True))
-    assert not names(decisions, Evict) and decisions[0].reason is WaitReason.MIGHT_NOT_BIND
 
 
 def test_room_that_is_being_cleared_is_kept_and_not_cleared_twice():

@@ -28,13 +28,6 @@ class PodGroup:
     last_wave: bool = False
     """It has fewer pods than its size. It may start once no more are coming."""
 
-    @property
-    def work(self) -> tuple[str, str]:
-        """The same for every attempt of a job, and another for one that is applied afresh."""
-        pod, member = self.workers[0]
-        attempt = pod.footprint.labels.get(ATTEMPT)
-        return pod.namespace, member.gang.removesuffix(f"-{attempt}")
-
 
 def form(
     pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget], volumes: Volumes
@@ -90,8 +83,10 @@ def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
     annotations, attempt = first.annotations, pod.footprint.labels.get(ATTEMPT, "")
     demands = tuple(volumes.narrow(w.member.demand, w.member.volume_claims) for w in workers)
     alike = all(demand.role == demands[0].role for demand in demands[1:])
+    name = f"{pod.namespace}/{first.gang}"
     return WaitingGang(
-        name=f"{pod.namespace}/{first.gang}",
+        name=name,
+        job_name=name.removesuffix(f"-{attempt}") if attempt else "",
         namespace=pod.namespace,
         demand=max(demands, key=lambda demand: (demand.gpus, bool(demand.unchecked))),
         demands=() if alike else demands,

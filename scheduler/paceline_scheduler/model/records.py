@@ -99,6 +99,8 @@ class Gang:
     """Workers that start together or not at all: what they need, and what is known of the work."""
 
     name: str
+    job_name: str = ""
+    """Empty if `name` is the same for each attempt."""
     namespace: str = ""
     demand: Demand
     """Each worker's. If they differ, that of the worker with the most GPUs."""
@@ -125,6 +127,11 @@ class Gang:
     """The GPU models that its team's quota leaves it. None for all."""
     attempt: int = 0
     """How many gangs of the same work came before it."""
+
+    @property
+    def job(self) -> str:
+        """A name that is the same for each attempt, and another for a job applied afresh."""
+        return self.job_name or self.name
 
     def demand_of(self, worker: int) -> Demand:
         return self.demands[worker] if self.demands else self.demand
@@ -202,10 +209,6 @@ class Gang:
 class WaitingGang(Gang):
     """A gang in the queue. It holds no room."""
 
-    failed_to_bind: bool = False
-    """It was given room more than once, and could not use it for a reason that is not known."""
-    lost_room: bool = False
-    """It preempted ordinary pods just now. If it needs to again, others have taken their room."""
     shrunk: bool = False
     """It gave some of its devices back, and the rest were kept for it."""
 

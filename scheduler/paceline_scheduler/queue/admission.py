@@ -54,7 +54,8 @@ class Admission:
         return winner if self._quotas.within_limit(winner) else None
 
     def may_evict(self, gang: WaitingGang) -> bool:
-        return gang.may_preempt and not gang.unchecked and not gang.failed_to_bind
+        doubtful = gang.unchecked or self.occupancy.cooldowns.keeps_failing_to_bind(gang)
+        return gang.may_preempt and not doubtful
 
     def serve(self, gang: WaitingGang) -> None:
         if self.start_on_best_model(gang):
@@ -109,7 +110,8 @@ class Admission:
     def _make_room(self, gang: WaitingGang) -> None:
         occupancy = self.occupancy
         pods = victims.preemptable(occupancy.ledger, gang, occupancy.ordinary)
-        evictions = priority.for_room(occupancy, self.awards, gang, [] if gang.lost_room else pods)
+        pods_now = pods if occupancy.cooldowns.may_preempt_pods(gang, occupancy.now) else []
+        evictions = priority.for_room(occupancy, self.awards, gang, pods_now)
         if evictions is not None and (not evictions or self.may_evict(gang)):
             self.clear_for(gang, evictions)
             return

@@ -51,7 +51,7 @@ class Occupancy:
 
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
         self.ledger = Ledger(snapshot.nodes, snapshot.survey, snapshot.bookings)
-        self.policy, self.now = policy, snapshot.now
+        self.policy, self.now, self.cooldowns = policy, snapshot.now, snapshot.cooldowns
         staying = (gang for gang in snapshot.running if not gang.leaving)
         self.running = [with_room_for_state(self.ledger, gang) for gang in staying]
         self.leaving = [

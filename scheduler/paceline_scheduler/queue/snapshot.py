@@ -1,11 +1,13 @@
 """All that one cycle may know."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from paceline_scheduler.model.records import Booking, Node, OrdinaryPod, RunningGang, WaitingGang
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.profiles import Survey
+from paceline_scheduler.queue.cooldowns import Cooldowns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,3 +29,23 @@ class Snapshot:
     """The oldest first."""
     recently_borrowed: Mapping[str, float] = field(default_factory=dict)
     """By team, the average speed of what it has borrowed."""
+    cooldowns: Cooldowns = field(default_factory=Cooldowns)
+
+    def under(self, cooldowns: Cooldowns) -> Self:
+        """The snapshot, with the effects of earlier evictions that the watches do not show."""
+        cooldowns = cooldowns.at(self.now, [*self.waiting, *self.running], self.bookings)
+        evicted = cooldowns.evicted
+        preempted = (pod.bookings[0] for pod in self.ordinary if pod.uid in evicted)
+        return replace(
+            self,
+            bookings=[*self.bookings, *cooldowns.kept_room(self.waiting)],
+            terminating=[*self.terminating, *preempted],
+            waiting=[
+                replace(gang, shrunk=True) if gang.job in cooldowns.shrunk else gang
+                for gang in self.waiting
+                if not cooldowns.holds_back(gang, self.now)
+            ],
+            running=[replace(g, leaving=True) if g.name in evicted else g for g in self.running],
+            ordinary=[pod for pod in self.ordinary if pod.uid not in evicted],
+            cooldowns=cooldowns,
+        )

@@ -29,6 +29,8 @@ _Offers = Iterator[tuple[RunningGang, Placement | None]]
 
 def eviction(occupancy: Occupancy, awards: Awards, blocked: Iterable[Gang]) -> Evict | None:
     """The first move that pays. `blocked` are the gangs that wait for room."""
+    if occupancy.now < occupancy.cooldowns.next_move:
+        return None
     for gang, better in chain(
         _on_won_model(occupancy, awards),
         _on_free_room(occupancy, blocked),
