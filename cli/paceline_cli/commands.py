@@ -111,7 +111,7 @@ def usage(
 
     found, warning = on_cluster(namespace, context, ask)
     if warning:
-        print(f"warning: {warning}", file=sys.stderr)
+        output.tell(f"warning: {warning}")
     if form:
         output.show(usage.as_csv(found) if form is UsageFormat.CSV else output.as_json(found))
     else:
@@ -176,7 +176,7 @@ def nodes(
         return
     found = on_cluster(namespace, context, nodes.read)
     for warning in found.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        output.tell(f"warning: {warning}")
     show(form, found.nodes, views.nodes(found.nodes))
 
 
@@ -222,7 +222,7 @@ def convert(file: File, form: Output = None) -> None:
 
     objects, warnings = convert_file(file)
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        output.tell(f"warning: {warning}")
     show(form, output.as_one(objects), output.as_yaml(objects))
 
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline_cli import output
 from paceline_cli.errors import CliError
 from paceline_cli.jobfile import JobFile
 from paceline_core import mpi, pods
@@ -52,7 +53,7 @@ def run(job: JobFile, folder: Path) -> int:
         _signal_all(workers, signal.SIGKILL)
     for reader in readers:
         reader.join(2)
-    print(f"{job.name} {outcome}", file=sys.stderr)
+    output.tell(f"{job.name} {outcome}")
     return code
 
 

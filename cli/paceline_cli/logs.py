@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
+from paceline_cli import output, terminal
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_core.api import kept_logs
@@ -26,10 +27,10 @@ async def show(cluster: Cluster, name: str, attempt: int | None) -> None:
     except ApiError as error:
         if error.status != 403 or (attempt is not None and not pods):
             raise
-        print(f"warning: the logs of deleted pods are left out: {error}", file=sys.stderr)
+        output.tell(f"warning: the logs of deleted pods are left out: {error}")
         kept = {}
     if attempt is None and number and (pods or kept):
-        print(f"attempt {number}:", file=sys.stderr)
+        output.tell(f"attempt {number}:")
     for index in sorted(pods.keys() | kept.keys()):
         if index in pods:
             await _copy(cluster, pods[index], follow=False)
@@ -43,7 +44,7 @@ async def show(cluster: Cluster, name: str, attempt: int | None) -> None:
             " could not be copied"
         )
     earlier = f", or --attempt {number - 1}" if number else ""
-    print(f"no worker of {name} has a log; try `paceline explain {name}`{earlier}", file=sys.stderr)
+    output.tell(f"no worker of {name} has a log; try `paceline explain {name}`{earlier}")
 
 
 async def follow(cluster: Cluster, name: str) -> Json:
@@ -64,7 +65,7 @@ async def follow(cluster: Cluster, name: str) -> Json:
         ended = "completionTime" in status
         if status.get("state") != state:
             state = status.get("state")
-            print(f"{name} is {state}", file=sys.stderr)
+            output.tell(f"{name} is {state}")
         # Pods can come and go between two looks.
         while unfinished < _latest(job) + ended:
             known = (*reading, *map(_place, pods))
@@ -77,7 +78,7 @@ async def follow(cluster: Cluster, name: str) -> Json:
             if _place(pod) not in reading:
                 if _attempt(pod) != announced:
                     announced = _attempt(pod)
-                    print(f"attempt {announced}:", file=sys.stderr)
+                    output.tell(f"attempt {announced}:")
                 reading[_place(pod)] = asyncio.create_task(_copy(cluster, pod, follow=True))
         for task in reading.values():
             if task.done():
@@ -116,6 +117,9 @@ async def _kept(cluster: Cluster, job: Json, number: int, but: Collection[int]) 
 
 
 def _write(index: int, lines: Iterable[bytes]) -> None:
+    """A file or a pipe gets the bytes that the worker wrote."""
+    if sys.stdout.isatty():
+        lines = (terminal.log_line(line.decode(errors="replace")).encode() for line in lines)
     sys.stdout.buffer.writelines(b"[%d] %s\n" % (index, line) for line in lines)
     sys.stdout.buffer.flush()
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from paceline_cli import bench, commands, job_commands
+from paceline_cli import bench, commands, job_commands, output
 from paceline_cli.errors import CliError
 from paceline_cli.profile.command import profile
 
@@ -180,5 +180,5 @@ def main() -> None:
     try:
         app(prog_name="paceline")
     except CliError as error:
-        typer.echo(f"error: {error}", err=True)
+        output.tell(f"error: {error}")
         sys.exit(2)

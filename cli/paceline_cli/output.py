@@ -9,6 +9,8 @@ from typing import Any
 import yaml
 from rich.console import Console, RenderableType
 
+from paceline_cli import terminal
+
 
 class _Dumper(yaml.SafeDumper):
     """Writes a script as the lines that it has, and never an anchor."""
@@ -38,8 +40,13 @@ def as_json(value: Any) -> str:
 
 
 def show(view: RenderableType) -> None:
-    """Text is printed as it is. Into a pipe, a table's lines are as long as they need to be."""
+    """Into a pipe, a table's lines are as long as they need to be."""
     if isinstance(view, str):
-        print(view, flush=True)
+        print(terminal.plain(view), flush=True)
     else:
-        Console(width=None if sys.stdout.isatty() else 250).print(view)
+        Console(width=None if sys.stdout.isatty() else 250).print(terminal.Plain(view))
+
+
+def tell(text: str) -> None:
+    """For the user, and not for a program that reads the output."""
+    print(terminal.plain(text), file=sys.stderr)

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from paceline_cli import readings, views
+from paceline_cli import readings, terminal, views
 from paceline_cli.cluster import Cluster
 from paceline_core.kube import ApiError
 from paceline_core.measurements import RankMeasurement
@@ -40,9 +40,8 @@ async def read(cluster: Cluster, name: str | None) -> tuple[list[Entry], str]:
 
 
 def view(entries: list[Entry], note: str) -> RenderableType:
-    return Group(
-        *(views.top(each.job, each.ranks) for each in entries), *([Text(note)] if note else [])
-    )
+    jobs = (views.top(each.job, each.ranks) for each in entries)
+    return terminal.Plain(Group(*jobs, *([Text(note)] if note else [])))
 
 
 async def watch(cluster: Cluster, name: str | None) -> None:

@@ -61,3 +61,12 @@ def test_a_report_has_the_loss_across_attempts_without_prometheus(command, space
     page = (tmp_path / "page").read_text()
     assert "1.5 at step 30, as attempt 0 ended\n0.25 at step 80, as attempt 1 ended" in page
     assert "about 50%" in page and "Prometheus cannot be read" in page
+
+
+def test_a_workers_last_words_do_not_drive_the_terminal(command, space):
+    space.node("a", gpus=1)
+    space.apply(workers=1, runPolicy={"backoffLimit": 0})
+    space.exit(space.running(1)[0], 1, "out of\x1b]52;c;aGk=\x07\x1b[2J luck")
+    space.condition("Failed")
+    said = command("explain", "job")
+    assert "out of luck" in said and "\x1b" not in said

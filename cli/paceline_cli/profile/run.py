@@ -6,13 +6,13 @@ A pod gives way to any other that comes to share its device, and is deleted howe
 import asyncio
 import secrets
 import signal
-import sys
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
+from paceline_cli import output
 from paceline_cli.cluster import Cluster
 from paceline_cli.profile import inventory, pod
 from paceline_cli.profile.choice import Candidate, Selection, taken
@@ -62,7 +62,7 @@ class Profiler:
         if target is None:
             return result
         what = f"{target.model} on {target.node.name}"
-        print(f"measuring {what}", file=sys.stderr)
+        output.tell(f"measuring {what}")
         try:
             profile = as_profile(target, await self._measure(target), time.time())
             await store(self._kube, self._cluster.home, profile)
@@ -71,7 +71,7 @@ class Profiler:
             result = replace(result, outcome="skipped", reason=f"{result.node}: {error}")
         except (NotMeasuredError, ApiError) as error:
             result = replace(result, outcome="failed", reason=f"{result.node}: {error}")
-        print(f"{result.outcome} {what}", file=sys.stderr)
+        output.tell(f"{result.outcome} {what}")
         return result
 
     async def _measure(self, target: Candidate) -> Json:
@@ -149,7 +149,7 @@ class Profiler:
                 body = await self._find(target, token)
         except ApiError as error:
             name = f"{self._settings.namespace}/{pod.pod_name(target.node.name)}"
-            print(f"warning: the pod {name} may be left: {error}", file=sys.stderr)
+            output.tell(f"warning: the pod {name} may be left: {error}")
 
     async def _delete_abandoned(self) -> None:
         for body in await self._cluster.items(self._pods(), labelSelector=pod.LABEL):

@@ -4,10 +4,10 @@ import base64
 import hashlib
 import inspect
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from paceline_cli import output
 from paceline_cli.errors import CliError
 from paceline_cli.submit import archive, selection, unpack
 from paceline_cli.submit.code import Code, literal
@@ -30,7 +30,7 @@ def read(folder: Path, options: SubmitOptions) -> Code:
     wanted = options.requirements
     install = [_sent(folder, chosen, wanted, "--requirements"), _VENV] if wanted else []
     for note in chosen.notes():
-        print(note, file=sys.stderr)
+        output.tell(note)
     _warn_of_links(folder, files)
     packed = archive.pack(folder, files)
     digest = hashlib.sha256(packed).hexdigest()[:20]
@@ -97,7 +97,7 @@ def _warn_of_links(folder: Path, files: Iterable[Path]) -> None:
             place = Path(os.path.normpath(link.parent / target))
             if target.is_absolute() or not place.is_relative_to(root):
                 warning = f"{path} is sent as a link to {target}, which the workers must have too"
-                print(f"warning: {warning}", file=sys.stderr)
+                output.tell(f"warning: {warning}")
 
 
 def _config_maps(packed: bytes, digest: str) -> list[Json]:
