@@ -6,9 +6,16 @@ from paceline_cli import jobfile
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_cli.submit import creation, project
+from paceline_core.contract import submission
 from paceline_core.pods import Json
 
-_NOT_COPIED = ("kubectl.kubernetes.io/", "kopf.zalando.org/", "argocd.argoproj.io/")
+_NOT_COPIED = (
+    "kubectl.kubernetes.io/",
+    "kopf.zalando.org/",
+    "argocd.argoproj.io/",
+    submission.ID,
+    submission.OPEN_UNTIL,
+)
 
 
 async def change(

@@ -23,6 +23,8 @@ from paceline_core.pods import Json
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"
+_JSON = "application/json"
+_ONLY_METADATA = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _TIMEOUT = aiohttp.ClientTimeout(total=30)
 _ENDLESS = aiohttp.ClientTimeout(sock_connect=10)
 
@@ -97,15 +99,23 @@ class Kube:
                 raise
             await self.create(path("configmaps", namespace), body)
 
-    async def pages(self, path: str, **query: str) -> AsyncIterator[Json]:
+    def pages(self, path: str, **query: str) -> AsyncIterator[Json]:
         """A list in pieces, so that a large one is never in memory whole."""
-        more: dict[str, str] = {}
+        return self._pages(path, query, _JSON)
+
+    async def metadata(self, path: str, **query: str) -> list[Json]:
+        """Of each object in a list. The server leaves out the rest, which may be large."""
+        pages = self._pages(path, query, _ONLY_METADATA)
+        return [item["metadata"] async for page in pages for item in page["items"] or ()]
+
+    async def _pages(self, path: str, query: Mapping[str, str], kind: str) -> AsyncIterator[Json]:
+        query = {"limit": "500", **query}
         while True:
-            page = await self.get(path, limit="500", **query, **more)
+            page = await self._call("GET", path, query, kind=kind)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
-            more = {"continue": token}
+            query = {**query, "continue": token}
 
     async def watch(self, path: str, seconds: int, **query: str) -> AsyncIterator[Json]:
         """Events until the server ends the watch. A connection that dies silently is an error."""
@@ -151,7 +161,7 @@ class Kube:
         path: str,
         query: Mapping[str, str],
         body: Json | None = None,
-        kind: str = "application/json",
+        kind: str = _JSON,
     ) -> Json:
         async with self._open(method, path, query, body, kind) as response:
             answer: Json = orjson.loads(await response.read())
@@ -164,7 +174,7 @@ class Kube:
         path: str,
         query: Mapping[str, str],
         body: Json | None = None,
-        kind: str = "application/json",
+        kind: str = _JSON,
         limits: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         send = partial(self._send, method, path, query, body, kind, limits)
@@ -195,11 +205,12 @@ class Kube:
         kind: str,
         limits: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
+        """`kind` is the media type of the body, or of the answer to a request without one."""
         _, url, headers, _, _ = await self._api.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": kind},
+            header_params={"Accept": kind if body is None else _JSON, "Content-Type": kind},
             auth_settings=["BearerToken"],
         )
         reply = await self._api.call_api(method, url, headers, body, _request_timeout=limits)

@@ -1,7 +1,17 @@
 """Sweeps, and a job's life from the command line, against a real API server."""
 
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+
 from lab.paths import ROOT
+from lab.shell import LabError
+from paceline_core.contract import submission
 from paceline_core.contract.worker import Outcome, RankSummary, Summary
+from tests.cli.test_run import PACELINE
 from tests.support import eventually
 
 PROJECT = ROOT / "examples/project"
@@ -34,6 +44,54 @@ def test_a_sweep_is_made_whole_or_not_at_all(command, space):
     assert "s-1 already exists" in command(*words, code=2)
     assert [job["metadata"]["name"] for job in space.api.items("trainingjobs")] == ["s-1"]
     assert not projects(space)
+
+
+def interrupted_sweep(plane, space, number):
+    values = ",".join(map(str, range(256)))
+    argv = [PACELINE, "submit", PROJECT, "-n", space.name, "--image=i", f"--sweep=seed={values}"]
+    with subprocess.Popen(
+        argv,
+        env=os.environ | {"KUBECONFIG": str(plane.kubeconfig)},
+        # Under nohup or in the background, the tests' own process ignores these.
+        preexec_fn=lambda: [
+            signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
+        ],
+    ) as process:
+        eventually(lambda: len(space.api.items("trainingjobs")) > 1, every=0.02)
+        process.send_signal(number)
+    return process.returncode
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
+def test_an_interrupted_sweep_leaves_nothing(plane, space, number):
+    assert interrupted_sweep(plane, space, number) == 128 + number
+    assert not space.api.items("trainingjobs") and not projects(space)
+
+
+LONG_AGO = {submission.OPEN_UNTIL: "2020-01-01T00:00:00Z"}
+
+
+def test_the_operator_undoes_a_sweep_whose_command_was_killed(plane, space):
+    interrupted_sweep(plane, space, signal.SIGKILL)
+    assert all(job["spec"]["runPolicy"]["suspend"] for job in space.api.items("trainingjobs"))
+
+    def none_is_left_once_the_time_is_up():
+        expire = [f"{key}={value}" for key, value in LONG_AGO.items()]
+        words = ["annotate", "--overwrite", f"--namespace={space.name}", "trainingjobs", "--all"]
+        with suppress(LabError):  # the operator may be deleting them already
+            plane.kubectl(*words, *expire)
+        return not space.api.items("trainingjobs")
+
+    eventually(none_is_left_once_the_time_is_up)
+
+
+def test_the_operator_finishes_a_sweep_that_had_begun_to_start(space):
+    for name, notes in (("first", {}), ("second", LONG_AGO)):
+        job = space.manifest(name, runPolicy={"suspend": bool(notes)})
+        job["metadata"] |= {"labels": {submission.ID: "a"}, "annotations": notes}
+        space.api.create("trainingjobs", job)
+    space.condition("Created", name="second")
+    assert "annotations" not in space.job("second")["metadata"]
 
 
 def summary(outcome, step, loss):

@@ -5,8 +5,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "paceline.clusterMetadata" $me }}
 rules:
-  # Delete is for ttlSecondsAfterFinished.
-  - {apiGroups: [paceline.dev], resources: [trainingjobs], verbs: [get, list, watch, delete]}
+  # The last two are for ttlSecondsAfterFinished, and to finish or undo an interrupted submission.
+  - {apiGroups: [paceline.dev], resources: [trainingjobs], verbs: [get, list, watch, patch, delete]}
   # Finalizers, because a pod's owner reference blocks the job's deletion.
   - {apiGroups: [paceline.dev], resources: [trainingjobs/status, trainingjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}

@@ -1,34 +1,89 @@
 """Creates jobs and the ConfigMaps that they own: all of them, or none."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from paceline_cli import interruption
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_core.api import API_VERSION, KIND
+from paceline_core.contract import submission
 from paceline_core.kube import STRATEGIC, ApiError, path
 from paceline_core.pods import Json
+from paceline_core.times import format_time
+
+# The operator waits this long for the next sign of life. One request may take half of it.
+_OPEN_SECONDS, _RENEW_SECONDS = 60, 10
 
 
 async def create(cluster: Cluster, jobs: Sequence[Json], parts: Sequence[Json] = ()) -> list[Json]:
-    """The jobs come first, suspended, so that no ConfigMap is ever without an owner."""
     await _check_references(cluster, jobs[0])
     if len(jobs) == 1 and not parts:
         return [await _create(cluster, jobs[0])]
-    made: list[Json] = []
-    try:
-        for job in jobs:
-            policy = job["spec"].get("runPolicy", {}) | {"suspend": True}
-            made.append(await _create(cluster, job | {"spec": job["spec"] | {"runPolicy": policy}}))
-        for part in parts:
-            await _store(cluster, part, made)
-        return [await cluster.set_policy(job["metadata"]["name"], suspend=False) for job in made]
-    except BaseException:  # Ctrl-C too
-        for job in made:
-            with suppress(ApiError):
-                metadata = job["metadata"]
-                await cluster.kube.delete(cluster.jobs_path(metadata["name"]), metadata["uid"])
-        raise
+    await cluster.kube.get(cluster.jobs_path(), limit="1")  # which sets our clock by the server's
+    with interruption.deferred() as exit_if_interrupted:
+        return await _Submission(cluster, exit_if_interrupted).make(jobs, parts)
+
+
+class _Submission:
+    """Follows the contract's protocol, so the operator tidies up if this process cannot."""
+
+    def __init__(self, cluster: Cluster, exit_if_interrupted: Callable[[], None]) -> None:
+        self._cluster, self._exit_if_interrupted = cluster, exit_if_interrupted
+        self._id, self._renewed = secrets.token_hex(8), cluster.kube.clock.now()
+        self._made: list[Json] = []
+
+    async def make(self, jobs: Sequence[Json], parts: Sequence[Json]) -> list[Json]:
+        """The jobs come first, so that no ConfigMap is ever without an owner."""
+        try:
+            for job in jobs:
+                self._made.append(await _create(self._cluster, self._opened(job)))
+                await self._go_on()
+            for part in parts:
+                await _store(self._cluster, part, self._made)
+                await self._go_on()
+            first = await self._patch(self._made[0], submission.RELEASE)
+        except BaseException:
+            await self._undo()
+            raise
+        try:
+            return [first, *[await self._patch(job, submission.RELEASE) for job in self._made[1:]]]
+        except ApiError as error:
+            if error.status != 404:
+                late = "all the jobs are created, and the operator will start them in a minute"
+                raise CliError(f"{error}; but {late}") from None
+            await self._undo()
+            raise CliError(f"{error}: it was deleted meanwhile, so the others are too") from None
+
+    def _opened(self, job: Json) -> Json:
+        metadata = job["metadata"] | {
+            "labels": job["metadata"].get("labels", {}) | {submission.ID: self._id},
+            "annotations": job["metadata"].get("annotations", {}) | self._sign_of_life(),
+        }
+        policy = job["spec"].get("runPolicy", {}) | {"suspend": True}
+        return job | {"metadata": metadata, "spec": job["spec"] | {"runPolicy": policy}}
+
+    def _sign_of_life(self) -> dict[str, str]:
+        return {submission.OPEN_UNTIL: format_time(self._cluster.kube.clock.now() + _OPEN_SECONDS)}
+
+    async def _go_on(self) -> None:
+        self._exit_if_interrupted()
+        if (now := self._cluster.kube.clock.now()) > self._renewed + _RENEW_SECONDS:
+            self._renewed = now
+            await self._patch(self._made[0], {"metadata": {"annotations": self._sign_of_life()}})
+
+    async def _patch(self, job: Json, patch: Json) -> Json:
+        return await self._cluster.kube.patch(
+            self._cluster.jobs_path(job["metadata"]["name"]), patch
+        )
+
+    async def _undo(self) -> None:
+        """By their label, since a request whose answer was lost may have made one more."""
+        kube, jobs = self._cluster.kube, self._cluster.jobs_path()
+        with suppress(ApiError):
+            for job in await kube.metadata(jobs, labelSelector=f"{submission.ID}={self._id}"):
+                await kube.delete(f"{jobs}/{job['name']}", job["uid"])
 
 
 async def _create(cluster: Cluster, job: Json) -> Json:

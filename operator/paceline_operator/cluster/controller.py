@@ -16,6 +16,7 @@ from paceline_operator.cluster import creator
 from paceline_operator.cluster.job_cache import JobCache, Tracked
 from paceline_operator.cluster.log_keeper import LogKeeper
 from paceline_operator.cluster.measurements import Readings
+from paceline_operator.cluster.submissions import Submissions
 from paceline_operator.cluster.suspect_store import SuspectStore
 from paceline_operator.cluster.work_queue import WorkQueue
 from paceline_operator.model.job import Job
@@ -60,6 +61,7 @@ class Controller:
         self.suspect_store = SuspectStore(
             kube, namespace, lambda: {node.name for node in self._nodes.records.values()}
         )
+        self._submissions = Submissions(kube)
         self._classes = indices.priority_classes
 
     @property
@@ -83,6 +85,7 @@ class Controller:
                 tasks.create_task(cache.run())
                 await cache.loaded.wait()
             tasks.create_task(self.suspect_store.run())
+            tasks.create_task(self._submissions.run())
             logs = LogKeeper(self._kube, tasks, self._lost) if self._keep_logs else None
             await indexed.wait()
             for _ in range(_WORKERS):
@@ -91,6 +94,7 @@ class Controller:
     def _job_changed(self, job: Job) -> None:
         self._queue.add(job.uid)
         self.suspect_store.hear_job(job)
+        self._submissions.hear(job)
         if job.deleting or self.jobs.get(job.uid) is None:
             self._claim(job, None)
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from pydantic import ValidationError
@@ -12,8 +12,14 @@ from pydantic import ValidationError
 from paceline_core.api.base import explain
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
 from paceline_core.api.status import TrainingJobStatus
-from paceline_core.contract import kueue
+from paceline_core.contract import kueue, submission
 from paceline_core.pods import Json
+from paceline_core.times import parse_time
+
+
+class OpenSubmission(NamedTuple):
+    name: str
+    until: float
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Job:
     mistake: str = ""
     kueue_labels: Mapping[str, str] = field(default_factory=dict)
     """Those of its own labels that its pods must carry for Kueue."""
+    submission: OpenSubmission | None = None
 
     @property
     def service_name(self) -> str:
@@ -79,7 +86,18 @@ def read_job(body: Json) -> Job:
         spec=spec,
         mistake=mistake,
         kueue_labels={k: labels[k] for k in (kueue.QUEUE, kueue.PRIORITY_CLASS) if k in labels},
+        submission=read_submission(metadata),
     )
+
+
+def read_submission(metadata: Json) -> OpenSubmission | None:
+    """None too for a job whose spec someone has changed. It is theirs now."""
+    try:
+        until = parse_time(metadata["annotations"][submission.OPEN_UNTIL])
+        found = OpenSubmission(metadata["labels"][submission.ID], until)
+    except (KeyError, ValueError):
+        return None
+    return found if metadata["generation"] == 1 else None
 
 
 def digest(value: Any) -> str:
