@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from paceline_cli import documents, jobfile
-from paceline_cli.convert import common, jobset, mpi, pytorch, trainjob, volcano
+from paceline_cli.convert import common, jobset, leftovers, mpi, pytorch, trainjob, volcano
 from paceline_cli.convert.mistake import MistakeError, RefusalError
 from paceline_cli.errors import CliError
 from paceline_core.api import API_VERSION, KIND
@@ -33,7 +33,7 @@ def convert_file(path: Path) -> tuple[list[Json], list[str]]:
             found: list[str] = []
             objects[place] = _convert(converter, theirs, objects, source, found)
             name = jobfile.check(objects[place], source).name
-            warnings += [f"{name}: {warning}" for warning in found]
+            warnings += [f"{name}: {warning}" for warning in dict.fromkeys(found)]
     return [each for each in objects if each.get("kind") not in _RUNTIMES], warnings
 
 
@@ -60,10 +60,9 @@ def _convert(
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
         raise CliError(f"{place}: not a valid {theirs['kind']}: {why}") from None
-    common.warn_of_rest(rest, "spec", warnings)
-    if kueue.QUEUE in metadata.get("labels", ()):
-        # Kueue holds other jobs back with this field. It holds ours by their pods.
-        spec.get("runPolicy", {}).pop("suspend", None)
+    leftovers.warn(rest, "spec", warnings)
+    if kueue.QUEUE in metadata.get("labels", ()) and spec.get("runPolicy", {}).pop("suspend", None):
+        warnings.append("suspend is dropped: Kueue holds the job back by its pods")
     ours = copy.copy(theirs)  # with its lines
     ours.clear()
     ours.update(apiVersion=API_VERSION, kind=KIND, metadata=metadata, spec=spec)

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline_cli.convert import scalars
+from paceline_cli.convert import leftovers, scalars
 from paceline_cli.convert.mistake import take_number
 from paceline_core.contract import gang, kueue
 from paceline_core.pods import Json
@@ -30,6 +30,8 @@ class Source(NamedTuple):
 def metadata(theirs: Json, warnings: list[str]) -> Json:
     """Without what the API server or another queue has put there."""
     ours = {key: theirs[key] for key in ("name", "generateName", "namespace") if theirs.get(key)}
+    ties = {key: theirs[key] for key in ("ownerReferences", "finalizers") if theirs.get(key)}
+    leftovers.warn(ties, "metadata", warnings)
     for kind in ("labels", "annotations"):
         for key, value in (theirs.get(kind) or {}).items():
             if key.startswith(_OTHER_SCHEDULERS) and key not in (kueue.QUEUE, kueue.PRIORITY_CLASS):
@@ -43,11 +45,15 @@ def run_policy(spec: Json, warnings: list[str]) -> Json:
     theirs = spec.pop("runPolicy", None) or {}
     ours: Json = {}
     for holder in (theirs, spec):  # Older versions have these beside the replicas.
-        ours |= {key: take_number(holder, key) for key in _SAME if key in holder}
-        ours |= {key: holder.pop(key) for key in ("cleanPodPolicy", "suspend") if key in holder}
+        found = {key: take_number(holder, key) for key in _SAME if key in holder}
+        found |= {key: holder.pop(key) for key in ("cleanPodPolicy", "suspend") if key in holder}
+        for key in found.keys() & ours.keys():
+            if ours[key] != found[key]:
+                warnings.append(f"runPolicy.{key} is dropped: the spec sets it to {found[key]} too")
+        ours |= found
     if "priorityClass" in (theirs.get("schedulingPolicy") or {}):
         warnings.append("set the priority as priorityClassName in the pod template")
-    warn_of_rest(theirs, "runPolicy", warnings)
+    leftovers.warn(theirs, "runPolicy", warnings)
     return {"runPolicy": ours} if ours else {}
 
 
@@ -59,8 +65,7 @@ def template(theirs: Json, container: str | None, warnings: list[str]) -> tuple[
     if labelled := metadata(made.pop("metadata", None) or {}, warnings):
         made["metadata"] = {k: v for k, v in labelled.items() if k in ("labels", "annotations")}
     warn_of_restarts(pod.pop("restartPolicy", None), warnings)
-    if (scheduler := pod.pop("schedulerName", None)) not in (None, gang.SCHEDULER_NAME):
-        warnings.append(f"schedulerName {scheduler} is dropped: Paceline places the gang")
+    warn_of_scheduler(pod.pop("schedulerName", None), warnings)
     if gates := pod.pop("schedulingGates", None):
         pod["schedulingGates"] = [gate for gate in gates if gate["name"] != gang.GATE]
     pod["containers"].sort(key=lambda each: each["name"] != container)
@@ -72,13 +77,14 @@ def template(theirs: Json, container: str | None, warnings: list[str]) -> tuple[
     return made, trainer
 
 
+def warn_of_scheduler(name: str | None, warnings: list[str]) -> None:
+    if name not in (None, gang.SCHEDULER_NAME):
+        warnings.append(f"schedulerName {name} is dropped: Paceline places the gang")
+
+
 def warn_of_restarts(policy: str | None, warnings: list[str]) -> None:
     if policy not in (None, "Never"):
         warnings.append(
             f"restartPolicy {policy} is dropped: the whole gang restarts, up to "
             "runPolicy.backoffLimit times"
         )
-
-
-def warn_of_rest(rest: Json, where: str, warnings: list[str]) -> None:
-    warnings += [f"{where}.{key} has no counterpart, and is dropped" for key in rest]

@@ -1,14 +1,25 @@
 """Kubernetes' JobSet."""
 
-from paceline_cli.convert import common, identity, roles
+from paceline_cli.convert import common, identity, leftovers, roles
 from paceline_cli.convert.mistake import RefusalError, take_number
 from paceline_core.contract import gang
 from paceline_core.pods import Json
 
 _LABELS = "jobset.sigs.k8s.io"
 _ATTEMPT = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{gang.ATTEMPT}']"}}}
-# The gang starts and ends as a whole, and its pods have names in DNS.
-_IMPLIED = ("network", "coordinator", "startupPolicy", "successPolicy")
+# The gang starts, restarts and ends as a whole, and its pods have names in DNS.
+_IMPLIED = {
+    "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+    "startupPolicy": {"startupPolicyOrder": "AnyOrder"},
+    "successPolicy": {"operator": "All"},
+}
+_IMPLIED_OF_JOBS = {
+    "groupName": "default",
+    "template": {
+        "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
+        "spec": {"backoffLimit": 0, "completionMode": "Indexed"},
+    },
+}
 
 
 def convert(source: common.Source, container: str | None = None) -> Json:
@@ -16,7 +27,7 @@ def convert(source: common.Source, container: str | None = None) -> Json:
     replicated = spec.pop("replicatedJobs")
     shapes = [_shape(each) for each in replicated]
     found = [
-        roles.Role(each["name"], jobs * pods, each["template"]["spec"]["template"])
+        roles.Role(each["name"], jobs * pods, each["template"]["spec"].pop("template"))
         for each, (jobs, pods) in zip(replicated, shapes, strict=True)
     ]
     keys = _keys(source.name, found, shapes)
@@ -40,9 +51,12 @@ def convert(source: common.Source, container: str | None = None) -> Json:
         spec["backoffLimit"] = take_number(failures, "maxRestarts")
     if "activeDeadlineSeconds" in job:
         spec.setdefault("activeDeadlineSeconds", take_number(job, "activeDeadlineSeconds"))
-    common.warn_of_rest(failures, "failurePolicy", warnings)
-    for key in _IMPLIED:
-        spec.pop(key, None)
+    leftovers.warn(failures, "failurePolicy", warnings, {"restartStrategy": "Recreate"})
+    for each in replicated:
+        leftovers.warn(each, f"replicatedJobs[{each.pop('name')}]", warnings, _IMPLIED_OF_JOBS)
+    first = {"replicatedJob": found[0].name, "jobIndex": 0, "podIndex": 0}
+    implied = _IMPLIED | {"coordinator": first}
+    leftovers.warn({k: spec.pop(k) for k in implied if k in spec}, "spec", warnings, implied)
     return ours
 
 

@@ -1,6 +1,6 @@
 """Kubeflow's PyTorchJob."""
 
-from paceline_cli.convert import common, identity, roles
+from paceline_cli.convert import common, identity, leftovers, roles
 from paceline_cli.convert.mistake import number, take_number
 from paceline_core.pods import Json
 
@@ -11,7 +11,7 @@ def convert(source: common.Source) -> Json:
     spec, warnings = source.spec, source.warnings
     replicas = spec.pop("pytorchReplicaSpecs")
     found = [
-        roles.Role(name, take_number(replica, "replicas", 1), replica["template"])
+        roles.Role(name, take_number(replica, "replicas", 1), replica.pop("template"))
         for name, replica in sorted(replicas.items())
     ]
     present = [role.name for role in found if role.replicas] or ["Worker"]
@@ -24,20 +24,22 @@ def convert(source: common.Source) -> Json:
     size = sum(role.replicas for role in found)
     least, most = (take_number(elastic, key, size) for key in ("minReplicas", "maxReplicas"))
     ours = roles.merge(found, old, warnings, container="pytorch", resizes={least, most} != {size})
-    common.warn_of_restarts(replicas[present[-1]].get("restartPolicy"), warnings)
+    for name, replica in replicas.items():
+        common.warn_of_restarts(replica.pop("restartPolicy", None), warnings)
+        leftovers.warn(replica, name, warnings)
     each = spec.pop("nprocPerNode", None) or elastic.pop("nProcPerNode", "auto")
     if each == "cpu":
         warnings.append("nprocPerNode cpu is dropped: set processesPerWorker")
     elif each not in ("auto", "gpu"):
-        ours.setdefault("processesPerWorker", number(each, spec, "nprocPerNode"))
+        roles.set_processes(ours, number(each, spec, "nprocPerNode"), "nprocPerNode", warnings)
     if least != most:
         warnings.append(
             f"it starts with the fastest size that fits, from {least} to {most} workers. A change "
             "of size restarts the gang, so the script must resume from a checkpoint"
         )
         ours["minWorkers"] = least
-    if "maxRestarts" in elastic:
-        policy = spec["runPolicy"] = spec.get("runPolicy") or {}
-        policy.setdefault("backoffLimit", take_number(elastic, "maxRestarts"))
-    common.warn_of_rest(elastic, "elasticPolicy", warnings)
+    policy = spec["runPolicy"] = spec.get("runPolicy") or {}
+    if "maxRestarts" in elastic and "backoffLimit" not in policy:
+        policy["backoffLimit"] = take_number(elastic, "maxRestarts")
+    leftovers.warn(elastic, "elasticPolicy", warnings)
     return ours | {"workers": most}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline_cli.convert import common, identity, launch
+from paceline_cli.convert import common, identity, launch, leftovers
 from paceline_cli.convert.identity import Identity
 from paceline_cli.convert.mistake import RefusalError
 from paceline_core.pods import Json
@@ -32,18 +32,27 @@ def merge(
     workers, last = sum(role.replicas for role in roles), roles[-1]
     template, flags = _adapt(last, old, container, workers, warnings)
     for role in roles[:-1]:
-        other, _ = _adapt(role, old, container, workers, [])
+        other, _ = _adapt(role, old, container, workers, warnings)
         if what := _difference(other["spec"], template["spec"]):
             raise RefusalError(
                 f"{role.name} and {last.name} differ in {what}, and all workers of a TrainingJob "
                 "are alike. Give them one template, and let the script tell them apart by RANK"
             )
         if other != template:
-            warnings.append(f"{role.name}'s template differs, and all pods get {last.name}'s")
+            lost = ", ".join(leftovers.differences(other, template, role.name))
+            warnings.append(
+                f"{role.name}'s template differs, and all pods get {last.name}'s"
+                + f". Dropped: {lost}" * bool(lost)
+            )
     _check_shape(flags, template["spec"]["containers"][0], workers, resizes=resizes)
     each = flags.values.get("--nproc-per-node", "")
     processes = {"processesPerWorker": int(each)} if each.isdecimal() else {}
     return {"workers": workers, **processes, "template": template}
+
+
+def set_processes(ours: Json, count: int, setting: str, warnings: list[str]) -> None:
+    if ours.setdefault("processesPerWorker", count) != count:
+        warnings.append(f"{setting} is dropped: torchrun's own --nproc-per-node overrides it")
 
 
 def _adapt(

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from paceline_cli.convert import common, jobset
+from paceline_cli.convert import common, jobset, leftovers, roles
 from paceline_cli.convert.mistake import RefusalError, number
 from paceline_core import pods
 from paceline_core.pods import Json
@@ -18,12 +18,15 @@ _PLAIN = re.compile(r"torch-distributed|paceline-torch")
 def convert(source: common.Source) -> Json:
     spec, warnings = source.spec, source.warnings
     trainer, runtime = spec.pop("trainer", None) or {}, _runtime(source)
-    policy, theirs = runtime.get("mlPolicy") or {}, runtime["template"]["spec"]
+    policy, theirs = runtime.pop("mlPolicy", None) or {}, runtime["template"].pop("spec")
     _check(spec, policy, theirs)
     for patch in spec.pop("runtimePatches", None) or ():
-        _merge(theirs, patch.get("trainingRuntimeSpec", {}).get("template", {}).get("spec", {}))
+        _merge(theirs, patch.get("trainingRuntimeSpec", {}).get("template", {}).pop("spec", {}))
+        names_only = {"manager": patch.get("manager"), "time": patch.get("time")}
+        implied = names_only | {"trainingRuntimeSpec": {"template": {}}}
+        leftovers.warn(patch, "runtimePatches", warnings, implied)
     job = theirs["replicatedJobs"][0]["template"]["spec"]
-    _override_pods(spec, job["template"])
+    _override_pods(spec, job["template"], warnings)
     container = next(c for c in job["template"]["spec"]["containers"] if c["name"] == _NODE)
     container |= {key: trainer.pop(key) for key in ("image", "command", "args") if key in trainer}
     _merge(container, {"env": trainer.pop("env")} if "env" in trainer else {})
@@ -37,9 +40,13 @@ def convert(source: common.Source) -> Json:
     job["parallelism"] = job["completions"] = trainer.pop("numNodes", policy.get("numNodes", 1))
     theirs["replicatedJobs"][0]["replicas"] = 1
     ours = jobset.convert(source._replace(spec=theirs), _NODE)
-    each = trainer.pop("numProcPerNode", (policy.get("torch") or {}).get("numProcPerNode", "auto"))
-    ours.setdefault("processesPerWorker", _processes(each, trainer, container))
-    common.warn_of_rest(trainer, "trainer", warnings)
+    torch = policy.get("torch") or {}
+    each = trainer.pop("numProcPerNode", torch.pop("numProcPerNode", "auto"))
+    if each != "auto" or "processesPerWorker" not in ours:
+        roles.set_processes(ours, _processes(each, trainer, container), "numProcPerNode", warnings)
+    leftovers.warn(torch, "the runtime's mlPolicy.torch", warnings)
+    leftovers.warn(runtime, "the runtime's spec", warnings, {"template": {}})
+    leftovers.warn(trainer, "trainer", warnings)
     spec |= theirs | spec
     return ours
 
@@ -74,13 +81,15 @@ def _check(spec: Json, policy: Json, jobs: Json) -> None:
         )
 
 
-def _override_pods(spec: Json, template: Json) -> None:
+def _override_pods(spec: Json, template: Json, warnings: list[str]) -> None:
     for key in ("labels", "annotations"):
         _merge(template, {"metadata": {key: spec.pop(key)}} if key in spec else {})
     for key in ("podSpecOverrides", "podTemplateOverrides"):
         for override in spec.pop(key, None) or ():
             if _NODE in (target["name"] for target in override.pop("targetJobs")):
                 _merge(template, {"spec": override} if key == "podSpecOverrides" else override)
+            else:
+                warnings.append(f"one of {key} is dropped: it is not for the Job {_NODE}")
 
 
 def _merge(base: Json, patch: Json) -> None:

@@ -1,12 +1,10 @@
 """Volcano's Job."""
 
-from paceline_cli.convert import common, identity, roles
+from paceline_cli.convert import common, identity, leftovers, roles
 from paceline_cli.convert.mistake import RefusalError, take_number
 from paceline_core.pods import Json
 
 _PLUGINS = {"pytorch", "env", "svc"}
-# Paceline places the gang, and restarts it as a whole.
-_IMPLIED = ("schedulerName", "policies")
 _GROUP = "scheduling.k8s.io/group-name"
 
 
@@ -19,18 +17,17 @@ def convert(source: common.Source) -> Json:
             f"it relies on Volcano's plugin {others[0]}, which has no counterpart. "
             + (way if others[0] in ("mpi", "ssh") else "Paceline runs PyTorch and MPI jobs")
         )
-    if any("dependsOn" in task for task in tasks):
-        warnings.append("dependsOn is dropped: all workers start together")
     if f"['{_GROUP}']" in str(tasks):
         warnings.append(f"{_GROUP} becomes the job's name, without the id that set each run apart")
+    warnings += [
+        f"the {plugin} plugin's {word} is dropped"
+        for plugin, words in plugins.items()
+        for word in words or ()
+        if not word.startswith(("--master=", "--worker="))
+    ]
     masters = (word.partition("--master=")[2] for word in plugins.get("pytorch") or ())
     master = next(filter(None, masters), "master")
-    found = [
-        roles.Role(
-            task.get("name", f"default{n}"), take_number(task, "replicas", 0), task["template"]
-        )
-        for n, task in enumerate(tasks)
-    ]
+    found = [_role(task, f"default{n}", warnings) for n, task in enumerate(tasks)]
     found.sort(key=lambda role: role.name != master)
     ours = roles.merge(found, _identity(source.name, found, plugins), warnings)
     if take_number(spec, "minAvailable", ours["workers"]) < ours["workers"]:
@@ -38,12 +35,23 @@ def convert(source: common.Source) -> Json:
     if "maxRetry" in spec:
         spec["backoffLimit"] = take_number(spec, "maxRetry")
     pod = ours["template"]["spec"]
-    if "priorityClassName" in spec:
-        pod.setdefault("priorityClassName", spec.pop("priorityClassName"))
-    _add_volumes(pod, spec.pop("volumes", None) or [])
-    for key in _IMPLIED:
-        spec.pop(key, None)
+    priority = spec.pop("priorityClassName", None)
+    if priority and pod.setdefault("priorityClassName", priority) != priority:
+        warnings.append(f"priorityClassName {priority} is dropped: the pods have their own")
+    _add_volumes(pod, spec.pop("volumes", None) or [], warnings)
+    common.warn_of_scheduler(spec.pop("schedulerName", None), warnings)
+    if spec.pop("policies", None):
+        warnings.append("policies are dropped: a failure or an eviction restarts the whole gang")
     return ours
+
+
+def _role(task: Json, default: str, warnings: list[str]) -> roles.Role:
+    name, replicas = task.pop("name", default), take_number(task, "replicas", 0)
+    if task.pop("dependsOn", None):
+        warnings.append("dependsOn is dropped: all workers start together")
+    role = roles.Role(name, replicas, task.pop("template"))
+    leftovers.warn(task, f"tasks[{name}]", warnings, {"minAvailable": replicas})
+    return role
 
 
 def _identity(name: str, found: list[roles.Role], plugins: Json) -> identity.Identity:
@@ -63,7 +71,7 @@ def _identity(name: str, found: list[roles.Role], plugins: Json) -> identity.Ide
     return identity.Identity(job=name, roles=names, keys=keys, variables=variables)
 
 
-def _add_volumes(pod: Json, volumes: list[Json]) -> None:
+def _add_volumes(pod: Json, volumes: list[Json], warnings: list[str]) -> None:
     """Volcano mounts these in every container."""
     names: dict[str, str] = {}
     for volume in volumes:
@@ -79,3 +87,5 @@ def _add_volumes(pod: Json, volumes: list[Json]) -> None:
         for container in pod["containers"]:
             mount = {"name": names[claim], "mountPath": volume["mountPath"]}
             container.setdefault("volumeMounts", []).append(mount)
+        used = {"mountPath": volume["mountPath"], "volumeClaimName": claim}
+        leftovers.warn(volume, "volumes", warnings, used)

@@ -11,3 +11,5 @@ the standard library, of Python 3.9 or later.
 PORT = 29499
 KEY_FILE = "key"
 """Beside the launcher."""
+MPIEXEC = "PACELINE_MPIEXEC"
+"""A variable: the path of an mpiexec or mpirun to try before the one on the PATH."""

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from paceline_core.mpi import MPIEXEC
 from paceline_core.mpi.pod import PROGRAM, LaunchError
 
 _RANK = [sys.executable, str(PROGRAM), "rank"]
@@ -16,11 +17,11 @@ _RANK = [sys.executable, str(PROGRAM), "rank"]
 
 def find() -> Callable[[list[str], int], tuple[list[str], dict[str, str]]]:
     """Gives the command and its environment, from the hosts and the ranks on each."""
-    program = shutil.which("mpiexec")
+    program = shutil.which(os.environ.get(MPIEXEC, "")) or shutil.which("mpiexec")
     if program is None:
         raise LaunchError(
-            "launcher: mpi needs `mpiexec` on the PATH. Install Open MPI or MPICH in the image, "
-            "from its system's packages or with `pip install mpich`"
+            f"launcher: mpi needs `mpiexec` on the PATH, or its path in {MPIEXEC}. Install Open "
+            "MPI or MPICH in the image, from its system's packages or with `pip install mpich`"
         )
     about = subprocess.run([program, "--version"], capture_output=True, text=True)
     return partial(_hydra if "HYDRA" in about.stdout else _open_mpi, program)
