@@ -53,7 +53,6 @@ def test_a_project_arrives_as_it_is_without_what_git_ignores(tmp_path):
     folder = write(tmp_path / "mine", sent | dict.fromkeys(left, b""))
     (folder / "train.py").chmod(0o700)
     code = project.read(folder, OPTIONS)
-    assert len(code.config_maps) == 3
     arrived = unpacked(code, tmp_path / "pod")
     assert contents(arrived) == sent and os.access(arrived / "train.py", os.X_OK)
 
@@ -65,6 +64,43 @@ def test_only_a_change_of_content_makes_other_config_maps(tmp_path):
         return [each["metadata"]["name"] for each in code.config_maps]
 
     assert names(b"a") == names(b"a") != names(b"b")
+
+
+def stored_bytes(code):
+    return {
+        m["metadata"]["name"]: len(*m["binaryData"].values()) * 3 // 4 for m in code.config_maps
+    }
+
+
+@pytest.mark.parametrize("edited", ["train.py", "a/new.py", "src/17.py"])
+def test_an_edit_stores_little_more(tmp_path, edited):
+    noise = random.Random(0).randbytes
+    files = {f"src/{n}.py": noise(5000) for n in range(200)}
+    write(tmp_path, files | {"train.py": b"", "weights": noise(4 << 20)})
+    before = stored_bytes(project.read(tmp_path, OPTIONS))
+    after = stored_bytes(project.read(write(tmp_path, {edited: b"lr = 1"}), OPTIONS))
+    assert 0 < sum(size for name, size in after.items() if name not in before) < 128 << 10
+    assert max(after.values()) < 1 << 20 and len(after) < 60
+
+
+def test_links_empty_folders_and_parts_that_repeat_arrive_too(tmp_path):
+    files = {"train.py": b"", "tiles": random.Random(0).randbytes(224 << 10) * 6, "é" * 99: b"a"}
+    folder = write(tmp_path / "mine", files)
+    (folder / "out").mkdir()
+    (folder / "data").symlink_to("/mnt/data")
+    code = project.read(folder, OPTIONS)
+    assert len(code.config_maps) < len(code.unpacker["command"][-1].split(","))
+    arrived = unpacked(code, tmp_path / "pod")
+    assert contents(arrived) == files and (arrived / "out").is_dir()
+    assert str((arrived / "data").readlink()) == "/mnt/data"
+
+
+def test_a_part_that_was_changed_is_noticed(tmp_path, code, capfd):
+    (data,) = (each["binaryData"] for each in code.config_maps)
+    data |= dict.fromkeys(data, "AAAA")
+    with pytest.raises(subprocess.CalledProcessError):
+        unpacked(code, tmp_path / "pod")
+    assert "submit it again" in capfd.readouterr().err
 
 
 def test_requirements_are_installed_on_top_of_the_images_packages(tmp_path):

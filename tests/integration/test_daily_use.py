@@ -21,12 +21,16 @@ def projects(space):
     return space.api.items("configmaps", labelSelector="paceline.dev/project")
 
 
+def holders(space):
+    return space.api.items("configmaps", labelSelector="paceline.dev/project-holder")
+
+
 def test_a_sweep_shares_its_code_and_is_listed_and_cancelled_together(command, space):
     assert "no Secret hub" in command("submit", PROJECT, "--image=i", "--secret=hub", code=2)
     command("submit", PROJECT, "--image=i", "--gpus=99", "--name=s", "--sweep=lr=0.1,0.2")
     space.condition("Created", name="s-1")
-    (part,) = projects(space)
-    assert len(part["metadata"]["ownerReferences"]) == 2
+    (part,), (holder,) = projects(space), holders(space)
+    assert len(holder["metadata"]["ownerReferences"]) == 2
     command("cancel", "--sweep=s")
     for name in ("s-0", "s-1"):
         assert space.condition("Failed", name=name)["reason"] == "Cancelled"
@@ -35,7 +39,8 @@ def test_a_sweep_shares_its_code_and_is_listed_and_cancelled_together(command, s
     assert "paceline rerun s-0" in command("resume", "s-0", code=2)
     command("rerun", "s-0", "--name=again")
     space.condition("Created", name="again")
-    assert len(projects(space)[0]["metadata"]["ownerReferences"]) == 3
+    assert len(holders(space)[0]["metadata"]["ownerReferences"]) == 3
+    assert projects(space) == [part]
 
 
 def test_a_sweep_is_made_whole_or_not_at_all(command, space):

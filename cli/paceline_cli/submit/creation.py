@@ -1,15 +1,15 @@
 """Creates jobs and the ConfigMaps that they own: all of them, or none."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from paceline_cli import interruption
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
-from paceline_core.api import API_VERSION, KIND
+from paceline_cli.submit import allowance, parts
 from paceline_core.contract import submission
-from paceline_core.kube import STRATEGIC, ApiError, path
+from paceline_core.kube import ApiError
 from paceline_core.pods import Json
 from paceline_core.times import format_time
 
@@ -17,13 +17,17 @@ from paceline_core.times import format_time
 _OPEN_SECONDS, _RENEW_SECONDS = 60, 10
 
 
-async def create(cluster: Cluster, jobs: Sequence[Json], parts: Sequence[Json] = ()) -> list[Json]:
+async def create(cluster: Cluster, jobs: Sequence[Json], code: Sequence[Json] = ()) -> list[Json]:
+    """`code` is the ConfigMaps of their project."""
     await _check_references(cluster, jobs[0])
-    if len(jobs) == 1 and not parts:
+    jobs, code = list(map(allowance.weighed, jobs)), list(map(allowance.weighed, code))
+    present = await allowance.config_maps(cluster)
+    absent = [part for part in code if part["metadata"]["name"] not in present]
+    await allowance.check(cluster, [*jobs, *absent], present)
+    if len(jobs) == 1 and not code:
         return [await _create(cluster, jobs[0])]
-    await cluster.kube.get(cluster.jobs_path(), limit="1")  # which sets our clock by the server's
     with interruption.deferred() as exit_if_interrupted:
-        return await _Submission(cluster, exit_if_interrupted).make(jobs, parts)
+        return await _Submission(cluster, exit_if_interrupted).make(jobs, code, present)
 
 
 class _Submission:
@@ -34,14 +38,15 @@ class _Submission:
         self._id, self._renewed = secrets.token_hex(8), cluster.kube.clock.now()
         self._made: list[Json] = []
 
-    async def make(self, jobs: Sequence[Json], parts: Sequence[Json]) -> list[Json]:
+    async def make(
+        self, jobs: Sequence[Json], code: Sequence[Json], present: Mapping[str, Json]
+    ) -> list[Json]:
         """The jobs come first, so that no ConfigMap is ever without an owner."""
         try:
             for job in jobs:
                 self._made.append(await _create(self._cluster, self._opened(job)))
                 await self._go_on()
-            for part in parts:
-                await _store(self._cluster, part, self._made)
+            async for _ in parts.store(self._cluster, code, self._made, present):
                 await self._go_on()
             first = await self._patch(self._made[0], submission.RELEASE)
         except BaseException:
@@ -96,23 +101,6 @@ async def _create(cluster: Cluster, job: Json) -> Json:
                 f"another --name, or remove it with `kubectl delete trainingjob {name}`"
             ) from None
         raise
-
-
-async def _store(cluster: Cluster, part: Json, jobs: Sequence[Json]) -> None:
-    """An earlier job may have sent the same part, which then gets more owners."""
-    owners = [
-        {"apiVersion": API_VERSION, "kind": KIND} | {k: job["metadata"][k] for k in ("name", "uid")}
-        for job in jobs
-    ]
-    name, kube = part["metadata"]["name"], cluster.kube
-    metadata = {"name": name, "labels": part["metadata"].get("labels"), "ownerReferences": owners}
-    try:
-        where = path("configmaps", cluster.namespace, name)
-        await kube.patch(where, {"metadata": metadata}, STRATEGIC)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        await kube.create(path("configmaps", cluster.namespace), part | {"metadata": metadata})
 
 
 async def _check_references(cluster: Cluster, job: Json) -> None:

@@ -1,7 +1,5 @@
 """A whole folder. It travels packed in ConfigMaps, and an init container unpacks it."""
 
-import base64
-import hashlib
 import inspect
 import os
 from collections.abc import Iterable
@@ -9,15 +7,11 @@ from pathlib import Path
 
 from paceline_cli import output
 from paceline_cli.errors import CliError
-from paceline_cli.submit import archive, selection, unpack
+from paceline_cli.submit import archive, parts, selection, unpack
 from paceline_cli.submit.code import Code, literal
 from paceline_cli.submit.options import SubmitOptions
 from paceline_core.pods import Json
 
-LABEL = "paceline.dev/project"
-"""On the ConfigMaps, the version of their format."""
-# A ConfigMap holds 1 MiB.
-_PART_BYTES = 1000 << 10
 _PARTS_VOLUME = "project-parts"
 _FOLDER, _PARTS, _VENV = "/paceline/project", "/paceline/parts", "/paceline/venv"
 
@@ -33,13 +27,13 @@ def read(folder: Path, options: SubmitOptions) -> Code:
         output.tell(note)
     _warn_of_links(folder, files)
     packed = archive.pack(folder, files)
-    digest = hashlib.sha256(packed).hexdigest()[:20]
-    parts = _config_maps(packed, digest)
+    digests = ",".join(parts.digest(part.data) for part in packed)
+    stored = {each["metadata"]["name"]: each for each in map(parts.config_map, packed)}
     # The volume's name tells the operator that other code is another workload.
-    mounts = [{"name": f"project-{digest}", "mountPath": _FOLDER}]
+    mounts = [{"name": f"project-{parts.digest(digests.encode())}", "mountPath": _FOLDER}]
     mounts += [{"name": "venv", "mountPath": _VENV}] if install else []
-    sources = [{"configMap": {"name": part["metadata"]["name"]}} for part in parts]
-    words = ["python", "-I", "-c", inspect.getsource(unpack), _PARTS, digest, *install]
+    sources = [{"configMap": {"name": name}} for name in stored]
+    words = ["python", "-I", "-c", inspect.getsource(unpack), _PARTS, digests, *install]
     return Code(
         title=folder.resolve().name,
         target=target,
@@ -54,7 +48,7 @@ def read(folder: Path, options: SubmitOptions) -> Code:
             "workingDir": _FOLDER,
             "volumeMounts": [*mounts, {"name": _PARTS_VOLUME, "mountPath": _PARTS}],
         },
-        config_maps=parts,
+        config_maps=list(stored.values()),
     )
 
 
@@ -98,20 +92,3 @@ def _warn_of_links(folder: Path, files: Iterable[Path]) -> None:
             if target.is_absolute() or not place.is_relative_to(root):
                 warning = f"{path} is sent as a link to {target}, which the workers must have too"
                 output.tell(f"warning: {warning}")
-
-
-def _config_maps(packed: bytes, digest: str) -> list[Json]:
-    """Named for their content, so that jobs with the same code share them."""
-    starts = range(0, len(packed), _PART_BYTES)
-    return [
-        {
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": {"name": f"paceline-project-{digest}-{n}", "labels": {LABEL: "v1"}},
-            "immutable": True,
-            "binaryData": {
-                f"part-{n:03}": base64.b64encode(packed[start : start + _PART_BYTES]).decode()
-            },
-        }
-        for n, start in enumerate(starts)
-    ]

@@ -10,10 +10,15 @@ import venv
 from pathlib import Path
 
 
-def unpack(parts: str, digest: str) -> None:
-    packed = b"".join(part.read_bytes() for part in sorted(Path(parts).glob("part-*")))
-    if not hashlib.sha256(packed).hexdigest().startswith(digest):
+def read(part: Path, digest: str) -> bytes:
+    data = part.read_bytes() if part.exists() else b""
+    if not hashlib.sha256(data).hexdigest().startswith(digest):
         sys.exit("the project's ConfigMaps no longer hold what was submitted; submit it again")
+    return data
+
+
+def unpack(folder: str, digests: str) -> None:
+    packed = b"".join(read(Path(folder, f"part-{each}"), each) for each in digests.split(","))
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         archive.extraction_filter = lambda member, _: member  # links may lead to volumes
         archive.extractall()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from paceline_core import pods
 from paceline_core.api import API_VERSION, KIND, kept_logs
 from paceline_core.api.spec import TrainingJobSpec
-from paceline_core.contract import env, gang, kueue
+from paceline_core.contract import env, gang, kueue, storage
 from paceline_core.pods import Json
 from paceline_operator.builders import launchers, workload
 from paceline_operator.model.job import Job
@@ -84,12 +84,14 @@ def pod(
 
 
 def logs(job: Job, attempt: int, by_worker: Mapping[int, bytes]) -> Json:
+    data = kept_logs.encode(by_worker)
     metadata = {
         "name": job.logs_name(attempt),
         "labels": kept_logs.labels(job.name, attempt),
+        "annotations": {storage.BYTES: str(sum(map(len, data.values())) * 3 // 4)},
         "ownerReferences": _owner(job),
     }
-    return {"metadata": metadata, "immutable": True, "binaryData": kept_logs.encode(by_worker)}
+    return {"metadata": metadata, "immutable": True, "binaryData": data}
 
 
 def _defaults(job: Job, spec: TrainingJobSpec, claimed_gpus: int) -> Json | None:
