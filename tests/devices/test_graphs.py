@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.importorskip("torch_geometric")
+pytest.importorskip("paceline.graph")
 
 import paceline
 from paceline import graph

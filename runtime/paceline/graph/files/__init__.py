@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
 from torch_geometric.data import Data
-from xopen import xopen
 
 from paceline.graph.files import edge_list, slicing, temporal_json
 
@@ -51,6 +49,15 @@ def read(
 
 
 def _decode(data: bytes) -> str:
+    # Graphs that are built in memory train without these two.
+    try:
+        from bs4.dammit import UnicodeDammit
+        from xopen import xopen
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "paceline.graph.read needs xopen and Beautiful Soup: pip install 'paceline[graph]'",
+            name=error.name,
+        ) from None
     try:
         data = xopen(io.BytesIO(data), "rb", threads=0).read()
     except Exception as error:  # Each kind of compression has errors of its own.
