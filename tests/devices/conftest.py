@@ -6,14 +6,16 @@ A test sends a function to the ranks of a job, and compares their results with o
 import pytest
 
 from lab.mpi import OPEN_MPI
-from tests.devices.jobs import Job, Platform
+from tests.devices.jobs import Job, Platform, Pods
 
 PLATFORMS = {
     "cpu": Platform("gloo", "cpu"),
+    "cpu-long": Platform("gloo", "cpu"),
     "nccl": Platform("nccl", "cuda"),
     "gloo-gpu": Platform("gloo", "cuda"),
     "mpi-gpu": Platform("mpi", "cuda"),
 }
+_MARKS = {"cpu": [], "cpu-long": [pytest.mark.long]}
 
 
 def pytest_generate_tests(metafunc):
@@ -21,7 +23,7 @@ def pytest_generate_tests(metafunc):
     if "platform" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("platforms")
         params = [
-            pytest.param(PLATFORMS[name], id=name, marks=[] if name == "cpu" else [pytest.mark.gpu])
+            pytest.param(PLATFORMS[name], id=name, marks=_MARKS.get(name, [pytest.mark.gpu]))
             for name in (marker.args if marker else ("cpu", "nccl"))
         ]
         metafunc.parametrize("platform", params)
@@ -48,6 +50,20 @@ def ranks(jobs, platform):
         return jobs.setdefault(key, Job(platform, size, env))
 
     return job
+
+
+@pytest.fixture
+def pods(platform):
+    """`pods(0, 0, 1)` is a job for this test alone: two ranks in one pod, and one in another."""
+    started = []
+
+    def job(*numbers, **env):
+        started.append(Pods(platform, numbers, env))
+        return started[-1]
+
+    yield job
+    for each in started:
+        each.stop()
 
 
 @pytest.fixture

@@ -2,9 +2,10 @@
 
 import faulthandler
 import os
+import signal
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
@@ -31,8 +32,8 @@ class Platform:
 class Job:
     """Ranks that are started when they are first needed, and afresh after a failure."""
 
-    def __init__(self, platform, size, env):
-        self.platform, self.size, self._env = platform, size, env
+    def __init__(self, platform, size, env, deadline=DEADLINE_SECONDS):
+        self.platform, self.size, self._env, self._deadline = platform, size, env, deadline
         self._stack, self._ranks = ExitStack(), None
 
     def run(self, function, *args):
@@ -52,22 +53,25 @@ class Job:
     def _start(self):
         backend, device = self.platform.backend, self.platform.device
         gpus = len(gpu_names()) if device == "cuda" else 0
+        self._fork([rank_env(rank, self.size, gpus) for rank in range(self.size)])
+        assert self._call(_join, gpus < self.size) == [(backend, device)] * self.size
+
+    def _fork(self, envs):
+        backend = self.platform.backend
         start = under_mpiexec(OPEN_MPI, self.size) if backend == "mpi" else forked(self.size)
         self._ranks = self._stack.enter_context(start)
         common = {"PACELINE_BACKEND": backend, "TORCHINDUCTOR_COMPILE_THREADS": "1", **self._env}
-        envs = [rank_env(rank, self.size, gpus) | common for rank in range(self.size)]
         for rank, env in enumerate(envs):
-            self._ranks.start(_configure, env, on=[rank])
+            self._ranks.start(_configure, env | common, on=[rank])
         self._answers()
-        assert self._call(_join, gpus < self.size) == [(backend, device)] * self.size
 
     def _call(self, function, *args):
-        self._ranks.start(_perform, function, *args)
+        self._ranks.start(_perform, self._deadline, function, *args)
         return self._answers()
 
     def _answers(self):
         """The first rank to fail is reported at once, and not its peers' timeouts much later."""
-        deadline = time.monotonic() + DEADLINE_SECONDS
+        deadline = time.monotonic() + self._deadline
         waiting, answers = {c: rank for rank, c in enumerate(self._ranks._connections)}, {}
         while waiting:
             ready = wait(waiting, max(0, deadline - time.monotonic()))
@@ -83,6 +87,57 @@ class Job:
         return [answers[rank] for rank in range(self.size)]
 
 
+class Pods(Job):
+    """Ranks as torchrun starts them, which join no group by themselves. They share one GPU."""
+
+    def __init__(self, platform, pods, env):
+        """`pods` has the number of each rank's pod."""
+        super().__init__(platform, len(pods), env, DEADLINE_SECONDS // 2)
+        self._pods = pods
+
+    def lose(self, victim, function, *args, seconds, terminate=()):
+        """Run a function in which `victim` dies, and say how each other rank has ended.
+
+        After that death the ranks in `terminate` get SIGTERM, and all have `seconds` to end.
+        """
+        pids = self.run(os.getpid)
+        try:
+            self._ranks.start(_perform, self._deadline, function, *args)
+            ending = self._ending(victim, time.monotonic() + self._deadline)
+            assert ending == "died", f"rank {victim} was to die, but {ending}"
+            for rank in terminate:
+                with suppress(ProcessLookupError):
+                    os.kill(pids[rank], signal.SIGTERM)
+            deadline, others = time.monotonic() + seconds, {*range(self.size)} - {victim}
+            return {rank: self._ending(rank, deadline) for rank in others}
+        finally:
+            self.stop()
+
+    def _ending(self, rank, deadline):
+        if not self._ranks._connections[rank].poll(max(0, deadline - time.monotonic())):
+            return "is stuck"
+        try:
+            answer = self._ranks.answer(rank)
+        except (EOFError, ConnectionError):
+            return "died"
+        return f"raised {answer!r}" if isinstance(answer, Exception) else "returned"
+
+    def _start(self):
+        gpus = int(self.platform.device == "cuda")
+        self._fork([rank_env(n, self.size, gpus) | self._torchrun(n) for n in range(self.size)])
+
+    def _torchrun(self, rank):
+        pod = self._pods[rank]
+        return {
+            "GROUP_RANK": str(pod),
+            "LOCAL_RANK": str(self._pods[:rank].count(pod)),
+            "LOCAL_WORLD_SIZE": str(self._pods.count(pod)),
+            "OMP_NUM_THREADS": "1",
+            "TORCHELASTIC_RUN_ID": "test",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        }
+
+
 def _configure(env):
     os.environ.update(env)
     faulthandler.enable()
@@ -96,8 +151,8 @@ def _join(as_pods):
     return world.backend, world.device.type
 
 
-def _perform(function, *args):
-    faulthandler.dump_traceback_later(DEADLINE_SECONDS - 5)
+def _perform(deadline, function, *args):
+    faulthandler.dump_traceback_later(deadline - 5)
     try:
         result = function(*args)
         if torch.cuda.is_initialized():

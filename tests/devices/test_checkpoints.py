@@ -42,6 +42,28 @@ def test_a_resume_at_another_size(ranks, one_process, tmp_path, sizes):
     assert parts[0] + parts[1] == expected["seen"]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "tolerance", "scale"),
+    [
+        (
+            Recipe(autocast=torch.half, scale_doubles_every=7),
+            4e-3,
+            2**12,
+        ),
+        (Recipe(fused=True, scale_doubles_every=7), 1e-9, 2**36),
+    ],
+    ids=["float16", "fused"],
+)
+def test_a_live_scaler_keeps_its_scale_and_its_count(
+    ranks, one_process, tmp_path, recipe, tolerance, scale
+):
+    before = ranks(3).run(fit_and_save, recipe, tmp_path, 11)
+    assert before[0]["scaler"]["_growth_tracker"], "it was stopped just as the count began again"
+    after = ranks(2).run(fit_and_save, recipe, tmp_path)
+    assert_as_one_process(after, one_process(fit, recipe, True), tolerance)
+    assert len(after[0]["seen"]) < 10 and after[0]["scale"] == scale
+
+
 def test_a_periodic_save_holds_its_own_step(ranks, one_process, tmp_path):
     """Training goes on while such a save is copied and written."""
     recipe = Recipe(samples=24, epochs=4)

@@ -34,6 +34,10 @@ class Recipe:
     branches: bool = False
     """One layer is used by few samples, and one by none."""
     autocast: torch.dtype | None = None
+    scale_doubles_every: int | None = None
+    """So many steps. It turns the GradScaler on, with or without autocast."""
+    fused: bool = False
+    """A fused Adam, for which the GradScaler does not make the host wait."""
     compile: str | None = None
     """Whether that comes "before" or "after" `prepare`."""
     balance: bool = True
@@ -86,12 +90,15 @@ class Run:
             self._prepare()
         # Weight decay tells a gradient of zero from none.
         self.optimizer = torch.optim.SGD(self.module.parameters(), 0.05, 0.9, weight_decay=0.01)
+        if recipe.fused:
+            self.optimizer = torch.optim.Adam(self.module.parameters(), 0.01, fused=True)
         # The scale starts too high for float16, so the first steps overflow and are skipped.
         self.scaler = torch.amp.GradScaler(
             self.device.type,
             2.0**34,
             backoff_factor=2.0**-12,
-            enabled=recipe.autocast is torch.half,
+            growth_interval=recipe.scale_doubles_every or 2000,
+            enabled=recipe.autocast is torch.half or bool(recipe.scale_doubles_every),
         )
         self.seen = []
 
@@ -147,6 +154,7 @@ class Run:
             "change": self.parameters() - self.first,
             "seen": self.seen,
             "scale": self.scaler.get_scale(),
+            "scaler": self.scaler.state_dict(),
         }
 
 
@@ -186,4 +194,4 @@ def assert_as_one_process(results, expected, tolerance=1e-9):
     first, *others = (result["change"] for result in results)
     assert all(torch.equal(other, first) for other in others)
     assert (first - expected["change"]).norm() < tolerance * expected["change"].norm()
-    assert all(result["scale"] == expected["scale"] for result in results)
+    assert all(result["scaler"] == expected["scaler"] for result in results)
