@@ -51,7 +51,7 @@ test-older-kubernetes: $(VENV)/dev.done
 	$(PY) -m pytest tests/integration --ignore=tests/integration/test_dra.py
 
 test-gpu: gpus
-	$(GPU_PY) -m pytest -m gpu tests/devices
+	$(GPU_PY) -m pytest -m gpu --verbose --durations=10 tests/devices
 
 gpus:
 	@$(GPU_PY) -m bench.gpu.machine
@@ -80,7 +80,7 @@ lab-down: $(VENV)/lab.done
 
 ifeq ($(NAME),gpu)
 bench: gpus
-	@$(GPU_PY) -m bench.gpu
+	@$(GPU_PY) -m bench.gpu $(CASES)
 else
 bench: setup
 	@test -f 'bench/$(NAME).py' -o -f 'bench/$(NAME)/__main__.py' || \

@@ -83,7 +83,7 @@ def hardware() -> dict[str, object]:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if "model name" in line).partition(":")[2].strip()
     packages = {}
-    for name in ("paceline", "torch", "numpy", "mpi4py"):
+    for name in ("paceline", "torch", "numpy", "mpi4py", "transformers"):
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
     return {
@@ -123,16 +123,22 @@ def publish(name: str, results: Sequence[Result], samples: Mapping[str, object])
     print(name, _table([("key", "value", "target", "case"), *rows]), sep="\n")
     if (stolen := stolen_fraction()) > 0.05:
         print(f"The hypervisor withheld {stolen:.0%} of the processor time: expect noise.")
-    record = {
+    path = record(name, results, samples)
+    print(f"Every sample is in {path}")
+    return path
+
+
+def record(name: str, results: Sequence[Result], samples: Mapping[str, object]) -> Path:
+    """Write `build/bench/NAME.json`. A run that is killed meanwhile leaves the last one whole."""
+    contents = {
         "version": FORMAT_VERSION,
         "name": name,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "hardware": hardware() | {"stolen_fraction": stolen},
+        "hardware": hardware() | {"stolen_fraction": stolen_fraction()},
         "results": {result.key: result.value for result in results},
         "samples": samples,
     }
     OUTPUT.mkdir(parents=True, exist_ok=True)
-    path = OUTPUT / f"{name}.json"
-    path.write_text(json.dumps(record, indent=1) + "\n")
-    print(f"Every sample is in {path}")
-    return path
+    draft = OUTPUT / f"{name}.json.partial"
+    draft.write_text(json.dumps(contents, indent=1) + "\n")
+    return draft.replace(OUTPUT / f"{name}.json")

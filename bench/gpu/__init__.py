@@ -1,1 +1,1 @@
-"""A training step with Paceline against one with stock DDP, on the GPUs of this machine."""
+"""Paceline against stock DDP and the stock Hugging Face Trainer, on the GPUs of this machine."""

@@ -1,74 +1,64 @@
-"""Paceline's overhead over DDP, and with several GPUs its gain, eager and compiled.
+"""Paceline against the stock Hugging Face Trainer and against DDP, on this machine's GPUs.
 
-With one rank Paceline exchanges nothing, and there would be nothing to measure. So on one GPU, two
-NCCL ranks take turns on it.
+Every case has ranks of its own and a deadline, and its figures are written when it ends. Name some
+cases to run only those.
 """
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
 
+from bench.gpu.cases import Case, for_machine
 from bench.gpu.machine import gpu_names, rank_env
-from bench.gpu.rank import Samples, Settings
-from bench.harness import Result, paired, publish
+from bench.gpu.settings import Samples
+from bench.harness import Result, chosen_cases, publish, record
 from bench.ranks import run_here
 from lab.shell import LabError
 
-_TIMEOUT_SECONDS = 900
+
+def run(cases: Sequence[Case], gpus: Sequence[str]) -> list[str]:
+    """Returns the names of the cases that failed. With no `gpus`, it runs on the CPU."""
+    devices = ", ".join(sorted(set(gpus))) or "the CPU"
+    results: list[Result] = []
+    samples: Samples = {"gpus": gpus, "failed": {}}
+    record("gpu", results, samples)  # Or an earlier run's figures could pass for this one's.
+    deadline = time.monotonic()
+    for case in cases:
+        deadline += case.seconds  # What one case does not use is left to the next.
+        seconds = deadline - time.monotonic()
+        print(f"Running {case.name}, for at most {seconds:.0f} s", flush=True)
+        try:
+            samples[case.name] = measure(case, len(gpus), seconds)
+        except LabError as error:
+            samples["failed"][case.name] = str(error)
+            print(f"{case.name} failed, because {error}", file=sys.stderr, flush=True)
+        else:
+            for result in case.figures(case.name, samples[case.name]):
+                results.append(result)
+                print(f"{result.key} = {result.value:.3g} on {devices}: {result.case}", flush=True)
+        record("gpu", results, samples)
+    publish("gpu", results, samples)
+    return list(samples["failed"])
 
 
-def run(settings: Settings, gpus: int) -> Samples:
-    ranks = max(gpus, 2)
-    backend = {"PACELINE_BACKEND": "nccl" if gpus else "gloo"}
-    envs = [rank_env(rank, ranks, gpus) | backend for rank in range(ranks)]
-    first, *_ = run_here(["-m", "bench.gpu.rank", settings.to_json()], envs, _TIMEOUT_SECONDS)
-    return {"settings": asdict(settings), **first}
-
-
-def results(samples: Samples) -> Iterator[Result]:
-    for mode in ("eager", "compiled"):
-        step, host = (samples[mode]["even"][clock] for clock in ("step", "host"))
-        yield Result(
-            f"{mode}_overhead",
-            paired(step["paceline"], step["ddp"]) - 1,
-            f"{samples['ranks']} ranks, even shares: extra step time over DDP",
-        )
-        yield Result(
-            f"{mode}_host_time_vs_ddp",
-            paired(host["paceline"], host["ddp"]),
-            "the host's time to queue that step, over DDP's",
-        )
-        yield Result(
-            f"{mode}_exchange_fraction",
-            1 - paired(step["no_exchange"], step["ddp"]),
-            "the part of DDP's step that it saves under no_sync",
-        )
-        for case, key, how in (
-            ("balanced", "gain", "the GPUs as they are"),
-            ("slowed", "gain_one_slowed", "one GPU slowed by a delay kernel"),
-        ):
-            if found := samples[mode].get(case):
-                speedup = paired(found["step"]["ddp"], found["step"]["paceline"])
-                yield Result(f"{mode}_{key}", speedup, f"{how}: DDP's step time over Paceline's")
-
-
-def share_for(gpus: int) -> int:
-    """Sequences per rank that leave the smallest GPU room for a share of twice as many."""
-    smallest = min(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))
-    gibibytes = (smallest >> 30) // (2 if gpus == 1 else 1)
-    return 16 if gibibytes >= 30 else 8 if gibibytes >= 18 else 4
+def measure(case: Case, gpus: int, seconds: float) -> Samples:
+    # A checkpoint folder would make a Trainer save, and the next one resume.
+    common = {"PACELINE_BACKEND": "nccl" if gpus else "gloo", "PACELINE_CHECKPOINT_DIR": ""}
+    envs = [rank_env(rank, case.ranks, gpus) | common for rank in range(case.ranks)]
+    start = time.monotonic()
+    first, *_ = run_here(["-m", case.module, case.settings.to_json()], envs, seconds)
+    return {"settings": asdict(case.settings), "seconds": time.monotonic() - start, **first}
 
 
 def main() -> None:
-    names = gpu_names()
-    settings = Settings(gain=len(names) > 1, share=share_for(len(names)))
-    try:
-        samples = run(settings, len(names))
-    except LabError as error:
-        sys.exit(str(error))
-    publish("gpu", list(results(samples)), {"gpus": names, **samples})
+    gpus = gpu_names()
+    smallest = min(torch.cuda.get_device_properties(n).total_memory for n in range(len(gpus)))
+    cases = {case.name: case for case in for_machine(len(gpus), smallest >> 30)}
+    if failed := run([cases[name] for name in chosen_cases(__doc__, cases)], gpus):
+        sys.exit(f"These cases gave no figures: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,59 @@
+"""The figures that a case's samples give."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from bench.gpu.settings import Samples
+from bench.harness import Result, paired
+
+
+def overhead(name: str, samples: Samples) -> Iterator[Result]:
+    step, host = samples["even"]["step"], samples["even"]["host"]
+    yield Result(
+        f"{name}_overhead",
+        paired(step["paceline"], step["ddp"]) - 1,
+        f"{samples['ranks']} ranks, even shares: extra step time over DDP",
+    )
+    yield Result(
+        f"{name}_host_time_vs_ddp",
+        paired(host["paceline"], host["ddp"]),
+        "the host's time to queue that step, over DDP's",
+    )
+    yield Result(
+        f"{name}_exchange_fraction",
+        1 - paired(step["no_exchange"], step["ddp"]),
+        "the part of DDP's step that it saves under no_sync",
+    )
+
+
+def gain(name: str, samples: Samples) -> Iterator[Result]:
+    for case, key, how in (
+        ("balanced", name, "the GPUs as they are"),
+        ("slowed", f"{name}_one_slowed", "one GPU slowed by a delay kernel"),
+    ):
+        step = samples[case]["step"]
+        speedup = paired(step["ddp"], step["paceline"])
+        yield Result(key, speedup, f"{how}: DDP's step time over Paceline's")
+
+
+def trainer(name: str, samples: Samples) -> Iterator[Result]:
+    step = samples["step"]
+    stock, ours = (_describe(samples["options"][who]) for who in ("stock", "paceline"))
+    source = "" if samples["settings"]["lengths"] else "generated lengths, "
+    yield Result(
+        f"{name}_speedup",
+        paired(step["stock"], step["paceline"]),
+        f"{source}{samples['ranks']} rank(s): the best stock step ({stock}) over ours ({ours})",
+    )
+    yield Result(
+        f"{name}_overhead",
+        paired(step["paceline"], step["stock_alike"]) - 1,
+        "extra step time over the stock Trainer with the same settings",
+    )
+    for who in ("stock", "paceline"):
+        padding = median(samples["padding"][who])
+        yield Result(f"{name}_padding_{who}", padding, "the part of its tokens that is padding")
+
+
+def _describe(options: Samples) -> str:
+    return f"{options['batching']}, {options['passes']} micro-batch(es)"
