@@ -1,52 +1,69 @@
 """Service for the gangs that are within their team's guarantee. They go before all others."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, islice, takewhile
 
-from paceline_scheduler.model.records import WaitingGang
+from paceline_scheduler.model.records import Gang, WaitingGang
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.admission import Admission
 from paceline_scheduler.queue.decisions import WaitReason
 from paceline_scheduler.queue.eviction import reclaim
+from paceline_scheduler.queue.ordering import standing
+from paceline_scheduler.queue.quotas import fastest
 
 # Reclaiming looks at every running gang. After this many looks, the rest wait for a later cycle.
 _TENANTS_A_CYCLE = 30_000
+# Only the head of the queue evicts, so only so many are asked whether they would.
+_RIVALS = 16
 
 
 def serve(admission: Admission, waiting: Sequence[WaitingGang]) -> None:
     """A gang for which not even reclaiming makes room is left to the rest of the queue."""
-    _Guarantees(admission).serve(waiting)
+    _Guarantees(admission, waiting).serve()
 
 
 class _Guarantees:
     """Three rounds. Each round's method returns False to put a gang off until the next."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, waiting: Sequence[WaitingGang]) -> None:
         self._admission, self._occupancy = admission, admission.occupancy
-        self._quotas = admission.occupancy.quotas
+        self._quotas, self._waiting = admission.occupancy.quotas, waiting
+        self._put_off: list[WaitingGang] = []
         self._behind_large: dict[str, list[WaitingGang]] = {}
         """By team, a gang that fits but is too large for the guarantee, and those behind it."""
         self._tenants_seen = 0
 
-    def serve(self, waiting: Sequence[WaitingGang]) -> None:
-        admission, within = self._admission, self._quotas.within_guarantee
+    def serve(self) -> None:
         # Winners go first, or a loser would take back the room that it was evicted from for them.
-        gangs = [gang for gang in self._entitled(waiting) if not self._on_first_choice(gang)]
-        gangs = [gang for gang in gangs if within(gang) and not self._give(gang, may_borrow=False)]
+        gangs = self._round(self._entitled(), self._on_first_choice)
+        gangs = self._round(gangs, partial(self._give, may_borrow=False))
         # Only now is it known which devices their owners leave idle.
-        self._give_any(gangs)
+        self._put_off = [*gangs, *(g for _, *behind in self._behind_large.values() for g in behind)]
+        give_any = partial(self._give, may_borrow=True)
+        self._round(gangs, give_any)
         for large, *behind in self._behind_large.values():
-            # A team's first gang may have evicted its teammates. Give it that room, so that
-            # another team cannot take it.
-            first = behind and self._occupancy.fits_soon(large)
-            if first and not admission.start_on_best_model(large):
-                admission.clear_for(large, [])
-            self._give_any(behind)
+            if behind:
+                self._lead(large)
+            self._round(behind, give_any)
 
-    def _entitled(self, waiting: Sequence[WaitingGang]) -> Iterator[WaitingGang]:
+    def _round(
+        self, gangs: Iterable[WaitingGang], serve: Callable[[WaitingGang], bool]
+    ) -> list[WaitingGang]:
+        """The gangs that `serve` puts off, and their teammates that they could preempt."""
+        put_off, highest = [], dict[str, int]()
+        for gang in filter(self._quotas.within_guarantee, gangs):
+            team = self._quotas.team(gang.namespace).name
+            if gang.priority < highest.get(team, gang.priority) or not serve(gang):
+                put_off.append(gang)
+                highest.setdefault(team, gang.priority)
+        return put_off
+
+    def _entitled(self) -> Iterator[WaitingGang]:
         """Lazy, since each gang that is served uses up some of its team's guarantee."""
         quotas, behind_large = self._quotas, self._behind_large
         owed = {team.name for team in quotas.teams if quotas.unused(team)}
-        asking = (g for g in waiting if owed and quotas.team(g.namespace).name in owed)
+        asking = (g for g in self._waiting if owed and quotas.team(g.namespace).name in owed)
         for gang in self._admission.in_order(asking):
             team = quotas.team(gang.namespace)
             if not gang.demand.gpus or not quotas.unused(team):
@@ -58,6 +75,16 @@ class _Guarantees:
                 behind_large[team.name].append(gang)
             else:
                 yield gang
+
+    def _lead(self, large: WaitingGang) -> None:
+        """A team's first gang may have evicted its teammates. Give it that room, so that another
+        team cannot take it."""
+        admission, occupancy = self._admission, self._occupancy
+        with occupancy.ledger.without(occupancy.leaving):
+            placement = self._quotas.place(large)
+        first = placement and not self._crowds_out(large, placement)
+        if first and not admission.start_on_best_model(large):
+            admission.clear_for(large, [])
 
     def _on_first_choice(self, gang: WaitingGang) -> bool:
         """Serve a gang that made no bid, or that has won its team's own devices."""
@@ -71,10 +98,6 @@ class _Guarantees:
             return not faster and admission.start(gang, free)
         return admission.displace_losers(winner)
 
-    def _give_any(self, gangs: Iterable[WaitingGang]) -> None:
-        for gang in filter(self._quotas.within_guarantee, gangs):
-            self._give(gang, may_borrow=True)
-
     def _give(self, gang: WaitingGang, *, may_borrow: bool) -> bool:
         """Start the gang or reclaim for it. False if it would rather borrow, and may not yet."""
         admission, occupancy, quotas = self._admission, self._occupancy, self._quotas
@@ -86,11 +109,36 @@ class _Guarantees:
             if admission.displace_losers(winner):
                 return True
         free = free or occupancy.fit(gang)
+        if free and may_borrow and self._crowds_out(gang, free, self._outranking(gang)):
+            free = fastest(map(occupancy.fit, quotas.within_guarantee(gang)))
         if found := self._reclamation(gang, free):
             self._take_back(gang, found)
         elif free:
             return (may_borrow or quotas.covers(gang, free)) and admission.start(gang, free)
         return True
+
+    def _crowds_out(self, gang: Gang, placement: Placement, others: Iterable[Gang] = ()) -> bool:
+        """Whether the gang would borrow there the room of another team's guaranteed gang, or of
+        one of the others. That gang would then evict it."""
+        quotas, served = self._quotas, self._admission.served
+        if quotas.covers(gang, placement):
+            return False
+        team = quotas.team(gang.namespace)
+        owners = (g for g in self._put_off if quotas.team(g.namespace) is not team)
+        owed = (v for g in owners if g.name not in served for v in quotas.within_guarantee(g))
+        rivals = list(islice(chain(owed, others), _RIVALS))
+        return self._occupancy.crowds_out(placement.bookings(gang), rivals)
+
+    def _outranking(self, gang: WaitingGang) -> Iterator[WaitingGang]:
+        """The waiting gangs of a higher priority that could start, as their limits leave them."""
+        for other in takewhile(lambda other: other.priority > gang.priority, self._by_priority):
+            if other.name not in self._admission.served:
+                versions = self._quotas.within_limit(other)
+                yield from (each for each in versions if not self._occupancy.fits_nowhere(each))
+
+    @cached_property
+    def _by_priority(self) -> list[WaitingGang]:
+        return sorted(self._waiting, key=lambda gang: standing(gang, self._occupancy.policy))
 
     def _reclamation(self, gang: WaitingGang, free: Placement | None) -> reclaim.Reclamation | None:
         occupancy = self._occupancy

@@ -73,8 +73,13 @@ class Occupancy:
         self._shapes = Shapes(snapshot.bookings)
         self._room: dict[Hashable, int] = {}
         """By shape, the most workers that may fit. Room only shrinks during a cycle."""
-        self.nowhere: dict[Hashable, bool] = {}
+        self._nowhere: dict[Hashable, bool] = {}
         self._examined = 0
+
+    @property
+    def reserved_for_later(self) -> list[Booking]:
+        """The room that is reserved as gangs end. Another cycle may reserve it for another gang."""
+        return [booking for each in self._reservations if each.seconds for booking in each.bookings]
 
     def shape(self, gang: Gang) -> Hashable:
         """Equal for gangs of which the same number of workers fit."""
@@ -92,11 +97,22 @@ class Occupancy:
         with self.ledger.without(self.leaving):
             return any(Room(self.ledger, each).enough for each in self.quotas.within_limit(gang))
 
+    def crowds_out(self, bookings: Sequence[Booking], others: Sequence[Gang]) -> bool:
+        """Whether `bookings` take the room that one of the others could have in the next cycle."""
+        if not others:
+            return False
+        with self.ledger.without([*self.leaving, *self.reserved_for_later]):
+            fitting = [gang for gang in others if Room(self.ledger, gang).enough]
+            self.ledger.book(bookings)
+            crowded = not all(Room(self.ledger, gang).enough for gang in fitting)
+            self.ledger.release(bookings)
+        return crowded
+
     def fits_nowhere(self, gang: Gang) -> bool:
         key = (self.shape(gang), gang.min_size, self._outranked(gang))
-        if key not in self.nowhere:
-            self.nowhere[key] = not has_room(self.emptied(gang), gang)
-        return self.nowhere[key]
+        if key not in self._nowhere:
+            self._nowhere[key] = not has_room(self.emptied(gang), gang)
+        return self._nowhere[key]
 
     def cannot_bind(self, gang: Gang) -> bool:
         """There would be room, but the gang's rules forbid it whatever else ends."""
@@ -165,8 +181,7 @@ class Occupancy:
     def may_reserve(self, gang: Gang) -> bool:
         """One gang waits in this way for each set of nodes: more would only idle them."""
         usable = self.ledger.usable(gang)
-        held = (booking for each in self._reservations if each.seconds for booking in each.bookings)
-        return not any(booking.node in usable for booking in held)
+        return not any(booking.node in usable for booking in self.reserved_for_later)
 
     def reserve_as_gangs_end(self, gang: Gang, pods: Sequence[OrdinaryPod]) -> bool:
         """`pods` never end, but can be preempted once the rest of the room is free."""

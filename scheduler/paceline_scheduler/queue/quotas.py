@@ -270,7 +270,11 @@ def _cover(grants: Iterable[_Grant], used: Devices, surplus: dict[_Pool, int]) -
 def _held_to(gang: G, room: Mapping[str, float]) -> list[G]:
     """The largest first. Each of a version's models has room for all of it, so any mix has."""
     full = gang.gpus(gang.size)
-    room = {model: min(n, full) for model, n in room.items() if gang.only_model in ("", model)}
+    room = {
+        model: min(count, full)
+        for model, count in room.items()
+        if gang.only_model in ("", model) and (gang.models is None or model in gang.models)
+    }
     versions = []
     for most in sorted(set(room.values()), reverse=True):
         sizes = range(gang.size, gang.min_size - 1, -1)

@@ -103,7 +103,8 @@ def _on_guarantee(occupancy: Occupancy) -> _Offers:
             ):
                 hopeful.append(gang)
     for gang in _a_few(hopeful, policy, now):
-        with quotas.without(gang.bookings):
+        # As it would be served on its return: before any room is reserved.
+        with quotas.without(gang.bookings), ledger.without(occupancy.reserved_for_later):
             free = quotas.place(mover := _as_mover(gang))
             versions = reclaim.worth_trying(occupancy, mover, free)
             found = reclaim.find(occupancy, versions, occupancy.running, free) if versions else None

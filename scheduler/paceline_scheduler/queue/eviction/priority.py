@@ -33,6 +33,10 @@ def for_room(
     if not candidates and not occupancy.leaving:
         return None
     chosen = occupancy.fewest_victims(gang, candidates)
+    if chosen and (owners := _would_reclaim(occupancy, gang, chosen)):
+        chosen = occupancy.fewest_victims(gang, [each for each in candidates if each not in owners])
+        if chosen and _would_reclaim(occupancy, gang, chosen):
+            return None
     return None if chosen is None else [_eviction(victim, gang) for victim in chosen]
 
 
@@ -53,6 +57,27 @@ def for_limit(occupancy: Occupancy, gang: WaitingGang) -> list[Eviction]:
         if fits_without(rest := [other for other in chosen if other is not victim]):
             chosen = rest
     return [_eviction(victim, gang) for victim in chosen]
+
+
+def _would_reclaim(occupancy: Occupancy, gang: Gang, chosen: Sequence[Tenant]) -> list[Tenant]:
+    """The victims whose own guaranteed devices the gang would borrow. They would evict it."""
+    quotas, team = occupancy.quotas, occupancy.quotas.team(gang.namespace)
+    owners = [
+        victim
+        for victim in chosen
+        if isinstance(victim, RunningGang)
+        and (other := quotas.team(victim.namespace)) is not team
+        and other.guaranteed
+    ]
+    if not owners:
+        return []
+    with quotas.without(bookings_of(chosen)):
+        with occupancy.ledger.without(occupancy.leaving):
+            placement = quotas.place(gang.first(gang.min_size))
+        if placement is None or quotas.covers(gang, placement):
+            return []
+        taken = placement.bookings(gang)
+        return [g for g in owners if occupancy.crowds_out(taken, quotas.within_guarantee(g))]
 
 
 def _candidates(

@@ -1,0 +1,76 @@
+"""With no arrivals and no ends, evictions stop."""
+
+from collections import Counter
+
+import pytest
+
+from paceline_scheduler.queue.decisions import Start
+from tests.scheduler.test_queue import HOUR, names
+from tests.scheduler.test_teams import decide, of, team
+from tests.scheduler.world import World
+
+H100, T4 = {"gpus": 4, "model": "H100"}, {"gpus": 4, "model": "T4"}
+MIXES = {"devices": {"mix": "always"}}
+SCENES = {
+    "an owner borrows what a higher priority then needs": (
+        {"v": {"gpus": 4}, "h": H100},
+        [team("a", V100=4)],
+        [of("a", "owner", 4), of("b", "large", 8, priority=1, **MIXES)],
+    ),
+    "an owner reclaims, and then finds faster devices idle": (
+        {"v": {"gpus": 4}, "h": H100},
+        [team("a", V100=4)],
+        [of("b", "large", 8, priority=1, **MIXES), of("a", "owner", 4)],
+    ),
+    "a shrunk gang is back before the one that shrank it starts": (
+        {"n": {"gpus": 8}},
+        [team("a", any=5), team("b", any=2)],
+        [
+            of("b", "elastic", 4, min_size=1, priority=1),
+            of("a", "big", 1, gpus=4, priority=2),
+            of("a", "late", 4, min_size=1),
+        ],
+    ),
+    "two teams each have a first gang beyond their guarantee": (
+        {"n": {"gpus": 4}},
+        [team("a", any=1), team("b", any=3)],
+        [
+            of("a", "a-large", 4, priority=2),
+            of("b", "b-large", 4, priority=1),
+            of("a", "a-small"),
+            of("b", "b-small", 2),
+        ],
+    ),
+    "a teammate of a higher priority would rather borrow": (
+        {"n": {"gpus": 4}},
+        [team("a", any=3)],
+        [of("a", "low", 3), of("a", "high", 2, gpus=2, min_size=1, priority=1)],
+    ),
+    "a backfilled gang changes who is first": (
+        {"n": {"gpus": 8}},
+        [],
+        [
+            of("z", "holder", 3, priority=2, left=9 * HOUR),
+            of("a", "first", 6, priority=1),
+            of("b", "second", 4, priority=1),
+            of("a", "brief", 4, left=60),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("delays", [(0, 0), (1, 0), (0, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("scene", SCENES)
+def test_gangs_do_not_evict_each_other_in_turn(scene, delays):
+    nodes, teams, arrivals = SCENES[scene]
+    world = World(nodes, teams, saving=delays[:1], away=delays[1:])
+    for gang in arrivals:
+        world.submit(gang)
+        world.settle(most_evictions=2)
+    assert max(Counter(each.gang.name for each in world.evictions).values(), default=0) <= 2
+
+
+def test_a_team_with_a_limit_waits_for_the_faster_model_that_it_is_taking_back():
+    nodes, teams = {"h": H100, "t": T4}, [team("a", limit={"any": 8}, H100=4)]
+    saving = of("b", "guest", on="hhhh", leaving=True)
+    assert not names(decide(nodes, teams, saving, of("a", "owner", 4)), Start)
