@@ -82,7 +82,7 @@ def test_make_test_gpu_collects_the_tests_of_every_file(python):
     done = make(python, "test-gpu", "--assume-old=gpus", "PYTEST_ADDOPTS=--collect-only")
     assert done.returncode == 0, done.stdout + done.stderr
     files = {path.name for path in ROOT.glob("tests/devices/test_*.py")}
-    assert set(re.findall(r"<Module (.*)>", done.stdout)) >= files - {"test_graphs.py"}
+    assert set(re.findall(r"<Module (.*)>", done.stdout)) == files
 
 
 @pytest.mark.parametrize(

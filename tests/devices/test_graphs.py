@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.importorskip("paceline.graph")
+pytest.importorskip("torch_geometric")
 
 import paceline
 from paceline import graph

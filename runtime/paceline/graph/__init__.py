@@ -12,10 +12,9 @@ Only the names here are public.
 
 import importlib.util
 
-if not all(map(importlib.util.find_spec, ("torch_geometric", "bs4", "xopen"))):
+if not importlib.util.find_spec("torch_geometric"):
     raise ModuleNotFoundError(
-        "paceline.graph needs PyTorch Geometric, xopen and Beautiful Soup: "
-        "pip install 'paceline[graph]'",
+        "paceline.graph needs PyTorch Geometric: pip install 'paceline[graph]'",
         name="torch_geometric",
     )
 
