@@ -1,7 +1,6 @@
 """When a peer dies or hangs, the others save the last whole step, and say which rank hung."""
 
 import copy
-import json
 import os
 import shutil
 import signal
@@ -134,7 +133,6 @@ def test_buffers_go_back_to_before_the_forward_pass_and_faults_may_follow_each_o
 def test_a_survivors_checkpoint_still_opens(tmp_path):
     """Rank 0 of three was killed in step 10."""
     shutil.copytree(SURVIVORS_CHECKPOINT, tmp_path, dirs_exist_ok=True)
-    assert json.loads(next(tmp_path.glob("*/manifest.json")).read_text())["version"] == 3
     assert_goes_on(tmp_path, 9, 1, ranks_before=1)
 
 

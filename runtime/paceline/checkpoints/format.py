@@ -2,8 +2,7 @@
 
 Version 2 adds the shards of embedding tables. Version 3 adds the places of a stream's lanes, and
 the batches that a survivor's checkpoint skips. Version 4 adds tensors that are divided between the
-ranks, and models without their frozen base. Each is written as the lowest version that holds it.
-Every later release must open every version written here.
+ranks, and models without their frozen base. Every later release must open them all.
 """
 
 import hashlib
@@ -86,7 +85,7 @@ def write(
             # torch's zip writer hides a full disk behind a complaint of its own.
             raise (hashed.error or error) from None
     manifest = {
-        "version": _lowest_version(contents, shards),
+        "version": VERSION,
         "step": step,
         "world_size": world_size,
         "sha256": {STATE: hashed.digest.hexdigest(), **shards},
@@ -94,13 +93,6 @@ def write(
     with durable(folder / MANIFEST) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
     sync_folder(folder)
-
-
-def _lowest_version(contents: Mapping[str, Any], shards: Mapping[str, str]) -> int:
-    if "frozen" in contents or CHUNKS_METADATA in shards:
-        return 4
-    place = contents.get("loop", {})
-    return 3 if "skip" in place or "lanes" in (place.get("source") or {}) else 2 if shards else 1
 
 
 def verify(folder: Path) -> None:
