@@ -77,7 +77,7 @@ class Saver(StepParticipant, ABC):
 
     def before_step(self, request: Request) -> None:
         step = self._loop.step
-        self._pending |= request
+        self._pending |= request & (Request.SAVE | Request.STOP)
         if not self._loop.can_be_resumed:
             return
         if self._every_steps and step // self._every_steps > self._saved_step // self._every_steps:
