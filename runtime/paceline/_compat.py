@@ -10,18 +10,39 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket, HashStore, Store, TCPStore
+from torch._C._distributed_c10d import GradBucket, HashStore, PrefixStore, Store, TCPStore
+from torch._guards import CompileContext
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.utils import _to_kwargs
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.data._utils.pin_memory import pin_memory
 
-__all__ = ["BatchNorm", "GradBucket", "HashStore", "Store", "TCPStore", "pin_memory"]
+from paceline._libraries import require_of_torch
+from paceline._nested import tensors_in
+
+__all__ = ["BatchNorm", "GradBucket", "HashStore", "PrefixStore", "Store", "TCPStore", "pin_memory"]
 
 # torch 2.13 renamed them.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def check_torch() -> None:
+    """Raise if a name that this module needs has gone, or training would meet that later."""
+    require_of_torch(
+        torch,
+        """_C.DisableTorchFunctionSubclass _C._current_graph_task_id _C._will_engine_execute_node
+        _foreach_copy_ _foreach_mul_ Tensor._version autograd._is_checkpoint_valid
+        autograd.Variable._execution_engine.queue_callback
+        distributed.ProcessGroup._get_backend distributed.ProcessGroup._device_types
+        nn.parallel.DistributedDataParallel._active_ddp_module
+        _ops.OpOverload ops.aten.add.Tensor._schema""",
+    )
+    with torch.inference_mode(False), torch.enable_grad():
+        mean = torch.zeros(1, device="cpu", requires_grad=True).mean()
+    require_of_torch(mean.grad_fn, "_input_metadata")
 
 
 def urgent_nccl_options(timeout: timedelta) -> Any:
@@ -98,6 +119,64 @@ def output_shape(node: Node, number: int) -> Sequence[int]:
 def saved(node: Node, name: str) -> Any:
     """An argument that the operation keeps for its backward pass, or None."""
     return getattr(node, f"_saved_{name}", None)
+
+
+class Operator(NamedTuple):
+    """One call of one of torch's operators."""
+
+    name: str
+    arguments: dict[str, Any]
+    """By name, with the defaults."""
+    written: list[Tensor]
+    """The arguments that it changes."""
+    pointwise: bool = False
+    is_view: bool = False
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """Sees each operator that this thread runs. What torch.compile has fused is not seen."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watching = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def start(self) -> None:
+        self._watching = True
+        TorchDispatchMode.__enter__(self)
+
+    def stop(self) -> None:
+        """Under a later mode, or from another thread, it can only fall silent."""
+        if self._watching and _get_current_dispatch_mode() is self:
+            TorchDispatchMode.__exit__(self, None, None, None)
+        self._watching = False
+
+    def after_operator(self, operator: Operator, result: Any) -> None:
+        pass
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # While torch.compile is at work, its tensors are stand-ins.
+        if self._watching and CompileContext.try_get() is None:
+            self.after_operator(_operator(func, args, kwargs or {}), result)
+        return result
+
+
+def _operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Operator:
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+        return Operator(f"the operator {func}", {"all": (args, kwargs)}, [])
+    declared, tags, name = func._schema.arguments, func.tags, func.overloadpacket.__name__
+    given = {each.name: each.default_value for each in declared}
+    given |= {each.name: value for each, value in zip(declared, args, strict=False)} | kwargs
+    written = [given[each.name] for each in declared if each.is_write]
+    undeclared = name.startswith(("_unsafe_view", "unsafe_split"))
+    is_view = func.is_view or torch.Tag.inplace_view in tags or undeclared
+    return Operator(name, given, [*tensors_in(written)], torch.Tag.pointwise in tags, is_view)
 
 
 @contextlib.contextmanager
@@ -179,6 +258,10 @@ def ddp_settings(ddp: Any) -> DDPSettings:
     """They are remembered once the reducer has gone."""
     if ddp.reducer is None:
         return ddp._paceline_settings  # type: ignore[no-any-return]
+    require_of_torch(
+        ddp,
+        "_delay_all_reduce_params _get_ddp_logging_data _remove_autograd_hooks _use_python_reducer",
+    )
     unusual = {
         "mixed_precision": ddp.mixed_precision is not None,
         "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),

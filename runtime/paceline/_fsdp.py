@@ -4,11 +4,12 @@ Neither is imported unless the script has done so, since that takes seconds.
 """
 
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from paceline._libraries import require_of_torch
 
 WAITING_METHODS = "unshard", "wait_for_unshard", "post_backward", "finalize_backward"
 """Those of a parameter group in which training's stream may wait for other ranks."""
@@ -72,11 +73,22 @@ def is_first_replica(tensor: Any) -> bool:
 
 def groups_of(model: nn.Module) -> list[Any]:
     """Each holds parameters that are gathered together."""
-    units: Iterator[Any] = filter(is_unit, model.modules())
-    states = dict.fromkeys(unit._get_fsdp_state() for unit in units)
-    # torch 2.12 let a unit have several.
-    groups = (vars(s).get("_fsdp_param_groups", [s._fsdp_param_group]) for s in states)
-    return [group for own in groups for group in own if group]
+    states = dict.fromkeys(map(_state_of, filter(is_unit, model.modules())))
+    return [group for state in states for group in _groups_in(state) if group]
+
+
+def check(group: Any) -> None:
+    """Raise if a name that this module needs has gone, or training would meet that later."""
+    require_of_torch(
+        group,
+        f"""fsdp_params device lazy_init reshard {" ".join(WAITING_METHODS)}
+        _reshard_after_forward _all_gather_comm.allocate _reduce_scatter_comm.allocate""",
+    )
+    require_of_torch(
+        group.fsdp_params[0],
+        "is_dtensor mp_policy.param_dtype sharded_param._local_tensor _unsharded_param",
+    )
+    require_of_torch(torch.UntypedStorage(), "_cdata")
 
 
 def sharded_parameters(group: Any) -> list[Tensor]:
@@ -94,8 +106,8 @@ def is_tensor_parallel(group: Any) -> bool:
 
 def gathered_bytes(group: Any) -> int:
     """For one forward and backward pass."""
-    narrower = group.mp_policy.param_dtype
-    once = sum(p.numel() * (narrower or p.dtype).itemsize for p in sharded_parameters(group))
+    own = ((each.sharded_param, each.mp_policy.param_dtype) for each in group.fsdp_params)
+    once = sum(p.numel() * (narrower or p.dtype).itemsize for p, narrower in own)
     return int(once * (2 if group._reshard_after_forward else 1))
 
 
@@ -118,6 +130,18 @@ def gather_and_drop(group: Any) -> None:
     group.unshard()
     group.wait_for_unshard()
     group.reshard()
+
+
+def _state_of(unit: Any) -> Any:
+    require_of_torch(unit, "_get_fsdp_state")
+    return unit._get_fsdp_state()
+
+
+def _groups_in(state: Any) -> Any:
+    if "_fsdp_param_groups" in vars(state):  # torch 2.12 let a unit have several.
+        return state._fsdp_param_groups
+    require_of_torch(state, "_fsdp_param_group")
+    return [state._fsdp_param_group]
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

@@ -68,6 +68,7 @@ def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
         limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if limit <= timedelta(0):
             raise ValueError(f"timeout must be positive, not {timeout}")
+        _compat.check_torch()
         _session = Session(world.join(limit))
     return _session.world
 

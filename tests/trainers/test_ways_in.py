@@ -1,5 +1,6 @@
 """What holds for every way in: the stock run's result, whatever happens to the job."""
 
+import importlib
 import signal
 
 import pytest
@@ -17,6 +18,7 @@ from tests.trainers.scripts import (
 )
 
 TRAINERS = [way for way in WAYS if way != "ddp"]
+NEEDS_IN = {"accelerate": "prepared_loaders", "lightning": "strategy", "trainer": "trainer"}
 
 
 @pytest.fixture(scope="module")
@@ -121,3 +123,17 @@ def test_what_a_script_logs_and_gathers_is_as_before(undisturbed):
     stock, ours = undisturbed("trainer")[0].value
     for theirs, own in zip(stock.extra[:-1], ours.extra[:-1], strict=True):
         assert own == pytest.approx(theirs, rel=1e-3)
+
+
+def without_a_private_name(way, folder):
+    module = importlib.import_module(f"paceline.trainers.{NEEDS_IN[way]}")
+    module._NEEDS += " _renamed"
+    return both(WAYS[way], folder)
+
+
+@pytest.mark.parametrize("way", TRAINERS)
+def test_a_trainer_that_lacks_a_private_name_is_left_alone_and_the_name_is_told(way, tmp_path):
+    first, _ = on_ranks(2, without_a_private_name, way, tmp_path)
+    assert len(first.logged("._renamed, which Paceline needs")) == 1
+    assert not first.value[1].shares
+    assert_same(*first.value)

@@ -56,6 +56,7 @@ def _check_model(model: nn.Module, *, again: bool) -> None:
 def _check_sharding(model: nn.Module) -> None:
     groups = _fsdp.groups_of(model)
     for group in groups:
+        _fsdp.check(group)
         group.reshard()  # A forward pass with no backward one leaves the root gathered.
     managed: set[Any] = {p for group in groups for p in _fsdp.sharded_parameters(group)}
     foreign = (p for p in model.parameters() if _fsdp.is_distributed(p) and p not in managed)

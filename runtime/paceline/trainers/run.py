@@ -3,20 +3,17 @@
 import functools
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
-from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
-from paceline import _fsdp
+from paceline import _fsdp, _libraries
 from paceline import session as sessions
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
@@ -41,13 +38,6 @@ STATE_FILE = "paceline.pt"
 """Where a checkpoint that is a folder holds the `RunState`."""
 
 SECONDS_BETWEEN_SAVES = 300.0
-
-_OLDEST = {
-    "accelerate": "1.8",
-    "lightning": "2.5",
-    "pytorch_lightning": "2.5",
-    "transformers": "4.57",
-}
 
 Write = Callable[[Path, bool], Path]
 """Collective. Saves in the trainer's format, in or for that folder, and says where.
@@ -91,7 +81,7 @@ outcomes = Outcomes()
 
 def leave_alone(trainer: str, reason: object) -> None:
     outcomes.told += 1
-    if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)) == 0:
+    if _libraries.is_first_rank():
         logger.warning("%s keeps its even shares and its own saves: %s", trainer, reason)
 
 
@@ -101,12 +91,6 @@ def lone_process(processes: int) -> str | None:
     if started == processes:
         return None
     return f"it counts {processes} process(es), but {started} were started. Set it to use the CPU."
-
-
-def too_old(library: str) -> str | None:
-    """The reason, if it is older than the oldest release that the tests run on."""
-    found, oldest = sys.modules[library].__version__, _OLDEST[library]
-    return f"{library} is {found}, and {oldest} is needed" if TorchVersion(found) < oldest else None
 
 
 class Run:

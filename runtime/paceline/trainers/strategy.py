@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from paceline import _libraries
 from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.trainers import resizing
-from paceline.trainers.run import Alone, Run, leave_alone, too_old
+from paceline.trainers.run import Alone, Run, leave_alone
 from paceline.trainers.stand_in import iterating_as, replaced
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ else:
 
 _NAME = "Lightning"
 _KEY = "paceline"
+_NEEDS = """_accelerator_connector _checkpoint_connector._restore_modules_and_callbacks
+    fit_loop._combined_loader fit_loop._data_fetcher strategy._checkpoint_io"""
 
 
 class Balancing(_Base):  # type: ignore[misc]
@@ -44,10 +47,14 @@ class Balancing(_Base):  # type: ignore[misc]
     def connect(self, model: Any) -> None:
         super().connect(model)
         self._run, self._left_alone = None, False
+        if model.trainer.state.fn != "fit":
+            return
+        if reason := library_obstacle(model.trainer):
+            self._leave_alone(reason)
+            return
         connector = model.trainer._checkpoint_connector
-        if model.trainer.state.fn == "fit":
-            stock = functools.partial(type(connector)._restore_modules_and_callbacks, connector)
-            connector._restore_modules_and_callbacks = functools.partial(self._restore, stock)
+        stock = functools.partial(type(connector)._restore_modules_and_callbacks, connector)
+        connector._restore_modules_and_callbacks = functools.partial(self._restore, stock)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         checkpoint = super().load_checkpoint(*args, **kwargs)
@@ -136,8 +143,6 @@ class Balancing(_Base):  # type: ignore[misc]
 
     def _obstacle(self) -> str | None:
         module = self.lightning_module
-        if old := too_old(type(self._trainer.state).__module__.partition(".")[0]):
-            return old
         reasons = {
             "the module steps its optimisers itself": not module.automatic_optimization,
             "training_step draws its own batches": (
@@ -216,6 +221,10 @@ class Balancing(_Base):  # type: ignore[misc]
             return path
 
         return Alone(state, write)
+
+
+def library_obstacle(trainer: Any) -> str | None:
+    return _libraries.obstacle(type(trainer.state).__module__.partition(".")[0], trainer, _NEEDS)
 
 
 def _total_batches(trainer: Any) -> int | None:

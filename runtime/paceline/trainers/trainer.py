@@ -13,18 +13,19 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from paceline import _fsdp
+from paceline import _fsdp, _libraries
 from paceline.balance.shares import UNLIMITED
 from paceline.checkpoints.format import CheckpointError
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
-from paceline.trainers.run import Alone, Run, leave_alone, too_old
+from paceline.trainers.run import Alone, Run, leave_alone
 from paceline.trainers.stand_in import Attributes, replaced
 from paceline.trainers.trainer_step import Stepper
 from paceline.training.converted import ConvertedTurn
 
 _NAME = "the Trainer"
+_NEEDS = "_get_num_items_in_batch _get_output_dir _load_best_model _load_rng_state _save_checkpoint"
 
 
 def train(
@@ -44,8 +45,8 @@ def train(
 
 
 def _obstacle(trainer: Any) -> str | None:
-    if old := too_old("transformers"):
-        return old
+    if unfit := _libraries.obstacle("transformers", trainer, _NEEDS):
+        return unfit
     arguments = trainer.args
     own = [name for name in ("get_train_dataloader", "get_batch_samples") if _own(trainer, name)]
     reasons = {
@@ -116,7 +117,6 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             self._stepper = Stepper(trainer, run.parts.turn)
             self._replace(trainer, training_step=self._stepper.training_step)
         self._find_place(state.global_step)
-        self._replace(args, average_tokens_across_devices=True)
         self._replace(
             trainer,
             get_batch_samples=self._get_batch_samples,
@@ -158,6 +158,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         """Code of a subclass may call the other ranks in each piece, as TRL's does. FSDP does."""
         trainer, ranks = self._trainer, self._run.peers.size
         piece = trainer.args.per_device_train_batch_size
+        if trainer.accelerator.split_batches:
+            piece //= ranks
         own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
         if not (own or trainer.compute_loss_func or _fsdp.shards(trainer.model_wrapped)):
             return Sharing(converted=True, piece=piece)

@@ -32,7 +32,7 @@ def _trainer(module: Any) -> None:
 
 def _lightning(module: Any) -> None:
     from paceline.lightning import PacelineCallback
-    from paceline.trainers.strategy import Balancing
+    from paceline.trainers.strategy import Balancing, library_obstacle
 
     fit, members = module.Trainer.fit, {"_reporter": PacelineCallback}
     stocks = module.strategies.DDPStrategy, module.strategies.ModelParallelStrategy
@@ -43,6 +43,8 @@ def _lightning(module: Any) -> None:
         own = trainer.strategy
         if isinstance(own, Balancing):
             pass
+        elif unfit := library_obstacle(trainer):
+            leave_alone("Lightning", unfit)
         elif type(own) not in ours:
             reason = f"its strategy is {type(own).__name__}, and not ddp"
             leave_alone("Lightning", lone_process(trainer.world_size) or reason)
