@@ -71,6 +71,17 @@ def gathering(logits, y):
     return mean(logits, y)
 
 
+def normalised(model):
+    norm = nn.BatchNorm1d(6, affine=False, track_running_stats=False)
+    return DistributedDataParallel(nn.Sequential(norm, model))
+
+
+def with_a_penalty(model):
+    model.register_forward_hook(lambda *_: PENALTY.append(model[0].weight.square().sum()))
+    return DistributedDataParallel(model)
+
+
+PENALTY = []
 MOVING = {
     "accumulation under no_sync": {"accumulate": 2},
     "a sampler of its own": {"loader": own_sampler},
@@ -91,12 +102,22 @@ MOVING = {
     "a sum over a fixed size": {"loss": lambda out, y: (out[:, 0] - y).square().sum() / BATCH},
     "a sum over the batch's length": {"loss": lambda out, y: (out[:, 0] - y).abs().sum() / len(y)},
     "two means": {"loss": lambda out, y: mean(out, y) + 0.1 * F.mse_loss(out[:, 0], y.double())},
+    "label smoothing": {"loss": functools.partial(F.cross_entropy, label_smoothing=0.1)},
+    "a penalty on the weights": {
+        "wrap": with_a_penalty,
+        "loss": lambda out, y: mean(out, y) + 0.01 * PENALTY.pop(),
+    },
+    "the mean of a sum": {"loss": lambda out, y: out.square().sum().mean()},
     "a long epoch": {"loader": in_short_windows},
 }
 EVEN = {
     "is not a plain mean": {"loss": lambda out, y: F.cross_entropy(out, y, torch.arange(1.0, 4))},
-    "not a plain mean over": {"loss": lambda out, y: mean(out, y).sqrt()},
-    "compares the samples": {"loss": lambda out, y: mean(out @ out.T, torch.arange(len(y)))},
+    "not a plain mean over": {"loss": lambda out, y: mean(out / out.std().item(), y)},
+    "goes through sqrt": {"loss": lambda out, y: mean(out, y).sqrt()},
+    "goes through mm": {"loss": lambda out, y: mean(out @ out.T, torch.arange(len(y)))},
+    "goes through mean": {"loss": lambda out, y: mean(out - out.detach().mean(0), y)},
+    "goes through native_batch_norm": {"wrap": normalised},
+    "torch.compile or a custom": {"loss": torch.compile(mean, backend="aot_eager")},
     "gathers a row for each sample": {"loss": gathering},
 }
 
@@ -130,9 +151,32 @@ def mean_and_sum(logits, y):
     return mean(logits, y) + logits.square().sum()
 
 
-def test_a_sum_added_to_a_mean_is_refused_before_the_first_uneven_update():
-    for rank in on_ranks(3, train, ddp, True, loss=mean_and_sum, must_succeed=False):
-        assert "the loss adds a sum over samples to a mean" in rank.error
+def divided_early(logits, y):
+    return (F.cross_entropy(logits, y, reduction="none") / len(y)).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "fault"),
+    [(mean_and_sum, "adds a sum over samples to a mean"), (divided_early, "is neither a mean")],
+)
+def test_what_only_uneven_shares_show_is_refused_before_the_first_uneven_update(loss, fault):
+    for rank in on_ranks(3, train, ddp, True, loss=loss, must_succeed=False):
+        assert f"the loss {fault}" in rank.error
+
+
+def coupled_from_step(first):
+    steps = itertools.count(1)
+
+    def loss(logits, y):
+        return mean(logits, y) + (logits.mean(0).square().sum() if next(steps) >= first else 0)
+
+    return train(ddp, True, loss=loss)
+
+
+def test_a_term_that_starts_late_brings_back_even_shares_and_names_the_step():
+    first, _ = on_ranks(2, coupled_from_step, 12)
+    assert first.logged("From step 9, the result may differ")
+    assert first.value.moved and set(first.value.shares[18:]) <= {(4, 4), (3, 3)}
 
 
 def by_hand(use, *, kind):
@@ -148,6 +192,8 @@ def by_hand(use, *, kind):
             batches = iter_ahead(batches)
         for number, (x, y, _) in enumerate(batches):
             model.require_backward_grad_sync = kind != "the flag" or number % 2 == 0
+            if kind == "a second loss":
+                model(x).square().mean().backward()
             logits = model(x) + other(x) if "two" in kind else model(x)
             mean(logits, y).backward()
             if model.require_backward_grad_sync:
@@ -167,7 +213,7 @@ def iter_ahead(batches):
 
 
 def every_kind():
-    kinds = "the flag", "two models", "one of two models", "prefetching"
+    kinds = "the flag", "two models", "one of two models", "prefetching", "a second loss"
     return [both(by_hand, kind=kind) for kind in kinds]
 
 
@@ -175,9 +221,10 @@ def test_loops_that_steer_ddp_by_hand():
     first, _ = on_ranks(2, every_kind)
     for stock, ours in first.value:
         assert_same(stock, ours)
-    assert [ours.moved for _, ours in first.value] == [True, True, False, False]
+    assert [ours.moved for _, ours in first.value] == [True, True, False, False, False]
     assert first.logged("averaged evenly by a DDP of the script's own")
-    assert first.logged("draws batches ahead of their backward pass")
+    assert first.logged("a batch has several backward passes")
+    assert first.logged("not seen to come from the tensors of the batch drawn last")
 
 
 def options_kept_and_refused():

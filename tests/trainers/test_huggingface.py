@@ -40,6 +40,17 @@ class IgnoresTheCount(Classifier):
         return super().forward(x, labels)
 
 
+class Summing(Classifier):
+    def forward(self, x, labels):
+        return {"loss": F.cross_entropy(self.layers(x), labels, reduction="sum")}
+
+
+class Contrasting(Classifier):
+    def forward(self, x, labels):
+        z = self.layers(x)
+        return {"loss": F.cross_entropy(z @ z.T, torch.arange(len(z)).roll(1))}
+
+
 class Tagger(nn.Module):
     """Its loss is its own mean over tokens."""
 
@@ -91,9 +102,13 @@ def lora():
 
 
 CLASSIFYING = {"model": Classifier, "data": points, "collate": None}
+SPLIT = {"accelerator_config": {"split_batches": True}, "dataloader_drop_last": True}
 STREAMING = {"data": stream, "max_steps": 14, "per_device_train_batch_size": 3}
 MOVING = {
     "a mean over samples": CLASSIFYING,
+    "a sum over samples": CLASSIFYING | {"model": Summing},
+    "split batches": CLASSIFYING | SPLIT,
+    "any loss, one sample at a time": {"model": Tagger, "per_device_train_batch_size": 1},
     "a model that ignores the count": CLASSIFYING | {"model": IgnoresTheCount},
     "a loss that calls the other ranks": CLASSIFYING | {"kind": lambda: with_own_loss(gathering)},
     "one sample at a time": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5},
@@ -119,13 +134,8 @@ def test_these_trainers_give_the_stock_result_under_moving_shares(tmp_path):
             assert logs[1] == pytest.approx(logs[0], rel=1e-3), (name, key)
 
 
-def test_a_models_own_mean_over_tokens_becomes_that_of_the_whole_batch(tmp_path):
-    whole = {"per_device_train_batch_size": 10, "gradient_accumulation_steps": 1}
-    (alone,) = on_ranks(1, train, trainer, False, tmp_path, model=Tagger, **whole)
-    half = whole | {"per_device_train_batch_size": 5}
-    ours = on_ranks(2, train, trainer, True, tmp_path, model=Tagger, **half)[0].value
-    assert ours.moved
-    assert_same(alone.value, ours)
+def test_a_last_step_keeps_its_short_micro_batch_on_one_process(tmp_path):
+    assert_same(*on_ranks(1, both, trainer, tmp_path, **CLASSIFYING)[0].value)
 
 
 def supervised(use, folder):
@@ -177,6 +187,9 @@ def left_even(folder):
         {"kind": samples_for_itself},
         {"kind": lambda: with_own_loss(lambda self, loss, _: loss.sqrt()), **CLASSIFYING},
         {"model": with_a_router},
+        {"model": Tagger},
+        CLASSIFYING | SPLIT | {"model": Contrasting},
+        {"average_tokens_across_devices": False},
         {"data": lambda: texts()[torch.distributed.get_rank() :: 2]},
     ]
     return [both(trainer, folder, **options) for options in cases]
@@ -191,12 +204,14 @@ def with_a_router():
 
 def test_what_cannot_be_exact_stays_even_with_one_message(tmp_path):
     first, _ = on_ranks(2, left_even, tmp_path)
-    causes = "samples for itself", "not a plain mean", "a term for each pass", "hold other samples"
+    causes = ["samples for itself", "goes through sqrt", "a term for each pass", "not a plain mean"]
+    causes += "goes through mm", "average_tokens_across_devices is off", "hold other samples"
     told = [line for line in first.log if "stay even" in line or "its even shares" in line]
     for (stock, ours), cause, line in zip(first.value, causes, told, strict=True):
         assert cause in line and not ours.moved
         assert ours.progress["step"] == stock.extra[-1]["step"]
         assert_same(stock, ours, 1e-6)
+    assert not [*tmp_path.rglob("checkpoint-*")]
 
 
 def across_formats(folder):

@@ -24,8 +24,6 @@ class Term(NamedTuple):
     unit: float
     """The loss's derivative by one element."""
     precision: float
-    compares_samples: bool
-    """Whether each sample's class is its own place in the batch, as in contrastive learning."""
 
 
 class Kind(Enum):
@@ -36,9 +34,10 @@ class Kind(Enum):
 
 
 def terms_of(loss: Tensor) -> list[Term]:
-    """Those that can be seen. A compiled graph or a custom function hides its own."""
-    nodes = [node for node in dict.fromkeys(_tail(loss)) if _reduction(node)]
-    if not nodes:
+    """None at all if a compiled graph or a custom function hides some."""
+    tail = [*_tail(loss)]
+    nodes = [node for node in tail if _reduction(node)]
+    if not nodes or any(map(_is_custom, tail)) or any(map(_is_compiled, nodes_of(loss))):
         return []
     edges: Any = [GradientEdge(node, 0) for node in nodes]
     return list(map(_term, nodes, torch.autograd.grad(loss, edges, retain_graph=True)))
@@ -49,7 +48,7 @@ def kinds(ranks: Sequence[tuple[float, list[Term]]]) -> set[Kind]:
     counted = [(weight, terms) for weight, terms in ranks if weight]
     weights, found = [weight for weight, _ in counted], set[Kind]()
     if len({len(terms) for _, terms in counted}) > 1:
-        return found
+        return {Kind.OTHER}
     for term in zip(*(terms for _, terms in counted), strict=True):
         units, precision = [each.unit for each in term], term[0].precision
         if not all(map(math.isfinite, units)):
@@ -75,6 +74,14 @@ def nodes_of(loss: Tensor) -> set[Node]:
     return found
 
 
+def _is_compiled(node: Node) -> bool:
+    return node.name().startswith("CompiledFunction")
+
+
+def _is_custom(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def _tail(loss: Tensor) -> Iterator[Node]:
     """The operations that give a single number, from the loss back to the reductions."""
     seen, waiting = set(), [(loss.grad_fn, loss.output_nr)]
@@ -84,12 +91,15 @@ def _tail(loss: Tensor) -> Iterator[Node]:
             continue
         seen.add(node)
         yield node
-        if not _reduction(node) and not isinstance(node, torch.autograd.function.BackwardCFunction):
+        if not _reduction(node) and not _is_custom(node):
             waiting += node.next_functions
 
 
 def _reduction(node: Node) -> int | None:
     if node.name().startswith(("MeanBackward", "SumBackward")):
+        source, output = node.next_functions[0]
+        if not (source and _compat.output_shape(source, output)):  # It was one number already.
+            return None
         return _MEAN if node.name().startswith("Mean") else _SUM
     reduction = _compat.saved(node, "reduction")
     return reduction if reduction in (_MEAN, _SUM) else None
@@ -98,13 +108,10 @@ def _reduction(node: Node) -> int | None:
 def _term(node: Node, gradient: Tensor) -> Term:
     shapes = [_compat.output_shape(source, n) for source, n in node.next_functions if source]
     elements = divisor = math.prod(shapes[0])
-    compares = False
     if node.name().startswith("NllLoss"):
-        target, divisor = _compat.saved(node, "target"), _compat.saved(node, "total_weight").item()
-        rows = target.numel()
-        compares = rows > 3 and not shapes[0][1] % rows and target.tolist() == [*range(rows)]
+        divisor = _compat.saved(node, "total_weight").item()
     unit = gradient.item() / ((divisor or math.nan) if _reduction(node) == _MEAN else 1)
-    return Term(elements, unit, max(2 * torch.finfo(gradient.dtype).eps, 1e-5), compares)
+    return Term(elements, unit, max(2 * torch.finfo(gradient.dtype).eps, 1e-5))
 
 
 def _alike(values: Sequence[float], precision: float) -> bool:

@@ -77,7 +77,8 @@ class SampleDivider:
         if self._balancer is None or size >= 2 * self._balancer.batch:
             self._start(size, self.shares if all(self.shares) else None)
         shares = stock if stock and self._keeps(stock) else self._cut(size)
-        return Deal(shares, self._rank, self._rules.least, shares == stock, self._pieces(shares))
+        pieces = self._pieces(shares, as_stock=shares == stock or len(set(shares)) == 1)
+        return Deal(shares, self._rank, self._rules.least, shares == stock, pieces)
 
     def weight(self, part: Part) -> float:
         if isinstance(pieces := part.batch, Pieces):
@@ -136,10 +137,14 @@ class SampleDivider:
             return tuple(end - start for start, end in pairwise(ends))
         return self._balancer.cut(size)
 
-    def _pieces(self, shares: Shares) -> Shares | None:
+    def _pieces(self, shares: Shares, *, as_stock: bool) -> Shares | None:
         rules, share = self._rules, shares[self._rank]
         if rules.piece is None:
             return None
+        if as_stock and rules.converted and rules.piece != UNLIMITED:
+            # The script's own micro-batches, of which only the last is short.
+            starts = range(0, max(shares) if rules.lockstep else max(share, 1), rules.piece)
+            return tuple(min(max(share - start, 0), rules.piece) for start in starts)
         if rules.lockstep:
             return evenly(share, -(-max(shares) // rules.piece))
         # A size that the script has stated is known to fit.

@@ -5,14 +5,15 @@ loss that the Trainer has divided by all ranks' tokens needs none.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.guards.terms import nodes_of
+from paceline.peers import Gathering
 from paceline.reporting.process import report
 from paceline.sampling.deal import Pieces
 from paceline.trainers.stand_in import replaced
@@ -69,19 +70,20 @@ class Stepper:
         if inputs.empty:
             return total
         pieces, accelerator = inputs.pieces, self._trainer.accelerator
-        weights = list(map(self._weight, pieces.batches, pieces.samples))
-        everyones = self._peers.start_gather([math.fsum(weights), sum(pieces.samples)])
+        everyones = self._peers.start_gather([sum(pieces.samples)])
+        # A piece of one sample is a micro-batch of the stock run, whatever the loss does with it.
+        checks = self._divided_by_tokens is False and self._trainer.args.train_batch_size > 1
         for number, batch in enumerate(pieces.batches):
-            piece = _Piece(weights[number], pieces.samples[number], tokens, everyones)
+            piece = _Piece(pieces.samples[number], tokens, everyones, checks and not number)
             if self._divided_by_tokens is None and isinstance(tokens, Tensor):
                 piece.tokens = tokens.float().detach().requires_grad_()
             # FSDP would hold whole gradients back, for which there may be no room.
-            exchanges = number == len(weights) - 1 or accelerator.is_fsdp2
+            exchanges = number == len(pieces.batches) - 1 or accelerator.is_fsdp2
             with (
                 contextlib.nullcontext() if exchanges else accelerator.no_sync(model),
                 replaced(accelerator, backward=self._scaling(piece)),
             ):
-                loss = self._training_step(model, batch, piece.tokens)
+                loss = self._train_on(model, batch, piece)
             if piece.scale is None:
                 self._turn.holds.ask("training_step does not call accelerator.backward")
             if piece.scale != 0:
@@ -90,55 +92,59 @@ class Stepper:
             report(loss=total * (sum(self._turn.shares) / self._peers.size / share))
         return total
 
+    def _train_on(self, model: Any, batch: Any, piece: "_Piece") -> Tensor:
+        if piece.is_checked:
+            self._turn.loss.begin(batch, piece.samples)
+        try:
+            return self._training_step(model, batch, piece.tokens)
+        finally:
+            self._turn.loss.end()
+
     def _scaling(self, piece: "_Piece") -> Callable[..., None]:
         def backward(loss: Tensor, **options: Any) -> None:
-            if self._divided_by_tokens is None:
-                self._divided_by_tokens = self._look_for_tokens(loss, piece.tokens)
-            if not self._divided_by_tokens:
-                self._turn.loss.look(loss, piece.weight)
+            if first := self._divided_by_tokens is None:
+                # Many models accept the count, and take their own mean all the same.
+                used = any(getattr(n, "variable", self) is piece.tokens for n in nodes_of(loss))
+                self._divided_by_tokens = any(self._peers.gather(used))
+                loss.retain_grad()
+            if piece.is_checked:
+                self._turn.loss.look(loss, self._passes)
             piece.scale = self._scale(piece)
             self._backward(loss if piece.scale == 1 else loss * piece.scale, **options)
+            if first and self._divided_by_tokens:
+                self._check_division(loss, piece.tokens)
 
         return backward
 
     def _scale(self, piece: "_Piece") -> float:
-        turn, held = self._turn, self._turn.holds.asked
+        turn = self._turn
         if not piece.samples:
             return 0.0
-        if self._divided_by_tokens or turn.loss.is_sum or (held and turn.is_stock):
+        if self._divided_by_tokens or turn.loss.is_sum or turn.is_stock:
             return 1.0
         with turn.pace.clock.pause():
-            weights, samples = piece.everyones().sum(axis=0).tolist()
-        part = piece.samples / samples if held or not weights else piece.weight / weights
-        return float(part * self._peers.size * self._passes)
+            samples = piece.everyones().sum()
+        return float(piece.samples / samples * self._peers.size * self._passes)
 
-    def _weight(self, batch: Mapping[str, Any], samples: int) -> float:
-        """What a model's own mean is over: a label for each token, or else the samples."""
-        labels = batch.get("labels")
-        per_token = isinstance(labels, Tensor) and labels.ndim > 1 and labels.dtype == torch.int64
-        if self._divided_by_tokens or not (samples and per_token):
-            return samples
-        shifted = getattr(self._trainer, "_loss_shifts_labels", False)
-        return int(batch["labels"][..., 1 if shifted else 0 :].ne(_IGNORED).sum())
-
-    def _look_for_tokens(self, loss: Tensor, tokens: Any) -> bool:
-        """Collective. Many models accept the count, and take their own mean all the same."""
-        nodes, wholly = nodes_of(loss), True
-        used = any(getattr(node, "variable", self) is tokens for node in nodes)
-        if used and not any("Compiled" in node.name() for node in nodes):
-            (slope,) = torch.autograd.grad(loss, tokens, retain_graph=True)
-            tolerance = max(4 * torch.finfo(loss.dtype).eps, 1e-5)
-            wholly = not abs((slope * tokens + loss).item()) > tolerance * abs(loss.item())
-        ranks = self._peers.gather((used, wholly))
-        if not all(wholly for _, wholly in ranks):
+    def _check_division(self, loss: Tensor, tokens: Tensor) -> None:
+        """Collective, after backward. The count of all ranks must divide all of the loss."""
+        slope = 0 if tokens.grad is None or loss.grad is None else tokens.grad / loss.grad
+        tolerance = max(4 * torch.finfo(loss.dtype).eps, 1e-5)
+        rest = abs((slope * tokens + loss).item()) > tolerance * abs(loss.item())
+        if any(self._peers.gather(rest)):
             self._turn.holds.ask("the loss has a term for each pass, such as a router's loss")
-        return any(used for used, _ in ranks)
+        if not self._trainer.args.average_tokens_across_devices:
+            self._turn.holds.ask("average_tokens_across_devices is off")
 
 
+@dataclass
 class _Piece:
-    def __init__(self, weight: float, samples: int, tokens: Any, everyones: Any) -> None:
-        self.weight, self.samples, self.tokens, self.everyones = weight, samples, tokens, everyones
-        self.scale: float | None = None
+    samples: int
+    tokens: Any
+    everyones: Gathering
+    """Each rank's samples in this step."""
+    is_checked: bool
+    scale: float | None = None
 
 
 def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Assembly:
         pace = Pace(session, Clock(device), self._divider)
         self.turn = Turn(pace)
         if rules.converted and peers.size > 1:
-            self.turn = ConvertedTurn(pace, self.holds, weighted=bool(rules.weight))
+            self.turn = ConvertedTurn(pace, self.holds, rules)
         self._participants: list[StepParticipant] = [self.holds]
         source = self._open(whole, loader, reading)
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
@@ -187,7 +187,7 @@ def _announce(ranks: int, batch: int | None, rules: Sharing, norms: list[BatchNo
             "SyncBatchNorm makes the ranks wait for each other in every layer and weighs them "
             "alike, so shares stay even. GroupNorm or LayerNorm would let them follow speed."
         )
-    elif norms:
+    elif norms and (rules.weight or not rules.converted):  # Or the shares stay even.
         logger.warning(
             "BatchNorm normalises over each rank's share rather than the global batch, so the "
             "result differs from that of %s. GroupNorm and LayerNorm are exact.",

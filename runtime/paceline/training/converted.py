@@ -2,6 +2,8 @@
 
 from paceline.guards.holds import Holds
 from paceline.guards.loss import LossGuard
+from paceline.sampling.divider import Sharing
+from paceline.seams import Part
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn
 
@@ -9,17 +11,25 @@ from paceline.training.turn import Turn
 class ConvertedTurn(Turn):
     """Wherever the ranks have what DDP would have given them, they are weighed as DDP does."""
 
-    def __init__(self, pace: Pace, holds: Holds, *, weighted: bool) -> None:
-        """`weighted` is whether the script has said what its loss is a mean over."""
+    def __init__(self, pace: Pace, holds: Holds, rules: Sharing) -> None:
         super().__init__(pace)
-        self.holds, self._weighted = holds, weighted
-        self.loss = LossGuard(pace.session, self, holds)
+        self.holds, self._weighted = holds, bool(rules.weight)
+        self.loss = LossGuard(pace.session, self, holds, follow_speed=rules.follow_speed)
         self.scaled = False
         """Set by a trainer that scales each loss itself, so that the ranks weigh the same."""
 
     def watch_loss(self) -> None:
         if not self._weighted:
             self.loss.watch_backward()
+
+    def begin(self, part: Part) -> None:
+        super().begin(part)
+        if self.loss.watches_script:
+            self.loss.begin(part.batch, max(part.shares[self.pace.peers.rank] - part.dropped, 0))
+
+    def drop(self) -> None:
+        self.loss.end(trained=self.has_backward_pass)
+        super().drop()
 
     def weight(self) -> float:
         peers = self.pace.peers

@@ -340,7 +340,8 @@ class Loop:
             self._epoch_trained = True
             for participant in self.participants:
                 participant.leave_pass()
-        self._open, self._turn.in_hand = None, False
+        self._open = None
+        self._turn.drop()
         self.session.progress.reach(self.step)
         self._source.end()
 

@@ -43,6 +43,10 @@ class Turn:
     def end(self) -> None:
         self._passed_over |= not self.has_backward_pass
         self._out_of_turn |= self._passed_over
+        self.drop()
+
+    def drop(self) -> None:
+        """The script is done with the batch, or has left its loop."""
         self.in_hand = False
 
     def end_pass(self) -> None:
