@@ -50,17 +50,24 @@ def own() -> str | None:
     return _of_hostname() or next((a for a in _interfaces() if not _is_loopback(a)), None)
 
 
-def steer_gloo(master: str) -> None:
-    """Name the interface that leads to `master`, where Gloo would otherwise offer loopback.
+def towards(peer: str) -> str | None:
+    """This host's IPv4 address on the way to `peer`, unless that is loopback."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))  # only consults the routing table; nothing is sent
+        address: str = probe.getsockname()[0]
+        return None if _is_loopback(address) else address
+    return None
+
+
+def steer_gloo(peer: str) -> None:
+    """Name the interface that leads to `peer`, where Gloo would otherwise offer loopback.
 
     Gloo listens on the address of the host's name, which many distributions map to 127.0.1.1.
     """
-    if "GLOO_SOCKET_IFNAME" in os.environ or _is_loopback(master) or _of_hostname():
+    if "GLOO_SOCKET_IFNAME" in os.environ or _of_hostname():
         return
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((master, 9))  # only consults the routing table; nothing is sent
-        if interface := _interfaces().get(probe.getsockname()[0]):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    if interface := _interfaces().get(towards(peer) or ""):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
 def _of_hostname() -> str | None:

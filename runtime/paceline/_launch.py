@@ -1,5 +1,6 @@
 """Reads a launcher's environment and brings the processes together."""
 
+import json
 import os
 import socket
 import sys
@@ -7,12 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from paceline import _addresses
-from paceline._compat import HashStore, Store, TCPStore
+from paceline._compat import HashStore, PrefixStore, Store, TCPStore
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -120,21 +122,43 @@ def _abort_job_on_crash() -> None:
     sys.excepthook = hook
 
 
-def start_default_group(place: Place, library: str, timeout: timedelta) -> None:
-    store: Store | None = None
+def open_store(place: Place, timeout: timedelta) -> Store:
+    """That of the script's own group, or one for the default group that is to be made."""
+    if dist.group.WORLD:
+        return dist.group.WORLD.get_group_store()
     if place.size == 1:
-        store = HashStore()
-    elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        _addresses.steer_gloo(_addresses.resolve(os.environ["MASTER_ADDR"], timeout))
-    elif place.launcher == "mpi":
-        store = _store_through_mpi(timeout)
-    else:
-        raise ValueError(
-            f"WORLD_SIZE is {place.size}, so MASTER_ADDR and MASTER_PORT must name rank 0"
-        )
-    dist.init_process_group(
-        library, store=store, rank=place.rank, world_size=place.size, timeout=timeout
-    )
+        return HashStore()
+    if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        _addresses.resolve(os.environ["MASTER_ADDR"], timeout)
+        store, _, _ = next(rendezvous("env://", place.rank, place.size, timeout=timeout))
+        store.set_timeout(timeout)
+        return PrefixStore("default_pg", store)
+    if place.launcher == "mpi":
+        return _store_through_mpi(timeout)
+    raise ValueError(f"WORLD_SIZE is {place.size}, so MASTER_ADDR and MASTER_PORT must name rank 0")
+
+
+def host_of(store: Store) -> str | None:
+    """The name by which this process reached it, if it is served over the network."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else None
+
+
+def gather(store: Store, place: Place, value: Any) -> list[Any]:
+    """Collective. Each rank's plain data, before there is a group that could carry it."""
+    # torchrun's store outlives the workers that it restarts.
+    prefix = f"paceline/start/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    store.set(f"{prefix}/{place.rank}", json.dumps(value))
+    keys = [f"{prefix}/{rank}" for rank in range(place.size)]
+    store.wait(keys)
+    values = [json.loads(each) for each in store.multi_get(keys)]
+    # Rank 0 may serve the store, and may end over what it has read.
+    if store.add(f"{prefix}/read", 1) == place.size:
+        store.set(f"{prefix}/all read", "")
+    if place.rank == 0:
+        store.wait([f"{prefix}/all read"])
+    return values
 
 
 def _store_through_mpi(timeout: timedelta) -> Store:
@@ -148,5 +172,5 @@ def _store_through_mpi(timeout: timedelta) -> Store:
         server = TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
         port = server.port
     host, port = comm.bcast((host, port))
-    _addresses.steer_gloo(_addresses.resolve(host, timeout))
+    _addresses.resolve(host, timeout)
     return server or TCPStore(host, port, timeout=timeout)

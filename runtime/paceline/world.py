@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, cast, get_args
@@ -16,7 +17,8 @@ from typing import Literal, cast, get_args
 import torch
 import torch.distributed as dist
 
-from paceline import _gpu_check, _launch, devices
+from paceline import _addresses, _gpu_check, _launch, devices
+from paceline._compat import Store
 from paceline.reporting.log import logger
 from paceline_core.contract import env
 
@@ -59,10 +61,10 @@ def join(timeout: timedelta) -> World:
             logger.warning("rank %d trains on the CPU. It %s.", place.rank, unusable)
         else:
             problem = f"{unusable}. To train on the CPU instead, set {env.BACKEND}=gloo."
-    if not dist.is_initialized():
-        _start_group(place, backend, timeout, problem)
-    _agree(place, backend, problem)
+    store = _meet(place, backend, problem, timeout)
     devices.of(device).activate()
+    if not dist.is_initialized():
+        _start_group(place, store, device if backend == "nccl" else None, timeout)
     return World(
         place.rank, place.size, place.local_rank, place.local_size, device, backend, timeout
     )
@@ -131,38 +133,52 @@ def _allocated(device: torch.device) -> int:
     return devices.of(device).allocated()
 
 
-def _start_group(
-    place: _launch.Place, backend: Backend, timeout: timedelta, problem: str | None
-) -> None:
-    """A rank with a problem joins too, so that the others hear of it and do not wait."""
-    library = "cpu:gloo,cuda:nccl" if backend == "nccl" and not problem else "gloo"
+def _meet(place: _launch.Place, backend: Backend, problem: str | None, timeout: timedelta) -> Store:
+    """Collective. It comes before any group, since NCCL would wait for a rank that cannot join."""
     try:
-        _launch.start_default_group(place, library, timeout)
+        store = _launch.open_store(place, timeout)
+        host = _launch.host_of(store)
+        answers = _launch.gather(
+            store, place, (backend, problem, host and _addresses.towards(host))
+        )
     except Exception as error:
         if problem:
             raise JoinError(f"rank {place.rank} {problem}") from error
         raise
-    atexit.register(_leave)
+    backends, problems, addresses = zip(*answers, strict=True)
+    _agree(backends, problems)
+    # On rank 0's own host its name may lead to loopback, so another rank shows the way.
+    if peer := next(filter(None, (addresses[place.rank], *addresses)), None):
+        _addresses.steer_gloo(peer)
+    return store
 
 
-def _agree(place: _launch.Place, backend: Backend, problem: str | None) -> None:
-    """Collective. Raise the same error on every rank, if any has a problem or two disagree."""
-    answers = {place.rank: (backend, problem)}
-    # In a group of NCCL alone, all use NCCL, and a rank without a GPU could say nothing.
-    if place.size > 1 and "cpu:" in dist.get_backend_config():
-        gathered = [(backend, problem)] * place.size
-        dist.all_gather_object(gathered, (backend, problem))
-        answers = dict(enumerate(gathered))
-    for rank, (_, theirs) in answers.items():
-        if theirs:
-            raise JoinError(f"rank {rank} {theirs}")
-    first = next(iter(answers.values()))[0]
-    for rank, (other, _) in answers.items():
-        if other != first:
+def _agree(backends: Sequence[Backend], problems: Sequence[str | None]) -> None:
+    """Raise the same error on every rank, if any has a problem or two disagree."""
+    for rank, problem in enumerate(problems):
+        if problem:
+            raise JoinError(f"rank {rank} {problem}")
+    for rank, backend in enumerate(backends):
+        if backend != backends[0]:
             raise JoinError(
-                f"rank 0 uses {first}, but rank {rank} uses {other}. Give every rank a GPU or "
-                f"none, and the same {env.BACKEND}. With gloo, GPUs and CPUs can work together."
+                f"rank 0 uses {backends[0]}, but rank {rank} uses {backend}. Give every rank a GPU "
+                f"or none, and the same {env.BACKEND}. With gloo, GPUs and CPUs can work together."
             )
+
+
+def _start_group(
+    place: _launch.Place, store: Store, nccl_device: torch.device | None, timeout: timedelta
+) -> None:
+    """From torch 2.15 NCCL connects here, and would otherwise guess the device."""
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if nccl_device else "gloo",
+        store=store,
+        rank=place.rank,
+        world_size=place.size,
+        timeout=timeout,
+        device_id=nccl_device,
+    )
+    atexit.register(_leave)
 
 
 def _leave() -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -73,6 +74,29 @@ def test_one_rank_without_its_gpu_stops_all_with_one_message():
     (message,) = {str(error) for error in errors}
     assert message.startswith("rank 2 was given 2 GPUs and can use none: ")
     assert "PACELINE_BACKEND=gloo" in message
+
+
+def join_with_gpus_on(ranks):
+    """From torch 2.15, those with a GPU would wait in NCCL's start for the others."""
+    started = []
+    if int(os.environ["RANK"]) in ranks:
+        dist.is_nccl_available, devices.gpu_count = lambda: True, lambda: 2
+        devices.Gpu.activate = lambda self: None
+    dist.init_process_group = lambda library, device_id, **_: started.append((library, device_id))
+    try:
+        world.join(timedelta(seconds=60))
+    except world.JoinError as error:
+        return str(error), started
+    return None, started
+
+
+def test_no_group_is_started_before_all_ranks_agree_and_nccl_is_told_its_device():
+    with forked(2, **NO_GPU) as ranks:
+        for error, started in ranks.run(join_with_gpus_on, [0]):
+            assert "rank 0 uses nccl, but rank 1 uses gloo" in error and not started
+    with forked(2, **NO_GPU, LOCAL_RANK=1, LOCAL_WORLD_SIZE=2) as ranks:
+        for _, started in ranks.run(join_with_gpus_on, [0, 1]):
+            assert started == [("cpu:gloo,cuda:nccl", devices.gpu(1))]
 
 
 def test_gloo_trains_on_the_cpu_when_asked_and_says_so():
