@@ -8,12 +8,15 @@ Only `Mark.wait`, and `Mark.since` on a mark that has not been reached, make the
 """
 
 import contextlib
+import ctypes
 import functools
 import time
 from typing import Self
 
 import torch
 from torch import Tensor
+
+_CAPTURE_MODE_THREAD_LOCAL = 1
 
 
 class Mark:
@@ -66,6 +69,9 @@ class Device:
 
     def activate(self) -> None:
         """Make this the calling thread's device, or it would use the first GPU."""
+
+    def stand_apart(self) -> None:
+        """Let the calling thread look at marks while another captures a CUDA graph."""
 
     def stream(self) -> Stream:
         """The calling thread's current stream."""
@@ -162,6 +168,12 @@ class Gpu(Device):
 
     def activate(self) -> None:
         torch.accelerator.set_device_index(self.place)
+
+    def stand_apart(self) -> None:
+        # torch's own watchdogs make this call, but torch does not offer it.
+        if torch.version.cuda:
+            mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def stream(self) -> Stream:
         return _GpuStream(torch.cuda.current_stream(self.place))

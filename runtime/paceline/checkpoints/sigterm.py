@@ -1,6 +1,7 @@
 """Catching SIGTERM, so that any thread can tell that it came."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -8,7 +9,27 @@ import threading
 from types import FrameType
 from typing import Any
 
+import torch
+
 from paceline.reporting.log import logger
+
+_TORCHRUN_SECONDS = 30
+
+
+@functools.cache
+def _warn_of_early_kill() -> None:
+    granted = os.environ.get("PET_SHUTDOWN_TIMEOUT", "")
+    first_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") == "0"
+    if not (first_under_torchrun and granted.isdecimal() and int(granted) > _TORCHRUN_SECONDS):
+        return
+    from torch.distributed.launcher.api import LaunchConfig
+
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        logger.warning(
+            "the torchrun of torch %s kills its workers %d s after SIGTERM, so a save has that "
+            "long, and not the job's %s s. If that is too short, upgrade torch.",
+            *(torch.__version__, _TORCHRUN_SECONDS, granted),
+        )
 
 
 class Sigterm:
@@ -22,6 +43,7 @@ class Sigterm:
         if threading.current_thread() is not threading.main_thread():
             logger.warning("training is not on the main thread, so SIGTERM will not cause a save")
             return
+        _warn_of_early_kill()
         self._previous_handler = signal.signal(signal.SIGTERM, self._handle)
         self._wakeup = socket.socketpair()
         for end in self._wakeup:

@@ -38,7 +38,7 @@ class Watchdog:
         self.on_wait: Callable[[float, bool], None] | None = None
         """Called in the watchdog's thread: for how long, and whether the timeout is near."""
         self._progress, self._timeout = session.progress, session.world.timeout.total_seconds()
-        self._board = Board(session.peers)
+        self._board, self._device = Board(session.peers), session.device
         self._loop: Callable[[], Loop | None] = lambda: None
         self._step = -1
         self._wait: tuple[Sighting, Mark | None] | None = None
@@ -80,6 +80,8 @@ class Watchdog:
         return time.monotonic() - self._waiting_since if self._wait else 0.0
 
     def _run(self) -> None:
+        self._device.activate()
+        self._device.stand_apart()
         while not self._closed.wait(TICK_SECONDS):
             if self.error is None:
                 self._look()
