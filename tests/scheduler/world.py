@@ -1,10 +1,11 @@
 """Seeded random clusters, on which cycles are carried out with the delays of a real one."""
 
-import math
 import random
 from dataclasses import replace
 
-from paceline_scheduler.model.records import RunningGang
+import pytest
+
+from paceline_scheduler.model.records import RunningGang, WaitingGang
 from paceline_scheduler.model.teams import Allotment, Team
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.queue.cooldowns import Cooldowns
@@ -15,6 +16,12 @@ from tests.scheduler.build import gang_of, snapshot_of
 
 # Longer than any gang is left to run before it may be evicted, so no timer can hide a loop.
 IDLE_SECONDS = 6 * 3600
+
+
+def seeds(*, quick, long):
+    """Ranges of seeds as a test's parameters: one for every run, and the rest for the long one."""
+    rest = (range(first, min(first + 500, long)) for first in range(quick, long, 500))
+    return [range(quick), *(pytest.param(each, marks=pytest.mark.long) for each in rest)]
 
 
 class World:
@@ -40,6 +47,10 @@ class World:
     def running(self):
         return [gang for gang in self.gangs.values() if isinstance(gang, RunningGang)]
 
+    @property
+    def waiting(self):
+        return [gang for gang in self.gangs.values() if isinstance(gang, WaitingGang)]
+
     def submit(self, gang):
         self.gangs[gang.name] = replace(gang, queued_at=self.now)
 
@@ -62,7 +73,7 @@ class World:
             self._empty,
             now=self.now,
             bookings=[booking for gang in running for booking in gang.bookings],
-            waiting=[gang for gang in self.gangs.values() if gang not in running],
+            waiting=self.waiting,
             running=running,
         ).under(self.cooldowns)
         self.cycle = Cycle(snapshot, self.policy)
@@ -73,7 +84,7 @@ class World:
             self._carry_out(each)
         return bool(changes or self._returning)
 
-    def settle(self, most_evictions=math.inf):
+    def settle(self, most_evictions=200):
         """Run cycles until a long pause changes nothing."""
         before, seconds = len(self.evictions), 0
         while (busy := self.step(seconds)) or seconds < IDLE_SECONDS:

@@ -18,6 +18,7 @@ from paceline_scheduler.queue.ordering import in_order
 
 # Only the head of the queue evicts and reserves, which bounds a cycle however long the queue is.
 _HEAD = 8
+_NOT_FOR_ROOM = WaitReason.FITS_NOWHERE, WaitReason.AT_LIMIT, WaitReason.BEHIND_TEAMMATE
 
 
 class Admission:
@@ -30,6 +31,8 @@ class Admission:
         self.blocked: list[Gang] = []
         """The gangs that wait for room, in their order."""
         self._at_limit: set[str] = set()
+        self._limit_holders: dict[str, str] = {}
+        """By gang, the team whose limit is reserved for it."""
 
     def in_order(self, gangs: Iterable[WaitingGang]) -> Iterator[WaitingGang]:
         """The gangs that are not served yet, in the order of the queue."""
@@ -59,6 +62,8 @@ class Admission:
         return gang.may_preempt and not doubtful
 
     def serve(self, gang: WaitingGang) -> None:
+        if team := self._limit_holders.pop(gang.name, None):
+            del self._quotas.reserved_limit[team]
         if self.start_on_best_model(gang):
             return
         occupancy, at_head = self.occupancy, len(self.blocked) < _HEAD
@@ -122,10 +127,19 @@ class Admission:
         self.occupancy.reserve(gang, [], 0)
         self.wait(gang, WaitReason.CLEARING)
 
+    def reserve_limit(self, gang: WaitingGang) -> None:
+        """Keep later teammates from using up the team's limit each time that one of them ends."""
+        occupancy, team = self.occupancy, self._quotas.team(gang.namespace)
+        if not team.limit or team.name in self._quotas.reserved_limit:
+            return
+        if needed := occupancy.devices_needed(occupancy.idle_quotas.within_limit(gang)):
+            self._quotas.reserved_limit[team.name] = needed
+            self._limit_holders[gang.name] = team.name
+
     def wait(self, gang: WaitingGang, reason: WaitReason, *, reserved: bool = False) -> None:
         self.occupancy.decisions.append(Wait(gang, len(self.blocked), reason, reserved))
         self.served.add(gang.name)
-        if reason not in (WaitReason.FITS_NOWHERE, WaitReason.AT_LIMIT):
+        if reason not in _NOT_FOR_ROOM:
             self.blocked.append(gang)
 
     def _make_room(self, gang: WaitingGang) -> None:
@@ -144,13 +158,24 @@ class Admission:
         else:
             reason = WaitReason.NO_ROOM
         self.wait(gang, reason, reserved=reserved)
+        if reserved:
+            self.reserve_limit(gang)
 
     def _get_under_limit(self, gang: WaitingGang) -> None:
-        """Only the first of a team tries. Such gangs hold up no other team's."""
-        team = self._quotas.team(gang.namespace)
-        if team.name not in self._at_limit and self.may_evict(gang):
+        """Only a team's first gang that could ever be under it tries. It holds up no other team."""
+        occupancy, team = self.occupancy, self._quotas.team(gang.namespace)
+        reason = WaitReason.AT_LIMIT
+        if occupancy.idle_quotas.within_limit(gang):
+            first = team.name not in self._at_limit
             self._at_limit.add(team.name)
-            if evictions := priority.for_limit(self.occupancy, gang):
+            if (
+                first
+                and self.may_evict(gang)
+                and (evictions := priority.for_limit(occupancy, gang))
+            ):
                 self.clear_for(gang, evictions)
                 return
-        self.wait(gang, WaitReason.AT_LIMIT)
+            if team.name in self._quotas.reserved_limit:
+                reason = WaitReason.BEHIND_TEAMMATE
+            self.reserve_limit(gang)
+        self.wait(gang, reason)

@@ -52,6 +52,8 @@ class WaitReason(Enum):
     """Evicting others would make room, but it might not bind there."""
     AT_LIMIT = auto()
     """Its team's limit leaves too few devices."""
+    BEHIND_TEAMMATE = auto()
+    """What its team's limit leaves is kept for an earlier gang of the team."""
     FITS_NOWHERE = auto()
     """It would not fit even if every other gang ended."""
 

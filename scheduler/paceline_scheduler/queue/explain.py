@@ -79,8 +79,8 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
     messages = {}
     for wait in waits:
         gang = wait.gang
-        if wait.reason is WaitReason.AT_LIMIT:
-            messages[wait] = _limited(cycle.quotas.team(gang.namespace), gang)
+        if wait.reason in (WaitReason.AT_LIMIT, WaitReason.BEHIND_TEAMMATE):
+            messages[wait] = _limited(cycle.quotas.team(gang.namespace), wait)
             continue
         if not wait.fits_nowhere:
             messages[wait] = _queued(cycle.ledger, wait) + _not_modelled(gang)
@@ -131,12 +131,13 @@ def _queued(ledger: Ledger, wait: Wait) -> str:
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
 
 
-def _limited(team: Team, gang: Gang) -> str:
+def _limited(team: Team, wait: Wait) -> str:
+    gpus = wait.gang.gpus(wait.gang.min_size)
     limits = " and ".join(f"{each.count} {each.model or 'of any model'}" for each in team.limit)
-    return (
-        f"Its {gang.gpus(gang.min_size)} GPUs would take the team {team.name} past its limit"
-        f" of {limits}."
-    )
+    text = f"Its {gpus} GPUs would take the team {team.name} past its limit of {limits}"
+    if wait.reason is WaitReason.BEHIND_TEAMMATE:
+        return f"{text}, counting those that are kept for an earlier gang of the team."
+    return f"{text}."
 
 
 def _outline(ledger: Ledger, gang: Gang) -> str:

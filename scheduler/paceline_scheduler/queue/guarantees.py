@@ -10,7 +10,8 @@ from paceline_scheduler.queue.admission import Admission
 from paceline_scheduler.queue.decisions import WaitReason
 from paceline_scheduler.queue.eviction import reclaim
 from paceline_scheduler.queue.ordering import standing
-from paceline_scheduler.queue.quotas import fastest
+from paceline_scheduler.queue.quotas import Devices, fastest
+from paceline_scheduler.queue.victims import bookings_of
 
 # Reclaiming looks at every running gang. After this many looks, the rest wait for a later cycle.
 _TENANTS_A_CYCLE = 30_000
@@ -31,7 +32,9 @@ class _Guarantees:
         self._quotas, self._waiting = admission.occupancy.quotas, waiting
         self._put_off: list[WaitingGang] = []
         self._behind_large: dict[str, list[WaitingGang]] = {}
-        """By team, a gang that fits but is too large for the guarantee, and those behind it."""
+        """By team, a gang that is too large for the unused guarantee, and those behind it."""
+        self._teams_counted: set[str] = set()
+        """Counting the room of a team's gangs is costly, and is done for one gang of each."""
         self._tenants_seen = 0
 
     def serve(self) -> None:
@@ -50,13 +53,15 @@ class _Guarantees:
     def _round(
         self, gangs: Iterable[WaitingGang], serve: Callable[[WaitingGang], bool]
     ) -> list[WaitingGang]:
-        """The gangs that `serve` puts off, and their teammates that they could preempt."""
+        """The gangs that `serve` puts off, and the later teammates that these could preempt or
+        that could use up their team's limit."""
         put_off, highest = [], dict[str, int]()
         for gang in filter(self._quotas.within_guarantee, gangs):
-            team = self._quotas.team(gang.namespace).name
-            if gang.priority < highest.get(team, gang.priority) or not serve(gang):
+            team = self._quotas.team(gang.namespace)
+            follows = team.name in highest and (team.limit or gang.priority < highest[team.name])
+            if follows or not serve(gang):
                 put_off.append(gang)
-                highest.setdefault(team, gang.priority)
+                highest.setdefault(team.name, gang.priority)
         return put_off
 
     def _entitled(self) -> Iterator[WaitingGang]:
@@ -69,22 +74,51 @@ class _Guarantees:
             if not gang.demand.gpus or not quotas.unused(team):
                 continue
             if not quotas.within_guarantee(gang):
-                if team.name not in behind_large and self._occupancy.fits_soon(gang):
+                if team.name not in behind_large and self._could_lead(gang):
                     behind_large[team.name] = [gang]
             elif team.name in behind_large:
                 behind_large[team.name].append(gang)
             else:
                 yield gang
 
+    def _could_lead(self, gang: WaitingGang) -> bool:
+        """Whether the gang's later teammates could be what keeps it waiting."""
+        occupancy, team = self._occupancy, self._quotas.team(gang.namespace)
+        if occupancy.fits_nowhere(gang) or not occupancy.idle_quotas.within_limit(gang):
+            return False
+        if team.limit or occupancy.fits_soon(gang) or self._guarantee_needed(gang):
+            return True
+        first = team.name not in self._teams_counted
+        self._teams_counted.add(team.name)
+        return first and self._fits_without_teammates(gang)
+
+    def _fits_without_teammates(self, gang: WaitingGang) -> bool:
+        with self._quotas.without(bookings_of(self._occupancy.running_of_team(gang))):
+            return self._occupancy.fits_soon(gang)
+
+    def _guarantee_needed(self, gang: WaitingGang) -> Devices:
+        """The devices that the gang would reclaim, were its team running nothing else."""
+        occupancy = self._occupancy
+        if not self._admission.may_evict(gang):
+            return Devices()
+        return occupancy.devices_needed(occupancy.idle_quotas.within_guarantee(gang))
+
     def _lead(self, large: WaitingGang) -> None:
-        """A team's first gang may have evicted its teammates. Give it that room, so that another
-        team cannot take it."""
-        admission, occupancy = self._admission, self._occupancy
+        """Serve a team's first gang, or its later ones would take each device that came free."""
+        admission, occupancy, quotas = self._admission, self._occupancy, self._quotas
         with occupancy.ledger.without(occupancy.leaving):
-            placement = self._quotas.place(large)
-        first = placement and not self._crowds_out(large, placement)
-        if first and not admission.start_on_best_model(large):
-            admission.clear_for(large, [])
+            placement = quotas.place(large)
+        if placement:
+            # It may have evicted its teammates for this room, which no other team must take.
+            if not self._crowds_out(large, placement) and not admission.start_on_best_model(large):
+                admission.clear_for(large, [])
+        elif needed := self._guarantee_needed(large):
+            quotas.reserved_guarantee[quotas.team(large.namespace).name] = needed
+        elif self._fits_without_teammates(large) and not any(self._outranking(large)):
+            # Beyond the guarantee it is a borrower, and does not go before a higher priority.
+            admission.serve(large)
+        if large.name not in admission.served:
+            admission.reserve_limit(large)
 
     def _on_first_choice(self, gang: WaitingGang) -> bool:
         """Serve a gang that made no bid, or that has won its team's own devices."""
@@ -109,7 +143,8 @@ class _Guarantees:
             if admission.displace_losers(winner):
                 return True
         free = free or occupancy.fit(gang)
-        if free and may_borrow and self._crowds_out(gang, free, self._outranking(gang)):
+        behind = quotas.team(gang.namespace).name in quotas.reserved_guarantee
+        if free and may_borrow and (behind or self._crowds_out(gang, free, self._outranking(gang))):
             free = fastest(map(occupancy.fit, quotas.within_guarantee(gang)))
         if found := self._reclamation(gang, free):
             self._take_back(gang, found)

@@ -7,8 +7,9 @@ Room is counted once for each shape of gang, so a gang that cannot start costs a
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from paceline_scheduler.model.records import (
     Booking,
@@ -25,7 +26,7 @@ from paceline_scheduler.placement.sharding import with_room_for_state
 from paceline_scheduler.queue import progress, victims
 from paceline_scheduler.queue.decisions import Decision, Eviction, Preempt, Start
 from paceline_scheduler.queue.ordering import FairShares, Policy, remaining
-from paceline_scheduler.queue.quotas import Quotas, fastest
+from paceline_scheduler.queue.quotas import Devices, Quotas, devices_of, fastest
 from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
 from paceline_scheduler.queue.team_shares import TeamShares
@@ -65,7 +66,7 @@ class Occupancy:
         """The pods that this cycle has evicted, by each budget that covers them."""
         self.quotas = Quotas(self.ledger, snapshot.teams, snapshot.bookings)
         self.quotas.remove(self.leaving)
-        self._recent = snapshot.recently_borrowed
+        self._snapshot = snapshot
         self.shares = self.shares_under(self.quotas)
         self._lesser = sorted(snapshot.ordinary, key=lambda pod: pod.priority)
         self._emptied: dict[int, Ledger] = {}
@@ -75,6 +76,19 @@ class Occupancy:
         """By shape, the most workers that may fit. Room only shrinks during a cycle."""
         self._nowhere: dict[Hashable, bool] = {}
         self._examined = 0
+
+    @cached_property
+    def idle_quotas(self) -> Quotas:
+        """The quotas once every gang has ended. Ordinary pods still count."""
+        snapshot = self._snapshot
+        quotas = Quotas(self.ledger, snapshot.teams, snapshot.bookings)
+        quotas.remove([*snapshot.terminating, *bookings_of(snapshot.running)])
+        return quotas
+
+    def running_of_team(self, gang: Gang) -> list[RunningGang]:
+        """The gangs that hold devices of this one's team."""
+        team = self.quotas.team(gang.namespace)
+        return [g for g in self.running if g.demand.gpus and self.quotas.team(g.namespace) is team]
 
     @property
     def reserved_for_later(self) -> list[Booking]:
@@ -87,7 +101,7 @@ class Occupancy:
 
     def shares_under(self, quotas: Quotas) -> FairShares:
         if quotas.teams:
-            return TeamShares(quotas, list(self.running), self._recent)
+            return TeamShares(quotas, list(self.running), self._snapshot.recently_borrowed)
         return FairShares(quotas.ledger, list(self.running))
 
     def fit(self, gang: Gang) -> Placement | None:
@@ -195,7 +209,17 @@ class Occupancy:
             self.reserve(gang, ending, max(ends.get(ending[-1], 0), 1))
         return bool(ending)
 
+    def devices_needed(self, versions: Iterable[Gang]) -> Devices:
+        """The fewest devices on which one of a gang's versions starts, once all others end."""
+        least = (each.first(each.min_size) for each in versions if not self.fits_nowhere(each))
+        for gang in least:
+            if placement := place_gang(self.emptied(gang), gang):
+                return devices_of(self.ledger, placement.bookings(gang))
+        return Devices()
+
     def drop_reservations(self) -> None:
+        self.quotas.reserved_guarantee.clear()
+        self.quotas.reserved_limit.clear()
         for each in self._reservations:
             self.ledger.release(each.bookings)
             self.quotas.remove(() if each.seconds else each.bookings)

@@ -66,6 +66,10 @@ class Quotas:
         self._surplus: dict[str, dict[_Pool, int]] = {}
         """By team, what the others leave of each pool's surplus."""
         self._unused: dict[str, Devices] = {}
+        self.reserved_guarantee: dict[str, Devices] = {}
+        """By team, what is kept for a gang that waits for its teammates to end."""
+        self.reserved_limit: dict[str, Devices] = {}
+        """By team, what is kept under the limit for its first waiting gang."""
         promised = [(self.models(each), each.count) for t in teams for each in t.guaranteed]
         self.unpromised = {
             pool: self.count(pool) - sum(n for models, n in promised if models and models <= pool)
@@ -168,10 +172,18 @@ class Quotas:
         return _held_to(gang, self._below_limit(team))
 
     def within_guarantee(self, gang: G) -> list[G]:
-        """The same, for the guarantee."""
+        """The gang, at each size and on each set of models that its team's guarantee leaves."""
         team = self.team(gang.namespace)
         if not gang.demand.gpus or not (unused := self.unused(team)):
             return []
+        if reserved := self.reserved_guarantee.get(team.name):
+            first = self._also_covered(team, reserved)
+            unused = Devices(
+                {
+                    m: self._also_covered(team, reserved + Devices({m: n})) - first
+                    for m, n in unused.items()
+                }
+            )
         allowed = self._below_limit(team)
         return _held_to(gang, {model: min(n, allowed[model]) for model, n in unused.items()})
 
@@ -216,6 +228,8 @@ class Quotas:
 
     def _below_limit(self, team: Team) -> dict[str, float]:
         used, room = self.used[team.name], dict.fromkeys(self.capacity, math.inf)
+        if reserved := self.reserved_limit.get(team.name):
+            used = used + reserved
         for each in team.limit:
             models = self.models(each)
             left = each.count - sum(used[model] for model in models)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
@@ -27,14 +27,14 @@ _Offers = Iterator[tuple[RunningGang, Placement | None]]
 """Gangs, each with the best room that it would get after a restart."""
 
 
-def eviction(occupancy: Occupancy, awards: Awards, blocked: Iterable[Gang]) -> Evict | None:
+def eviction(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> Evict | None:
     """The first move that pays. `blocked` are the gangs that wait for room."""
     if occupancy.now < occupancy.cooldowns.next_move:
         return None
     for gang, better in chain(
         _on_won_model(occupancy, awards),
         _on_free_room(occupancy, blocked),
-        _on_guarantee(occupancy),
+        _on_guarantee(occupancy, blocked),
     ):
         if not better or not (present := predict(occupancy.ledger, gang)):
             continue
@@ -59,7 +59,7 @@ def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
         yield gang, better
 
 
-def _on_free_room(occupancy: Occupancy, blocked: Iterable[Gang]) -> _Offers:
+def _on_free_room(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
     ledger, policy, now = occupancy.ledger, occupancy.policy, occupancy.now
     # A gang that is behind a waiting one would lose its room altogether.
     first = min((standing(gang, policy) for gang in blocked), default=(math.inf, 0))
@@ -81,13 +81,22 @@ def _on_free_room(occupancy: Occupancy, blocked: Iterable[Gang]) -> _Offers:
         yield gang, _best_room(occupancy.quotas, gang)
 
 
-def _on_guarantee(occupancy: Occupancy) -> _Offers:
+def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
     """Offers of a team's own devices, which others have borrowed."""
     quotas, policy, now = occupancy.quotas, occupancy.policy, occupancy.now
     ledger, hopeful, borrowed = quotas.ledger, [], cache(quotas.borrowed)
-    for gang in occupancy.running if quotas.teams else ():
+    if not quotas.teams:
+        return
+    # On its return, a gang would find the guarantee kept for a teammate that is ahead of it.
+    first: dict[str, tuple[float, float]] = {}
+    for waiter in (each for each in blocked if each.demand.gpus):
+        name, place = quotas.team(waiter.namespace).name, standing(waiter, policy)
+        first[name] = min(place, first.get(name, place))
+    for gang in occupancy.running:
         team = quotas.team(gang.namespace)
         if not (team.guaranteed and gang.demand.gpus and policy.may_move(gang, now)):
+            continue
+        if team.name in first and standing(gang, policy) >= first[team.name]:
             continue
         room = quotas.unused(team)
         if len({booking.node for booking in gang.bookings}) > 1:  # fewer nodes might be faster

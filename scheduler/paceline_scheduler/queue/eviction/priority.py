@@ -42,14 +42,13 @@ def for_room(
 
 def for_limit(occupancy: Occupancy, gang: WaitingGang) -> list[Eviction]:
     """The evictions in the gang's own team after which it fits within the limit, if any do."""
-    quotas, team = occupancy.quotas, occupancy.quotas.team(gang.namespace)
+    quotas = occupancy.quotas
 
     def fits_without(gangs: Sequence[RunningGang]) -> bool:
         with quotas.without(bookings_of(gangs)):
             return quotas.place(gang) is not None
 
-    own = (g for g in occupancy.running if quotas.team(g.namespace) is team and g.demand.gpus)
-    lesser = _candidates(occupancy, gang, own)
+    lesser = _candidates(occupancy, gang, occupancy.running_of_team(gang))
     lesser = victims.within_budgets(occupancy.ledger, gang, lesser, occupancy.disruptions)
     counts = range(1, min(len(lesser), _MAX_FOR_LIMIT) + 1)
     chosen = next((lesser[:count] for count in counts if fits_without(lesser[:count])), [])
