@@ -131,7 +131,7 @@ class Planner:
         needy |= {wait.gang.name for wait in waits if wait.clearing}
         needy |= {gang.name for gang in snapshot.running if gang.unbound_since is not None}
         undersized = {
-            gang.name: explain.not_growing(gang, self._policy, now)
+            gang.name: explain.not_growing(gang, snapshot, self._policy)
             for gang in snapshot.running
             if gang.min_size <= groups[gang.name].world_size < gang.size
             and gang.unbound_since is None

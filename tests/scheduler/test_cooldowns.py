@@ -44,6 +44,14 @@ def test_a_job_that_keeps_failing_to_bind_stops_evicting_for_an_hour():
     assert names(later, Evict) == ["x"]
 
 
+def test_an_eviction_that_is_refused_again_and_again_is_counted_once():
+    cooldowns = Cooldowns()
+    for now in range(0, HOUR, 30):
+        eviction = Evict(FIRST, MOVED, "")
+        cooldowns = under(cooldowns, now, FIRST).cooldowns.after([eviction], Policy(), now)
+    assert cooldowns.allowances == {"job": Policy().eviction_allowance - 1}
+
+
 def test_one_gang_moves_in_a_minute():
     cooldowns = after((Evict(FIRST, MOVED, ""), NOW))
     small = gang_of("small", 4, on="a", min_size=1, left=HOUR, resumable=True)
@@ -58,4 +66,4 @@ def test_room_is_kept_for_a_shrunk_job_until_it_is_back_or_seems_gone():
     assert [len(under(saving.cooldowns, now).bookings) for now in (344, 345)] == [2, 0]
     back = under(saving.cooldowns, 310, SECOND)
     assert back.waiting[0].shrunk and not back.bookings
-    assert not under(back.cooldowns, 320, SECOND.running(FIRST.bookings, 310)).cooldowns.shrunk
+    assert not under(back.cooldowns, 320, SECOND.running(FIRST.bookings, 310)).cooldowns.returning

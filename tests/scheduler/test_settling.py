@@ -1,13 +1,16 @@
 """With no arrivals and no ends, evictions stop."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from paceline_scheduler.queue.decisions import Start
+from paceline_scheduler.queue.ordering import Policy
+from tests.scheduler.test_auction import gang as bidder
 from tests.scheduler.test_queue import HOUR, names
 from tests.scheduler.test_teams import decide, of, team
-from tests.scheduler.world import World
+from tests.scheduler.world import World, random_gang, random_world, seeds
 
 H100, T4 = {"gpus": 4, "model": "H100"}, {"gpus": 4, "model": "T4"}
 MIXES = {"devices": {"mix": "always"}}
@@ -68,6 +71,61 @@ def test_gangs_do_not_evict_each_other_in_turn(scene, delays):
         world.submit(gang)
         world.settle(most_evictions=2)
     assert max(Counter(each.gang.name for each in world.evictions).values(), default=0) <= 2
+
+
+def settled(seed, **policy):
+    """A random cluster each time that it has come to rest, and each job's evictions till then."""
+    world = random_world(seed)
+    world.policy = replace(world.policy, **policy)
+    for number in range(10):
+        world.submit(random_gang(world, f"g{number}"))
+        if number == 9 or world.chance.random() < 0.6:
+            world.evictions.clear()
+            world.settle()
+            yield world, Counter(each.gang.name for each in world.evictions)
+
+
+@pytest.mark.parametrize("batch", seeds(quick=60, long=2000), ids=str)
+def test_the_allowance_stops_evictions_even_with_no_thresholds_at_all(batch):
+    reckless = {"min_speedup": 0.5, "length_ratio": 0, "payback_restarts": -1e-3}
+    most = [
+        max(counts.values(), default=0)
+        for seed in batch
+        for _, counts in settled(seed, eviction_allowance=3, **reckless)
+    ]
+    assert max(most) == 3
+
+
+@pytest.mark.parametrize("batch", seeds(quick=150, long=4000), ids=str)
+def test_the_allowance_is_hardly_ever_what_stops_them(batch):
+    allowance = Policy().eviction_allowance
+    used_up = [s for s in batch if any(allowance in each.values() for _, each in settled(s))]
+    assert len(used_up) <= len(batch) // 250, used_up
+
+
+def test_an_arrival_or_an_end_renews_the_allowance():
+    world = World({"n": {"gpus": 4}}, policy=Policy(eviction_allowance=1), saving=(1,), away=(1,))
+    world.submit(of("a", "long", 4))
+    for number in range(3):
+        world.settle()
+        world.submit(of("a", f"urgent{number}", 4, priority=1))
+        world.settle()
+        world.end(f"urgent{number}")
+    assert [each.gang.name for each in world.evictions] == ["long"] * 3
+
+
+def test_a_winner_waits_for_its_model_while_the_loser_saves():
+    nodes = {model: {"gpus": 1, "model": model} for model in ("V100", "K80")}
+    world = World(nodes, saving=(2,), away=(1,))
+    world.gangs = {
+        "little": bidder("little", 1.2, on=["V100"]),
+        "much": bidder("much", 9, on=["K80"]),
+    }
+    world.settle(most_evictions=2)
+    assert {gang.name: gang.bookings[0].node for gang in world.running} == {
+        "much": "V100",
+        "little": "K80",
+    }
 
 
 def test_a_team_with_a_limit_waits_for_the_faster_model_that_it_is_taking_back():

@@ -1,10 +1,16 @@
-"""The timers that earlier evictions leave for later cycles. A new leader starts with none."""
+"""The timers and counts that earlier evictions leave for later cycles. A new leader has none.
 
-from collections.abc import Iterable, Mapping, Sequence
+Each eviction lowers its victim's allowance, and only an arrival, an end or a change of teams
+renews that. So evictions stop, whatever the reasons to evict make of each other.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang
+from paceline_scheduler.model.teams import Team
 from paceline_scheduler.queue.decisions import INCOMPLETE, MOVED, Decision, Evict, Preempt
 from paceline_scheduler.queue.ordering import Policy
 
@@ -14,10 +20,10 @@ _EVICTION_SECONDS = 30
 _BETWEEN_MOVES_SECONDS = 60
 _PREEMPT_AGAIN_SECONDS, _PREEMPT_DOUBLINGS = 15, 6
 _BIND_DOUBLINGS, _FORGET_BIND_SECONDS = 3, 3600
-# From when its old pods have gone. Its job may have been deleted or suspended instead.
+# An evicted job is due back within this time of its old pods' going. It may have been deleted.
 _RETURN_SECONDS = 45
-# A pod that is stuck while terminating must not keep the room for ever.
-_LONGEST_KEPT_SECONDS = 900
+# A pod that is stuck while terminating must not keep room for ever.
+_FORGET_EVICTED_SECONDS = 900
 
 
 class _Backoff(NamedTuple):
@@ -31,11 +37,11 @@ class _Backoff(NamedTuple):
 _NEVER = _Backoff()
 
 
-class _Shrunk(NamedTuple):
+class _Returning(NamedTuple):
     eviction: Evict
     at: float
-    pods_seen: float
-    """When its old pods were last on their nodes."""
+    due: float
+    """Until when its next gang is expected in the queue."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,13 @@ class Cooldowns:
     """By job. The planner does not see what stopped it, and would plan the same again at once."""
     preemptions: Mapping[str, _Backoff] = field(default_factory=dict)
     """By gang. Other schedulers do not know whom cleared room is for, and may keep taking it."""
-    shrunk: Mapping[str, _Shrunk] = field(default_factory=dict)
-    """By job, for elastic gangs that gave some devices back. The rest are kept for them."""
+    returning: Mapping[str, _Returning] = field(default_factory=dict)
+    """By job, for those that were evicted and have not started again."""
     next_move: float = 0
+    roster: frozenset[Hashable] = frozenset()
+    """The jobs and the teams."""
+    allowances: Mapping[str, int] = field(default_factory=dict)
+    """By job, how often it may still be evicted for this roster. Absent if it has not been yet."""
 
     def after(self, decisions: Sequence[Decision], policy: Policy, now: float) -> Self:
         evictions = [each for each in decisions if isinstance(each, Evict)]
@@ -68,20 +78,32 @@ class Cooldowns:
             )
             for name in (each.gang.name for each in preemptions)
         }
-        shrunk = {each.gang.job: _Shrunk(each, now, now) for each in evictions if each.kept}
+        returning = {e.gang.job: _Returning(e, now, now + _RETURN_SECONDS) for e in evictions}
+        # An eviction that is asked for again, because it was refused, counts once.
+        counted = (each.gang.job for each in evictions if each.reason != INCOMPLETE)
+        allowances = {
+            job: self.allowances.get(job, policy.eviction_allowance) - 1
+            for job in counted
+            if job not in self.returning
+        }
         moved = any(each.reason == MOVED for each in evictions)
         return replace(
             self,
             evicted={**self.evicted, **dict.fromkeys(gone, now + _EVICTION_SECONDS)},
             failed_binds={**self.failed_binds, **failed},
             preemptions={**self.preemptions, **preempting},
-            shrunk={**self.shrunk, **shrunk},
+            returning={**self.returning, **returning},
+            allowances={**self.allowances, **allowances},
             next_move=now + _BETWEEN_MOVES_SECONDS if moved else self.next_move,
         )
 
-    def at(self, now: float, gangs: Sequence[Gang], bookings: Sequence[Booking]) -> Self:
-        """The cooldowns that have not run out, in a cluster with these gangs and pods."""
+    def at(
+        self, now: float, gangs: Sequence[Gang], bookings: Sequence[Booking], teams: Sequence[Team]
+    ) -> Self:
+        """The cooldowns that have not run out, in a cluster with these gangs, pods and teams."""
         names = {gang.name for gang in gangs} if self.preemptions else set()
+        returning = self._still_returning(now, gangs, bookings) if self.returning else {}
+        roster = frozenset((*(gang.job for gang in gangs), *returning, *teams))
         return replace(
             self,
             evicted={name: until for name, until in self.evicted.items() if now < until},
@@ -91,7 +113,9 @@ class Cooldowns:
                 if now < backoff.until + _FORGET_BIND_SECONDS
             },
             preemptions={name: each for name, each in self.preemptions.items() if name in names},
-            shrunk=self._still_shrunk(now, gangs, bookings) if self.shrunk else {},
+            returning=returning,
+            roster=roster,
+            allowances=self.allowances if roster == self.roster else {},
         )
 
     def holds_back(self, gang: Gang, now: float) -> bool:
@@ -105,22 +129,30 @@ class Cooldowns:
     def may_preempt_pods(self, gang: Gang, now: float) -> bool:
         return now >= self.preemptions.get(gang.name, _NEVER).until
 
-    def kept_room(self, waiting: Iterable[Gang]) -> list[Booking]:
-        """The room of the shrunk gangs that are not back in the queue yet."""
-        back = {gang.job for gang in waiting} if self.shrunk else set()
-        return [
-            b for job, each in self.shrunk.items() if job not in back for b in each.eviction.kept
-        ]
+    def is_pinned(self, gang: Gang) -> bool:
+        return self.allowances.get(gang.job, 1) <= 0
 
-    def _still_shrunk(
+    def was_shrunk(self, gang: Gang, now: float) -> bool:
+        entry = self.returning.get(gang.job)
+        return bool(entry and entry.eviction.kept and now < entry.due)
+
+    def due_back(self, present: Iterable[Gang], now: float) -> list[Evict]:
+        """The evictions of the jobs that are not present, and will queue again shortly."""
+        back = {gang.job for gang in present} if self.returning else set()
+        due = (entry.eviction for entry in self.returning.values() if now < entry.due)
+        return [eviction for eviction in due if eviction.gang.job not in back]
+
+    def _still_returning(
         self, now: float, gangs: Sequence[Gang], bookings: Sequence[Booking]
-    ) -> dict[str, _Shrunk]:
+    ) -> dict[str, _Returning]:
         released = {gang.job: gang.released_at for gang in gangs if isinstance(gang, RunningGang)}
+        pods = defaultdict(list)
+        for node, pod in bookings:
+            pods[node].append(pod)
         left = {}
-        for job, (eviction, at, seen) in self.shrunk.items():
-            if any(booking in bookings for booking in eviction.gang.bookings):
-                seen = now
-            in_time = now < min(seen + _RETURN_SECONDS, at + _LONGEST_KEPT_SECONDS)
-            if in_time and released.get(job, at) <= at:
-                left[job] = _Shrunk(eviction, at, seen)
+        for job, (eviction, at, due) in self.returning.items():
+            if any(pod in pods[node] for node, pod in eviction.gang.bookings):
+                due = now + _RETURN_SECONDS
+            if now < at + _FORGET_EVICTED_SECONDS and released.get(job, at) <= at:
+                left[job] = _Returning(eviction, at, due)
         return left

@@ -1,6 +1,7 @@
 """One pass over the queue: records in, decisions out, the clock passed in."""
 
 from dataclasses import replace
+from itertools import chain
 
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.placement.gangs import place_gang
@@ -36,8 +37,9 @@ class Cycle:
         occupancy = self.occupancy
         waiting = [with_room_for_state(self.ledger, gang) for gang in self.snapshot.waiting]
 
-        # 1. Auction the GPU models.
-        awards = auction.hold(occupancy, waiting)
+        # 1. Auction the GPU models. Evicted gangs still bid, so the awards hold while they save.
+        away = occupancy.cooldowns.due_back(chain(waiting, occupancy.running), occupancy.now)
+        awards = auction.hold(occupancy, [*waiting, *(each.gang.waiting() for each in away)])
         admission = Admission(occupancy, awards)
 
         # 2. Complete or evict the gangs that run in part.

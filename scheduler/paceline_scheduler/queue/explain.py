@@ -14,6 +14,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Wait, WaitReason
 from paceline_scheduler.queue.ordering import Policy
+from paceline_scheduler.queue.snapshot import Snapshot
 
 _NODES_NAMED = 6
 # Counts of nodes and places change with every job that ends, and each change is a write. So only
@@ -97,13 +98,15 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
     return messages
 
 
-def not_growing(gang: RunningGang, policy: Policy, now: float) -> str:
+def not_growing(gang: RunningGang, snapshot: Snapshot, policy: Policy) -> str:
     """Why a gang that runs below its size stays so, in words that seldom change."""
     if not gang.resumable:
         return "it has not reported a checkpoint from which it would resume"
     if gang.protected:
         return "a PodDisruptionBudget forbids the restart"
-    if now < gang.released_at + (settle := policy.seconds_before_move):
+    if snapshot.cooldowns.is_pinned(gang):
+        return "it has been restarted too often, and stays until a job arrives or ends"
+    if snapshot.now < gang.released_at + (settle := policy.seconds_before_move):
         return f"it is left to run for {settle:.0f} s first"
     if gang.steps_left is None:
         return "its length is unknown, so a restart might not pay"

@@ -54,6 +54,9 @@ class Occupancy:
         self.ledger = Ledger(snapshot.nodes, snapshot.survey, snapshot.bookings)
         self.policy, self.now, self.cooldowns = policy, snapshot.now, snapshot.cooldowns
         staying = (gang for gang in snapshot.running if not gang.leaving)
+        staying = (
+            replace(g, protected=True) if self.cooldowns.is_pinned(g) else g for g in staying
+        )
         self.running = [with_room_for_state(self.ledger, gang) for gang in staying]
         self.leaving = [
             *snapshot.terminating,

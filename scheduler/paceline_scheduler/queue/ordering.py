@@ -42,6 +42,8 @@ class Policy:
     """A gang is left to run for this many restarts' time before it yields."""
     restarts_per_attempt: float = 0
     """Each earlier attempt adds this to `restarts_before_yield`."""
+    eviction_allowance: int = 6
+    """How often a job may be evicted while no job arrives or ends."""
 
     @property
     def payback_seconds(self) -> float:

@@ -33,17 +33,19 @@ class Snapshot:
 
     def under(self, cooldowns: Cooldowns) -> Self:
         """The snapshot, with the effects of earlier evictions that the watches do not show."""
-        cooldowns = cooldowns.at(self.now, [*self.waiting, *self.running], self.bookings)
+        now, gangs = self.now, [*self.waiting, *self.running]
+        cooldowns = cooldowns.at(now, gangs, self.bookings, self.teams)
+        kept = (booking for each in cooldowns.due_back(self.waiting, now) for booking in each.kept)
         evicted = cooldowns.evicted
         preempted = (pod.bookings[0] for pod in self.ordinary if pod.uid in evicted)
         return replace(
             self,
-            bookings=[*self.bookings, *cooldowns.kept_room(self.waiting)],
+            bookings=[*self.bookings, *kept],
             terminating=[*self.terminating, *preempted],
             waiting=[
-                replace(gang, shrunk=True) if gang.job in cooldowns.shrunk else gang
+                replace(gang, shrunk=True) if cooldowns.was_shrunk(gang, now) else gang
                 for gang in self.waiting
-                if not cooldowns.holds_back(gang, self.now)
+                if not cooldowns.holds_back(gang, now)
             ],
             running=[replace(g, leaving=True) if g.name in evicted else g for g in self.running],
             ordinary=[pod for pod in self.ordinary if pod.uid not in evicted],

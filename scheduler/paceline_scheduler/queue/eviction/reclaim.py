@@ -68,6 +68,7 @@ def find(
         if (other := quotas.team(namespace)) is not team and quotas.borrowed(other)
     }
     others = [gang for gang in running if gang.namespace in owing and gang.demand.gpus]
+    others = [gang for gang in others if not occupancy.cooldowns.is_pinned(gang)]
     options = [(v, found) for v in versions if (found := _if_all_left(quotas, v, others))]
     if not options:
         return None
