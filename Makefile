@@ -42,7 +42,7 @@ test-long: setup test-oldest test-newest test-older-kubernetes
 # The runtime installed alone, beside the oldest torch and trainers that it supports, or the newest.
 test-oldest test-newest: test-%: | $(PY)
 	@$(PYTHON) -m venv build/$*
-	build/$*/bin/pip install --quiet --upgrade --requirement requirements/$*.txt './runtime[graph]'
+	build/$*/bin/pip install --quiet --upgrade --requirement requirements/$*.txt ./runtime
 	build/$*/bin/python -m pytest tests/runtime tests/sharded tests/trainers
 
 test-older-kubernetes: export LAB_KUBERNETES = 1.33

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.importorskip("torch_geometric")
+pytest.importorskip("paceline.graph", exc_type=ImportError)
 
 import paceline
 from paceline import graph

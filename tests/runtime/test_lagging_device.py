@@ -10,13 +10,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
-from torch_geometric.data import Data
 
 import paceline
 from lab.device import swap
 from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice, StreamOrderError
-from paceline import devices, embedding, graph
+from paceline import devices, embedding
 from paceline.collectives import execute, lanes, probe, register_hook, tuner
 from paceline.collectives.communicator import shared
 from paceline.collectives.links import Links
@@ -268,6 +267,10 @@ def test_a_table_keeps_stream_order_and_is_exact(method):
 
 
 def with_graphs(on_simulated):
+    from torch_geometric.data import Data
+
+    from paceline import graph
+
     with simulated() if on_simulated else contextlib.nullcontext(devices.HOST) as device:
         torch.manual_seed(0)
         snapshots = [
@@ -286,6 +289,7 @@ def with_graphs(on_simulated):
 
 
 def test_a_graphs_two_lanes_keep_stream_order_and_are_exact():
+    pytest.importorskip("paceline.graph", exc_type=ImportError)
     expected = run(1, with_graphs, False)[0].value
     for rank in run(2, with_graphs, True):
         torch.testing.assert_close(rank.value, expected, rtol=1e-9, atol=1e-11)

@@ -10,13 +10,14 @@
 Only the names here are public.
 """
 
-import importlib.util
-
-if not importlib.util.find_spec("torch_geometric"):
-    raise ModuleNotFoundError(
-        "paceline.graph needs PyTorch Geometric: pip install 'paceline[graph]'",
+try:
+    import torch_geometric  # noqa: F401
+except (ImportError, AttributeError) as error:  # The second is from a torch that is too new for it.
+    raise ImportError(
+        "paceline.graph needs PyTorch Geometric, and a torch on which that imports: "
+        "pip install 'paceline[graph]'",
         name="torch_geometric",
-    )
+    ) from error
 
 from paceline.graph.files import read
 from paceline.graph.model import Model, Operators
