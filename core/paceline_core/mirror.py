@@ -29,6 +29,8 @@ class Mirror(Generic[T]):
         path: str,
         convert: Callable[[Json], T | None],
         changed: Callable[[T | None, T | None], None] = lambda old, new: None,
+        *,
+        page_size: int = 500,
         **selectors: str,
     ) -> None:
         self.records: dict[str, T] = {}
@@ -36,7 +38,7 @@ class Mirror(Generic[T]):
         self.absent = False
         """The API server does not serve such objects."""
         self._kube, self._path, self._selectors = kube, path, selectors
-        self._convert, self._changed = convert, changed
+        self._convert, self._changed, self._limit = convert, changed, str(page_size)
         self._version = ""
         self._heard = time.monotonic()
 
@@ -68,7 +70,7 @@ class Mirror(Generic[T]):
 
     async def _list(self) -> None:
         listed: dict[str, T | None] = {}
-        async for page in self._kube.pages(self._path, **self._selectors):
+        async for page in self._kube.pages(self._path, limit=self._limit, **self._selectors):
             listed.update((item["metadata"]["uid"], self._read(item)) for item in page["items"])
             version = page["metadata"]["resourceVersion"]
         # Applied without yielding, so that nobody sees half of an old list and half of a new one.

@@ -14,6 +14,7 @@ import kopf
 
 from paceline_core.api import GROUP, PLURAL, VERSION
 from paceline_core.kube import connect
+from paceline_operator.cluster.job_cache import PAGE_SIZE
 from paceline_operator.planning import quota
 from paceline_operator.replica import Replica, ReplicaSettings
 
@@ -49,6 +50,9 @@ async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.client_timeout = _WATCH_SECONDS + 15
     settings.networking.request_timeout = 30
+    # By default it lists all jobs in one piece, and holds each for five seconds after its event.
+    settings.watching.chunk_size = PAGE_SIZE
+    settings.queueing.idle_timeout = 0.1
     # By default it gives up on an API server that stays slow.
     settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)
 

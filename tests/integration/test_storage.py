@@ -1,13 +1,17 @@
 """What submitted projects and ended jobs cost the cluster, and for how long."""
 
+import asyncio
 import json
 import random
 from types import SimpleNamespace
 
 import pytest
 
-from lab.paths import ROOT
+from lab.paths import NAMESPACE, ROOT
 from paceline_core.contract import storage
+from paceline_core.kube import connect
+from paceline_operator.cluster.controller import Controller, Indices
+from paceline_operator.model.job import read_job
 from tests.cli.test_project import contents, unpacked, write
 from tests.integration.test_daily_use import holders, projects
 from tests.support import eventually
@@ -69,3 +73,35 @@ def test_a_namespace_keeps_no_more_than_its_limit(command, space, tmp_path):
     limit("plenty")
     assert "'plenty' is not a quantity" in command(*words, code=2)
     assert len(space.api.items("trainingjobs")) == 2
+
+
+def test_the_operator_shelves_an_ended_job_and_still_minds_it(plane, space, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig))
+    space.node("a")
+    uid = space.apply(workers=1)["metadata"]["uid"]
+    waiting = space.apply("waiting", runPolicy={"suspend": True})["metadata"]["uid"]
+    space.exit(*space.running(1), 0)
+    space.condition("Succeeded")
+
+    async def what_a_new_operator_holds():
+        async with connect("test") as kube:
+            controller = Controller(kube, NAMESPACE, Indices({}, {}), keep_logs=False)
+            running = asyncio.create_task(controller.run(asyncio.Event()))  # so it only reads
+            await controller.jobs.loaded.wait()
+            running.cancel()
+            await asyncio.wait([running])
+            return {job.uid for job in controller.jobs.all()}
+
+    assert asyncio.run(what_a_new_operator_holds()) & {uid, waiting} == {waiting}
+    space.api.patch("trainingjobs/job", {"spec": {"runPolicy": {"ttlSecondsAfterFinished": 3}}})
+    eventually(lambda: len(space.api.items("trainingjobs")) == 1)
+
+
+def test_the_operator_holds_a_sweeps_script_once(space):
+    def read(name, script):
+        job = space.manifest(name, runPolicy={"suspend": True})
+        job["spec"]["template"]["metadata"] = {"annotations": {"script": script}}
+        return read_job(space.api.create("trainingjobs", job)).spec.template.metadata
+
+    first, second, other = read("a", "same"), read("b", "same"), read("c", "other")
+    assert first is second and other.annotations == {"script": "other"}

@@ -23,7 +23,7 @@ def convert(source: common.Source) -> Json:
     for patch in spec.pop("runtimePatches", None) or ():
         _merge(theirs, patch.get("trainingRuntimeSpec", {}).get("template", {}).pop("spec", {}))
         names_only = {"manager": patch.get("manager"), "time": patch.get("time")}
-        implied = names_only | {"trainingRuntimeSpec": {"template": {}}}
+        implied: Json = names_only | {"trainingRuntimeSpec": {"template": {}}}
         leftovers.warn(patch, "runtimePatches", warnings, implied)
     job = theirs["replicatedJobs"][0]["template"]["spec"]
     _override_pods(spec, job["template"], warnings)

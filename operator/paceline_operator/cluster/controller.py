@@ -13,7 +13,7 @@ from paceline_core.mirror import Mirror
 from paceline_core.pods import Json
 from paceline_operator.builders import events
 from paceline_operator.cluster import creator
-from paceline_operator.cluster.job_cache import JobCache, Tracked
+from paceline_operator.cluster.job_cache import PAGE_SIZE, JobCache, Tracked
 from paceline_operator.cluster.log_keeper import LogKeeper
 from paceline_operator.cluster.measurements import Readings
 from paceline_operator.cluster.submissions import Submissions
@@ -25,7 +25,8 @@ from paceline_operator.planning import admission, quota
 from paceline_operator.planning.plan import Observed, Plan, plan
 
 _log = logging.getLogger(__name__)
-_WORKERS = 16
+_WORKERS, _RECALLERS = 16, 4
+_RECALL_RETRY_SECONDS = 5
 # Pods change in bursts. Waiting this long turns a burst into one status write.
 _GATHER_SECONDS = 0.2
 # A restart waits twice for its old pods to change, and a small gang's status is cheap to write.
@@ -51,12 +52,21 @@ class Controller:
         self._kube, self._keep_logs = kube, keep_logs
         self._queue = WorkQueue()
         self.jobs = JobCache(kube, indices.job_versions, self._job_changed)
+        self._recalls = WorkQueue()
+        """The shelved jobs that need a look."""
         self._pods_of: dict[str, dict[str, Pod]] = {}
         self._lost: set[str] = set()
         self._live: Readings = {}
         self._claimants: dict[str, dict[str, quota.Claimant]] = {}
         """The jobs that wait for quota, by namespace and UID."""
-        self._pods = Mirror(kube, path("pods"), read_pod, self._pod_changed, labelSelector=gang.JOB)
+        self._pods = Mirror(
+            kube,
+            path("pods"),
+            read_pod,
+            self._pod_changed,
+            page_size=PAGE_SIZE,
+            labelSelector=gang.JOB,
+        )
         self._nodes = Mirror(kube, path("nodes"), _read_node, self._node_changed)
         self.suspect_store = SuspectStore(
             kube, namespace, lambda: {node.name for node in self._nodes.records.values()}
@@ -90,13 +100,48 @@ class Controller:
             await indexed.wait()
             for _ in range(_WORKERS):
                 tasks.create_task(self._work(logs))
+            for _ in range(_RECALLERS):
+                tasks.create_task(self._recall())
 
     def _job_changed(self, job: Job) -> None:
-        self._queue.add(job.uid)
         self.suspect_store.hear_job(job)
         self._submissions.hear(job)
-        if job.deleting or self.jobs.get(job.uid) is None:
+        tracked = self.jobs.get(job.uid)
+        if job.deleting or tracked is None:
             self._claim(job, None)
+        # At once, or a list of many that have ended would be in memory whole.
+        if tracked and (self._queue.is_busy(job.uid) or not self._shelve_if_done(tracked)):
+            self._queue.add(job.uid)
+
+    def _shelve_if_done(self, tracked: Tracked) -> bool:
+        """A job that has ended is needed again only if it or a pod changes, or a time comes."""
+        job, now = tracked.job, self._kube.clock.now()
+        if not job.status.completion_time:
+            return False
+        pods = self._pods_in(job)
+        if tracked.departed or any(pod.gone_by for pod in pods):
+            return False
+        try:
+            decided = plan(job, Observed(pods, self._lost), now)
+        except Exception:  # a worker meets it again, and reports it
+            return False
+        if decided.status != job.status or decided.delete or decided.delete_job:
+            return False
+        self._claim(job, None)
+        self.jobs.shelve(job)
+        if decided.look_again_at:
+            self._recalls.add_after(job.uid, decided.look_again_at - now)
+        return True
+
+    async def _recall(self) -> None:
+        while True:
+            uid = await self._recalls.take()
+            try:
+                await self.jobs.recall(uid)
+            except ApiError as error:
+                _log.warning("reading a job that has ended: %s", error)
+                self._recalls.add_after(uid, _RECALL_RETRY_SECONDS)
+            self._recalls.done(uid)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old:
@@ -112,6 +157,8 @@ class Controller:
             self._pods_of.setdefault(new.job_uid, {})[new.uid] = new
             ending = (new.exit or new.gone_by) and len(self._pods_of[new.job_uid]) <= _SMALL_GANG
             self._queue.add_after(new.job_uid, _HURRY_SECONDS if ending else _GATHER_SECONDS)
+            if self.jobs.is_shelved(new.job_uid):
+                self._recalls.add(new.job_uid)
 
     def _node_changed(self, old: _Node | None, new: _Node | None) -> None:
         if old:
@@ -129,6 +176,8 @@ class Controller:
                 try:
                     await self._reconcile(tracked, logs)
                     tracked.errors = 0
+                    if self.jobs.get(uid):
+                        self._shelve_if_done(tracked)
                 except Exception as error:  # one job must never stop the others
                     self._retry(tracked, error)
             self._queue.done(uid)

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from paceline_core.api import API_VERSION, PLURAL
 from paceline_core.kube import ApiError, Kube, path
@@ -14,7 +15,10 @@ from paceline_operator.model.pod import Pod
 from paceline_operator.planning.plan import Refusal
 
 _log = logging.getLogger(__name__)
+_ALL = path(PLURAL, group=API_VERSION)
 RESYNC_SECONDS = 120
+PAGE_SIZE = 50
+"""For lists of jobs and pods, each of which may carry a script of 200 KiB."""
 
 
 @dataclass
@@ -34,6 +38,14 @@ class Tracked:
     slow_starts: SlowStarts = field(default_factory=SlowStarts)
 
 
+class _Shelved(NamedTuple):
+    """All that is kept of a job that has ended and needs nothing: enough to read it again."""
+
+    namespace: str
+    name: str
+    version: int
+
+
 class JobCache:
     """`changed` is called with a job that is new, differs or is gone.
 
@@ -46,9 +58,12 @@ class JobCache:
         self._kube, self._watched, self._changed = kube, watched, changed
         self._by_uid: dict[str, Tracked] = {}
         self._by_namespace: dict[str, dict[str, Tracked]] = {}
+        self._shelved: dict[str, _Shelved] = {}
         self._listed: dict[str, int] = {}
         self._gone: set[str] = set()
         """Since the last list began, which may still show them."""
+        self._has_begun = False
+        """Until the first list begins, which will show it all, the watch is not heeded."""
         self.loaded = asyncio.Event()
         self.fresh = True
         """False once the watch has failed to bring what a list showed a whole resync ago."""
@@ -65,18 +80,46 @@ class JobCache:
 
     def observe(self, body: Json) -> None:
         """Take a job from a watch, a list or a write's answer, unless a newer one is known."""
+        if self._has_begun and self._is_news(body["metadata"]):
+            self._take(body)
+
+    def shelve(self, job: Job) -> None:
+        self._drop(job.uid)
+        self._shelved[job.uid] = _Shelved(job.namespace, job.name, int(job.version))
+
+    def is_shelved(self, uid: str) -> bool:
+        return uid in self._shelved
+
+    async def recall(self, uid: str) -> None:
+        """Read a shelved job again."""
+        if shelved := self._shelved.get(uid):
+            body = await self._find(shelved.namespace, shelved.name)
+            if not body or body["metadata"]["uid"] != uid:
+                self.forget(uid)
+            elif self._shelved.get(uid) == shelved:
+                self._take(body)
+
+    def _is_news(self, metadata: Json) -> bool:
+        uid = metadata["uid"]
+        return uid not in self._gone and int(metadata["resourceVersion"]) > self._version(uid)
+
+    def _version(self, uid: str) -> int:
+        if tracked := self._by_uid.get(uid):
+            return int(tracked.job.version)
+        return self._shelved[uid].version if uid in self._shelved else 0
+
+    async def _find(self, namespace: str, name: str) -> Json | None:
+        return await self._kube.find(path(PLURAL, namespace, name, group=API_VERSION))
+
+    def _take(self, body: Json) -> None:
         metadata = body["metadata"]
-        tracked = self._by_uid.get(metadata["uid"])
-        if metadata["uid"] in self._gone:
-            return
-        if tracked and int(metadata["resourceVersion"]) <= int(tracked.job.version):
-            return
         try:
             job = read_job(body)
         except ValueError:  # a status that someone else wrote must not stop the other jobs
             _log.exception("cannot read %s/%s", metadata["namespace"], metadata["name"])
             return
-        if tracked is None:
+        self._shelved.pop(job.uid, None)
+        if (tracked := self._by_uid.get(job.uid)) is None:
             tracked = self._by_uid[job.uid] = Tracked(job)
             self._by_namespace.setdefault(job.namespace, {})[job.uid] = tracked
         tracked.job = job
@@ -84,12 +127,17 @@ class JobCache:
 
     def forget(self, uid: str) -> None:
         self._gone.add(uid)
+        self._shelved.pop(uid, None)
+        if tracked := self._drop(uid):
+            self._changed(tracked.job)
+
+    def _drop(self, uid: str) -> Tracked | None:
         if tracked := self._by_uid.pop(uid, None):
             neighbours = self._by_namespace[tracked.job.namespace]
             del neighbours[uid]
             if not neighbours:
                 del self._by_namespace[tracked.job.namespace]
-            self._changed(tracked.job)
+        return tracked
 
     async def run(self) -> None:
         while True:
@@ -102,20 +150,32 @@ class JobCache:
 
     async def resync(self) -> None:
         """kopf's watcher can die unnoticed, and misses a deletion while it reconnects."""
-        listed: dict[str, int] = {}
+        known = {*self._by_uid, *self._shelved}
         self._gone.clear()
-        async for page in self._kube.pages(path(PLURAL, group=API_VERSION)):
-            version = int(page["metadata"]["resourceVersion"])
-            for body in page["items"]:
-                self.observe(body)
-                listed[body["metadata"]["uid"]] = int(body["metadata"]["resourceVersion"])
-        for uid, tracked in list(self._by_uid.items()):
-            if uid not in listed and int(tracked.job.version) <= version:
-                self.forget(uid)
+        self._has_begun = True
+        listed = {
+            each["uid"]: int(each["resourceVersion"])
+            async for each in (self._list_news() if self.loaded.is_set() else self._list_all())
+        }
+        for uid in known - listed.keys():
+            self.forget(uid)
         self.fresh = all(
             self._watched.get(uid, 0) >= earlier
             for uid, earlier in self._listed.items()
-            if uid in self._by_uid
+            if self._version(uid)
         )
         self._listed = listed
         self.loaded.set()
+
+    async def _list_all(self) -> AsyncIterator[Json]:
+        async for page in self._kube.pages(_ALL, limit=str(PAGE_SIZE)):
+            for body in page["items"]:
+                self.observe(body)
+                yield body["metadata"]
+
+    async def _list_news(self) -> AsyncIterator[Json]:
+        """Only what the watch has missed is read whole."""
+        for each in await self._kube.metadata(_ALL):
+            if self._is_news(each) and (body := await self._find(each["namespace"], each["name"])):
+                self.observe(body)
+            yield each

@@ -31,6 +31,9 @@ class WorkQueue:
         self._cancel(key)
         return key
 
+    def is_busy(self, key: str) -> bool:
+        return key in self._busy
+
     def done(self, key: str) -> None:
         self._busy.remove(key)
         if key in self._wanted:

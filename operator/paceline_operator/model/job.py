@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import orjson
 from pydantic import ValidationError
@@ -12,9 +13,13 @@ from pydantic import ValidationError
 from paceline_core.api.base import explain
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
 from paceline_core.api.status import TrainingJobStatus
+from paceline_core.api.template import PodMetadata
 from paceline_core.contract import kueue, submission
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
+
+# A script travels in the pods' annotations, and the jobs of a sweep all have the same.
+_POD_METADATA: WeakValueDictionary[bytes, PodMetadata] = WeakValueDictionary()
 
 
 class OpenSubmission(NamedTuple):
@@ -65,7 +70,7 @@ class Job:
 def read_job(body: Json) -> Job:
     metadata, written = body["metadata"], body["spec"]
     try:
-        spec, mistake = TrainingJobSpec.model_validate(written), ""
+        spec, mistake = _sharing_metadata(TrainingJobSpec.model_validate(written)), ""
     except ValidationError as error:
         spec, mistake = None, "; ".join(explain(error, "spec")[:5])
     shaping = {key: value for key, value in written.items() if key != "runPolicy"}
@@ -87,6 +92,15 @@ def read_job(body: Json) -> Job:
         mistake=mistake,
         kueue_labels={k: labels[k] for k in (kueue.QUEUE, kueue.PRIORITY_CLASS) if k in labels},
         submission=read_submission(metadata),
+    )
+
+
+def _sharing_metadata(spec: TrainingJobSpec) -> TrainingJobSpec:
+    if (own := spec.template.metadata) is None:
+        return spec
+    shared = _POD_METADATA.setdefault(hashlib.sha256(orjson.dumps(own.to_json())).digest(), own)
+    return spec.model_copy(
+        update={"template": spec.template.model_copy(update={"metadata": shared})}
     )
 
 
