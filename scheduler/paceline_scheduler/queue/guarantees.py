@@ -49,6 +49,8 @@ class _Guarantees:
             if behind:
                 self._lead(large)
             self._round(behind, give_any)
+        # The teammates that were left waiting would reclaim that room from another team.
+        self._occupancy.stop_lending()
 
     def _round(
         self, gangs: Iterable[WaitingGang], serve: Callable[[WaitingGang], bool]

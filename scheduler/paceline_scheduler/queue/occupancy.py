@@ -212,6 +212,12 @@ class Occupancy:
             self.reserve(gang, ending, max(ends.get(ending[-1], 0), 1))
         return bool(ending)
 
+    def stop_lending(self) -> None:
+        """Let no gang backfill the room that is reserved so far."""
+        self._reservations = [
+            replace(r, seconds=math.inf) if r.seconds else r for r in self._reservations
+        ]
+
     def devices_needed(self, versions: Iterable[Gang]) -> Devices:
         """The fewest devices on which one of a gang's versions starts, once all others end."""
         least = (each.first(each.min_size) for each in versions if not self.fits_nowhere(each))

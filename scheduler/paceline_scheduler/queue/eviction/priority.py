@@ -76,7 +76,13 @@ def _would_reclaim(occupancy: Occupancy, gang: Gang, chosen: Sequence[Tenant]) -
         if placement is None or quotas.covers(gang, placement):
             return []
         taken = placement.bookings(gang)
-        return [g for g in owners if occupancy.crowds_out(taken, quotas.within_guarantee(g))]
+        return [
+            owner
+            for owner in owners
+            if occupancy.crowds_out(
+                taken, [v.first(v.size) for v in quotas.within_guarantee(owner)]
+            )
+        ]
 
 
 def _candidates(
