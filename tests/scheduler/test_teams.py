@@ -253,7 +253,9 @@ def test_guarantees_and_limits_hold_and_evictions_come_to_rest(teams, arrivals):
             for limit in each.limit:
                 used = quotas.used[each.name]
                 assert sum(n for model, n in used.items() if limit.matches(model)) <= limit.count
-        for wait in waits:
+        # A team's later gangs get only what its first does not need.
+        firsts = {w.gang.namespace: w for w in reversed(waits) if not w.fits_nowhere}
+        for wait in firsts.values():
             # A guarantee of any model may be left with a few devices of each.
             whole = wait.gang.mixes or wait.gang.min_size == 1
             by_name = all(each.model for each in quotas.team(wait.gang.namespace).guaranteed)
