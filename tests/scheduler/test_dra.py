@@ -5,6 +5,7 @@ import random
 import pytest
 
 from paceline_core.contract import gang
+from paceline_scheduler.model.dra.supply import gpus_by_node
 from tests.scheduler.cluster import GPU, Cluster, pod, worker
 
 DRIVER = "gpu.nvidia.com"
@@ -97,6 +98,27 @@ def test_a_device_is_taken_by_any_allocation_but_an_administrators(status, free)
     cluster.claiming("g", 1)
     cluster.cycle()
     assert cluster.planned("g") == ["a" if free else None]
+
+
+@pytest.mark.parametrize(("named", "modelled"), [("cores", False), ("productName", True)])
+def test_a_selector_that_names_a_list_is_not_modelled(named, modelled):
+    cluster = DraCluster()
+    attributes = {"productName": {"string": "T4"}, "cores": {"ints": [0, 1]}}
+    cluster.offer("a", "T4", attributes=attributes)
+    cluster.claiming("g", 1, f"device.attributes['{DRIVER}'].{named} != ''")
+    cluster.cycle()
+    assert cluster.planned("g") == ["a"]
+    assert ("Not modelled" not in cluster.note("g-0", gang.PLACEMENT)) == modelled
+
+
+def test_a_gpu_that_is_also_published_for_passthrough_is_listed_once():
+    cluster = DraCluster()
+    for kind in ("gpu", "vfio"):
+        device = {"name": kind, "attributes": {"type": {"string": kind}}}
+        pool = {"name": "a", "generation": 1, "resourceSliceCount": 2}
+        spec = {"driver": DRIVER, "nodeName": "a", "pool": pool, "devices": [device]}
+        cluster.store(cluster.watches.slices, kind, spec=spec)
+    assert [gpu.count for gpu in gpus_by_node(cluster.watches.slices.records.values())["a"]] == [1]
 
 
 def test_a_tainted_device_is_not_offered():

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from paceline_core.pods import Json
 
-Value = tuple[str, str | int | bool]
-"""A type (`string`, `int`, `bool`, `version` or `quantity`), and what the driver wrote."""
+Value = tuple[str, str | int | bool | tuple[str | int | bool, ...]]
+"""A type, such as `string`, `version` or the list `ints`, and what the driver wrote."""
 
 
 class DeviceId(NamedTuple):
@@ -154,11 +154,16 @@ def _device(spec: Json, body: Json) -> Device:
     return Device(
         DeviceId(driver, spec["pool"]["name"], body["name"]),
         node,
-        {qualified(key): next(iter(typed.items())) for key, typed in attributes.items()},
+        {qualified(key): _value(typed) for key, typed in attributes.items()},
         {qualified(key): ("quantity", each["value"]) for key, each in capacity.items()},
         any(taint["effect"] in ("NoSchedule", "NoExecute") for taint in body.get("taints", ())),
         "devices that are divided on demand" if divisible else "" if node else "devices on no node",
     )
+
+
+def _value(typed: Json) -> Value:
+    kind, value = next(iter(typed.items()))
+    return kind, tuple(value) if isinstance(value, list) else value
 
 
 def _request(body: Json) -> DeviceRequest:

@@ -79,7 +79,8 @@ def gpus_by_node(slices: Iterable[ResourceSlice]) -> dict[str, list[Accelerator]
     """All that are published, whether or not a gang asks for them. The resource is the driver."""
     found: defaultdict[str, Counter[Accelerator]] = defaultdict(Counter)
     for device in published(slices):
-        if vendor := DRA_DRIVERS.get(device.id.driver):
+        # With passthrough, a GPU is published a second time, for virtual machines.
+        if (vendor := DRA_DRIVERS.get(device.id.driver)) and device.figure("type") != "vfio":
             found[device.node][_accelerator(device.id.driver, vendor, device)] += 1
     return {node: [replace(gpu, count=n) for gpu, n in own.items()] for node, own in found.items()}
 
