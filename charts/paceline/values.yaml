@@ -116,7 +116,8 @@ prometheus:
   image:
     repository: docker.io/prom/prometheus
     tag: v3.5.0
-  # History is kept only as long as the pod lives. The scheduler needs none.
+  # History is kept only as long as the pod lives. The scheduler needs none, and the record of usage
+  # is kept elsewhere.
   retention: 2d
   resources:
     requests: {cpu: 50m, memory: 256Mi}

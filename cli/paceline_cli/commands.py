@@ -104,13 +104,12 @@ def usage(
     """Show device hours by team, namespace and model, and how many were borrowed or computed."""
     from paceline_cli import usage, views
 
-    start, end = usage.period(since, until, time.time())
+    start, end = usage.period(since, until, now := time.time())
 
-    async def ask(cluster: "Cluster") -> tuple[list[usage.Use], str | None]:
-        return await usage.read(cluster, start, end, namespace), await usage.gap(cluster, start)
-
-    found, warning = on_cluster(namespace, context, ask)
-    if warning:
+    found, warnings = on_cluster(
+        namespace, context, lambda c: usage.read(c, start, end, now, namespace)
+    )
+    for warning in warnings:
         output.tell(f"warning: {warning}")
     if form:
         output.show(usage.as_csv(found) if form is UsageFormat.CSV else output.as_json(found))

@@ -1,4 +1,4 @@
-"""Device hours by team, namespace and model, from the scheduler's counters in Prometheus."""
+"""Device hours by team, namespace and model, from Prometheus and from the operator's record."""
 
 import csv
 import dataclasses
@@ -9,20 +9,14 @@ from dataclasses import dataclass
 
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
-from paceline_core.contract import control
-from paceline_core.prometheus import read_samples
+from paceline_core.api import usage_record
+from paceline_core.api.usage_record import COUNTERS, LABELS, Seconds, UsageRecord
+from paceline_core.kube import ApiError, path
+from paceline_core.prometheus import PrometheusError, read_samples
 from paceline_core.times import format_time, parse_time
 
-_LABELS = ("team", "namespace", "model")
-_COUNTERS = (
-    control.TEAM_HELD,
-    control.TEAM_BORROWED,
-    control.TEAM_COMPUTING,
-    control.TEAM_UNMEASURED,
-)
 _UNITS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _LONGEST_DAYS = 731
-_SCHEDULER = '{job="paceline-scheduler"}'
 
 
 @dataclass(frozen=True)
@@ -44,28 +38,69 @@ def period(since: str, until: str | None, now: float) -> tuple[float, float]:
     return start, end
 
 
-async def read(cluster: Cluster, start: float, end: float, namespace: str | None) -> list[Use]:
-    only = f',namespace="{namespace}"' if namespace else ""
-    hours: dict[tuple[str, ...], list[float]] = {}
-    for column, counter in enumerate(_COUNTERS):
-        series = f"{counter}{_SCHEDULER[:-1]}{only}}}[{int(end - start)}s]"
-        query = f"sum by ({', '.join(_LABELS)}) (increase({series}))"
-        for each in read_samples(
-            await cluster.prometheus.ask("query", query=query, time=f"{end:.3f}")
-        ):
-            key = tuple(each.labels.get(label, "") for label in _LABELS)
-            hours.setdefault(key, [0.0] * len(_COUNTERS))[column] = round(each.value / 3600, 4)
-    return [Use(t, n, m, *row) for (t, n, m), row in sorted(hours.items()) if row[0]]
+async def read(
+    cluster: Cluster, start: float, end: float, now: float, namespace: str | None
+) -> tuple[list[Use], list[str]]:
+    """Also the warnings. Prometheus is the more exact, where it reaches back far enough."""
+    warnings: list[str] = []
+    try:
+        if await _reaches(cluster, start):
+            return _uses(namespace, await _increase(cluster, start, end)), warnings
+        record = await _record(cluster, warnings)
+        since = min(max(start, record.since), end) if record else end
+        parts = [await _increase(cluster, start, since)]
+        if record:
+            record = record.advance(await usage_record.read_counters(cluster.query), now)
+    except PrometheusError as error:
+        if (record := await _record(cluster, [])) is None:
+            raise
+        warnings.append(f"hours after {format_time(record.through)} may be missing: {error}")
+        since, parts = record.since, []
+    if since > start:
+        warnings.append(
+            f"usage is on record from {format_time(record.since)}, and Prometheus does not "
+            f"reach back to {format_time(start)}, so earlier hours may be missing"
+            if record
+            else f"Prometheus does not reach back to {format_time(start)}, so hours may be missing"
+        )
+    return _uses(namespace, *parts, record.between(start, end) if record else {}), warnings
 
 
-async def gap(cluster: Cluster, start: float) -> str | None:
-    """A warning, if Prometheus does not reach back to the start of the period."""
-    if await cluster.prometheus.ask("query", query=f"up{_SCHEDULER}", time=f"{start:.3f}"):
+async def _reaches(cluster: Cluster, start: float) -> bool:
+    up = f"up{{{usage_record.SCHEDULER}}}"
+    return bool(await cluster.prometheus.ask("query", query=up, time=f"{start:.3f}"))
+
+
+async def _record(cluster: Cluster, warnings: list[str]) -> UsageRecord | None:
+    try:
+        own = path("configmaps", cluster.home, usage_record.CONFIG_MAP)
+        return usage_record.read(await cluster.kube.find(own))
+    except (ApiError, ValueError) as error:
+        warnings.append(f"cannot read the ConfigMap {usage_record.CONFIG_MAP}: {error}")
         return None
-    return (
-        f"Prometheus has nothing of the scheduler from {format_time(start)}, so earlier hours may"
-        " be missing. The bundled one keeps only prometheus.retention, and only while its pod lives"
-    )
+
+
+async def _increase(cluster: Cluster, start: float, end: float) -> Seconds:
+    seconds: Seconds = {}
+    for column, counter in enumerate(COUNTERS if end - start >= 1 else ()):
+        series = f"{counter}{{{usage_record.SCHEDULER}}}[{int(end - start)}s]"
+        query = f"sum by ({', '.join(LABELS)}) (increase({series}))"
+        answer = await cluster.prometheus.ask("query", query=query, time=f"{end:.3f}")
+        for each in read_samples(answer):
+            seconds.setdefault(usage_record.row_of(each), [0.0] * len(COUNTERS))[column] = (
+                each.value
+            )
+    return seconds
+
+
+def _uses(only: str | None, *parts: Seconds) -> list[Use]:
+    found = []
+    for row, seconds in usage_record.total(parts).items():
+        team, namespace, model = row.split("/", 2)
+        use = Use(team, namespace, model, *(round(each / 3600, 4) for each in seconds))
+        if use.device_hours and only in (None, "", namespace):
+            found.append(use)
+    return sorted(found, key=dataclasses.astuple)
 
 
 def rows(found: Sequence[Use]) -> list[dict[str, str]]:

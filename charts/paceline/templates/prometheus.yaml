@@ -51,7 +51,7 @@ rules:
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["paceline-prometheus:9090"], verbs: [get]}
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [paceline-device-profiles, paceline-suspect-nodes]
+    resourceNames: [paceline-device-profiles, paceline-suspect-nodes, paceline-usage]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
