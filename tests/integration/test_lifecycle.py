@@ -168,6 +168,7 @@ def test_a_standby_takes_over_and_sees_what_happened_meanwhile(services, space):
     services.start("operator", name="standby")
     assert services.stop("operator") == 0
     services.processes["operator"] = services.processes.pop("standby")
+    services.ports["operator"] = services.ports.pop("standby")
     for pod in pods:
         space.exit(pod, 0)
     space.condition("Succeeded")
