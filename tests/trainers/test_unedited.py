@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome, parse_summary
-from tests.support import free_port
+from tests.support import free_port, public_data
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples" / "ways-in"
@@ -21,10 +22,11 @@ STOCK = {
 }
 
 
-def torchrun(folder, *command):
+def torchrun(folder, *command, seconds=200):
     """What it printed, and the job's summary."""
     message = folder / "message"
     variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", env.TERMINATION_LOG: message}
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     done = subprocess.run(
@@ -34,10 +36,10 @@ def torchrun(folder, *command):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=200,
+        timeout=seconds,
     )
     assert done.returncode == 0, done.stdout
-    return done.stdout, parse_summary(message.read_text())
+    return done.stdout, parse_summary(message.read_text()) if message.exists() else None
 
 
 def assert_balanced(summary, steps):
@@ -72,6 +74,19 @@ def test_the_examples_learn(tmp_path, example, steps):
     printed, summary = torchrun(tmp_path, EXAMPLES / f"with_{example}.py")
     assert float(re.search(r"epoch 3: loss (\S+)", printed)[1]) < 0.5
     assert_balanced(summary, steps)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("way", ["ddp", "fsdp2"])
+def test_a_real_model_ends_with_the_stock_weights_on_unequal_ranks(tmp_path, way):
+    script = Path(__file__).with_name("finetune.py"), way, public_data("text/gsm8k_train.jsonl")
+    torchrun(tmp_path, *script, "stock.pt", seconds=500)
+    _, summary = torchrun(tmp_path, "-m", "paceline", *script, "ours.pt", seconds=500)
+    stock, ours = (torch.load(tmp_path / name) for name in ("stock.pt", "ours.pt"))
+    assert_balanced(summary, 10)
+    assert ours["samples"] < stock["samples"]
+    assert (ours["update"] - stock["update"]).norm() < 1e-3 * stock["update"].norm()
 
 
 def alone(folder, *words):
