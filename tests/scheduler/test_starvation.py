@@ -84,6 +84,14 @@ def test_with_no_arrivals_only_what_could_never_fit_is_left_waiting(batch):
         assert not [gang.name for gang in world.waiting if could_ever_fit(world, gang)], seed
 
 
+def test_a_gang_keeps_its_reservation_when_a_namespace_with_a_smaller_share_arrives():
+    world = World({"n": {"gpus": 4}})
+    for gang in of("a", "holder", 3), of("a", "large", 4), of("z", "small"):
+        world.submit(gang)
+        world.step(10)
+    assert [gang.name for gang in world.running] == ["holder"]
+
+
 def test_a_guarantee_is_kept_only_of_the_model_that_the_first_gang_needs():
     teams = [team("a", H100=4, T4=2)]
     held = of("a", "own", on="hh"), of("b", "guest", on="tttt")

@@ -3,7 +3,6 @@
 A method that returns a bool says whether it has served the gang. If not, it has changed nothing.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -38,7 +37,8 @@ class Admission:
         """The gangs that are not served yet, in the order of the queue."""
         unserved = (gang for gang in gangs if gang.name not in self.served)
         occupancy = self.occupancy
-        ordered = in_order(unserved, occupancy.shares, occupancy.policy, self.awards.outbid)
+        last, reserving = self.awards.outbid, occupancy.cooldowns.reserving
+        ordered = in_order(unserved, occupancy.shares, occupancy.policy, last, reserving)
         return map(self.relaxed, ordered)
 
     def relaxed(self, gang: WaitingGang) -> WaitingGang:
@@ -82,11 +82,9 @@ class Admission:
     def start_on_best_model(self, gang: WaitingGang) -> bool:
         """Start the gang on the model that it won, or clear that model, or start it on another."""
         winner, at_head = self.as_winner(gang), len(self.blocked) < _HEAD
-        if winner and (
-            self._start_unless_preempted(winner) or (at_head and self.displace_losers(winner))
-        ):
+        if winner and (self.start(winner) or (at_head and self.displace_losers(winner))):
             return True
-        return self._start_unless_preempted(gang)
+        return self.start(gang)
 
     def start(self, gang: WaitingGang, placement: Placement | None = None) -> bool:
         """Start the gang there, or else on the best free room."""
@@ -94,24 +92,6 @@ class Admission:
             self.occupancy.start(gang, placement)
             self.served.add(gang.name)
         return placement is not None
-
-    def _start_unless_preempted(self, gang: WaitingGang) -> bool:
-        """Start the gang, or keep its room idle if it would be preempted at once.
-
-        A start raises its owner's share. A gang of another owner may then overtake the one for
-        which room is reserved, and preempt for that room.
-        """
-        if not (placement := self.occupancy.fit(gang)):
-            return False
-        owner = self.occupancy.shares.owner
-        head = [g for g in self.blocked[:_HEAD] if g.priority > gang.priority]
-        own = [g for g in head if owner(g.namespace) == owner(gang.namespace)]
-        higher = [g for g in head if g not in own and any(g.priority == o.priority for o in own)]
-        if not self.occupancy.crowds_out(bookings := placement.bookings(gang), higher):
-            return self.start(gang, placement)
-        self.occupancy.keep(bookings, math.inf)
-        self.wait(gang, WaitReason.NO_ROOM)
-        return True
 
     def displace_losers(self, winner: WaitingGang) -> bool:
         if not self.may_evict(winner):

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang
 from paceline_scheduler.model.teams import Team
-from paceline_scheduler.queue.decisions import INCOMPLETE, MOVED, Decision, Evict, Preempt
+from paceline_scheduler.queue.decisions import INCOMPLETE, MOVED, Decision, Evict, Preempt, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 # An eviction that has not shown by now was refused, by a budget say.
@@ -57,6 +57,8 @@ class Cooldowns:
     returning: Mapping[str, _Returning] = field(default_factory=dict)
     """By job, for those that were evicted and have not started again."""
     next_move: float = 0
+    reserving: frozenset[str] = frozenset()
+    """The gangs for which the last cycle reserved or cleared room."""
     roster: frozenset[Hashable] = frozenset()
     """The jobs and the teams."""
     allowances: Mapping[str, int] = field(default_factory=dict)
@@ -86,6 +88,7 @@ class Cooldowns:
             for job in counted
             if job not in self.returning
         }
+        waits = (each for each in decisions if isinstance(each, Wait))
         moved = any(each.reason == MOVED for each in evictions)
         return replace(
             self,
@@ -94,6 +97,7 @@ class Cooldowns:
             preemptions={**self.preemptions, **preempting},
             returning={**self.returning, **returning},
             allowances={**self.allowances, **allowances},
+            reserving=frozenset(w.gang.name for w in waits if w.reserved or w.clearing),
             next_move=now + _BETWEEN_MOVES_SECONDS if moved else self.next_move,
         )
 

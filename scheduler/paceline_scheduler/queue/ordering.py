@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby
@@ -133,8 +133,18 @@ def in_order(
     shares: FairShares,
     policy: Policy,
     last: Callable[[Gang], bool] = lambda gang: False,
+    reserving: Container[str] = (),
 ) -> Iterator[WaitingGang]:
-    """Lazy: what the caller adds to `shares` between two gangs decides who is next."""
+    """Lazy: what the caller adds to `shares` between two gangs decides who is next.
+
+    A gang named in `reserving` keeps its owner's turn, or its room would go as the shares change.
+    """
+
+    def turn(owner: str) -> tuple[bool, float, int, str]:
+        position, gang = queues[owner][-1]
+        share = shares.of(gang.namespace) if len(queues) > 1 else 0
+        return gang.name not in reserving, share, position, owner
+
     ranked = sorted(
         waiting, key=lambda gang: (-gang.priority, last(gang), rank(gang, policy), gang.name)
     )
@@ -142,18 +152,10 @@ def in_order(
         queues: dict[str, list[tuple[int, WaitingGang]]] = {}
         for position, gang in reversed(list(enumerate(peers))):
             queues.setdefault(shares.owner(gang.namespace), []).append((position, gang))
-        fair = len(queues) > 1
-        heap = [_turn(name, queue, shares if fair else None) for name, queue in queues.items()]
+        heap = [turn(owner) for owner in queues]
         heapq.heapify(heap)
         while heap:
-            name = heapq.heappop(heap)[2]
-            yield queues[name].pop()[1]
-            if queue := queues[name]:
-                heapq.heappush(heap, _turn(name, queue, shares if fair else None))
-
-
-def _turn(
-    owner: str, queue: list[tuple[int, WaitingGang]], shares: FairShares | None
-) -> tuple[float, int, str]:
-    position, gang = queue[-1]
-    return shares.of(gang.namespace) if shares else 0, position, owner
+            owner = heapq.heappop(heap)[-1]
+            yield queues[owner].pop()[1]
+            if queues[owner]:
+                heapq.heappush(heap, turn(owner))
