@@ -128,6 +128,18 @@ def test_a_winner_waits_for_its_model_while_the_loser_saves():
     }
 
 
+def test_a_gang_does_not_move_to_a_model_that_it_would_not_win():
+    """The auction counts devices, and awards the V100s to a gang whose pod fits on neither."""
+    nodes = {name: {"gpus": 1} for name in "ab"} | {"slow": {"gpus": 4, "model": "K80"}}
+    world = World(nodes)
+    world.gangs = {
+        "wide": bidder("wide", 9, steps=1e4, gpus=2, on=["slow"]),
+        "long": bidder("long", 2, steps=1e6, on=["slow"]),
+    }
+    world.settle()
+    assert not world.evictions
+
+
 def test_a_team_with_a_limit_waits_for_the_faster_model_that_it_is_taking_back():
     nodes, teams = {"h": H100, "t": T4}, [team("a", limit={"any": 8}, H100=4)]
     saving = of("b", "guest", on="hhhh", leaving=True)

@@ -30,6 +30,8 @@ class Awards:
     """None for a gang that was outbid on every model."""
     displaced: dict[str, str] = field(default_factory=dict)
     """The running gangs that did not win the model that they are on, with that model."""
+    bidders: dict[str, Sequence[Gang]] = field(default_factory=dict)
+    """The gangs of the same auction."""
 
     def outbid(self, gang: Gang) -> bool:
         return self.models.get(gang.name, "") is None
@@ -53,6 +55,18 @@ def hold(occupancy: Occupancy, waiting: Iterable[WaitingGang]) -> Awards:
         if len(gangs) > 1:
             auctioneer.sell(resource, gangs)
     return awards
+
+
+def award_on_return(occupancy: Occupancy, awards: Awards, gang: RunningGang) -> str | None:
+    """The model that a running gang would win, were it in the queue again."""
+    if gang.name not in awards.bidders:
+        return None
+    again = Awards()
+    others = (each for each in awards.bidders[gang.name] if each.name not in occupancy.started)
+    bidders = [each.waiting() if each.name == gang.name else each for each in others]
+    with occupancy.ledger.without([*gang.bookings, *occupancy.reserved_for_later]):
+        _Auctioneer(occupancy, again).sell(gang.demand.gpu_resource, bidders)
+    return again.models.get(gang.name)
 
 
 def _may_bid(gang: Gang) -> bool:
@@ -84,7 +98,7 @@ class _Auctioneer:
             return
         won = _allot(values, prices, sizes, room)
         for index in np.flatnonzero(values.any(axis=1)).tolist():
-            name = gangs[index].name
+            self._awards.bidders[name := gangs[index].name] = gangs
             self._awards.models[name] = model = models[won[index]] if index in won else None
             if (home := homes.get(name)) and home != model:
                 self._awards.displaced[name] = home

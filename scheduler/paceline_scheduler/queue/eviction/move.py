@@ -11,6 +11,7 @@ from paceline_scheduler.model.records import Footprint, Gang, RunningGang
 from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.queue import auction
 from paceline_scheduler.queue.auction import Awards
 from paceline_scheduler.queue.decisions import MOVED, Evict
 from paceline_scheduler.queue.eviction import outbid, reclaim
@@ -33,7 +34,7 @@ def eviction(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> E
         return None
     for gang, better in chain(
         _on_won_model(occupancy, awards),
-        _on_free_room(occupancy, blocked),
+        _on_free_room(occupancy, awards, blocked),
         _on_guarantee(occupancy, blocked),
     ):
         if not better or not (present := predict(occupancy.ledger, gang)):
@@ -59,7 +60,7 @@ def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
         yield gang, better
 
 
-def _on_free_room(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
+def _on_free_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> _Offers:
     ledger, policy, now = occupancy.ledger, occupancy.policy, occupancy.now
     # A gang that is behind a waiting one would lose its room altogether.
     first = min((standing(gang, policy) for gang in blocked), default=(math.inf, 0))
@@ -78,7 +79,9 @@ def _on_free_room(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
             ):
                 hopeful.append(gang)
     for gang in _a_few(hopeful, policy, now):
-        yield gang, _best_room(occupancy.quotas, gang)
+        # On its return it would be held to the model that it wins then, whatever else is free.
+        won = auction.award_on_return(occupancy, awards, gang)
+        yield gang, _best_room(occupancy.quotas, replace(gang, only_model=won or ""))
 
 
 def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
