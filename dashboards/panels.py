@@ -41,9 +41,13 @@ def _identify(*titles: str) -> int:
     return zlib.crc32("/".join(titles).encode()) % 1_000_000
 
 
-def lines(title: str, unit: str, queries: dict[str, str], about: str = "") -> timeseries.Panel:
-    """`queries` are by legend."""
-    panel = timeseries.Panel().title(title).description(about).unit(unit).min(0).span(8).height(8)
+def lines(
+    title: str, unit: str, queries: dict[str, str], about: str = "", *, signed: bool = False
+) -> timeseries.Panel:
+    """`queries` are by legend. The axis starts at 0, unless the values are `signed`."""
+    panel = timeseries.Panel().title(title).description(about).unit(unit).span(8).height(8)
+    if not signed:
+        panel.min(0)
     panel.legend(common.VizLegendOptions().show_legend(True))
     for letter, (legend, query) in zip("ABCDEF", queries.items(), strict=False):
         panel.with_target(prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend))
@@ -69,7 +73,8 @@ def matrix(title: str, unit: str, query: str, row: str, column: str) -> table.Pa
     pivot = models.DataTransformerConfig("groupingToMatrix", options=axes)
     colours = dashboard.FieldColor().mode(models.FieldColorModeId.CONTINUOUS_RD_YL_GR)
     filled = models.DynamicConfigValue("custom.cellOptions", {"type": "color-background"})
-    panel = _table(title, query).span(16).unit(unit).color_scheme(colours)
+    # On a scale from the least value, the slowest of several even links would be red.
+    panel = _table(title, query).span(16).unit(unit).min(0).color_scheme(colours)
     return panel.with_transformation(pivot).override_by_field_type("number", [filled])
 
 

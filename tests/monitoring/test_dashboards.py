@@ -38,3 +38,13 @@ def test_grafanas_models_read_it_whole_and_its_variables_exist(name):
 def test_each_panel_has_an_id_of_its_own(name):
     ids = [panel["id"] for panel in json.loads(SHIPPED[name])["panels"]]
     assert all(ids) and len(set(ids)) == len(ids)
+
+
+def test_colours_are_scaled_from_zero_and_only_the_loss_may_be_negative():
+    panels = [panel for text in SHIPPED.values() for panel in json.loads(text)["panels"]]
+    fields = [(p, p["fieldConfig"]["defaults"]) for p in panels if "fieldConfig" in p]
+    scaled = [f for _, f in fields if f.get("color", {}).get("mode", "").startswith("continuous")]
+    assert scaled and all(field["min"] == 0 for field in scaled)
+    assert [p["title"] for p, f in fields if p["type"] == "timeseries" and "min" not in f] == [
+        "Loss"
+    ]
