@@ -36,6 +36,8 @@ Namespace = Annotated[str | None, Option("--namespace", "-n", help="Default: the
 Context = Annotated[str | None, Option(help="A context of the kubeconfig.")]
 Output = Annotated[Format | None, Option("--output", "-o", help="Print for programs.")]
 JobName = Annotated[str, Argument(metavar="JOB")]
+JobOrSweep = Annotated[str | None, Argument(metavar="[JOB]")]
+Sweep = Annotated[str | None, Option(metavar="NAME", help="All the jobs of this sweep.")]
 File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON. With -, standard input.")]
 
 
@@ -53,6 +55,12 @@ def on_cluster(
 
 def show(form: Format | None, data: object, view: RenderableType) -> None:
     output.show(output.as_json(data) if form is Format.JSON else view)
+
+
+def _job_or_sweep(job: str | None, sweep: str | None) -> str:
+    if (job and sweep) or not (name := job or sweep):
+        raise CliError("name either a job, or a sweep with --sweep")
+    return name
 
 
 @app.command()
@@ -119,10 +127,15 @@ def usage(
 
 @app.command()
 def logs(
-    job: JobName,
+    job: JobOrSweep = None,
+    sweep: Sweep = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Until the job ends.")] = False,
     attempt: Annotated[
         int | None, Option(min=0, metavar="N", help="Counts from 0. Default: the latest.")
+    ] = None,
+    worker: Annotated[int | None, Option(min=0, metavar="N", help="Only this one, from 0.")] = None,
+    tail: Annotated[
+        int | None, Option(min=0, max=10**9, metavar="N", help="Only each worker's last lines.")
     ] = None,
     namespace: Namespace = None,
     context: Context = None,
@@ -130,12 +143,22 @@ def logs(
     """Show all workers' output. With --follow, exit with 1 if the job fails."""
     from paceline_cli import logs
 
+    name, excerpt = _job_or_sweep(job, sweep), logs.Excerpt(worker, tail)
+
+    async def show_job(cluster: "Cluster") -> None:
+        await logs.show(cluster, await cluster.job(name), attempt, excerpt)
+
+    if sweep:
+        if follow or attempt is not None:
+            raise CliError("--follow and --attempt are for one job, so they cannot take --sweep")
+        on_cluster(namespace, context, lambda cluster: logs.show_sweep(cluster, name, excerpt))
+        return
     if not follow:
-        on_cluster(namespace, context, lambda cluster: logs.show(cluster, job, attempt))
+        on_cluster(namespace, context, show_job)
         return
     if attempt is not None:
         raise CliError("--follow goes on from the latest attempt, so it cannot take --attempt")
-    last = on_cluster(namespace, context, lambda cluster: logs.follow(cluster, job))
+    last = on_cluster(namespace, context, lambda cluster: logs.follow(cluster, name, excerpt))
     if last["status"]["state"] == "Failed":
         raise typer.Exit(1)
 

@@ -14,6 +14,7 @@ from paceline_cli.commands import (
     JobName,
     Namespace,
     Output,
+    Sweep,
     logs,
     on_cluster,
     show,
@@ -23,7 +24,6 @@ from paceline_cli.errors import CliError
 app = typer.Typer()
 
 Jobs = Annotated[list[str] | None, Argument(metavar="[JOB]...")]
-Sweep = Annotated[str | None, Option(metavar="NAME", help="All the jobs of this sweep.")]
 Follow = Annotated[bool, Option("--follow", "-f", help="Then show its logs.")]
 Text = str | None
 Texts = list[str] | None

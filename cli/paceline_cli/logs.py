@@ -2,8 +2,9 @@
 
 import asyncio
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from paceline_cli import output, terminal
 from paceline_cli.cluster import Cluster
@@ -14,10 +15,28 @@ from paceline_core.kube import ApiError, path
 from paceline_core.pods import Json, trainer_in
 
 
-async def show(cluster: Cluster, name: str, attempt: int | None) -> None:
+@dataclass(frozen=True)
+class Excerpt:
+    """Which of a job's lines to show, and how to mark them."""
+
+    worker: int | None = None
+    tail: int | None = None
+    """So many of each worker's last lines."""
+    prefix: str = ""
+    """Stands before the worker's index."""
+
+    def has(self, index: int) -> bool:
+        return self.worker in (None, index)
+
+
+async def show_sweep(cluster: Cluster, name: str, excerpt: Excerpt) -> None:
+    for job in await cluster.sweep(name):
+        await show(cluster, job, None, replace(excerpt, prefix=f"{job['metadata']['name']} "))
+
+
+async def show(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerpt) -> None:
     """One attempt's output, by default the latest's: from its pods, or else as it was kept."""
-    job = await cluster.job(name)
-    latest = _latest(job)
+    name, latest = job["metadata"]["name"], _latest(job)
     number = latest if attempt is None else attempt
     if number > latest:
         raise CliError(f"{name} has no attempt {number}; its latest is {latest}")
@@ -29,14 +48,19 @@ async def show(cluster: Cluster, name: str, attempt: int | None) -> None:
             raise
         output.tell(f"warning: the logs of deleted pods are left out: {error}")
         kept = {}
-    if attempt is None and number and (pods or kept):
-        output.tell(f"attempt {number}:")
-    for index in sorted(pods.keys() | kept.keys()):
+    indices = sorted(filter(excerpt.has, pods.keys() | kept.keys()))
+    if attempt is None and number and indices:
+        output.tell(f"{excerpt.prefix}attempt {number}:")
+    for index in indices:
         if index in pods:
-            await _copy(cluster, pods[index], follow=False)
+            await _copy(cluster, pods[index], excerpt, follow=False)
         else:
-            _write(index, kept[index].removesuffix(b"\n").split(b"\n"))
+            _write_kept({index: kept[index]}, excerpt)
+    if indices:
+        return
+    _check_worker(job, excerpt)
     if pods or kept:
+        output.tell(f"worker {excerpt.worker} of {name} has no log in attempt {number}")
         return
     if number < latest:
         raise CliError(
@@ -47,9 +71,10 @@ async def show(cluster: Cluster, name: str, attempt: int | None) -> None:
     output.tell(f"no worker of {name} has a log; try `paceline explain {name}`{earlier}")
 
 
-async def follow(cluster: Cluster, name: str) -> Json:
-    """Return the job once it has ended."""
+async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
+    """Return the job once it has ended. A worker that starts meanwhile is shown whole."""
     job = await cluster.job(name)
+    _check_worker(job, excerpt)
     reading: dict[tuple[int, int], asyncio.Task[None]] = {}
     unfinished, announced, state = _latest(job), 0, None
     while True:
@@ -71,15 +96,16 @@ async def follow(cluster: Cluster, name: str) -> Json:
             known = (*reading, *map(_place, pods))
             seen = {index for number, index in known if number == unfinished}
             with suppress(ApiError):
-                for index, text in sorted((await _kept(cluster, job, unfinished, seen)).items()):
-                    _write(index, text.removesuffix(b"\n").split(b"\n"))
+                _write_kept(await _kept(cluster, job, unfinished, seen), excerpt)
             unfinished += 1
         for pod in sorted(pods, key=_place):
-            if _place(pod) not in reading:
+            if _place(pod) not in reading and excerpt.has(_index(pod)):
                 if _attempt(pod) != announced:
                     announced = _attempt(pod)
                     output.tell(f"attempt {announced}:")
-                reading[_place(pod)] = asyncio.create_task(_copy(cluster, pod, follow=True))
+                copying = _copy(cluster, pod, excerpt, follow=True)
+                reading[_place(pod)] = asyncio.create_task(copying)
+        excerpt = replace(excerpt, tail=None)
         for task in reading.values():
             if task.done():
                 task.result()
@@ -89,6 +115,12 @@ async def follow(cluster: Cluster, name: str) -> Json:
     if reading:
         await asyncio.wait(reading.values(), timeout=5)  # with cleanPodPolicy None, some never end
     return job
+
+
+def _check_worker(job: Json, excerpt: Excerpt) -> None:
+    name, workers = job["metadata"]["name"], job["spec"]["workers"]
+    if excerpt.worker is not None and excerpt.worker >= workers:
+        raise CliError(f"{name} has no worker {excerpt.worker}; its last is {workers - 1}")
 
 
 async def _pods(cluster: Cluster, job: Json) -> list[Json]:
@@ -116,22 +148,31 @@ async def _kept(cluster: Cluster, job: Json, number: int, but: Collection[int]) 
     return {}
 
 
-def _write(index: int, lines: Iterable[bytes]) -> None:
+def _write_kept(kept: Mapping[int, bytes], excerpt: Excerpt) -> None:
+    for index in sorted(filter(excerpt.has, kept)):
+        lines = kept[index].removesuffix(b"\n").split(b"\n")
+        first = 0 if excerpt.tail is None else max(0, len(lines) - excerpt.tail)
+        _write(index, lines[first:], excerpt)
+
+
+def _write(index: int, lines: Iterable[bytes], excerpt: Excerpt) -> None:
     """A file or a pipe gets the bytes that the worker wrote."""
     if sys.stdout.isatty():
         lines = (terminal.log_line(line.decode(errors="replace")).encode() for line in lines)
-    sys.stdout.buffer.writelines(b"[%d] %s\n" % (index, line) for line in lines)
+    mark = f"[{excerpt.prefix}{index}]".encode()
+    sys.stdout.buffer.writelines(b"%s %s\n" % (mark, line) for line in lines)
     sys.stdout.buffer.flush()
 
 
-async def _copy(cluster: Cluster, pod: Json, *, follow: bool) -> None:
+async def _copy(cluster: Cluster, pod: Json, excerpt: Excerpt, *, follow: bool) -> None:
     """A stream that breaks is taken up where it stopped."""
     own = path("pods", cluster.namespace, pod["metadata"]["name"])
     query = {"container": trainer_in(pod)["name"], "timestamps": "true"}
+    tail = {} if excerpt.tail is None else {"tailLines": str(excerpt.tail)}
     last = b""
     while True:
         seen = last
-        since = {"sinceTime": seen.decode()} if seen else {}
+        since = {"sinceTime": seen.decode()} if seen else tail
         try:
             async for line in cluster.kube.lines(
                 f"{own}/log", follow=str(follow), **query, **since
@@ -139,7 +180,7 @@ async def _copy(cluster: Cluster, pod: Json, *, follow: bool) -> None:
                 stamp, _, text = line.partition(b" ")
                 if stamp > seen and stamp[:4].isdigit():
                     last = stamp
-                    _write(_index(pod), [text])
+                    _write(_index(pod), [text], excerpt)
             now = await cluster.kube.find(own) if follow else None
             if now is None or "running" not in _trainer_state(now):
                 return

@@ -33,6 +33,7 @@ def test_a_submitted_job_is_listed_and_its_wait_explained(command, space):
     [
         (["explain", "absent"], {}, "there is no job absent"),
         (["report", '../x"} or up{'], {}, "is not the name of a job"),
+        (["logs", "job", "--sweep=s"], {}, "either a job, or a sweep"),
         (["jobs", "--context=absent"], {}, "absent"),
         (["jobs"], {"KUBECONFIG": "/absent"}, "set KUBECONFIG"),
         (["nodes"], {}, "PACELINE_PROMETHEUS_URL"),

@@ -9,6 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from paceline_core.api import kept_logs
+from paceline_core.contract import sweep
 from paceline_core.contract.worker import Outcome, Summary
 from tests.support import eventually
 
@@ -96,3 +97,24 @@ def test_a_job_that_succeeds_keeps_its_logs_even_without_its_pods(space, command
     eventually(lambda: not space.pods())
     assert command("logs", "job") == "[0] result 0\n[1] result 1\n"
     assert command("logs", "job", "--follow").startswith("[0] result 0\n[1] result 1\n")
+
+
+def test_one_workers_last_lines_come_from_pods_and_from_what_was_kept(space, command, kubelet):
+    kubelet.exited.set()
+    for name, policy in (("kept", "All"), ("left", "Running")):
+        job = space.manifest(name, runPolicy={"cleanPodPolicy": policy})
+        job["metadata"]["labels"] = {sweep.NAME: "s"}
+        space.api.create("trainingjobs", job)
+        for index, pod in enumerate(space.running(2, name)):
+            kubelet.logs[pod["metadata"]["name"]] += [f"{name} {index} {n}" for n in "abc"]
+            space.exit(pod, 0)
+        space.condition("Succeeded", name=name)
+    eventually(lambda: not space.pods("kept"))
+    assert command("logs", "--sweep=s", "--tail=1").splitlines() == [
+        f"[{name} {index}] {name} {index} c" for name in ("kept", "left") for index in "01"
+    ]
+    for name in ("kept", "left"):
+        printed = command("logs", name, "--worker=1", "--tail=2", "--follow")
+        assert printed == f"[1] {name} 1 b\n[1] {name} 1 c\n{name} is Succeeded\n"
+    assert command("logs", "kept", "--worker=0", "--tail=4").count("[0] ") == 3
+    assert "no worker 2; its last is 1" in command("logs", "left", "--worker=2", code=2)
