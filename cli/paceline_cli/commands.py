@@ -66,19 +66,21 @@ def _job_or_sweep(job: str | None, sweep: str | None) -> str:
 @app.command()
 def jobs(
     everywhere: Everywhere = False,
-    sweep: Annotated[str | None, Option(metavar="NAME", help="Only this sweep's.")] = None,
+    sweep: Annotated[str | None, Option(metavar="NAME", help="A sweep's, by loss.")] = None,
     namespace: Namespace = None,
     context: Context = None,
     form: Output = None,
 ) -> None:
     """List the jobs, with their progress and time left."""
-    from paceline_cli import views
+    from paceline_cli import ranking, views
     from paceline_core.api import API_VERSION, PLURAL
     from paceline_core.kube import path
 
     async def ask(cluster: "Cluster") -> list[dict[str, Any]]:
         where = path(PLURAL, group=API_VERSION) if everywhere else cluster.jobs_path()
-        return await (cluster.sweep(sweep, where) if sweep else cluster.items(where))
+        if sweep:
+            return ranking.best_first(await cluster.sweep(sweep, where))
+        return await cluster.items(where)
 
     found = on_cluster(namespace, context, ask)
     show(form, found, views.jobs(found))
@@ -218,18 +220,23 @@ def explain(
 
 @app.command()
 def report(
-    job: JobName,
-    file: Annotated[Path | None, Option(help="Default: JOB.html.")] = None,
+    job: JobOrSweep = None,
+    sweep: Sweep = None,
+    file: Annotated[Path | None, Option(help="Default: its name, with .html.")] = None,
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
-    """Write one self-contained HTML page of a job's loss, time and speed."""
-    from paceline_cli.report import build
+    """Write one self-contained HTML page of a job's loss, time and speed, or of a sweep."""
+    from paceline_cli.report import build, build_sweep
+
+    name = _job_or_sweep(job, sweep)
 
     async def ask(cluster: "Cluster") -> str:
-        return await build(cluster, await cluster.job(job))
+        if sweep:
+            return await build_sweep(cluster, name)
+        return await build(cluster, await cluster.job(name))
 
-    text, file = on_cluster(namespace, context, ask), file or Path(f"{job}.html")
+    text, file = on_cluster(namespace, context, ask), file or Path(f"{name}.html")
     try:
         file.write_text(text, encoding="utf-8")
     except OSError as error:

@@ -1,13 +1,13 @@
-"""One HTML page about a job, with its plots inline. It loads nothing and runs no script."""
+"""One HTML page on a job or a sweep, with plots inline. It loads nothing and runs no script."""
 
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from paceline_cli import explain, outcome, readings, views
+from paceline_cli import explain, outcome, ranking, readings, views
 from paceline_cli.cluster import Cluster
 from paceline_core.api.status import TrainingJobStatus
-from paceline_core.contract import worker
+from paceline_core.contract import sweep, worker
 from paceline_core.measurements import even_step_seconds
 from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError, read_samples
@@ -23,6 +23,9 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto
 dt { font-weight: 600 } dd { margin: 0 0 .6em; white-space: pre-wrap; overflow-wrap: anywhere }
 main { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.5em }
 figure { margin: 0 } figcaption { font-weight: 600 }
+table { border-collapse: collapse; margin-bottom: 1.5em }
+th, td { text-align: left; padding: .2em 1.5em .2em 0; border-bottom: 1px solid #ddd }
+main:has(> :only-child) { grid-template-columns: minmax(0, 640px) }
 small { margin-right: 1em; white-space: nowrap }
 svg text { font-size: 11px; fill: #555 } polyline { fill: none; stroke-width: 1.5 }
 """
@@ -30,9 +33,7 @@ svg text { font-size: 11px; fill: #555 } polyline { fill: none; stroke-width: 1.
 
 async def build(cluster: Cluster, job: Json) -> str:
     status = TrainingJobStatus.model_validate(job.get("status", {}))
-    began = parse_time(job["metadata"]["creationTimestamp"])
-    end = parse_time(status.completion_time) if status.completion_time else cluster.kube.clock.now()
-    end, mine = max(began + 1, end), readings.selector(job)
+    (began, end), mine = _life(cluster, job), readings.selector(job)
     notes: list[explain.Finding] = []
     try:
         plots, phases = (
@@ -53,16 +54,61 @@ async def build(cluster: Cluster, job: Json) -> str:
     return page(job["metadata"]["name"], found + notes, plots)
 
 
+async def build_sweep(cluster: Cluster, name: str) -> str:
+    jobs = ranking.best_first(await cluster.sweep(name))
+    rows = list(map(_row, jobs))
+    best = "{Job}, with a loss of {Loss}: {Values}".format_map(rows[0])
+    unranked = ranking.loss_of(jobs[0]) is None
+    found = [explain.Finding("Lowest loss", "no job has ended with a loss" if unranked else best)]
+    try:
+        losses = {j["metadata"]["name"]: await _losses(cluster, j) for j in jobs[:_MAX_LINES]}
+    except PrometheusError as error:
+        losses = {}
+        found.append(explain.Finding("Plots", f"Prometheus cannot be read: {error}"))
+    which = f"the first {_MAX_LINES} jobs" if jobs[_MAX_LINES:] else "each job"
+    return page(name, found, {f"Loss of {which}, since it began to train": losses}, rows)
+
+
+def _row(job: Json) -> dict[str, str]:
+    metadata, status = job["metadata"], job.get("status", {})
+    return {
+        "Job": metadata["name"],
+        "Values": metadata.get("annotations", {}).get(sweep.VALUES, ""),
+        "Loss": views.loss(job),
+        "Step": str(status.get("progress", {}).get("step", "-")),
+        "State": views.state(status),
+        "Time on nodes": views.duration(status.get("serviceSeconds")),
+    }
+
+
+async def _losses(cluster: Cluster, job: Json) -> list[tuple[float, float]]:
+    """From the first, so that jobs which queued for each other can be compared."""
+    query = f"max({worker.LOSS}{{{readings.selector(job)}}})"
+    points = (await _series(cluster, query, *_life(cluster, job))).get("", ())
+    return [(at - points[0][0], loss) for at, loss in points]
+
+
+def _life(cluster: Cluster, job: Json) -> tuple[float, float]:
+    began = parse_time(job["metadata"]["creationTimestamp"])
+    ended = job.get("status", {}).get("completionTime")
+    return began, max(began + 1, parse_time(ended) if ended else cluster.kube.clock.now())
+
+
 async def _plots(cluster: Cluster, mine: str, began: float, end: float) -> dict[str, Series]:
-    step, plots = max(1, math.ceil((end - began) / _POINTS)), dict[str, Series]()
-    for title, query in _queries(mine, max(60, 2 * step)).items():
-        span = {"start": str(began), "end": str(end), "step": str(step)}
-        rows = await cluster.prometheus.ask("query_range", query=query, **span)
-        plots[title] = {
-            _legend(row["metric"]): [(at - began, float(value)) for at, value in row["values"]]
-            for row in rows
-        }
-    return plots
+    queries = _queries(mine, max(60, 2 * _resolution(began, end)))
+    return {title: await _series(cluster, query, began, end) for title, query in queries.items()}
+
+
+async def _series(cluster: Cluster, query: str, began: float, end: float) -> Series:
+    span = {"start": str(began), "end": str(end), "step": str(_resolution(began, end))}
+    return {
+        _legend(row["metric"]): [(at - began, float(value)) for at, value in row["values"]]
+        for row in await cluster.prometheus.ask("query_range", query=query, **span)
+    }
+
+
+def _resolution(began: float, end: float) -> int:
+    return max(1, math.ceil((end - began) / _POINTS))
 
 
 async def _phases(cluster: Cluster, mine: str, began: float, end: float) -> dict[str, float]:
@@ -85,7 +131,12 @@ async def _live_steps(cluster: Cluster, job: Json) -> tuple[float, float] | None
     return (steps[0].value, even) if even else None
 
 
-def page(name: str, findings: Sequence[explain.Finding], plots: Mapping[str, Series]) -> str:
+def page(
+    name: str,
+    findings: Sequence[explain.Finding],
+    plots: Mapping[str, Series],
+    rows: Sequence[Mapping[str, str]] = (),
+) -> str:
     facts = "".join(f"<dt>{escape(f.topic)}</dt><dd>{escape(f.text)}</dd>" for f in findings)
     figures = "".join(_figure(title, series) for title, series in plots.items())
     nothing = (
@@ -95,8 +146,15 @@ def page(name: str, findings: Sequence[explain.Finding], plots: Mapping[str, Ser
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(name)}</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<style>{_STYLE}</style><h1>{escape(name)}</h1><dl>{facts}</dl>"
-        f"<main>{figures or nothing}</main></html>\n"
+        f"{_table(rows) if rows else ''}<main>{figures or nothing}</main></html>\n"
     )
+
+
+def _table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Each row has its cells by heading."""
+    headings = "".join(f"<th>{escape(heading)}</th>" for heading in rows[0])
+    cells = ("".join(f"<td>{escape(cell)}</td>" for cell in row.values()) for row in rows)
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in (headings, *cells))}</table>"
 
 
 def _queries(mine: str, window: int) -> dict[str, str]:

@@ -8,6 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from paceline_cli import ranking
 from paceline_cli.readings import Node
 from paceline_core.contract import sweep
 from paceline_core.measurements import RankMeasurement
@@ -19,7 +20,7 @@ from paceline_scheduler.model.accelerators.record import Accelerator
 def jobs(found: Sequence[Json]) -> Table:
     swept = [job["metadata"].get("annotations", {}).get(sweep.VALUES, "") for job in found]
     headings = "NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE"
-    table = _table(*headings, *["VALUES"] * any(swept))
+    table = _table(*headings, *["LOSS", "VALUES"] * any(swept))
     for job, values in zip(found, swept, strict=True):
         metadata, status = job["metadata"], job.get("status", {})
         progress = status.get("progress", {})
@@ -27,13 +28,13 @@ def jobs(found: Sequence[Json]) -> Table:
             table,
             metadata["namespace"],
             metadata["name"],
-            _state(status),
+            state(status),
             f"{status.get('active', 0)}/{job['spec']['workers']}",
             progress.get("done") or _step(progress) or "-",
             duration(progress.get("secondsLeft") if status.get("state") == "Running" else None),
             str(status.get("attempt", {}).get("number", 0)),
             duration(time.time() - parse_time(metadata["creationTimestamp"])),
-            *[values] * any(swept),
+            *[loss(job), values] * any(swept),
         )
     return table
 
@@ -68,7 +69,7 @@ def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     progress, heading = status.get("progress", {}), Table.grid(padding=(0, 2))
     cells: list[RenderableType] = [
         Text(job["metadata"]["name"], "bold"),
-        Text(_state(status)),
+        Text(state(status)),
     ]
     if total := progress.get("totalSteps"):
         cells.append(ProgressBar(total, progress["step"], width=24))
@@ -100,6 +101,15 @@ def duration(seconds: float | None) -> str:
     return f"{max(0, seconds):.0f}s"
 
 
+def state(status: Json) -> str:
+    ends = (each["reason"] for each in status.get("conditions", ()) if each["type"] == "Failed")
+    return "Cancelled" if "Cancelled" in ends else str(status.get("state", "Pending"))
+
+
+def loss(job: Json) -> str:
+    return "-" if (value := ranking.loss_of(job)) is None else f"{value:.4g}"
+
+
 def _gpus(node: Node) -> str:
     lost = [f"{node.gpus_lost} lost"] if node.gpus_lost else []
     return ", ".join([*map(_accelerator, node.accelerators), *lost]) or "-"
@@ -120,11 +130,6 @@ def _accelerator(gpu: Accelerator) -> str:
     }
     text = f"{gpu.count} {gpu.model} {gpu.partition}".rstrip()
     return text + "".join(f" ({note})" for note, applies in notes.items() if applies)
-
-
-def _state(status: Json) -> str:
-    ends = (each["reason"] for each in status.get("conditions", ()) if each["type"] == "Failed")
-    return "Cancelled" if "Cancelled" in ends else str(status.get("state", "Pending"))
 
 
 def _step(progress: Json) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from paceline_cli import output, views
+from paceline_cli import output, ranking, views
 
 
 @pytest.mark.parametrize(
@@ -19,3 +19,9 @@ def test_progress_shows_as_far_as_it_is_known(capsys, progress, listed, shown):
     assert f"[red] Running 0/2 {listed} " in " ".join(capsys.readouterr().out.split())
     output.show(views.top(job, []))
     assert capsys.readouterr().out.rstrip().endswith(shown)
+
+
+def test_a_jobs_loss_is_that_of_the_last_attempt_that_trained():
+    trained, diverged, never_started = {"step": 5, "loss": 0}, {"step": 9}, {}
+    assert ranking.loss_of({"status": {"history": [trained, never_started]}}) == 0
+    assert ranking.loss_of({"status": {"history": [trained, diverged]}}) is None

@@ -1,6 +1,7 @@
 """Sweeps, and a job's life from the command line, against a real API server."""
 
 import os
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -9,7 +10,7 @@ import pytest
 
 from lab.paths import ROOT
 from lab.shell import LabError
-from paceline_core.contract import submission
+from paceline_core.contract import submission, sweep
 from paceline_core.contract.worker import Outcome, RankSummary, Summary
 from tests.cli.test_run import PACELINE
 from tests.support import eventually
@@ -133,3 +134,20 @@ def test_a_workers_last_words_do_not_drive_the_terminal(command, space):
     space.condition("Failed")
     said = command("explain", "job")
     assert "out of luck" in said and "\x1b" not in said
+
+
+def test_a_sweep_is_ranked_by_loss_in_the_list_and_the_report(command, space, tmp_path):
+    space.node("a", gpus=3)
+    for name, loss in (("s-0", float("nan")), ("s-1", 0.5), ("s-2", -2.0)):
+        job = space.manifest(name, workers=1)
+        notes = {sweep.VALUES: f"<b>={name[-1]}"}
+        job["metadata"] |= {"labels": {sweep.NAME: "s"}, "annotations": notes}
+        space.api.create("trainingjobs", job)
+        space.exit(space.running(1, name)[0], 0, summary(Outcome.FINISHED, 80, loss))
+        space.condition("Succeeded", name=name)
+    rows = [line.split() for line in command("jobs", "--sweep=s").splitlines()[1:]]
+    assert [(row[1], row[-2]) for row in rows] == [("s-2", "-2"), ("s-1", "0.5"), ("s-0", "-")]
+    command("report", "--sweep=s", f"--file={tmp_path / 'page'}")
+    page = (tmp_path / "page").read_text()
+    assert re.findall(r"<tr><td>(.*?)<", page) == ["s-2", "s-1", "s-0"]
+    assert "s-2, with a loss of -2: &lt;b&gt;=2" in page and "<b>" not in page
