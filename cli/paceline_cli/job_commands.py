@@ -42,7 +42,7 @@ def submit(
     source: Annotated[Path, Argument(metavar="SCRIPT|FOLDER")],
     arguments: Annotated[Texts, Argument(metavar="[-- ARGUMENT...]")] = None,
     image: Annotated[Text, Option(help="An image with Python and PyTorch.")] = None,
-    entry: Annotated[Text, Option(help="The script or module to run, within the folder.")] = None,
+    entry: Annotated[Text, Option(help="A Python or shell script in it, or a module.")] = None,
     requirements: Annotated[Text, Option(help="A file in the folder, for pip to install.")] = None,
     include: Annotated[
         Texts, Option(metavar="PATH", help="Send this, though it is ignored or may be a secret.")

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -103,21 +104,62 @@ def test_a_part_that_was_changed_is_noticed(tmp_path, code, capfd):
     assert "submit it again" in capfd.readouterr().err
 
 
-def test_requirements_are_installed_on_top_of_the_images_packages(tmp_path):
-    folder = write(
-        tmp_path / "mine", {"train.py": b"", "r.txt": b"extra-1-py3-none-any.whl\ntyper"}
-    )
+USES_EXTRA = b"""
+import subprocess, typer
+subprocess.run(["extra"], check=True)
+subprocess.run(["python", "-c", "import extra; extra.main()"], check=True)
+"""
+# pytest stands for torchrun: a program of the image, which must see the new packages.
+SHELL_SCRIPT = b"""#!/opt/elsewhere/bash -e
+python train.py
+yes "$1" | head -n 1
+pytest -p extra --version --version > /dev/null
+"""
+
+
+def test_requirements_reach_child_processes_on_top_of_the_images_packages(tmp_path):
+    files = {"train.py": USES_EXTRA, "run": SHELL_SCRIPT}
+    folder = write(tmp_path / "mine", files | {"r.txt": b"extra-1-py3-none-any.whl\ntyper"})
     with zipfile.ZipFile(folder / "extra-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("extra.py", "")
+        wheel.writestr("extra.py", "def main(): print('extra')")
+        wheel.writestr("extra-1.dist-info/entry_points.txt", "[console_scripts]\nextra=extra:main")
         wheel.writestr(
             "extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1"
         )
         wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
         wheel.writestr("extra-1.dist-info/RECORD", "")
-    code = project.read(folder, OPTIONS.model_copy(update={"requirements": "r.txt"}))
-    unpacked(code, tmp_path / "pod", PIP_NO_INDEX="1")
-    python = code.python.replace("/paceline/", f"{tmp_path}/pod/")
-    subprocess.run([python, "-c", "import extra, typer"], check=True)
+    options = SubmitOptions(image="image", entry="run", requirements="r.txt", gpus=2)
+    code = project.read(folder, options)
+    arrived = unpacked(code, tmp_path / "pod", PIP_NO_INDEX="1")
+    (trainer,) = manifests.job(code, ["a; $b"], options)["spec"]["template"]["spec"]["containers"]
+    argv = [
+        local.expand(w, {}).replace("/paceline/", f"{tmp_path}/pod/") for w in trainer["command"]
+    ]
+    env = {"PATH": f"{sysconfig.get_path('scripts')}:{os.defpath}"}
+    done = subprocess.run(argv, cwd=arrived, env=env, capture_output=True, text=True)
+    assert (done.stdout, done.stderr, done.returncode) == ("extra\nextra\na; $b\n", "", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "starter"),
+    [
+        ("run.sh", b"echo", ["bash"]),
+        ("run.sh", b"#! /bin/sh\n", ["sh"]),
+        ("run", b"#!/usr/bin/env -S bash -eu\n", ["bash", "-eu"]),
+        ("run", b"#!/usr/bin/env python\n", ["python"]),
+        ("run.py", b"#!/bin/sh\n", ["python"]),
+    ],
+)
+def test_a_shell_script_runs_under_the_shell_that_it_names(tmp_path, name, text, starter):
+    job = manifest([write(tmp_path, {name: text}) / name], [], OPTIONS)
+    assert job["spec"]["template"]["spec"]["containers"][0]["command"][:-1] == starter
+
+
+@pytest.mark.parametrize(("text", "named"), [(b"echo\r\n", "line ends"), (b"echo", "--balance")])
+def test_a_shell_script_that_cannot_work_is_refused(tmp_path, text, named):
+    script = write(tmp_path, {"run.sh": text}) / "run.sh"
+    with pytest.raises(CliError, match=named):
+        manifest([script], [], SubmitOptions(image="image", balance=True))
 
 
 @pytest.mark.parametrize(

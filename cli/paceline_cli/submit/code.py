@@ -14,8 +14,10 @@ class Code:
     """What a job's default name is made from."""
     target: Sequence[str]
     """What follows `python`: a path, or `-m` and a module."""
-    python: str | None = None
-    """The interpreter, if not the image's own."""
+    shell: Sequence[str] = ()
+    """For a shell script, what takes the place of `python`."""
+    activator: str | None = None
+    """The program that runs a command among the project's own packages, if it has any."""
     trainer: Json
     """Fields of the trainer container."""
     volumes: Sequence[Json]

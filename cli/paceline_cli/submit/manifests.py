@@ -59,10 +59,11 @@ def _pod(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
         resources=_present(requests=requests),
     )
     mounts, claims = _volumes(options.volume)
+    words = [*filter(None, [code.activator]), *_launcher(code, options), *code.target, *arguments]
     trainer = {
         "name": gang.TRAINER,
         **shared,
-        "command": [literal(word) for word in (*_launcher(code, options), *arguments)],
+        "command": [literal(word) for word in words],
         "resources": _present(requests=requests, limits=gpus),
         **code.trainer,
         "volumeMounts": [*code.trainer["volumeMounts"], *mounts],
@@ -87,10 +88,16 @@ def _pod(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
 def _launcher(code: Code, options: SubmitOptions) -> list[str]:
     if options.balance and code.target[0] == "-m":
         raise CliError("--balance needs a script's path as the entry, not a module")
+    if options.balance and code.shell:
+        raise CliError(
+            "--balance needs a Python script. In a shell script, run `torchrun -m paceline SCRIPT`"
+        )
+    if code.shell:
+        return [*code.shell]
     if options.gpus <= 1 and not options.balance:
-        return [code.python or "python", *code.target]
-    torchrun = [code.python, "-m", "torch.distributed.run"] if code.python else ["torchrun"]
-    return [*torchrun, *(["-m", "paceline"] if options.balance else []), *code.target]
+        return ["python"]
+    torchrun = ["python", "-m", "torch.distributed.run"] if code.activator else ["torchrun"]
+    return [*torchrun, *(["-m", "paceline"] if options.balance else [])]
 
 
 def _volumes(texts: Sequence[str]) -> tuple[list[Json], list[Json]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paceline_cli import output
 from paceline_cli.errors import CliError
-from paceline_cli.submit import archive, parts, selection, unpack
+from paceline_cli.submit import archive, parts, selection, shell, unpack
 from paceline_cli.submit.code import Code, literal
 from paceline_cli.submit.options import SubmitOptions
 from paceline_core.pods import Json
@@ -37,7 +37,8 @@ def read(folder: Path, options: SubmitOptions) -> Code:
     return Code(
         title=folder.resolve().name,
         target=target,
-        python=f"{_VENV}/bin/python" if install else None,
+        shell=shell.interpreter(folder / target[0]) if target[0] != "-m" else (),
+        activator=f"{_VENV}/bin/{unpack.ACTIVATOR}" if install else None,
         trainer={"workingDir": _FOLDER, "volumeMounts": mounts},
         volumes=[
             *({"name": mount["name"], "emptyDir": {}} for mount in mounts),

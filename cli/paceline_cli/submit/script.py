@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline_cli.errors import CliError
+from paceline_cli.submit import shell
 from paceline_cli.submit.code import Code
 
 MAX_BYTES = 200 << 10
@@ -24,6 +25,7 @@ def read(files: Sequence[Path]) -> Code:
     return Code(
         title=files[0].stem,
         target=[f"{_FOLDER}/{files[0].name}"],
+        shell=shell.interpreter(files[0]),
         trainer={"volumeMounts": [{"name": "script", "mountPath": _FOLDER}]},
         volumes=[{"name": "script", "downwardAPI": {"items": items}}],
         annotations=notes,

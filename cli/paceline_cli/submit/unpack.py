@@ -2,12 +2,29 @@
 
 import hashlib
 import io
+import re
 import site
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import venv
+from contextlib import suppress
 from pathlib import Path
+
+ACTIVATOR = "activated"
+# A pod's spec can replace the image's PATH, but cannot add to it.
+_ACTIVATE = """
+import os, signal, sys
+os.environ["VIRTUAL_ENV"] = sys.prefix
+os.environ["PATH"] = os.pathsep.join([os.path.join(sys.prefix, "bin"), *os.get_exec_path()])
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and so would a shell's pipes
+try:
+    os.execvp(sys.argv[1], sys.argv[1:])
+except OSError as error:
+    sys.exit("cannot run %s: %s" % (sys.argv[1], error.strerror))
+"""
+_PYTHON = re.compile(rb"#!\S*/python[\d.]*\n")
 
 
 def read(part: Path, digest: str) -> bytes:
@@ -31,7 +48,26 @@ def install(requirements: str, folder: str) -> None:
     lines = (f"import site; site.addsitedir({each!r})\n" for each in theirs)
     (next(Path(folder).glob("lib/*/site-packages")) / "image.pth").write_text("".join(lines))
     pip = [f"{folder}/bin/python", "-m", "pip", "install", "--no-cache-dir"]
-    sys.exit(subprocess.call([*pip, "--disable-pip-version-check", "--requirement", requirements]))
+    code = subprocess.call([*pip, "--disable-pip-version-check", "--requirement", requirements])
+    if code:
+        sys.exit(code)
+    add_program(Path(folder, "bin", ACTIVATOR), _ACTIVATE.encode())
+    adopt_programs(Path(folder, "bin"))
+
+
+def adopt_programs(folder: Path) -> None:
+    """The image's own, such as torchrun, name its Python, and so would miss the new packages."""
+    for theirs in (Path(site.getuserbase(), "bin"), Path(sysconfig.get_path("scripts"))):
+        for program in theirs.glob("*"):
+            own = folder / program.name
+            with suppress(OSError), program.open("rb") as stream:
+                if _PYTHON.fullmatch(stream.readline(256)) and not own.exists():
+                    add_program(own, stream.read())
+
+
+def add_program(file: Path, source: bytes) -> None:
+    file.write_bytes(b"#!%s\n%s" % (bytes(file.parent / "python"), source))
+    file.chmod(0o755)
 
 
 if __name__ == "__main__":
