@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from paceline_cli import readings
+from paceline_cli import free_gpus, readings
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_core.api import suspects
@@ -18,6 +18,8 @@ from paceline_scheduler.model.dra import supply
 from paceline_scheduler.model.dra.records import read_slice
 
 _TRIES = 5
+_CORDONED = "node.kubernetes.io/unschedulable"
+_NOT_READY = "node.kubernetes.io/not-ready"
 
 
 @dataclass
@@ -34,7 +36,7 @@ async def read(cluster: Cluster) -> Listing:
     try:
         listed = {n.name: n for n in map(objects.read_node, await cluster.items(path("nodes")))}
     except ApiError as error:
-        listing.warnings.append(f"only GPUs that the agents see are listed: {error}")
+        listing.warnings.append(f"cordons, and GPUs that no agent sees, are left out: {error}")
     try:
         stored = await cluster.kube.find(
             path("configmaps", cluster.home, device_profiles.CONFIG_MAP)
@@ -48,14 +50,19 @@ async def read(cluster: Cluster) -> Listing:
         suspected = suspects.read(stored).at(cluster.kube.clock.now())
     except ApiError as error:
         listing.warnings.append(f"nodes under suspicion are not marked: {error}")
-    published = {}
+    slices = []
     try:
-        slices = await cluster.items(path("resourceslices", group="resource.k8s.io/v1"))
-        published = supply.gpus_by_node(map(read_slice, slices))
+        bodies = await cluster.items(path("resourceslices", group="resource.k8s.io/v1"))
+        slices = list(map(read_slice, bodies))
     except ApiError as error:
         # Whoever may not list nodes has been told so already.
         if error.status != 404 and listed:
             listing.warnings.append(f"GPUs of resource claims are left out: {error}")
+    published, free = supply.gpus_by_node(slices), {}
+    try:
+        free = await free_gpus.read(cluster, listed, slices)
+    except ApiError as error:
+        listing.warnings.append(f"which GPUs are free is unknown: {error}")
     measured = {}
     try:
         measured = await readings.agents(cluster)
@@ -69,9 +76,17 @@ async def read(cluster: Cluster) -> Listing:
     marks = {
         n: each.to_json() | {"until": format_time(each.until)} for n, each in suspected.items()
     }
+    taints = {name: {taint.key for taint in node.taints} for name, node in listed.items()}
     listed = {name: records.Node(name, {}) for name in suspected} | listed
     listing.nodes = [
-        replace(node, profiled_cpu_flops=cpu_flops.get(node.name), suspicion=marks.get(node.name))
+        replace(
+            node,
+            profiled_cpu_flops=cpu_flops.get(node.name),
+            suspicion=marks.get(node.name),
+            free_gpus=free.get(node.name),
+            cordoned=_CORDONED in taints[node.name] if node.name in taints else None,
+            ready=_NOT_READY not in taints[node.name] if node.name in taints else None,
+        )
         for node in readings.describe(listed, measured, Ratings(profiles), published)
     ]
     return listing

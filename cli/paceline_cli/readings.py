@@ -29,6 +29,10 @@ class Node:
     """What `paceline profile` reached on the node's cores."""
     suspicion: dict[str, str] | None = None
     """Its `evidence`, a `message`, and `until` when it lasts."""
+    free_gpus: dict[str, int] | None = None
+    """Those that no pod holds, by resource. Like the next two, None if the user may not know."""
+    cordoned: bool | None = None
+    ready: bool | None = None
 
 
 def selector(job: Json) -> str:

@@ -40,9 +40,8 @@ def jobs(found: Sequence[Json]) -> Table:
 
 
 def nodes(found: Sequence[Node]) -> RenderableType:
-    table = _table(
-        "NODE", "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA", "GPUS", "RATING"
-    )
+    measured = "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA"
+    table = _table("NODE", *measured, "GPUS", "RATING", "FREE GPUS", "STATE")
     for node in found:
         _add(
             table,
@@ -55,6 +54,8 @@ def nodes(found: Sequence[Node]) -> RenderableType:
             _number(node.rdma, 1.25e8),
             _gpus(node),
             _ratings(node),
+            _free_gpus(node),
+            _node_state(node),
         )
     notes = [
         Text("{0} is under suspicion until {until}: {message}".format(node.name, **node.suspicion))
@@ -113,6 +114,19 @@ def loss(job: Json) -> str:
 def _gpus(node: Node) -> str:
     lost = [f"{node.gpus_lost} lost"] if node.gpus_lost else []
     return ", ".join([*map(_accelerator, node.accelerators), *lost]) or "-"
+
+
+def _free_gpus(node: Node) -> str:
+    free = node.free_gpus or {}
+    cells = (f"{count} {name}" if len(free) > 1 else str(count) for name, count in free.items())
+    return ", ".join(cells) or "-"
+
+
+def _node_state(node: Node) -> str:
+    if node.ready is None:
+        return "-"
+    troubles = {"cordoned": node.cordoned, "not ready": not node.ready}
+    return ", ".join(word for word, applies in troubles.items() if applies) or "ready"
 
 
 def _ratings(node: Node) -> str:

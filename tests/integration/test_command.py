@@ -126,3 +126,12 @@ def test_labels_and_a_profile_give_the_command_and_the_scheduler_one_view(comman
         assert placed("damaged") == nodes["MI300X"]
     finally:
         home.delete(f"configmaps/{name}")
+
+
+def test_nodes_shows_free_gpus_and_cordons(command, space):
+    node = space.node("a", gpus=4)
+    space.apply(workers=3)
+    space.exit(space.running(3)[0], 0)
+    space.api.patch(f"nodes/{node}", {"spec": {"unschedulable": True}})
+    (row,) = (line for line in command("nodes").splitlines() if line.startswith(node))
+    assert row.split()[-2:] == ["2", "cordoned"]

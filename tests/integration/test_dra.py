@@ -151,7 +151,11 @@ def test_a_class_serves_an_extended_resource_where_no_plugin_does(space, devices
     space.condition("Scheduled", "False", name="second", saying="2 of 3 workers fit")
 
 
-def test_the_command_lists_published_gpus(devices, command):
+def test_the_command_lists_published_gpus(space, devices, command):
     node = devices.node("a", "T4", "H100", "T4")
+    devices.template("one")
+    devices.job("job", 1, "one")
+    space.bound(1)
     (row,) = (line for line in command("nodes").splitlines() if line.startswith(node))
     assert "2 Tesla T4" in row and "1 NVIDIA H100 80GB HBM3" in row
+    assert row.split()[-2:] == ["2", "ready"]
