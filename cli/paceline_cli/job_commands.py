@@ -64,6 +64,7 @@ def submit(
     cpu: Annotated[Text, Option(help="Cores to request for each worker.")] = None,
     memory: Annotated[Text, Option(help="Memory to request for each worker.")] = None,
     checkpoint: Annotated[Text, Option(metavar="CLAIM", help="For checkpoints.")] = None,
+    after: Annotated[Text, Option(metavar="JOB", help="Start once that has succeeded.")] = None,
     env: Annotated[Texts, Option(metavar="NAME=VALUE")] = None,
     secret: Annotated[Texts, Option(metavar="NAME", help="Its keys become variables.")] = None,
     volume: Annotated[Texts, Option(metavar="CLAIM:/PATH[:ro]", help="Mount a claim.")] = None,
@@ -84,7 +85,7 @@ def submit(
 
     A project's paceline.toml may hold defaults for these options.
     """
-    from paceline_cli.submit import creation, manifests, project, script
+    from paceline_cli.submit import creation, manifests, predecessor, project, script
     from paceline_cli.submit import sweep as sweeps
     from paceline_cli.submit.options import SubmitOptions, with_defaults
 
@@ -95,6 +96,9 @@ def submit(
         )
     if sweep and follow:
         raise CliError("--follow shows one job, so it cannot take --sweep")
+    if earlier := options.after:
+        found = on_cluster(namespace, context, lambda cluster: predecessor.find(cluster, earlier))
+        options = predecessor.with_outputs(options, found)
     files = [source, *(beside or ())]
     code = project.read(source, options) if source.is_dir() else script.read(files)
     given = code, arguments or (), options

@@ -5,7 +5,7 @@ import re
 from paceline_cli import jobfile
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
-from paceline_cli.submit import creation, project
+from paceline_cli.submit import creation, predecessor, project
 from paceline_core.contract import submission
 from paceline_core.pods import Json
 
@@ -58,6 +58,10 @@ async def rerun(cluster: Cluster, old: str, name: str | None, *, resume: bool) -
         spec["checkpoint"].setdefault("path", old)
     elif spec.get("checkpoint"):
         spec["checkpoint"].pop("path", None)
+    if job.get("status", {}).get("attempt"):
+        spec.pop("after", None)  # that job has succeeded, and may be gone by now
+    elif "after" in spec:
+        await predecessor.find(cluster, spec["after"])
     stem = re.sub(r"-rerun-\w{5}$", "", old)[:45].rstrip("-.")
     metadata: Json = {"name": name} if name else {"generateName": f"{stem}-rerun-"}
     for kind in ("labels", "annotations"):

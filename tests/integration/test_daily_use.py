@@ -151,3 +151,25 @@ def test_a_sweep_is_ranked_by_loss_in_the_list_and_the_report(command, space, tm
     page = (tmp_path / "page").read_text()
     assert re.findall(r"<tr><td>(.*?)<", page) == ["s-2", "s-1", "s-0"]
     assert "s-2, with a loss of -2: &lt;b&gt;=2" in page and "<b>" not in page
+
+
+def test_a_job_starts_after_one_that_succeeds_and_expires_at_once(command, space):
+    space.node("a", gpus=1)
+    space.apply("first", workers=1, runPolicy={"ttlSecondsAfterFinished": 0})
+    command("submit", PROJECT, "--image=i", "--gpus=99", "--name=second", "--after=first")
+    space.condition("Created", "False", name="second", saying="first must succeed")
+    space.exit(space.running(1, "first")[0], 0)
+    space.condition("Created", name="second")
+    eventually(lambda: len(space.api.items("trainingjobs")) == 1)
+    command("rerun", "second", "--name=again")
+    space.condition("Created", name="again")
+
+
+def test_a_chain_of_jobs_fails_when_its_first_is_deleted(command, space):
+    for name, after in (("a", {}), ("b", {"after": "a"}), ("c", {"after": "b"})):
+        space.apply(name, **after)
+    space.condition("Created", "False", name="c", saying="b must succeed")
+    space.api.delete("trainingjobs/a")
+    space.condition("Failed", name="b", saying="was deleted")
+    assert space.condition("Failed", name="c", saying="job b")["reason"] == "PredecessorFailed"
+    assert "b has failed" in command("submit", PROJECT, "--image=i", "--after=b", code=2)

@@ -16,7 +16,8 @@ def job_of(body):
 
 
 class World:
-    def __init__(self, **options):
+    def __init__(self, predecessor=None, **options):
+        self.predecessor, self.awaited = predecessor, False
         self.body = training_job(**options)
         self.job = job_of(self.body)
         self.pods, self.lost, self.refusal, self.live = {}, set(), None, {}
@@ -44,6 +45,9 @@ class World:
         """One reconcile. True if it changed anything."""
         pods, departed, self.departed = list(self.pods.values()), self.departed, []
         seen = Observed(pods, self.lost, self.refusal, self.live, self.give_way, None, departed)
+        seen = replace(
+            seen, predecessor=self.predecessor and self.predecessor.job, awaited=self.awaited
+        )
         self.plan = plan(self.job, seen, self.now)
         changed = self.plan.status != self.status or self.plan.create or self.plan.delete
         # Through JSON, as a restarted operator would find it.

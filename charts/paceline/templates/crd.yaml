@@ -244,6 +244,12 @@ spec:
                 - claimName
                 type: object
                 description: Where the script keeps its checkpoints.
+              after:
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                description: A job of the same namespace that must succeed first. If that fails or does
+                  not exist, this one fails.
               runPolicy:
                 properties:
                   backoffLimit:
@@ -274,7 +280,8 @@ spec:
                     maximum: 316224000
                     minimum: 1
                     type: integer
-                    description: The job fails this long after it was created or last resumed.
+                    description: The job fails this long after it was created or last resumed. A wait
+                      for `after` does not count.
                   ttlSecondsAfterFinished:
                     maximum: 316224000
                     minimum: 0
@@ -340,6 +347,9 @@ spec:
             - message: checkpoint can change only while the job is suspended (runPolicy.suspend)
               rule: oldSelf.runPolicy.suspend || (has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint)
                 || self.checkpoint == oldSelf.checkpoint))
+            - message: after can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.after) == has(oldSelf.after) && (!has(self.after)
+                || self.after == oldSelf.after))
             description: What to run.
           status:
             properties:
@@ -386,7 +396,7 @@ spec:
               startTime:
                 format: date-time
                 type: string
-                description: When the job was first seen or last resumed.
+                description: When the job was first seen or last resumed, or its wait for `after` ended.
               completionTime:
                 format: date-time
                 type: string

@@ -93,7 +93,8 @@ class _Submission:
 
 async def _create(cluster: Cluster, job: Json) -> Json:
     try:
-        return await cluster.kube.create(cluster.jobs_path(), job)
+        # An older installation would otherwise drop a field that it lacks, and run the job.
+        return await cluster.kube.create(cluster.jobs_path(), job, fieldValidation="Strict")
     except ApiError as error:
         if error.status == 409 and (name := job["metadata"].get("name")):
             raise CliError(

@@ -29,6 +29,7 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
         workers=options.workers,
         minWorkers=options.min_workers,
         checkpoint=_present(claimName=options.checkpoint),
+        after=options.after,
         devices=_present(
             minMemory=options.min_gpu_memory,
             minComputeCapability=options.min_compute_capability,

@@ -42,6 +42,7 @@ class SubmitOptions(BaseModel):
     cpu: str | None = None
     memory: str | None = None
     checkpoint: str | None = None
+    after: str | None = None
     env: tuple[str, ...] = ()
     secret: tuple[str, ...] = ()
     volume: tuple[str, ...] = ()

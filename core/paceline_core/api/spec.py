@@ -83,7 +83,8 @@ class RunPolicy(Model):
     free_exit_codes: list[ExitCode] | None = Field(None, max_length=255)
     """A worker that exits with one of these restarts the gang, and spends no retry."""
     active_deadline_seconds: int | None = Field(None, ge=1, le=_TEN_YEARS)
-    """The job fails this long after it was created or last resumed."""
+    """The job fails this long after it was created or last resumed. A wait for `after` does not
+    count."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_TEN_YEARS)
     """The job is deleted this long after it ends."""
     progress_deadline_seconds: int | None = Field(None, ge=60, le=_TEN_YEARS)
@@ -105,7 +106,15 @@ class RunPolicy(Model):
         return self
 
 
-_FIXED = ["template", "processesPerWorker", "launcher", "workload", "devices", "checkpoint"]
+_FIXED = [
+    "template",
+    "processesPerWorker",
+    "launcher",
+    "workload",
+    "devices",
+    "checkpoint",
+    "after",
+]
 
 
 def _fixed(field: str) -> tuple[str, str]:
@@ -148,6 +157,9 @@ class TrainingJobSpec(Model):
     """Hard limits on which GPUs the job may use."""
     checkpoint: Checkpoint | None = None
     """Where the script keeps its checkpoints."""
+    after: str | None = Field(None, max_length=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    """A job of the same namespace that must succeed first. If that fails or does not exist, this
+    one fails."""
     run_policy: RunPolicy = RunPolicy()
     """Retries, deadlines and cleaning up."""
 

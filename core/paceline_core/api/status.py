@@ -145,7 +145,7 @@ class TrainingJobStatus(Model):
     )
     """What holds of the job, and why."""
     start_time: Time | None = None
-    """When the job was first seen or last resumed."""
+    """When the job was first seen or last resumed, or its wait for `after` ended."""
     completion_time: Time | None = None
     """When it succeeded or failed."""
     active: int | None = None

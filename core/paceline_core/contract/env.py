@@ -15,6 +15,9 @@ ATTEMPT = "PACELINE_ATTEMPT"
 CHECKPOINT_DIR = "PACELINE_CHECKPOINT_DIR"
 """A folder that all workers of all attempts share. Unset when the job has no `checkpoint`."""
 
+AFTER_DIR = "PACELINE_AFTER_DIR"
+"""From `paceline submit --after`: the other job's checkpoint folder, to read."""
+
 METRICS_PORT = "PACELINE_METRICS_PORT"
 """Where a worker serves `/metrics`, once for all its processes. Unset means no server."""
 

@@ -21,7 +21,7 @@ from paceline_operator.cluster.suspect_store import SuspectStore
 from paceline_operator.cluster.work_queue import WorkQueue
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod, read_pod
-from paceline_operator.planning import admission, quota
+from paceline_operator.planning import admission, quota, succession
 from paceline_operator.planning.plan import Observed, Plan, plan
 
 _log = logging.getLogger(__name__)
@@ -109,9 +109,17 @@ class Controller:
         tracked = self.jobs.get(job.uid)
         if job.deleting or tracked is None:
             self._claim(job, None)
+        if job.deleting or tracked is None or job.status.completion_time:
+            for successor in self._successors(job):
+                self._queue.add(successor.uid)
         # At once, or a list of many that have ended would be in memory whole.
         if tracked and (self._queue.is_busy(job.uid) or not self._shelve_if_done(tracked)):
             self._queue.add(job.uid)
+
+    def _successors(self, job: Job) -> list[Job]:
+        return [
+            each for each in self.jobs.neighbours(job) if succession.awaited_by(each) == job.name
+        ]
 
     def _shelve_if_done(self, tracked: Tracked) -> bool:
         """A job that has ended is needed again only if it or a pod changes, or a time comes."""
@@ -191,7 +199,9 @@ class Controller:
     async def _reconcile(self, tracked: Tracked, logs: LogKeeper | None) -> None:
         job = tracked.job
         pods = await tracked.slow_starts.explain(self._kube, job, self._pods_in(job))
-        seen, now = self._observe(job, tracked, pods), self._kube.clock.now()
+        after = succession.awaited_by(job)
+        predecessor = await self.jobs.named(job.namespace, after) if after else None
+        seen, now = self._observe(job, tracked, pods, predecessor), self._kube.clock.now()
         decided = plan(job, seen, now)
         if decided.status != job.status and not await self._store(job, decided, now):
             return
@@ -223,7 +233,9 @@ class Controller:
         for time in filter(None, (decided.look_again_at, tracked.slow_starts.look_again_at)):
             self._queue.add_after(job.uid, time - self._kube.clock.now())
 
-    def _observe(self, job: Job, tracked: Tracked, pods: list[Pod]) -> Observed:
+    def _observe(
+        self, job: Job, tracked: Tracked, pods: list[Pod], predecessor: Job | None
+    ) -> Observed:
         for pod in pods:
             tracked.created.pop(pod.name, None)
         live = {p.name: each for p in pods if (each := self._live.get((job.namespace, p.name)))}
@@ -233,7 +245,10 @@ class Controller:
             give_way = quota.give_way_to(job.spec, self._priority(job), claimants.values())
         rival = admission.rival_writer(job, self.jobs.neighbours(job))
         departed = list(tracked.departed)
-        return Observed(pods, self._lost, tracked.refusal, live, give_way, rival, departed)
+        awaited = bool(job.policy.ttl_seconds_after_finished is not None and self._successors(job))
+        return Observed(
+            pods, self._lost, tracked.refusal, live, give_way, rival, departed, predecessor, awaited
+        )
 
     def _pods_in(self, job: Job) -> list[Pod]:
         """Anyone can write an owner reference, on a pod of their own namespace."""

@@ -78,6 +78,14 @@ class JobCache:
     def neighbours(self, job: Job) -> Iterable[Job]:
         return (each.job for each in self._by_namespace.get(job.namespace, {}).values())
 
+    async def named(self, namespace: str, name: str) -> Job | None:
+        """From the API server if it is shelved, or so new that the watch has not brought it."""
+        for each in self._by_namespace.get(namespace, {}).values():
+            if each.job.name == name and not each.job.deleting:
+                return each.job
+        body = await self._find(namespace, name)
+        return read_job(body) if body else None
+
     def observe(self, body: Json) -> None:
         """Take a job from a watch, a list or a write's answer, unless a newer one is known."""
         if self._has_begun and self._is_news(body["metadata"]):

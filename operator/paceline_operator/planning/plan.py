@@ -16,7 +16,7 @@ from paceline_operator.model import history, reasons
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
-from paceline_operator.planning import attempt_state, progress, sizing
+from paceline_operator.planning import attempt_state, progress, sizing, succession
 from paceline_operator.planning.quota import Allowance, Shortfall
 from paceline_operator.verdicts import blame, judge
 
@@ -38,6 +38,7 @@ _PEER_EXITED = (
     reasons.OUT_OF_MEMORY,
     reasons.WORKER_FAILED,
 )
+_AWAITED_SECONDS = 5
 _AND = "; "
 
 
@@ -67,6 +68,10 @@ class Observed:
     """Why the job may not write to its checkpoint folder."""
     departed: Sequence[Pod] = ()
     """Pods that had exited, and have gone since the last plan."""
+    predecessor: Job | None = None
+    """The job that this one waits for, if that exists."""
+    awaited: bool = False
+    """Another job has yet to learn how this one ended."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,12 @@ def _grace(job: Job, status: TrainingJobStatus) -> int | None:
 
 def _run(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
     draft.clear(Type.SUSPENDED, reason=reasons.RESUMED, message="the job was resumed")
+    if obstacle := succession.obstacle(job, seen.predecessor):
+        if obstacle.final:
+            return _fail(job, draft, seen, now, reasons.PREDECESSOR_FAILED, obstacle.message)
+        draft.update(state="Pending", active=0)
+        draft.set(Type.CREATED, False, reasons.AWAITING_JOB, obstacle.message)
+        return Plan(draft.status)
     start = draft.status.start_time or draft.now
     draft.update(start_time=start)
     if job.spec is None:
@@ -313,6 +324,9 @@ def _clean_up(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
     if ttl is not None:
         times.append(ended + ttl)
         expired = now >= times[-1]
+    if expired and seen.awaited:
+        expired = False
+        times.append(now + _AWAITED_SECONDS)
     later = min((time for time in times if time > now), default=None)
     return Plan(draft.status, delete=doomed, delete_job=expired, look_again_at=later)
 
