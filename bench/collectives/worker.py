@@ -14,11 +14,12 @@ from torch.profiler import ProfilerActivity, profile
 from bench.collectives.cases import MIB, STANDARD
 from bench.harness import fastest, interleave
 from bench.ranks import report
-from paceline import collectives, session
-from paceline._compat import reduce_scatter_single
+from paceline import collectives
 from paceline.collectives.communicator import shared
 from paceline.collectives.survey import settle, time_calls
 from paceline.collectives.transports.gloo import calm_network_threads
+from paceline.compat.internals import reduce_scatter_single
+from paceline.job import session
 
 Call = Callable[[], object]
 

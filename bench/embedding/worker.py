@@ -15,10 +15,10 @@ from bench.embedding.case import Trainer, skewed
 from bench.embedding.sizes import BATCH, FIELDS, IDS, ROUNDS, WORKERS
 from bench.harness import interleave
 from bench.ranks import limit_own_cpu, pin, report
-from paceline import session
 from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.embedding.room import speed_of
 from paceline.embedding.stages import LOOK_AHEAD
+from paceline.job import session
 
 
 def race(trainers: Mapping[str, Trainer]) -> dict[str, Any]:

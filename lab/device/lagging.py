@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paceline import devices
+from paceline.hardware import devices
 
 Position = Counter["LaggingStream"]
 """A vector clock: how much of each stream's work is known to come before."""

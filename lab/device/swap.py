@@ -13,10 +13,11 @@ from torch import Tensor
 
 from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice
-from paceline import devices, peers, session
 from paceline.collectives import communicator
 from paceline.collectives.transports.base import Transfer, Wait
 from paceline.collectives.transports.nccl import TorchGrouped
+from paceline.hardware import devices
+from paceline.job import peers, session
 
 
 class SimulatedNccl(TorchGrouped):
@@ -71,7 +72,7 @@ def use(device: LaggingDevice, pods: Sequence[int]) -> None:
 
 @contextlib.contextmanager
 def watched(device: CheckedDevice) -> Iterator[None]:
-    """Check the order of all work, and note the waits that `paceline.devices` does not see.
+    """Check the order of all work, and note the waits that `devices` does not see.
 
     A message from a peer's host counts as awaited if it was sent since the last step ended.
     """

@@ -15,8 +15,8 @@ from paceline.checkpoints.resume import checkpoint
 from paceline.checkpoints.weights import load_weights
 from paceline.collectives import all_reduce, broadcast, reduce_scatter
 from paceline.gradients.owners import shard_optimizer
+from paceline.job.session import init
 from paceline.reporting.process import report
-from paceline.session import init
 from paceline.training.preparation import prepare, split
 
 __all__ = [

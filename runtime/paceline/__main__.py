@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from paceline.common.log import logger
 from paceline.reporting import process
-from paceline.reporting.log import logger
 from paceline.trainers import run, unedited
 
 

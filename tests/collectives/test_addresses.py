@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from bench import ranks
-from paceline import collectives, session
+from paceline import collectives
+from paceline.job import session
 
 
 @pytest.mark.skipif(not ranks.available(), reason="several hosts need root and iproute2")

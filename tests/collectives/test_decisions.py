@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline import devices
 from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.cost import CostModel
 from paceline.collectives.lanes import ThreadLane
@@ -18,6 +17,7 @@ from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY, MIB, Pin, Plan
 from paceline.collectives.race import Drift, Race
 from paceline.collectives.transports.base import Stopwatch
 from paceline.collectives.tuner import Trials, Tuner
+from paceline.hardware import devices
 from tests.collectives.strategies import plans
 
 examples = settings(max_examples=60, deadline=None, derandomize=True, database=None)

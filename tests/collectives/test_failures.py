@@ -11,11 +11,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lab.mpi import MPICH, OPEN_MPI
-from paceline import collectives, session
+from paceline import collectives
 from paceline.collectives import execute
 from paceline.collectives.communicator import shared
 from paceline.collectives.plan import ALGORITHMS, LIBRARY, Plan
 from paceline.collectives.tuner import _State
+from paceline.job import session
 from tests.collectives.ranks import forked, launch, require
 
 TIMEOUT = 2
@@ -81,7 +82,7 @@ def test_a_lost_peer_makes_backward_raise(dies):
 
 MPI_SCRIPT = """
 import dataclasses, datetime, os, time, torch
-from paceline import session
+from paceline.job import session
 from paceline.collectives.communicator import shared
 from paceline.collectives.plan import Plan
 

@@ -10,8 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline import _gpu_check, devices, session, world
-from paceline._gpu_check import Symptoms
+from paceline.hardware import devices, gpu_check
+from paceline.hardware.gpu_check import Symptoms
+from paceline.job import session
+from paceline.startup import world
 from paceline_core.contract.worker import Outcome, parse_summary
 from tests.collectives.ranks import forked, launch
 from tests.support import free_port
@@ -36,7 +38,7 @@ SOUND = Symptoms("CUDA error: unknown error", "2.13.0", "13.0", driver_cuda=(13,
     ],
 )
 def test_the_likely_cause_is_named(seen, cause):
-    assert cause in _gpu_check.likely_cause(replace(SOUND, **seen))
+    assert cause in gpu_check.likely_cause(replace(SOUND, **seen))
 
 
 @pytest.mark.parametrize(
@@ -51,13 +53,13 @@ def test_the_likely_cause_is_named(seen, cause):
     ],
 )
 def test_what_counts_as_being_given_gpus(environ, count, monkeypatch, tmp_path):
-    monkeypatch.setattr(_gpu_check, "_GKE_DRIVER", tmp_path / "libcuda.so.1")
-    assert _gpu_check.given(environ) == count
+    monkeypatch.setattr(gpu_check, "_GKE_DRIVER", tmp_path / "libcuda.so.1")
+    assert gpu_check.given(environ) == count
 
 
 def test_a_mounted_driver_counts_as_being_given_a_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(_gpu_check, "_GKE_DRIVER", tmp_path)
-    assert _gpu_check.given({}) == 1
+    monkeypatch.setattr(gpu_check, "_GKE_DRIVER", tmp_path)
+    assert gpu_check.given({}) == 1
 
 
 def join(*environs):

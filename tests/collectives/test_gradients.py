@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lab.mpi import OPEN_MPI
-from paceline import collectives, session
+from paceline import collectives
+from paceline.job import session
 from tests.collectives.ranks import forked, under_mpiexec
 
 WIDTH = 128

@@ -10,10 +10,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lab.mpi import MPICH, OPEN_MPI
-from paceline import session
 from paceline.collectives.communicator import Communicator, shared
 from paceline.collectives.plan import ALGORITHMS, Plan
 from paceline.collectives.transports.nccl import TorchGrouped
+from paceline.job import session
 from tests.collectives import strategies
 from tests.collectives.ranks import forked, under_mpiexec
 from tests.collectives.strategies import DTYPES, Data

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from bench import ranks
-from paceline import collectives, session
+from paceline import collectives
 from paceline.collectives import tuner
 from paceline.collectives.communicator import shared
 from paceline.collectives.survey import settle
+from paceline.job import session
 
 SLOW = 200e6
 

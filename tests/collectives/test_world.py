@@ -14,7 +14,9 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from lab.mpi import MPICH
-from paceline import _addresses, _launch, collectives, session
+from paceline import collectives
+from paceline.job import session
+from paceline.startup import addresses, launchers
 from paceline_cli.bench import app
 from tests.collectives.ranks import forked, launch, require
 from tests.support import free_port
@@ -77,7 +79,7 @@ def test_pods_with_one_process_each():
     ],
 )
 def test_the_innermost_launcher_numbers_the_ranks(environ, expected):
-    assert _launch.locate(environ, use_mpi=False) == _launch.Place(expected, 5, 8, 1, 4)
+    assert launchers.locate(environ, use_mpi=False) == launchers.Place(expected, 5, 8, 1, 4)
 
 
 def init_without(module):
@@ -125,9 +127,9 @@ def test_a_name_that_resolves_late_is_waited_for(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", resolver)
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    assert _addresses.resolve("job-0.job", timedelta(seconds=60)) == "127.0.0.1"
+    assert addresses.resolve("job-0.job", timedelta(seconds=60)) == "127.0.0.1"
     with pytest.raises(TimeoutError, match="MASTER_ADDR 'never' did not resolve"):
-        _addresses.resolve("never", timedelta(seconds=0.01))
+        addresses.resolve("never", timedelta(seconds=0.01))
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])

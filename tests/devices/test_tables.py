@@ -9,10 +9,10 @@ import torch
 import paceline
 from bench.gpu.delay import delay
 from lab.device.lagging import LaggingDevice
-from paceline import devices
 from paceline.embedding import on_device
 from paceline.embedding.index import Index
 from paceline.embedding.keys import Virtual
+from paceline.hardware import devices
 from tests.devices.training import changing_shares
 from tests.embedding.scripts import Case, assert_as_one_process, fit, fit_and_save, usual
 from tests.embedding.test_exactness import evaluate_in_mid_epoch

@@ -3,13 +3,13 @@ from contextlib import ExitStack
 import pytest
 
 import paceline
-from paceline import _speed
+from paceline.job import speed_probe
 from tests.collectives.ranks import forked
 from tests.runtime.scripts import shuffle_shares
 
 
 def join(ratio=1):
-    _speed.of = lambda device, peers: ratio**peers.rank  # A test must not rest on a timing.
+    speed_probe.of = lambda device, peers: ratio**peers.rank  # A test must not rest on a timing.
     paceline.init(timeout=60)
     shuffle_shares()
 

@@ -23,8 +23,8 @@ from torch.utils.data import (
 )
 
 import paceline
-from paceline import session
 from paceline.guards import updates
+from paceline.job import session
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, mlp, plain, shuffle_shares, with_paceline
 

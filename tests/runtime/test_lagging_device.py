@@ -15,7 +15,7 @@ import paceline
 from lab.device import swap
 from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice, StreamOrderError
-from paceline import devices, embedding
+from paceline import embedding
 from paceline.collectives import execute, lanes, probe, register_hook, tuner
 from paceline.collectives.communicator import shared
 from paceline.collectives.links import Links
@@ -23,6 +23,7 @@ from paceline.collectives.plan import LIBRARY, MIB
 from paceline.collectives.race import Race
 from paceline.collectives.transports import base
 from paceline.guards import drift
+from paceline.hardware import devices
 from paceline.reporting import process
 from paceline.sampling.memory import Memory
 from tests.runtime.ranks import launch, run

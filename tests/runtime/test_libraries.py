@@ -12,8 +12,10 @@ from torch.distributed.launcher.api import LaunchConfig
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline import _fsdp, _libraries, _speed, devices, session
 from paceline.checkpoints.sigterm import Sigterm
+from paceline.compat import fsdp2, libraries
+from paceline.hardware import devices
+from paceline.job import session, speed_probe
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, mlp
 
@@ -37,7 +39,7 @@ def start_without(name):
     session.current().close()
     model = fully_shard(mlp()) if paceline.init() and name == "mp_policy" else None
     if model:
-        del _fsdp.groups_of(model)[0].fsdp_params[0].mp_policy
+        del fsdp2.groups_of(model)[0].fsdp_params[0].mp_policy
         paceline.prepare(model, DataLoader(Points(), 4))
     session.current().close()
     delattr(torch._C, name)
@@ -52,7 +54,7 @@ def test_a_private_name_of_torchs_that_has_gone_is_named_before_training(name):
 
 def test_every_private_name_that_is_used_is_checked():
     runtime = Path(paceline.__file__).parent
-    files = [runtime / "_compat.py", runtime / "_fsdp.py", *(runtime / "trainers").glob("*.py")]
+    files = [*runtime.glob("compat/*.py"), *runtime.glob("trainers/*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     used = {
         node.attr
@@ -66,7 +68,7 @@ def test_every_private_name_that_is_used_is_checked():
 
 def test_the_manual_names_the_tested_releases():
     manual = (ROOT / "docs" / "trainers.md").read_text().lower()
-    for library, (oldest, newest) in _libraries.TESTED.items():
+    for library, (oldest, newest) in libraries.TESTED.items():
         row = rf"\| {library.removeprefix('pytorch_')}[^|]*\| {oldest} \| {newest}\b"
         assert re.search(row, manual), library
 
@@ -94,8 +96,8 @@ def bytes_timed(capacity):
     sizes, ones = [], torch.ones
     torch.ones = lambda count, **options: sizes.append(4 * count) or ones(1, **options)
     device = devices.Device(torch.device("cpu"))
-    device.capacity, _speed._SECONDS = lambda: capacity, 0.01
-    _speed.of(device, session.current().peers)
+    device.capacity, speed_probe._SECONDS = lambda: capacity, 0.01
+    speed_probe.of(device, session.current().peers)
     return sizes[0] >> 20
 
 

@@ -21,8 +21,8 @@ from torch.utils.data import (
 )
 
 import paceline
-from paceline import devices
 from paceline.guards import drift
+from paceline.hardware import devices
 from paceline.sampling.memory import UNLIMITED, Memory, room
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, batches_of, fit, mlp, with_paceline

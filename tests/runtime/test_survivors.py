@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 import paceline
 from lab.device import swap
 from lab.device.lagging import LaggingDevice
-from paceline import session
 from paceline.checkpoints import survival
+from paceline.job import session
 from paceline.reporting import process
 from paceline.reporting.progress import Hang
 from paceline.reporting.summary import SummaryFile

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paceline
-from paceline._fsdp import Chunk
 from paceline.checkpoints import chunks, frozen
 from paceline.checkpoints.store import Store
+from paceline.compat.fsdp2 import Chunk
 from tests.runtime.ranks import launch, run
 from tests.runtime.test_resume import Payload
 from tests.sharded.scripts import Recipe, assert_same, terminate, train

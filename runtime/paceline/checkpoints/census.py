@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline._nested import tensors_in
 from paceline.checkpoints.moments import Contents, Moment, Values
 from paceline.checkpoints.snapshot import snapshot
+from paceline.common.nested import tensors_in
+from paceline.job.seams import DataPlace
 from paceline.sampling import randomness
-from paceline.seams import DataPlace
 from paceline.training.loop import Loop
 
 _MOST_BYTES = 1 << 20

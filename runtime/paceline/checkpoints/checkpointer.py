@@ -21,9 +21,9 @@ from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Draft, Store
 from paceline.checkpoints.survival import DIVIDED
 from paceline.checkpoints.writer import Writer, describe_usable
+from paceline.common.log import logger
+from paceline.job.seams import DataPlace, Request
 from paceline.reporting import process
-from paceline.reporting.log import logger
-from paceline.seams import DataPlace, Request
 from paceline.training.loop import Loop
 
 # A rank that has failed alone waits this long before it exits.

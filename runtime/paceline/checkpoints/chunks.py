@@ -20,10 +20,10 @@ from torch.distributed.checkpoint import (
     planner_helpers,
 )
 
-from paceline._durable import sync_folder
-from paceline._fsdp import Chunk
 from paceline.checkpoints.format import CHUNKS_METADATA
-from paceline.peers import Peers
+from paceline.common.durable import sync_folder
+from paceline.compat.fsdp2 import Chunk
+from paceline.job.peers import Peers
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {

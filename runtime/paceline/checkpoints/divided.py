@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline import _fsdp, devices, sharded
-from paceline._fsdp import Chunk
-from paceline._nested import tensors_in
 from paceline.checkpoints.moments import state_of
 from paceline.checkpoints.snapshot import Replacer, snapshot
-from paceline.peers import Peers
+from paceline.common.nested import tensors_in
+from paceline.compat import fsdp2
+from paceline.compat.fsdp2 import Chunk
+from paceline.hardware import devices
+from paceline.job import sharded
+from paceline.job.peers import Peers
 
 _STUB = "paceline.divided"
 
@@ -25,7 +27,7 @@ _STUB = "paceline.divided"
 def is_divided(state: Mapping[str, Any]) -> bool:
     items = state.values()
     return any(map(sharded.owners_of, items)) or any(
-        map(_fsdp.is_distributed, tensors_in([_tensors_of(item) for item in items]))
+        map(fsdp2.is_distributed, tensors_in([_tensors_of(item) for item in items]))
     )
 
 
@@ -63,15 +65,15 @@ class Division:
 
     def _replacer(self, *, owned: bool, keeps_rest: bool) -> Replacer:
         def replace(tensor: Tensor, where: str) -> dict[str, Any] | None:
-            distributed, dense = _fsdp.is_distributed(tensor), tensor.layout is torch.strided
+            distributed, dense = fsdp2.is_distributed(tensor), tensor.layout is torch.strided
             if not (distributed or (owned and dense and tensor.ndim and "['state']" in where)):
                 return None if keeps_rest or owned else {}
             # Tied weights are stored once.
-            identity = _fsdp.identity(tensor)
+            identity = fsdp2.identity(tensor)
             if identity not in self._stubs:
                 self._stubs[identity] = {_STUB: where, "shape": tensor.shape, "dtype": tensor.dtype}
-                chunk = _fsdp.chunk_of(tensor)
-                if chunk.values.numel() and (not distributed or _fsdp.is_first_replica(tensor)):
+                chunk = fsdp2.chunk_of(tensor)
+                if chunk.values.numel() and (not distributed or fsdp2.is_first_replica(tensor)):
                     copy = devices.of(chunk.values.device).to_host(chunk.values)
                     self._chunks[where] = chunk._replace(values=copy)
             return self._stubs[identity]
@@ -104,7 +106,7 @@ class _Filling:
             target = self._target(saved["shape"], saved["dtype"], like)
             if not (free := [chunks for chunks in self._rounds if saved[_STUB] not in chunks]):
                 self._rounds += (free := [{}])
-            free[0][saved[_STUB]] = _fsdp.chunk_of(target)
+            free[0][saved[_STUB]] = fsdp2.chunk_of(target)
             return target
         if isinstance(saved, Tensor):
             return self._fit_tensor(saved, like)
@@ -125,10 +127,10 @@ class _Filling:
         return fitted
 
     def _fit_tensor(self, saved: Tensor, like: Any) -> Tensor:
-        if not (_fsdp.is_distributed(like) and like.shape == saved.shape and saved.ndim):
+        if not (fsdp2.is_distributed(like) and like.shape == saved.shape and saved.ndim):
             return saved.clone() if self._mapped and not self._in_place else saved
         target = self._target(saved.shape, saved.dtype, like)
-        values, offsets, _ = _fsdp.chunk_of(target)
+        values, offsets, _ = fsdp2.chunk_of(target)
         spans = zip(offsets, values.shape, strict=True)
         values.copy_(saved[tuple(slice(start, start + length) for start, length in spans)])
         return target
@@ -137,7 +139,7 @@ class _Filling:
         fits = isinstance(like, Tensor) and like.shape == shape
         if fits and self._in_place:
             return like  # type: ignore[no-any-return]
-        if fits and _fsdp.is_distributed(like):
+        if fits and fsdp2.is_distributed(like):
             return torch.empty_like(like.detach(), dtype=dtype)
         return torch.empty(shape, dtype=dtype)
 
@@ -162,4 +164,4 @@ def _tensors_of(item: Any) -> Any:
 
 
 def _places(states: Mapping[str, Any]) -> set[torch.device]:
-    return {_fsdp.local(tensor).device for tensor in tensors_in(states)}
+    return {fsdp2.local(tensor).device for tensor in tensors_in(states)}

@@ -13,8 +13,8 @@ from typing import Any, NotRequired, TypedDict
 
 import torch
 
-from paceline._durable import durable, sync_folder
-from paceline.seams import DataPlace
+from paceline.common.durable import durable, sync_folder
+from paceline.job.seams import DataPlace
 
 VERSION = 4
 MANIFEST = "manifest.json"

@@ -12,8 +12,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from paceline import _compat
-from paceline.seams import DataPlace
+from paceline.compat import internals
+from paceline.job.seams import DataPlace
 from paceline.training.loop import Loop
 
 _Moves = Counter[tuple[str, int]]
@@ -63,4 +63,4 @@ class Leaving:
         return self._updates + Counter(steps)
 
     def _versions_now(self) -> list[int]:
-        return [_compat.version(parameter) for parameter in self._loop.model.parameters()]
+        return [internals.version(parameter) for parameter in self._loop.model.parameters()]

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline import _compat, sharded
+from paceline.compat import internals
+from paceline.job import sharded
 
 _SMALL_BYTES = 1 << 20
 
@@ -43,12 +44,12 @@ class Moment:
         self._others = self._pickle({name: state_of(i) for name, i in contents.others.items()})
         self._groups = [self._pickle(_settings(optimiser)) for optimiser in contents.optimisers]
         self._counts = [self._count(o) for o in contents.optimisers] if device_lags else []
-        self._small = _compat.clone_all(self._small)
-        self._versions = list(map(_compat.version, self._large))
+        self._small = internals.clone_all(self._small)
+        self._versions = list(map(internals.version, self._large))
 
     def is_intact(self) -> bool:
         """Whether no large tensor has been changed since, as far as torch counts changes."""
-        return self._versions == list(map(_compat.version, self._large))
+        return self._versions == list(map(internals.version, self._large))
 
     def values(self) -> Values:
         """Those of all but modules and optimisers."""

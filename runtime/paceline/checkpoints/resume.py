@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from paceline._arguments import check_whole
 from paceline.checkpoints import format
 from paceline.checkpoints.checkpointer import Checkpointer
 from paceline.checkpoints.format import CheckpointError
@@ -14,7 +13,8 @@ from paceline.checkpoints.shard_writer import check_shared
 from paceline.checkpoints.state import State
 from paceline.checkpoints.store import Store
 from paceline.checkpoints.writer import Writer
-from paceline.reporting.log import logger
+from paceline.common.arguments import check_whole
+from paceline.common.log import logger
 from paceline.training.loader import Loader, loop_of
 from paceline.training.loop import Loop
 from paceline_core.contract import env

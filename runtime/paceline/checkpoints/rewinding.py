@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Any
 
-from paceline import _compat, devices
 from paceline.checkpoints import census
 from paceline.checkpoints.census import Census
 from paceline.checkpoints.moments import Contents, Moment
-from paceline.reporting.log import logger
+from paceline.common.log import logger
+from paceline.compat import internals
+from paceline.hardware import devices
+from paceline.job.seams import DataPlace
 from paceline.sampling import randomness
-from paceline.seams import DataPlace
 from paceline.training.loop import Loop
 
 _KEPT = 3
@@ -122,7 +123,7 @@ class Rewinding:
             loop.position,
             randomness.capture(randomness.generators_of(loop.loader)),
             Moment(self._contents, device_lags=self.device.lags),
-            {n: _compat.changes(module) for n, module in modules if module is not loop.model},
+            {n: internals.changes(module) for n, module in modules if module is not loop.model},
             self.device.mark(),
         )
 

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from paceline.checkpoints.sigterm import Sigterm
 from paceline.checkpoints.survival import Survival
+from paceline.common.log import logger
+from paceline.job.seams import DataPlace, Request, StepParticipant
 from paceline.reporting import process
-from paceline.reporting.log import logger
-from paceline.seams import DataPlace, Request, StepParticipant
 from paceline.training.loop import Loop
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 

@@ -8,8 +8,8 @@ from typing import Protocol
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.store import Draft, Store
 from paceline.checkpoints.writer import Arriving, Writer
-from paceline.peers import Peers
-from paceline.session import Session
+from paceline.job.peers import Peers
+from paceline.job.session import Session
 
 
 class OwnPart(Protocol):

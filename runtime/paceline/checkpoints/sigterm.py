@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from paceline.reporting.log import logger
+from paceline.common.log import logger
 
 _TORCHRUN_SECONDS = 30
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline import devices
+from paceline.hardware import devices
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline import sharded
 from paceline.checkpoints import divided, format, tables
 from paceline.checkpoints.frozen import FrozenBase
 from paceline.checkpoints.moments import load_state, state_of
 from paceline.checkpoints.shard_writer import OwnPart
 from paceline.checkpoints.snapshot import snapshot
-from paceline.peers import Peers
-from paceline.seams import DataPlace
+from paceline.job import sharded
+from paceline.job.peers import Peers
+from paceline.job.seams import DataPlace
 
 
 class State:

@@ -16,10 +16,10 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline._durable import sync_folder
 from paceline.checkpoints import format
 from paceline.checkpoints.format import CheckpointError, DamagedError
-from paceline.reporting.log import logger
+from paceline.common.durable import sync_folder
+from paceline.common.log import logger
 
 _STEP = re.compile(r"step-(\d+)")
 _WRITER = re.compile(r"\.writer-(\d+)-([0-9a-f]*)-(\d+)-[0-9a-f]+")

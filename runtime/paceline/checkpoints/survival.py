@@ -15,12 +15,12 @@ from typing import Any, Protocol
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline._updates import before_update
 from paceline.checkpoints.rewinding import NoWholeStepError, Point, Rewinding
 from paceline.checkpoints.writer import describe_usable
+from paceline.common.log import logger
+from paceline.job.seams import DataPlace
+from paceline.job.updates import before_update
 from paceline.reporting import process
-from paceline.reporting.log import logger
-from paceline.seams import DataPlace
 from paceline.training.loop import Loop
 from paceline.training.watchdog import Watchdog
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE

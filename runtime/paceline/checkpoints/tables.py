@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from paceline import sharded
 from paceline.checkpoints.format import Contents
-from paceline.peers import Peers
-from paceline.sharded import Sharded
+from paceline.job import sharded
+from paceline.job.peers import Peers
+from paceline.job.sharded import Sharded
 
 Tables = Mapping[str, Sharded]
 

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline.checkpoints.format import CheckpointError, Contents
 from paceline.checkpoints.store import Draft, Store, SupersededError
+from paceline.common.log import logger
 from paceline.reporting import process
-from paceline.reporting.log import logger
 from paceline.reporting.progress import Progress
 
 Arriving = Callable[[], Contents]

@@ -8,9 +8,10 @@ import contextlib
 
 from torch import Tensor
 
-from paceline import devices, session
 from paceline.collectives.communicator import shared
 from paceline.collectives.gradients import GradientExchange, register_hook
+from paceline.hardware import devices
+from paceline.job import session
 
 __all__ = ["GradientExchange", "all_reduce", "broadcast", "reduce_scatter", "register_hook"]
 

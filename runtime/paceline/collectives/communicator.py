@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from paceline import _launch, devices, session
 from paceline.collectives import execute
 from paceline.collectives.lanes import StreamLane, ThreadLane
 from paceline.collectives.plan import LIBRARY, Operation, Pin, Plan
@@ -15,6 +14,9 @@ from paceline.collectives.transports.base import Transport, Wait
 from paceline.collectives.transports.gloo import Gloo
 from paceline.collectives.transports.nccl import Nccl
 from paceline.collectives.tuner import Tuner
+from paceline.hardware import devices
+from paceline.job import session
+from paceline.startup import launchers
 
 PIN = "PACELINE_ALLREDUCE"
 
@@ -294,7 +296,7 @@ def _on_hosts(joined: session.Session) -> Communicator:
     place = joined.world
     transport: Transport
     if place.backend == "mpi":
-        comm = _launch.mpi_world()
+        comm = launchers.mpi_world()
         from paceline.collectives.transports.mpi import Mpi
 
         transport = Mpi(comm, place.device, place.timeout)

@@ -9,11 +9,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from paceline import devices
 from paceline.collectives.plan import LIBRARY_ALGORITHMS, Plan
 from paceline.collectives.program import Finish, compile_program, segment_length
 from paceline.collectives.schedules import Move
 from paceline.collectives.transports.base import Transport, Wait
+from paceline.hardware import devices
 
 # Up to this many elements torch adds on the calling thread. Beyond, it wakes a team of OpenMP
 # threads for that thread, which then spin on the cores that backward needs.

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline import devices
-from paceline._compat import GradBucket
 from paceline.collectives import communicator
 from paceline.collectives.buckets import USUAL_BYTES, BucketTuner, smallest_bucket
 from paceline.collectives.pipeline import BucketPipeline, Choice, check_wire_dtype
 from paceline.collectives.plan import MIB
 from paceline.collectives.transports.base import Stopwatch
+from paceline.compat.internals import GradBucket
+from paceline.hardware import devices
 
 
 class GradientExchange:

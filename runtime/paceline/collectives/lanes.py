@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from paceline import devices
+from paceline.hardware import devices
 
 Job = Callable[[], None]
 """Reports its own outcome, and never raises."""

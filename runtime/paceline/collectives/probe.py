@@ -5,11 +5,12 @@ from statistics import median
 
 import torch
 
-from paceline import _addresses, devices
 from paceline.collectives import execute
 from paceline.collectives.links import Links, Pair, pairings
 from paceline.collectives.plan import KIB, MIB, Plan
 from paceline.collectives.transports.base import Transfer, Transport
+from paceline.hardware import devices
+from paceline.startup import addresses
 
 # All pairs of up to 16 ranks. Beyond, the time and the connections needed stay bounded.
 _MAX_ROUNDS = 15
@@ -43,7 +44,7 @@ def measure(transport: Transport) -> Links:
         back = _rates(transport, [(b, a) for a, b in pairs], buffer)
         rates |= {(a, b): min(forth[a, b], back[b, a]) for a, b in pairs}
     rates |= dict.fromkeys(inside, max(_INSIDE_A_POD, 4 * max(rates.values())))
-    hosts = transport.pods or transport.gather([zlib.crc32(_addresses.host_id().encode())])
+    hosts = transport.pods or transport.gather([zlib.crc32(addresses.host_id().encode())])
     return Links.measured(rates, hosts, median(latencies), _overhead(transport))
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from paceline import devices
 from paceline.embedding.keys import Ints, Rows, Virtual
+from paceline.hardware import devices
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:

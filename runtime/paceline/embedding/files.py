@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from paceline import devices
-from paceline._durable import Hashing, durable, sync_folder
+from paceline.common.durable import Hashing, durable, sync_folder
 from paceline.embedding.channel import Channel
 from paceline.embedding.keys import Ints, Rows
 from paceline.embedding.shard import Shard
+from paceline.hardware import devices
 
 EXPORT_VERSION = 1
 _SETTINGS, _IDS, _ROWS = "table.json", "ids.npy", "rows.npy"

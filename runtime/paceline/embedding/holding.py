@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline import devices
 from paceline.embedding import files
 from paceline.embedding.channel import Channel
 from paceline.embedding.room import Room
 from paceline.embedding.shard import Layout, Rule, Shard
+from paceline.hardware import devices
 from paceline.reporting.progress import TableProgress
 
 

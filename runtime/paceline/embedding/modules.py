@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from paceline import session
-from paceline._arguments import check_whole
 from paceline.collectives.communicator import shared
+from paceline.common.arguments import check_whole
+from paceline.common.log import logger
 from paceline.embedding import inputs
 from paceline.embedding.channel import Channel
 from paceline.embedding.device_rows import sum_rows, to_device
@@ -26,9 +26,9 @@ from paceline.embedding.inputs import Lookup
 from paceline.embedding.keys import Ints, Virtual
 from paceline.embedding.room import agree_on_room
 from paceline.embedding.table import Table
-from paceline.reporting.log import logger
+from paceline.job import session
+from paceline.job.sharded import ShardedModule
 from paceline.reporting.progress import TableProgress
-from paceline.sharded import ShardedModule
 
 Exchange = Literal["auto"] | Method
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.devices import Device
 from paceline.embedding.index import ABSENT, Index
 from paceline.embedding.keys import MIX_ROUNDS, Ints, Virtual
+from paceline.hardware.devices import Device
 
 FEWEST_KEYS = 1 << 15
 """For fewer, the host has done before the copies and kernels would have."""

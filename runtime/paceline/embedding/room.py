@@ -5,13 +5,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline import _speed
-from paceline._arguments import check_whole
+from paceline.common.arguments import check_whole
+from paceline.common.log import logger
 from paceline.embedding.division import Capacity, Division
 from paceline.embedding.index import MOST_ROWS
 from paceline.embedding.store import Allowance, own_host_memory, shared_allowance
-from paceline.reporting.log import logger
-from paceline.session import Session
+from paceline.job import speed_probe
+from paceline.job.session import Session
 
 _SPARE = 0.05
 """The part of a device's memory by which a cache may exceed what the script asked for."""
@@ -58,7 +58,7 @@ def agree_on_room(
 
 def speed_of(session: Session) -> float:
     """A part of the session, so a model of many tables is timed once."""
-    return _speed.of(session.device, session.peers) if session.peers.size > 1 else 1.0
+    return speed_probe.of(session.device, session.peers) if session.peers.size > 1 else 1.0
 
 
 class _Spare:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline import devices
 from paceline.embedding.cache import Admission, Cache
 from paceline.embedding.device_rows import CachedRows, DeviceRows, numpy_type
 from paceline.embedding.index import ABSENT, Index
@@ -21,6 +20,7 @@ from paceline.embedding.old_rows import OldRows
 from paceline.embedding.on_device import MirroredIndex
 from paceline.embedding.room import Room
 from paceline.embedding.store import Store
+from paceline.hardware import devices
 from paceline.reporting.progress import TableProgress
 
 _CHUNK_BYTES = 8 << 20

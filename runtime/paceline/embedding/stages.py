@@ -19,7 +19,6 @@ from typing import Any, Protocol
 
 import torch
 
-from paceline import devices, session
 from paceline.collectives.communicator import Communicator, shared
 from paceline.collectives.lanes import ThreadLane
 from paceline.collectives.transports.gloo import Gloo
@@ -27,7 +26,9 @@ from paceline.embedding import plan
 from paceline.embedding.channel import Channel
 from paceline.embedding.keys import Virtual
 from paceline.embedding.plan import Order, Plan
-from paceline.seams import DataSource, Part
+from paceline.hardware import devices
+from paceline.job import session
+from paceline.job.seams import DataSource, Part
 
 LOOK_AHEAD = 2
 

@@ -10,9 +10,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paceline._cgroup import cgroup_limit
 from paceline.embedding.keys import Ints, Rows
-from paceline.session import Session
+from paceline.hardware.cgroup import cgroup_limit
+from paceline.job.session import Session
 
 _FILE_STEP = 1 << 20
 _MACHINE_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

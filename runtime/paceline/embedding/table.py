@@ -17,9 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline import devices
-from paceline.clock import Clock
 from paceline.collectives.communicator import CollectiveError, shared
+from paceline.common.log import logger
 from paceline.embedding import files, plan
 from paceline.embedding.channel import Call, Channel
 from paceline.embedding.device_rows import CachedRows, sum_rows, to_device
@@ -30,11 +29,12 @@ from paceline.embedding.on_device import Deduplicator
 from paceline.embedding.plan import Order, Plan
 from paceline.embedding.shard import Patience, Shard
 from paceline.embedding.stages import Booking, Stages
-from paceline.reporting.log import logger
+from paceline.hardware import devices
+from paceline.hardware.clock import Clock
+from paceline.job.seams import BatchInHand, DataSource, Source
+from paceline.job.session import Session
+from paceline.job.sharded import Sharded, attendants
 from paceline.reporting.progress import TableProgress
-from paceline.seams import BatchInHand, DataSource, Source
-from paceline.session import Session
-from paceline.sharded import Sharded, attendants
 
 Update = Callable[[int, Tensor, CachedRows], None]
 """Given the number of the step, it changes the rows by their gradients, which it may overwrite."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from paceline import _compat
+from paceline.compat import internals
 
 
 class Accumulation:
@@ -40,7 +40,7 @@ class Accumulation:
             for gradient in held:
                 gradient.zero_()  # It may be NaN, which no factor clears.
         elif weight != self.weight:
-            _compat.scale_all(held, self.weight / weight)
+            internals.scale_all(held, self.weight / weight)
         self.weight = weight
 
     def begin_pass(self, weight: float) -> float:

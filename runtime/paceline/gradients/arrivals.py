@@ -13,12 +13,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from paceline import _compat, devices
-from paceline._nested import tensors_in
 from paceline.collectives import communicator
 from paceline.collectives.plan import MIB
-from paceline.reporting.log import logger
-from paceline.session import Session
+from paceline.common.log import logger
+from paceline.common.nested import tensors_in
+from paceline.compat import internals
+from paceline.hardware import devices
+from paceline.job.session import Session
 
 _PARCEL_BYTES = 4 * MIB
 _NEED_NO_VALUES = {
@@ -43,7 +44,7 @@ class _Arriving(nn.Parameter):
             for tensor in tensors_in((args, kwargs)):
                 if parcel := cls.parcels.get(id(tensor)):
                     parcel.wait()
-        with _compat.without_subclasses():
+        with internals.without_subclasses():
             return function(*args, **(kwargs or {}))
 
 
@@ -90,10 +91,10 @@ class _Parcel:
                 parts = flat.split([each.numel() for each in values])
                 views = [part.view(each.shape) for part, each in zip(parts, values, strict=True)]
                 if sends:
-                    _compat.copy_all(views, values)
+                    internals.copy_all(views, values)
                 comm.broadcast_in_lane(flat, self._owner)
                 if not sends:
-                    _compat.copy_all(values, views)
+                    internals.copy_all(values, views)
             self._outcome = self._device.mark()
         except Exception as error:
             self._outcome = error
@@ -111,7 +112,7 @@ class Arrivals:
     def send(self, owned: Sequence[tuple[Tensor, int]]) -> None:
         """Collective. In the order given, which is usually that of the forward pass."""
         # A compiled graph checks its inputs' types, and then reads them without Python.
-        behind = self._behind and not _compat.has_compiled()
+        behind = self._behind and not internals.has_compiled()
         self._parcels = [_Parcel(self._session, *each) for each in _in_parcels(owned)]
         for parcel in self._parcels:
             parcel.send(behind=behind)

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from paceline import _compat
 from paceline.collectives import communicator
 from paceline.collectives.plan import LIBRARY, MIB
+from paceline.common.log import logger
+from paceline.compat import internals
 from paceline.gradients import checksums
 from paceline.gradients.replication import copy_from
-from paceline.peers import Peers
-from paceline.reporting.log import logger
+from paceline.job.peers import Peers
 
 # A larger one travels in every step only if the first step changed it.
 _SMALL = MIB
@@ -74,7 +74,7 @@ class Buffers:
     def _choose(self) -> list["_Row"]:
         intact = self._intact()
         changed = checksums.differing(intact, self._peers)
-        unusual = [n for n in changed if not isinstance(self._all[n].module, _compat.BatchNorm)]
+        unusual = [n for n in changed if not isinstance(self._all[n].module, internals.BatchNorm)]
         if unusual and self._peers.rank == 0:
             logger.warning(
                 "buffer %r is computed from each rank's share, so it differs from that of one "
@@ -107,10 +107,10 @@ class _Row:
         pairs = [(tensor, view) for tensor, view in found if tensor is not None]
         tensors, views = [tensor for tensor, _ in pairs], [view for _, view in pairs]
         if pairs and is_src:
-            _compat.copy_all(views, tensors)
+            internals.copy_all(views, tensors)
         communicator.for_tensors([self._flat]).broadcast(self._flat, src, LIBRARY)
         if pairs and not is_src:
-            _compat.copy_all(tensors, views)
+            internals.copy_all(tensors, views)
 
 
 def _kind(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:

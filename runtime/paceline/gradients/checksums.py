@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from paceline.peers import Peers
+from paceline.job.peers import Peers
 
 # Two kinds of device may add the same numbers in another order.
 ROUNDING = 1e-10

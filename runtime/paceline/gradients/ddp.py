@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline import _compat
+from paceline.compat import internals
 from paceline.gradients.attached import attach
 
 _WIRE_DTYPES = {
@@ -44,7 +44,7 @@ def within(model: nn.Module) -> DistributedDataParallel | None:
 
 
 def check(ddp: DistributedDataParallel) -> None:
-    settings = _compat.ddp_settings(ddp)
+    settings = internals.ddp_settings(ddp)
     refused = {
         "a process_group of only some ranks": ddp.process_group.size() != dist.get_world_size(),
         f"the communication hook {settings.hook}": settings.hook not in _WIRE_DTYPES,
@@ -59,12 +59,12 @@ def check(ddp: DistributedDataParallel) -> None:
 
 def take_over(ddp: DistributedDataParallel, asked: Exchange) -> Exchange:
     """Returns what was asked for, together with what the script had chosen for DDP."""
-    settings = _compat.ddp_settings(ddp)
-    _compat.drop_reducer(ddp)
+    settings = internals.ddp_settings(ddp)
+    internals.drop_reducer(ddp)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if ddp.device_ids:
-            args, kwargs = _compat.to_ddp_device(ddp, args, kwargs)
+            args, kwargs = internals.to_ddp_device(ddp, args, kwargs)
         return ddp.module(*args, **kwargs)
 
     attach(ddp, "forward", forward)

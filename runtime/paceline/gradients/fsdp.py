@@ -14,15 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paceline import _compat, _fsdp, devices, sharded
-from paceline.clock import Clock
 from paceline.collectives import communicator
+from paceline.compat import fsdp2, internals
 from paceline.gradients.attached import attach
 from paceline.gradients.buffers import Buffers
 from paceline.gradients.replica import Watcher
 from paceline.gradients.replication import check_alike, copy_from
-from paceline.seams import BatchInHand
-from paceline.session import Session
+from paceline.hardware import devices
+from paceline.hardware.clock import Clock
+from paceline.job import sharded
+from paceline.job.seams import BatchInHand
+from paceline.job.session import Session
 
 _DONE = -1
 
@@ -34,7 +36,7 @@ class FullySharded:
         self, model: nn.Module, session: Session, *, batch: BatchInHand, clock: Clock
     ) -> None:
         self._session, self._batch, self._clock = session, batch, clock
-        self._groups = _fsdp.groups_of(model)
+        self._groups = fsdp2.groups_of(model)
         self._factor: float | None = None
         """Of the running backward pass."""
         self._weighed: set[Tensor] = set()
@@ -51,7 +53,7 @@ class FullySharded:
 
     def before_step(self) -> None:
         self._factor = None
-        self._session.progress.gathered_bytes = sum(map(_fsdp.gathered_bytes, self._groups))
+        self._session.progress.gathered_bytes = sum(map(fsdp2.gathered_bytes, self._groups))
 
     def share_buffers(self, src: int) -> None:
         self._buffers.share_all(src)
@@ -65,21 +67,21 @@ class FullySharded:
         return output
 
     def _take_over(self, number: int, group: Any) -> None:
-        (first, *_), peers = _fsdp.sharded_parameters(group), self._session.peers
-        all_gather, reduce_scatter = _fsdp.collectives_of(group)
+        (first, *_), peers = fsdp2.sharded_parameters(group), self._session.peers
+        all_gather, reduce_scatter = fsdp2.collectives_of(group)
         device = devices.of(group.device)
         # The tuner's groups hold all ranks, in their order.
         whole = first.device_mesh.mesh.tolist() == [*range(peers.size)]  # type: ignore[attr-defined]
-        tuned = whole and _fsdp.has_stock_collectives(group)
+        tuned = whole and fsdp2.has_stock_collectives(group)
         if tuned:
             comm = communicator.shared(device.lags)
             all_gather = _Collective(all_gather, functools.partial(self._all_gather, comm))
             summing = functools.partial(self._reduce_scatter, comm)
             reduce_scatter = _Collective(reduce_scatter, summing)
         announcing = _Collective(all_gather, functools.partial(self._announce, number))
-        _fsdp.set_collectives(group, announcing, reduce_scatter)
+        fsdp2.set_collectives(group, announcing, reduce_scatter)
         if device.lags or not tuned:
-            for name in _fsdp.WAITING_METHODS:
+            for name in fsdp2.WAITING_METHODS:
                 setattr(group, name, self._paused(getattr(group, name)))
         group.wait_for_unshard = functools.partial(self._weigh, group, group.wait_for_unshard)
 
@@ -93,20 +95,20 @@ class FullySharded:
     def _weigh(self, group: Any, wait: Callable[[], None]) -> None:
         """Called once a group is gathered. The script may have thawed a parameter."""
         wait()
-        if _compat.in_backward():
+        if internals.in_backward():
             return
-        pairs = zip(_fsdp.sharded_parameters(group), _fsdp.gathered_parameters(group), strict=False)
+        pairs = zip(fsdp2.sharded_parameters(group), fsdp2.gathered_parameters(group), strict=False)
         for own, parameter in pairs:
             if own.requires_grad and parameter not in self._weighed:
                 self._weighed.add(parameter)
-                with _compat.thawed([parameter]):
+                with internals.thawed([parameter]):
                     parameter.register_hook(self._on_gradient)
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def _on_gradient(self, gradient: Tensor) -> Tensor | None:
         if self._factor is None:
             self._factor = self._batch.gradient_weight() * self._session.peers.size
-            _compat.after_backward(functools.partial(setattr, self, "_factor", None))
+            internals.after_backward(functools.partial(setattr, self, "_factor", None))
         if not self._factor:
             return torch.zeros_like(gradient)  # It may be NaN, which no factor clears.
         return None if abs(self._factor - 1) < 1e-15 else gradient * self._factor
@@ -140,7 +142,7 @@ class FullySharded:
         finally:
             self._announcing = False
         while (number := self._tell(_DONE)) != _DONE:
-            _fsdp.gather_and_drop(self._groups[number])
+            fsdp2.gather_and_drop(self._groups[number])
         self._reshard()
 
     def _announce(self, number: int, stock: Any, **call: Any) -> Any:
@@ -172,10 +174,10 @@ def _start_alike(model: nn.Module, session: Session) -> None:
     """Each shard has one value by construction, unless the mesh also replicates it."""
     check_alike(model, session.peers)
     parameters: list[Any] = list(model.parameters())
-    copy_from(0, [t for t in (*parameters, *model.buffers()) if not _fsdp.is_distributed(t)])
-    for parameter in filter(_fsdp.is_distributed, parameters):
-        for dimension in _fsdp.replica_dimensions(parameter):
-            own, group = _fsdp.local(parameter), parameter.device_mesh.get_group(dimension)
+    copy_from(0, [t for t in (*parameters, *model.buffers()) if not fsdp2.is_distributed(t)])
+    for parameter in filter(fsdp2.is_distributed, parameters):
+        for dimension in fsdp2.replica_dimensions(parameter):
+            own, group = fsdp2.local(parameter), parameter.device_mesh.get_group(dimension)
             sent = own.to(parameter.device_mesh.device_type).contiguous()
             dist.broadcast(sent, group=group, group_src=0)
             own.copy_(sent)

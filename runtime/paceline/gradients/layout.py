@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from paceline import _compat
 from paceline.collectives.plan import MIB
+from paceline.compat import internals
 
 # Vectorised kernels, such as those of fused optimisers, want their operands aligned.
 _ALIGNMENT = 64
@@ -91,7 +91,7 @@ class Bucket:
             if not complete:
                 self._zero_absent()
             if small:
-                _compat.copy_all(views, gradients)
+                internals.copy_all(views, gradients)
                 self._small_part.mul_(weight)
             for slot in large:
                 assert slot.parameter.grad is not None

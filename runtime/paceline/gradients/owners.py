@@ -12,16 +12,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline import _fsdp, _speed, devices, sharded
-from paceline import session as sessions
-from paceline._cgroup import free_memory
-from paceline._updates import before_update
 from paceline.balance.ownership import Ownership, targets
 from paceline.collectives.plan import MIB, format_bytes
+from paceline.common.log import logger
+from paceline.compat import fsdp2
 from paceline.gradients import rehearsal
 from paceline.gradients.arrivals import Arrivals
-from paceline.reporting.log import logger
-from paceline.session import Session
+from paceline.hardware import devices
+from paceline.hardware.cgroup import free_memory
+from paceline.job import session as sessions
+from paceline.job import sharded, speed_probe
+from paceline.job.session import Session
+from paceline.job.updates import before_update
 
 Optimiser = TypeVar("Optimiser", bound=Optimizer)
 
@@ -38,7 +40,7 @@ def shard_optimizer(optimizer: Optimiser) -> Optimiser:
         raise TypeError(f"pass a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     if sharded.owners_of(optimizer):
         raise ValueError("the optimiser is already sharded")
-    if any(map(_fsdp.is_distributed, _parameters(optimizer))):
+    if any(map(fsdp2.is_distributed, _parameters(optimizer))):
         raise ValueError("FSDP has sharded this optimiser's state with its parameters already")
     state_per_byte = rehearsal.rehearse(optimizer)
     if (session := sessions.current()).peers.size > 1:
@@ -88,7 +90,7 @@ class Owners(sharded.OwnedState):
             free = free_memory(self._session.world.local_size)
         state = int(state_per_byte * nbytes)
         shapes = zlib.crc32(repr([(p.shape, p.dtype) for p in trained]).encode())
-        speed = _speed.of(device, peers) if state >= _WORTH_TIMING else 1.0
+        speed = speed_probe.of(device, peers) if state >= _WORTH_TIMING else 1.0
         rooms, speeds, layouts = zip(*peers.gather((free - to_come, speed, shapes)), strict=True)
         if len(set(layouts)) > 1:
             raise ValueError("every rank's optimiser must hold the same parameters, in one order")

@@ -11,14 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline import _compat, devices
 from paceline.collectives import communicator
 from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.pipeline import BucketPipeline
+from paceline.compat import internals
 from paceline.gradients import layout, sparse
 from paceline.gradients.ddp import Exchange
 from paceline.gradients.layout import Bucket, Slot
-from paceline.peers import Peers
+from paceline.hardware import devices
+from paceline.job.peers import Peers
 
 
 class Reducer:
@@ -82,7 +83,7 @@ class Reducer:
     def skip_unreached(self) -> None:
         """From a hook. Or an unused parameter would hold back all later buckets until the end."""
         for slot in self._skipped_before:
-            if not _compat.backward_will_reach(slot.parameter):
+            if not internals.backward_will_reach(slot.parameter):
                 self._arrive(slot)
 
     def add(self, number: int) -> None:

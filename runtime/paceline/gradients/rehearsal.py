@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline._nested import tensors_in
+from paceline.common.nested import tensors_in
 
 _STEPS, _SIDE = 3, 4
 

@@ -19,10 +19,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from paceline import _compat
-from paceline._nested import tensors_in
-from paceline.clock import Clock
 from paceline.collectives.buckets import USUAL_BYTES
+from paceline.common.nested import tensors_in
+from paceline.compat import internals
 from paceline.gradients import sparse
 from paceline.gradients.accumulation import Accumulation
 from paceline.gradients.attached import attach
@@ -31,8 +30,9 @@ from paceline.gradients.ddp import Exchange
 from paceline.gradients.reducer import Reducer
 from paceline.gradients.replication import copy_from
 from paceline.gradients.trained import TrainedSet
-from paceline.seams import BatchInHand
-from paceline.session import Session
+from paceline.hardware.clock import Clock
+from paceline.job.seams import BatchInHand
+from paceline.job.session import Session
 
 _RESIZED = (
     "Paceline has just changed the ranks' shares. If the script carries state from one batch to "
@@ -85,7 +85,7 @@ class Replica:
         self._pass: _Pass | None = None
         self._rivals: weakref.WeakSet[Replica] = weakref.WeakSet()
         """Other prepared models that share a parameter. Only the one called last is active."""
-        self._hooks = _compat.GradientHooks({})
+        self._hooks = internals.GradientHooks({})
         self._buffers_owner = model if exchange.share_buffers else nn.Module()
         self._buffers = Buffers(self._buffers_owner, session.peers)
         self._build()
@@ -119,7 +119,7 @@ class Replica:
     def can_adopt(self, parameter: Tensor) -> bool:
         """Whether its gradient is still as one backward pass left it, where ours lie."""
         gradient, device = parameter.grad, self._reducer.parameters[0].device
-        fresh = gradient is None or not (gradient.is_sparse or _compat.version(gradient))
+        fresh = gradient is None or not (gradient.is_sparse or internals.version(gradient))
         return fresh and parameter.device == device
 
     def adopt(self, parameters: dict[str, Tensor]) -> None:
@@ -133,11 +133,11 @@ class Replica:
     def _build(self) -> None:
         left_out = sparse.parameters_of(self._model)
         self._hooks.pause()
-        with _compat.thawed([*self.trained.values()]):
+        with internals.thawed([*self.trained.values()]):
             peers, changed = self._session.peers, self._buffers.have_changed
             self._reducer = Reducer(self.trained, left_out, peers, self._exchange, changed)
             numbered, own = enumerate(self._reducer.parameters), weakref.ref(self)
-            self._hooks = _compat.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
+            self._hooks = internals.GradientHooks({p: _gradient_hook(own, n) for n, p in numbered})
         self._accumulation.parameters = self._reducer.parameters
         self._first_pass = True
         self.generation += 1
@@ -172,7 +172,7 @@ class Replica:
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return _call(self._run, args, kwargs)
-        with self._before_forward((args, kwargs)), _compat.compiling_in_buckets(USUAL_BYTES):
+        with self._before_forward((args, kwargs)), internals.compiling_in_buckets(USUAL_BYTES):
             try:
                 output = _call(self._run, args, kwargs)
             except (RuntimeError, ValueError) as error:
@@ -184,7 +184,7 @@ class Replica:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
-        if _compat.in_backward():  # The whole model is checkpointed.
+        if internals.in_backward():  # The whole model is checkpointed.
             return contextlib.nullcontext()
         if self._pass:
             self._abandon(self._pass)
@@ -209,7 +209,7 @@ class Replica:
                 node.register_prehook(self._on_output)
 
     def _on_output(self, _: object) -> None:
-        if self._pass or not _compat.backward_fills_grads():
+        if self._pass or not internals.backward_fills_grads():
             return
         if not self.active:
             raise RuntimeError(
@@ -241,7 +241,7 @@ class Replica:
 
     def _call_back(self, running: _Pass) -> None:
         running.ending = True
-        _compat.after_backward(functools.partial(self._end, running))
+        internals.after_backward(functools.partial(self._end, running))
 
     def _end(self, running: _Pass) -> None:
         if running.exchanges and self._all_used and self._reducer.awaited():

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from paceline.collectives import communicator
 from paceline.collectives.plan import LIBRARY, MIB
-from paceline.peers import Peers
+from paceline.job.peers import Peers
 
 # Small tensors travel together, up to this size.
 _JOINED_BYTES = 32 * MIB

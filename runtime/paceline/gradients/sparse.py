@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from paceline.peers import Peers
+from paceline.job.peers import Peers
 
 
 def parameters_of(model: nn.Module) -> set[Tensor]:

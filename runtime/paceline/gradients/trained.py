@@ -9,7 +9,7 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from paceline._global_hooks import keep_while_alive
+from paceline.compat.global_hooks import keep_while_alive
 
 
 class TrainedSet:

@@ -13,10 +13,10 @@ from paceline.balance.speed import Floats
 from paceline.graph.snapshots import Group
 from paceline.graph.team import Team
 from paceline.graph.worker import Loss
+from paceline.job.seams import Part
+from paceline.job.session import Session
 from paceline.reporting.process import report
 from paceline.sampling.order import Indices, Order, OrderState
-from paceline.seams import Part
-from paceline.session import Session
 
 
 class Batch:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from paceline.gradients.ddp import Exchange
 from paceline.gradients.reducer import Reducer
-from paceline.peers import Peers
+from paceline.job.peers import Peers
 
 
 class Summing:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GCNConv
 
-from paceline._arguments import check_whole
+from paceline.common.arguments import check_whole
 from paceline.graph.model import Model, Operators
 from paceline.graph.snapshots import common_nodes
 

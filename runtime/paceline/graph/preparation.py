@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import _fsdp, sharded
-from paceline import session as sessions
-from paceline._arguments import check_whole
-from paceline.clock import Clock
+from paceline.common.arguments import check_whole
+from paceline.common.log import logger
+from paceline.compat import fsdp2
 from paceline.gradients import ddp
 from paceline.gradients.attached import attach
 from paceline.gradients.replication import copy_from
@@ -27,8 +26,10 @@ from paceline.guards import checks
 from paceline.guards.data import check_same_data
 from paceline.guards.drift import DriftCheck
 from paceline.guards.variables import make_alike
-from paceline.peers import Peers
-from paceline.reporting.log import logger
+from paceline.hardware.clock import Clock
+from paceline.job import session as sessions
+from paceline.job import sharded
+from paceline.job.peers import Peers
 from paceline.sampling.reading import Reading
 from paceline.training.assembly import device_of, start_reporting
 from paceline.training.loader import Loader
@@ -100,7 +101,7 @@ def prepare(
 
 def _check_model(model: nn.Module) -> None:
     checks.check_models([model])
-    if _fsdp.shards(model):
+    if fsdp2.shards(model):
         raise ValueError("each rank trains other groups, so a graph model cannot use FSDP")
     if ddp.within(model):
         raise ValueError("the model is wrapped in DDP. Remove the wrapper: prepare does its work.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from paceline._arguments import check_whole
+from paceline.common.arguments import check_whole
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,14 +9,14 @@ from dataclasses import astuple, dataclass
 
 from torch import Tensor
 
-from paceline.clock import Clock
 from paceline.gradients.buffers import Buffers
 from paceline.gradients.replication import copy_from
 from paceline.graph.balance import costs
 from paceline.graph.balance.assignment import assign
 from paceline.graph.gradients import Summing
 from paceline.graph.worker import Loss, Worker
-from paceline.peers import Gathering, Peers
+from paceline.hardware.clock import Clock
+from paceline.job.peers import Gathering, Peers
 
 
 @dataclass(frozen=True)

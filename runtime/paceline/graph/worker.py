@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paceline.devices import Device
 from paceline.graph import gradients
 from paceline.graph.balance import costs
 from paceline.graph.catalogue import Catalogue, Fetcher
@@ -18,6 +17,7 @@ from paceline.graph.overlap.program import Label, Program
 from paceline.graph.overlap.recorder import Recorder
 from paceline.graph.overlap.trial import Trial
 from paceline.graph.snapshots import Group
+from paceline.hardware.devices import Device
 
 Loss = Callable[[Any, Group], Tensor]
 

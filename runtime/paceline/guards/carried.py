@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from paceline._nested import tensors_in
+from paceline.common.nested import tensors_in
 from paceline.gradients.checksums import checksum
 from paceline.gradients.fsdp import FullySharded
 from paceline.gradients.replica import Replica
 from paceline.guards.holds import Holds
-from paceline.peers import Peers
-from paceline.seams import BatchInHand, StepParticipant
+from paceline.job.peers import Peers
+from paceline.job.seams import BatchInHand, StepParticipant
 
 _STEPS = 3
 

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from paceline import _fsdp, sharded
+from paceline.compat import fsdp2
 from paceline.gradients import ddp
 from paceline.gradients.attached import is_prepared
+from paceline.job import sharded
 
 _ALONE = "To keep it, with even shares, call paceline.report instead of prepare."
 
@@ -42,7 +43,7 @@ def _check_model(model: nn.Module, *, again: bool) -> None:
             raise ValueError(
                 "the model is already prepared. For an evaluation loader, use paceline.split."
             )
-        if _fsdp.is_fsdp1(module):
+        if fsdp2.is_fsdp1(module):
             raise ValueError(f"the model is sharded with FSDP1. Use fully_shard. {_ALONE}")
     _check_sharding(model)
     for name, parameter in model.named_parameters():
@@ -54,13 +55,13 @@ def _check_model(model: nn.Module, *, again: bool) -> None:
 
 
 def _check_sharding(model: nn.Module) -> None:
-    groups = _fsdp.groups_of(model)
+    groups = fsdp2.groups_of(model)
     for group in groups:
-        _fsdp.check(group)
+        fsdp2.check(group)
         group.reshard()  # A forward pass with no backward one leaves the root gathered.
-    managed: set[Any] = {p for group in groups for p in _fsdp.sharded_parameters(group)}
-    foreign = (p for p in model.parameters() if _fsdp.is_distributed(p) and p not in managed)
-    if any(map(_fsdp.is_tensor_parallel, groups)) or next(foreign, None) is not None:
+    managed: set[Any] = {p for group in groups for p in fsdp2.sharded_parameters(group)}
+    foreign = (p for p in model.parameters() if fsdp2.is_distributed(p) and p not in managed)
+    if any(map(fsdp2.is_tensor_parallel, groups)) or next(foreign, None) is not None:
         raise ValueError(
             f"the model uses tensor parallelism, whose ranks must hold the same samples. {_ALONE}"
         )

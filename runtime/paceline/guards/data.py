@@ -16,12 +16,12 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from paceline._nested import leaves
-from paceline.peers import Peers
+from paceline.common.nested import leaves
+from paceline.job.peers import Peers
+from paceline.job.session import Session
 from paceline.sampling import randomness
 from paceline.sampling.order import WINDOW, plain_indices
 from paceline.sampling.source import length, worker_options
-from paceline.session import Session
 
 _SAMPLES = 16
 _VALUES = 1024

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from paceline import collectives, devices
+from paceline import collectives
 from paceline.balance.speed import Floats
+from paceline.common.log import logger
 from paceline.gradients.checksums import ROUNDING, checksum
-from paceline.peers import Peers
-from paceline.reporting.log import logger
-from paceline.seams import StepParticipant
+from paceline.hardware import devices
+from paceline.job.peers import Peers
+from paceline.job.seams import StepParticipant
 
 PERIOD = 256
 EARLY_STEPS = (3, 20)

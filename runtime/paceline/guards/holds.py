@@ -1,7 +1,7 @@
 """Keeping the shares from moving, once something shows that moving them would change the result."""
 
-from paceline.reporting.log import logger
-from paceline.seams import Request, StepParticipant
+from paceline.common.log import logger
+from paceline.job.seams import Request, StepParticipant
 
 
 class Holds(StepParticipant):

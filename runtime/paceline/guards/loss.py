@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline import _compat
+from paceline.compat import internals
 from paceline.guards.holds import Holds
 from paceline.guards.rows import Numbers, RowTracer
 from paceline.guards.terms import Kind, Term, kinds, terms_of
-from paceline.seams import BatchInHand, Request, StepParticipant
-from paceline.session import Session
+from paceline.job.seams import BatchInHand, Request, StepParticipant
+from paceline.job.session import Session
 
 _FIRST_LOOKS = 3
 """Later ones come at doubling intervals, since a term of the loss may start late."""
@@ -162,7 +162,7 @@ class _Backwards:
 
         @functools.wraps(plain)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if not _compat.in_backward():
+            if not internals.in_backward():
                 for guard in self.guards:
                     guard.look(tensors)
             plain(tensors, *args, **kwargs)

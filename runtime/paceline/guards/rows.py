@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline import _compat
-from paceline._nested import tensors_in
+from paceline.common.nested import tensors_in
+from paceline.compat.operators import Operator, OperatorWatcher
 from paceline.guards.row_rules import Call, Mixed, Operand, Origin, Rows, Total, origin_of
 
 _UNSEEN = Mixed("a part of it is computed by a kernel or library that Paceline cannot see into")
@@ -25,7 +25,7 @@ Numbers = list[tuple[str, float]]
 """Each plain number that an operator applied to the samples' values, with the operator's name."""
 
 
-class RowTracer(_compat.OperatorWatcher):
+class RowTracer(OperatorWatcher):
     """Sees the operators that this thread runs between `start` and `stop`."""
 
     def __init__(self, batch: Any, samples: int) -> None:
@@ -47,13 +47,13 @@ class RowTracer(_compat.OperatorWatcher):
             return None
         return origin.cause if isinstance(origin, Mixed) else "it is not a single number"
 
-    def after_operator(self, operator: _compat.Operator, result: Any) -> None:
+    def after_operator(self, operator: Operator, result: Any) -> None:
         try:
             self._note(operator, result)
         except Exception as error:  # What cannot be followed costs the shares, and not the run.
             self._lost = Mixed(f"Paceline could not follow {operator.name}: {error!r}")
 
-    def _note(self, operator: _compat.Operator, result: Any) -> None:
+    def _note(self, operator: Operator, result: Any) -> None:
         name, arguments = operator.name, operator.arguments
         for parameter in tensors_in(arguments):
             # FSDP gathers them into memory that was not seen to be filled.
@@ -65,7 +65,7 @@ class RowTracer(_compat.OperatorWatcher):
         elif not (operator.is_view or name.startswith("new_") or name.endswith("_like")):
             self._follow(operator, outputs)
 
-    def _follow(self, operator: _compat.Operator, outputs: list[Tensor]) -> None:
+    def _follow(self, operator: Operator, outputs: list[Tensor]) -> None:
         unread = ["out", "self"] if operator.name in _OVERWRITING else ["out"]
         operands = [*self._operands({**operator.arguments, **dict.fromkeys(unread)})]
         if not operands:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from paceline import _compat
+from paceline.compat import internals
 
 _MEAN, _SUM = 1, 2  # torch's numbers for a loss's `reduction`.
 
@@ -87,7 +87,7 @@ def _tail(loss: Tensor) -> Iterator[Node]:
     seen, waiting = set(), [(loss.grad_fn, loss.output_nr)]
     while waiting:
         node, output = waiting.pop()
-        if node is None or node in seen or math.prod(_compat.output_shape(node, output)) != 1:
+        if node is None or node in seen or math.prod(internals.output_shape(node, output)) != 1:
             continue
         seen.add(node)
         yield node
@@ -98,18 +98,18 @@ def _tail(loss: Tensor) -> Iterator[Node]:
 def _reduction(node: Node) -> int | None:
     if node.name().startswith(("MeanBackward", "SumBackward")):
         source, output = node.next_functions[0]
-        if not (source and _compat.output_shape(source, output)):  # It was one number already.
+        if not (source and internals.output_shape(source, output)):  # It was one number already.
             return None
         return _MEAN if node.name().startswith("Mean") else _SUM
-    reduction = _compat.saved(node, "reduction")
+    reduction = internals.saved(node, "reduction")
     return reduction if reduction in (_MEAN, _SUM) else None
 
 
 def _term(node: Node, gradient: Tensor) -> Term:
-    shapes = [_compat.output_shape(source, n) for source, n in node.next_functions if source]
+    shapes = [internals.output_shape(source, n) for source, n in node.next_functions if source]
     elements = divisor = math.prod(shapes[0])
     if node.name().startswith("NllLoss"):
-        divisor = _compat.saved(node, "total_weight").item()
+        divisor = internals.saved(node, "total_weight").item()
     unit = gradient.item() / ((divisor or math.nan) if _reduction(node) == _MEAN else 1)
     return Term(elements, unit, max(2 * torch.finfo(gradient.dtype).eps, 1e-5))
 

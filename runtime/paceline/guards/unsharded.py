@@ -6,12 +6,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline import _fsdp
-from paceline._global_hooks import keep_while_alive
-from paceline._updates import before_update
+from paceline.compat import fsdp2
+from paceline.compat.global_hooks import keep_while_alive
 from paceline.gradients.replica import exchanged_in
-from paceline.seams import BatchInHand, StepParticipant
-from paceline.session import Session
+from paceline.job.seams import BatchInHand, StepParticipant
+from paceline.job.session import Session
+from paceline.job.updates import before_update
 
 
 class UnshardedGuard(StepParticipant):
@@ -29,7 +29,7 @@ class UnshardedGuard(StepParticipant):
         if not self._batch.in_hand:
             return
         stepped = (p for group in optimiser.param_groups for p in group["params"])
-        plain = [p for p in stepped if not _fsdp.is_distributed(p) and p.grad is not None]
+        plain = [p for p in stepped if not fsdp2.is_distributed(p) and p.grad is not None]
         exchanged = exchanged_in(self._session) if plain else ()
         for parameter in plain:
             if isinstance(parameter, nn.Parameter) and parameter not in exchanged:

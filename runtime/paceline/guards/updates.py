@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline._global_hooks import keep_while_alive
-from paceline._updates import before_update
+from paceline.common.log import logger
+from paceline.compat.global_hooks import keep_while_alive
 from paceline.gradients import checksums
 from paceline.gradients.replica import Replica, exchanged_in
 from paceline.guards.drift import DriftCheck
 from paceline.guards.holds import Holds
-from paceline.reporting.log import logger
-from paceline.seams import BatchInHand, StepParticipant
-from paceline.session import Session
+from paceline.job.seams import BatchInHand, StepParticipant
+from paceline.job.session import Session
+from paceline.job.updates import before_update
 
 # The ranks have just ended a backward pass together, so those that are coming come at once.
 _SECONDS_TO_MEET = 20.0

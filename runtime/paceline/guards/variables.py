@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.common.log import logger
 from paceline.gradients.replication import copy_from
 from paceline.guards.data import summarise
-from paceline.peers import Peers
-from paceline.reporting.log import logger
+from paceline.job.peers import Peers
 from paceline.sampling import randomness
 
 # A longer list holds samples, which the check of the data covers.

@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline import devices
+from paceline.hardware import devices
 
 
 class LatestLoss:

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.reporting.log import logger
+from paceline.common.log import logger
 from paceline.reporting.progress import Progress
 from paceline_core.contract import worker
 from paceline_core.contract.worker import Phase

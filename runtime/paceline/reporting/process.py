@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from paceline import devices, world
+from paceline.common.log import logger
+from paceline.hardware import devices
 from paceline.reporting import metrics
-from paceline.reporting.log import logger
 from paceline.reporting.progress import Progress
 from paceline.reporting.summary import SummaryFile, summarise
+from paceline.startup import world
 from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome
 

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from paceline.reporting.log import logger
+from paceline.common.log import logger
 from paceline.reporting.progress import Progress
 from paceline_core.contract.worker import Outcome, RankSummary, Summary, parse_summary
 

@@ -13,9 +13,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from paceline import devices
-from paceline._compat import pin_memory
-from paceline._nested import leaves
+from paceline.common.nested import leaves
+from paceline.compat.internals import pin_memory
+from paceline.hardware import devices
 from paceline.sampling import randomness
 
 Collate = Callable[[Any], Any]

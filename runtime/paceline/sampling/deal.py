@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar
 
 from paceline.balance.shares import Shares
+from paceline.job.seams import Part
 from paceline.sampling.collation import Collated
-from paceline.seams import Part
 
 T = TypeVar("T")
 

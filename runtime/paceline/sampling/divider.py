@@ -12,12 +12,12 @@ import torch
 from paceline.balance.balancer import Balancer
 from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
-from paceline.devices import Device
-from paceline.reporting.log import logger
+from paceline.common.log import logger
+from paceline.hardware.devices import Device
+from paceline.job.seams import Part
+from paceline.job.session import Session
 from paceline.sampling.deal import Deal, Pieces, evenly
 from paceline.sampling.memory import Memory
-from paceline.seams import Part
-from paceline.session import Session
 
 Weight = Callable[[Any], float | torch.Tensor]
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.peers import Peers
+from paceline.job.peers import Peers
+from paceline.job.seams import Part
 from paceline.sampling import randomness
 from paceline.sampling.collation import Collated, Counting
 from paceline.sampling.deal import Deal, Dealer
 from paceline.sampling.order import Indices, Order, OrderState, stock_shares
 from paceline.sampling.source import worker_options
-from paceline.seams import Part
 
 
 class _Feed:

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from paceline.balance.shares import Shares
-from paceline.peers import Peers
+from paceline.job.peers import Peers
+from paceline.job.seams import Part, Scattered
 from paceline.sampling import randomness, shards
 from paceline.sampling.collation import Collator
 from paceline.sampling.deal import Dealer, evenly
 from paceline.sampling.reader import Item, Place, Reader
 from paceline.sampling.source import batches_of
 from paceline.sampling.stream import check_alike
-from paceline.seams import Part, Scattered
 
 _Held = dict[int, list[Any]]
 """This rank's samples of the next batch, by lane."""

@@ -3,9 +3,9 @@
 import resource
 from pathlib import Path
 
-from paceline._cgroup import CGROUP, Resident, cgroup_limit, resident
 from paceline.balance.shares import UNLIMITED
-from paceline.devices import Device
+from paceline.hardware.cgroup import CGROUP, Resident, cgroup_limit, resident
+from paceline.hardware.devices import Device
 
 USABLE = 0.9
 """The rest is left for fragmentation, and for batches that need more than those seen so far."""

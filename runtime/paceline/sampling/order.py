@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from paceline.balance.shares import Shares
-from paceline.peers import Peers
-from paceline.reporting.log import logger
+from paceline.common.log import logger
+from paceline.job.peers import Peers
 from paceline.sampling import randomness
 from paceline.sampling.source import draw_seed, length
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from paceline import devices
+from paceline.hardware import devices
 from paceline.sampling.source import samplers_of
 
 State = dict[str, Any]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from paceline._nested import leaves
-from paceline.reporting.log import logger
+from paceline.common.log import logger
+from paceline.common.nested import leaves
 from paceline.sampling import randomness, shards
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.Tensor)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from paceline.peers import Peers
+from paceline.job.peers import Peers
+from paceline.job.seams import DataSource
 from paceline.sampling import shards
 from paceline.sampling.deal import Dealer
 from paceline.sampling.indexed import IndexedSource
@@ -13,7 +14,6 @@ from paceline.sampling.lanes import OwnStreams, ShardedStream
 from paceline.sampling.order import Order
 from paceline.sampling.source import length
 from paceline.sampling.stream import StreamSource
-from paceline.seams import DataSource
 
 
 @dataclass(frozen=True)

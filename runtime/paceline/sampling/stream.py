@@ -11,13 +11,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from paceline.peers import Peers
+from paceline.job.peers import Peers
+from paceline.job.seams import Part
 from paceline.sampling import randomness
 from paceline.sampling.collation import Collator
 from paceline.sampling.deal import Deal, Dealer
 from paceline.sampling.reader import Item, Place, Reader, fingerprint
 from paceline.sampling.source import batches_of
-from paceline.seams import Part
 
 
 class StreamSource:

@@ -12,10 +12,10 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from paceline._durable import durable, sync_folder
 from paceline.checkpoints.format import CheckpointError
-from paceline.peers import Peers
-from paceline.reporting.log import logger
+from paceline.common.durable import durable, sync_folder
+from paceline.common.log import logger
+from paceline.job.peers import Peers
 from paceline_core.contract import env
 
 VERSION = 1

@@ -11,7 +11,7 @@ from accelerate.utils import synchronize_rng_states
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from paceline import _libraries
+from paceline.compat import libraries
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers import resizing
@@ -24,7 +24,7 @@ _REPLICATED = DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MUL
 
 def accelerator_obstacle(accelerator: Any) -> str | None:
     """Why Paceline cannot work under it."""
-    if unfit := _libraries.obstacle("accelerate", accelerator, _NEEDS):
+    if unfit := libraries.obstacle("accelerate", accelerator, _NEEDS):
         return unfit
     parallelism = getattr(accelerator, "parallelism_config", None)
     if accelerator.distributed_type not in _REPLICATED and not accelerator.is_fsdp2:
@@ -59,7 +59,7 @@ def _loader_obstacle(loader: Any) -> str | None:
         return "its loader is not one that Accelerate prepared"
     if isinstance(loader, DataLoaderDispatcher) and (loader.split_batches or not _streams(loader)):
         return "dispatch_batches is set, with split_batches or for a data set that is no stream"
-    return _libraries.obstacle("accelerate", loader, "_non_blocking")
+    return libraries.obstacle("accelerate", loader, "_non_blocking")
 
 
 def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int = 1) -> None:

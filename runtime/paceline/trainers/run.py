@@ -13,21 +13,21 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from paceline import _fsdp, _libraries
-from paceline import session as sessions
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.saver import Saver
 from paceline.checkpoints.snapshot import snapshot
 from paceline.checkpoints.survival import DIVIDED
+from paceline.common.log import logger
+from paceline.compat import fsdp2, libraries
 from paceline.gradients.ddp import Exchange
 from paceline.guards import checks
 from paceline.guards.data import check_same_samples
-from paceline.reporting.log import logger
+from paceline.job import session as sessions
+from paceline.job.seams import DataPlace, Request
 from paceline.sampling.divider import Sharing
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
-from paceline.seams import DataPlace, Request
 from paceline.trainers.journal import Journal
 from paceline.training.assembly import Assembly
 from paceline.training.converted import ConvertedTurn
@@ -81,7 +81,7 @@ outcomes = Outcomes()
 
 def leave_alone(trainer: str, reason: object) -> None:
     outcomes.told += 1
-    if _libraries.is_first_rank():
+    if libraries.is_first_rank():
         logger.warning("%s keeps its even shares and its own saves: %s", trainer, reason)
 
 
@@ -288,7 +288,7 @@ class _TrainerSaver(Saver):
             optimisers = {f"optimiser {n}": each for n, each in enumerate(self._optimisers)}
             state = {"model": self._loop.model, **optimisers, **self._alone.state}
             self._journal.make_folder()
-            obstacle = DIVIDED if _fsdp.shards(self._loop.model) else ""
+            obstacle = DIVIDED if fsdp2.shards(self._loop.model) else ""
             self.outlive_peers(state, self._journal.folder, obstacle)
 
     def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:

@@ -20,8 +20,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paceline import _fsdp
 from paceline.checkpoints.format import CheckpointError
+from paceline.compat import fsdp2
 from paceline.gradients import ddp
 from paceline.reporting import process
 from paceline.sampling.divider import Sharing
@@ -104,7 +104,7 @@ class ScriptLoop:
     def _trained(self) -> list[nn.Module]:
         models = [m for m in self._models if any(p.requires_grad for p in m.parameters())]
         alone = self.run.peers.size == 1
-        return [model for model in models if alone or ddp.within(model) or _fsdp.shards(model)]
+        return [model for model in models if alone or ddp.within(model) or fsdp2.shards(model)]
 
     def _take_over(self, loader: Any) -> bool:
         run = self.run

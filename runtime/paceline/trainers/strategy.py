@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from paceline import _libraries
+from paceline.compat import libraries
 from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
@@ -224,7 +224,7 @@ class Balancing(_Base):  # type: ignore[misc]
 
 
 def library_obstacle(trainer: Any) -> str | None:
-    return _libraries.obstacle(type(trainer.state).__module__.partition(".")[0], trainer, _NEEDS)
+    return libraries.obstacle(type(trainer.state).__module__.partition(".")[0], trainer, _NEEDS)
 
 
 def _total_batches(trainer: Any) -> int | None:

@@ -13,9 +13,9 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from paceline import _fsdp, _libraries
 from paceline.balance.shares import UNLIMITED
 from paceline.checkpoints.format import CheckpointError
+from paceline.compat import fsdp2, libraries
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
@@ -45,7 +45,7 @@ def train(
 
 
 def _obstacle(trainer: Any) -> str | None:
-    if unfit := _libraries.obstacle("transformers", trainer, _NEEDS):
+    if unfit := libraries.obstacle("transformers", trainer, _NEEDS):
         return unfit
     arguments = trainer.args
     own = [name for name in ("get_train_dataloader", "get_batch_samples") if _own(trainer, name)]
@@ -161,7 +161,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         if trainer.accelerator.split_batches:
             piece //= ranks
         own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
-        if not (own or trainer.compute_loss_func or _fsdp.shards(trainer.model_wrapped)):
+        if not (own or trainer.compute_loss_func or fsdp2.shards(trainer.model_wrapped)):
             return Sharing(converted=True, piece=piece)
         # With this many pieces at most, no rank has an empty one or one that is too large.
         even = -(-self._run.ranks * self._accumulated // ranks)

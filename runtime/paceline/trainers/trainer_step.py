@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.guards.terms import nodes_of
-from paceline.peers import Gathering
+from paceline.job.peers import Gathering
 from paceline.reporting.process import report
 from paceline.sampling.deal import Pieces
 from paceline.trainers.stand_in import replaced

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import _fsdp, devices, sharded
-from paceline._compat import BatchNorm
-from paceline.clock import Clock
+from paceline.common.log import logger
+from paceline.compat import fsdp2
+from paceline.compat.internals import BatchNorm
 from paceline.gradients import ddp
 from paceline.gradients.alone import Alone
 from paceline.gradients.ddp import Exchange
@@ -20,13 +20,15 @@ from paceline.gradients.replication import start_alike
 from paceline.guards.drift import DriftCheck
 from paceline.guards.holds import Holds
 from paceline.guards.variables import make_alike
-from paceline.reporting.log import logger
+from paceline.hardware import devices
+from paceline.hardware.clock import Clock
+from paceline.job import sharded
+from paceline.job.seams import GradientStrategy, Source, StepParticipant
+from paceline.job.session import Session
 from paceline.reporting.progress import gradient_bytes
 from paceline.sampling.collation import may_drop
 from paceline.sampling.divider import SampleDivider, Sharing
 from paceline.sampling.reading import Reading, open_source
-from paceline.seams import GradientStrategy, Source, StepParticipant
-from paceline.session import Session
 from paceline.training.converted import ConvertedTurn
 from paceline.training.loop import Loop
 from paceline.training.pace import Pace
@@ -105,7 +107,7 @@ class Assembly:
         from paceline.guards.unsharded import UnshardedGuard
         from paceline.guards.updates import UpdateGuard
 
-        if _fsdp.shards(model):
+        if fsdp2.shards(model):
             session.part(OwnCollectives)
             fsdp = FullySharded(model, session, batch=turn, clock=turn.pace.clock)
             carried = CarriedState(model, fsdp, turn, peers, self.holds)
@@ -145,7 +147,7 @@ class _Each:
 
 def device_of(model: nn.Module, session: Session) -> devices.Device:
     # FSDP may keep its shards on the host.
-    places = [group.device for group in _fsdp.groups_of(model)]
+    places = [group.device for group in fsdp2.groups_of(model)]
     device = devices.of(
         next(iter(places or (p.device for p in model.parameters() if p.requires_grad)))
     )
@@ -168,7 +170,7 @@ def start_reporting(
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
     progress.global_batch = None
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
-    if divided := [p for p in model.parameters() if _fsdp.is_distributed(p)]:
+    if divided := [p for p in model.parameters() if fsdp2.is_distributed(p)]:
         # With a gradient and, as under Adam, two moments for each that trains.
         copies = (p.numel() * p.itemsize * (4 if p.requires_grad else 1) for p in divided)
         progress.sharded_bytes = sum(copies)

@@ -2,8 +2,8 @@
 
 from paceline.guards.holds import Holds
 from paceline.guards.loss import LossGuard
+from paceline.job.seams import Part
 from paceline.sampling.divider import Sharing
-from paceline.seams import Part
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn
 

@@ -13,14 +13,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.peers import Peers
+from paceline.job.peers import Peers
 from paceline.reporting.progress import Hang
 
 _FRAMES = 12
 _SECONDS_TO_READ = 2.0
 _PACKAGE = Path(__file__).parents[1]
 _WAITS_IN = tuple(
-    str(_PACKAGE / name) for name in ("collectives", "peers.py", "training/waiting.py")
+    str(_PACKAGE / name) for name in ("collectives", "job/peers.py", "training/waiting.py")
 )
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline import sharded
-from paceline._arguments import check_whole
 from paceline.balance.shares import UNLIMITED, Shares, proportional
+from paceline.common.arguments import check_whole
+from paceline.job import sharded
+from paceline.job.seams import Part
+from paceline.job.session import Session
 from paceline.sampling.collation import may_drop
 from paceline.sampling.deal import Deal, Pieces
 from paceline.sampling.reading import Reading, open_source
-from paceline.seams import Part
-from paceline.session import Session
 from paceline.training.loop import Loop
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from paceline import _compat
-from paceline.session import Session
+from paceline.compat import internals
+from paceline.job.session import Session
 
 
 class _Updates:
@@ -27,4 +27,4 @@ def updates_in(session: Session) -> int:
 def trace_of_training(model: nn.Module, session: Session) -> object:
     """A value that any backward pass or update changes."""
     tensors = [t for p in model.parameters() for t in (p, p.grad) if t is not None]
-    return updates_in(session), [(id(tensor), _compat.version(tensor)) for tensor in tensors]
+    return updates_in(session), [(id(tensor), internals.version(tensor)) for tensor in tensors]

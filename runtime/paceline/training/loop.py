@@ -15,11 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.balance.shares import Shares
-from paceline.clock import Clock
-from paceline.reporting.log import logger
-from paceline.sampling import randomness
-from paceline.sampling.source import length, samplers_of
-from paceline.seams import (
+from paceline.common.log import logger
+from paceline.hardware.clock import Clock
+from paceline.job.seams import (
     DataPlace,
     DataSource,
     GradientStrategy,
@@ -29,6 +27,8 @@ from paceline.seams import (
     Source,
     StepParticipant,
 )
+from paceline.sampling import randomness
+from paceline.sampling.source import length, samplers_of
 from paceline.training.looks import trace_of_training
 from paceline.training.pace import Pace
 from paceline.training.turn import Turn

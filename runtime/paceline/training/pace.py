@@ -14,11 +14,11 @@ import numpy as np
 
 from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
-from paceline.clock import Clock, Timing
-from paceline.peers import Gathering
+from paceline.hardware.clock import Clock, Timing
+from paceline.job.peers import Gathering
+from paceline.job.seams import Part, Request, WorkDivider
+from paceline.job.session import Session
 from paceline.reporting.progress import RankProgress
-from paceline.seams import Part, Request, WorkDivider
-from paceline.session import Session
 
 
 class _Column(IntEnum):

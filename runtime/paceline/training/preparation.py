@@ -7,19 +7,20 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from paceline import _fsdp, sharded
-from paceline import session as sessions
-from paceline._arguments import check_whole
 from paceline.balance.shares import UNLIMITED
 from paceline.collectives.pipeline import check_wire_dtype
+from paceline.common.arguments import check_whole
+from paceline.common.log import logger
+from paceline.compat import fsdp2
 from paceline.gradients import ddp
 from paceline.guards import checks
 from paceline.guards.data import check_same_data, check_same_samples, samplers_differ
-from paceline.reporting.log import logger
+from paceline.job import session as sessions
+from paceline.job import sharded
+from paceline.job.session import Session
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import samplers_of
-from paceline.session import Session
 from paceline.training.assembly import Assembly, Latest
 from paceline.training.converted import ConvertedTurn
 from paceline.training.loader import Loader, SplitLoader
@@ -65,7 +66,7 @@ def prepare(
         check_whole("max_samples", max_samples, 1)
     if pieces and any(map(sharded.within, models)):
         raise ValueError("embedding tables fetch the rows of a whole share, so leave pieces out")
-    fully_sharded = any(map(_fsdp.shards, models))
+    fully_sharded = any(map(fsdp2.shards, models))
     if fully_sharded and (pieces or wire_dtype):
         raise ValueError(
             "under FSDP all ranks meet at every layer, so leave out pieces, and accumulate over "

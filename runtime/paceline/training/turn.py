@@ -1,8 +1,8 @@
 """Which batch a backward pass belongs to."""
 
 from paceline.balance.shares import Shares
-from paceline.reporting.log import logger
-from paceline.seams import Part
+from paceline.common.log import logger
+from paceline.job.seams import Part
 from paceline.training.pace import Pace
 
 

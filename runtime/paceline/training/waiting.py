@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from paceline import _compat
-from paceline._nested import tensors_in
+from paceline.common.nested import tensors_in
+from paceline.compat import internals
 from paceline.guards.holds import Holds
-from paceline.seams import BatchInHand, Request, StepParticipant
-from paceline.session import Session
+from paceline.job.seams import BatchInHand, Request, StepParticipant
+from paceline.job.session import Session
 
 _STEPS_TO_WATCH = 3
 
@@ -28,7 +28,9 @@ class OwnCollectives:
         """Sees what the script gives to each all_gather in a step."""
         self.on_error: Callable[[RuntimeError], None] | None = None
         """Sees what any call raises, in any thread."""
-        self._plain = {(o, name): vars(o)[name] for o, name in _compat.calls_that_wait_for_peers()}
+        self._plain = {
+            (o, name): vars(o)[name] for o, name in internals.calls_that_wait_for_peers()
+        }
         for owner, name in self._plain:
             setattr(owner, name, self._pausing(name, getattr(owner, name)))
 
@@ -42,7 +44,11 @@ class OwnCollectives:
             clock = self._session.clock
             try:
                 # What other threads and backward's hooks send travels beside the compute.
-                if clock is None or clock.thread != threading.get_ident() or _compat.in_backward():
+                if (
+                    clock is None
+                    or clock.thread != threading.get_ident()
+                    or internals.in_backward()
+                ):
                     return method(*args, **kwargs)
                 if self.on_gather and "all" in name and "gather" in name and len(args) > 2:
                     self.on_gather(args[2])

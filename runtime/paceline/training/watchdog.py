@@ -6,11 +6,11 @@ import time
 import weakref
 from collections.abc import Callable
 
-from paceline.devices import Mark
+from paceline.hardware.devices import Mark
+from paceline.job.session import Session
 from paceline.reporting import process
 from paceline.reporting.progress import Hang
 from paceline.reporting.summary import is_lost_peer
-from paceline.session import Session
 from paceline.training.hangs import Board, Sighting, sight_main_thread
 from paceline.training.loop import Loop
 from paceline.training.waiting import OwnCollectives

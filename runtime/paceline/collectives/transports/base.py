@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from paceline import devices
+from paceline.hardware import devices
 
 Wait = Callable[[], object]
 """Ends a call that was started: on the host, or for NCCL in the order of the current stream."""

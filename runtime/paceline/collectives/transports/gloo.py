@@ -11,9 +11,9 @@ from typing import cast
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline import peers
-from paceline._compat import all_gather_single, reduce_scatter_single
 from paceline.collectives.transports.base import Transfer, Transport, Wait
+from paceline.compat.internals import all_gather_single, reduce_scatter_single
+from paceline.job import peers
 
 
 class Gloo(Transport):

@@ -20,8 +20,8 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 from torch import Tensor
 
-from paceline import devices
 from paceline.collectives.transports.base import Transfer, Transport, Wait
+from paceline.hardware import devices
 
 CUDA_AWARE = "PACELINE_MPI_CUDA_AWARE"
 

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline import _addresses, peers
-from paceline._compat import all_gather_single, reduce_scatter_single, urgent_nccl_options
 from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
+from paceline.compat.internals import all_gather_single, reduce_scatter_single, urgent_nccl_options
+from paceline.job import peers
+from paceline.startup import addresses
 
 
 class TorchGrouped(Transport):
@@ -72,5 +73,5 @@ class Nccl(TorchGrouped):
         # NCCL's kernels run in a stream of torch's own, which the lane's priority does not reach.
         urgent = urgent_nccl_options(timeout)
         super().__init__("nccl", device, timeout, backend="cpu:gloo,cuda:nccl", pg_options=urgent)
-        host = os.environ.get("NCCL_HOSTID") or _addresses.host_id()
+        host = os.environ.get("NCCL_HOSTID") or addresses.host_id()
         self.pods = [row[0] for row in self.gather([zlib.crc32(host.encode())])]

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from paceline.common.log import logger
 from paceline.graph.files import fields
-from paceline.reporting.log import logger
 
 Roles = tuple[str | None, ...]
 _Line = tuple[int, str]

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from paceline.devices import Stream
 from paceline.graph.balance.costs import Size
 from paceline.graph.model import Function
 from paceline.graph.overlap.topology import Kind
 from paceline.graph.overlap.values import buffers, leaves, mapped
+from paceline.hardware.devices import Stream
 
 
 @dataclass(eq=False, slots=True)

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from paceline.devices import Device, Mark, Stream
 from paceline.graph.overlap.program import Program
 from paceline.graph.overlap.topology import Slot, Task, TaskTimes, schedule
+from paceline.hardware.devices import Device, Mark, Stream
 
 Span = tuple[Mark, Mark]
 _Run = Callable[[int, Stream | None], None]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paceline.devices import Stream
 from paceline.graph.overlap.cache import Cache
 from paceline.graph.overlap.deferred import Operator
 from paceline.graph.overlap.topology import Kind, Task, TaskTimes
+from paceline.hardware.devices import Stream
 
 _OVERHEAD = 200
 """A call costs about as much as so many nodes or edges."""

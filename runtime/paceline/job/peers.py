@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
-from paceline import world
-from paceline._compat import Store
 from paceline.balance.speed import Floats
+from paceline.compat.internals import Store
+from paceline.startup import world
 
 T = TypeVar("T")
 

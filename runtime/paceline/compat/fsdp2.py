@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paceline._libraries import require_of_torch
+from paceline.compat.libraries import require_of_torch
 
 WAITING_METHODS = "unshard", "wait_for_unshard", "post_backward", "finalize_backward"
 """Those of a parameter group in which training's stream may wait for other ranks."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from paceline import devices
+from paceline.hardware import devices
 from paceline_core.contract import env
 
 # GKE mounts the driver here, only in containers that were given a GPU, and sets no library path.

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from paceline import _addresses
-from paceline._compat import HashStore, PrefixStore, Store, TCPStore
+from paceline.compat.internals import HashStore, PrefixStore, Store, TCPStore
+from paceline.startup import addresses
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -88,7 +88,7 @@ def _ask_mpi(environ: Mapping[str, str]) -> Place:
                 f"the launcher started {expected} processes, but MPI sees only this one. The mpi "
                 "backend needs the mpiexec of the MPI library that mpi4py loads."
             )
-    hosts = comm.allgather(_addresses.host_id())
+    hosts = comm.allgather(addresses.host_id())
     own = hosts[comm.rank]
     return Place("mpi", comm.rank, comm.size, hosts[: comm.rank].count(own), hosts.count(own))
 
@@ -129,7 +129,7 @@ def open_store(place: Place, timeout: timedelta) -> Store:
     if place.size == 1:
         return HashStore()
     if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        _addresses.resolve(os.environ["MASTER_ADDR"], timeout)
+        addresses.resolve(os.environ["MASTER_ADDR"], timeout)
         store, _, _ = next(rendezvous("env://", place.rank, place.size, timeout=timeout))
         store.set_timeout(timeout)
         return PrefixStore("default_pg", store)
@@ -164,13 +164,13 @@ def gather(store: Store, place: Place, value: Any) -> list[Any]:
 def _store_through_mpi(timeout: timedelta) -> Store:
     """Rank 0 serves the store on a free port and tells the others through MPI."""
     comm = mpi_world()
-    one_host = len(set(comm.allgather(_addresses.host_id()))) == 1
+    one_host = len(set(comm.allgather(addresses.host_id()))) == 1
     server, host, port = None, "127.0.0.1", 0
     if comm.rank == 0:
         if not one_host:
-            host = os.environ.get("MASTER_ADDR") or _addresses.own() or socket.getfqdn()
+            host = os.environ.get("MASTER_ADDR") or addresses.own() or socket.getfqdn()
         server = TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
         port = server.port
     host, port = comm.bcast((host, port))
-    _addresses.resolve(host, timeout)
+    addresses.resolve(host, timeout)
     return server or TCPStore(host, port, timeout=timeout)

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from paceline import _compat, devices, world
-from paceline.clock import Clock
-from paceline.peers import Peers
+from paceline.compat import internals
+from paceline.hardware import devices
+from paceline.hardware.clock import Clock
+from paceline.job.peers import Peers
 from paceline.reporting import process
 from paceline.reporting.progress import Progress
-from paceline.world import World
+from paceline.startup import world
+from paceline.startup.world import World
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
         limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if limit <= timedelta(0):
             raise ValueError(f"timeout must be positive, not {timeout}")
-        _compat.check_torch()
+        internals.check_torch()
         _session = Session(world.join(limit))
     return _session.world
 
@@ -77,7 +79,7 @@ def current() -> Session:
     """The open session. It joins the job first if the script has not."""
     if _session is None:
         # The script's own process group shows how long it means its ranks to wait.
-        own = _compat.timeout_of_default_group() if dist.is_initialized() else None
+        own = internals.timeout_of_default_group() if dist.is_initialized() else None
         init(timeout=own or DEFAULT_TIMEOUT)
     assert _session is not None
     return _session

@@ -7,7 +7,7 @@ import sys
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
-from paceline.reporting.log import logger
+from paceline.common.log import logger
 
 TESTED = {
     "accelerate": ("1.8", "1.16"),

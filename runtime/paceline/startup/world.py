@@ -17,9 +17,10 @@ from typing import Literal, cast, get_args
 import torch
 import torch.distributed as dist
 
-from paceline import _addresses, _gpu_check, _launch, devices
-from paceline._compat import Store
-from paceline.reporting.log import logger
+from paceline.common.log import logger
+from paceline.compat.internals import Store
+from paceline.hardware import devices, gpu_check
+from paceline.startup import addresses, launchers
 from paceline_core.contract import env
 
 Backend = Literal["nccl", "gloo", "mpi"]
@@ -48,14 +49,14 @@ def join(timeout: timedelta) -> World:
     """Collective."""
     wanted = _wanted_backend()
     backend = _backend(wanted)
-    place = _launch.locate(os.environ, use_mpi=backend == "mpi")
+    place = launchers.locate(os.environ, use_mpi=backend == "mpi")
     if dist.is_initialized():
-        place = _launch.adopt(place, dist.get_rank(), dist.get_world_size(), backend == "mpi")
+        place = launchers.adopt(place, dist.get_rank(), dist.get_world_size(), backend == "mpi")
         device = _adopted_device(place, backend)
     else:
         device = _own_device(place)
     problem = _nccl_problem(place) if backend == "nccl" else None
-    if unusable := _gpu_check.problem(os.environ, device.index):
+    if unusable := gpu_check.problem(os.environ, device.index):
         device = _CPU
         if wanted == "gloo":
             logger.warning("rank %d trains on the CPU. It %s.", place.rank, unusable)
@@ -86,10 +87,10 @@ def _backend(wanted: Backend | None) -> Backend:
     if dist.is_nccl_available() and devices.gpu_count():
         return "nccl"
     has_mpi = importlib.util.find_spec("mpi4py") is not None
-    return "mpi" if has_mpi and _launch.under_mpiexec(os.environ) else "gloo"
+    return "mpi" if has_mpi and launchers.under_mpiexec(os.environ) else "gloo"
 
 
-def _nccl_problem(place: _launch.Place) -> str | None:
+def _nccl_problem(place: launchers.Place) -> str | None:
     """Why this process cannot use NCCL, as the rest of a sentence that starts with its rank."""
     if not dist.is_nccl_available():
         return (
@@ -110,18 +111,18 @@ def _nccl_problem(place: _launch.Place) -> str | None:
     return None
 
 
-def _own_device(place: _launch.Place) -> torch.device:
+def _own_device(place: launchers.Place) -> torch.device:
     count = devices.gpu_count()
     return devices.gpu(place.local_rank % count) if count else _CPU
 
 
-def _adopted_device(place: _launch.Place, backend: Backend) -> torch.device:
+def _adopted_device(place: launchers.Place, backend: Backend) -> torch.device:
     """The GPU that the script has chosen, or if it has not, that of the local rank."""
     if dist.group.WORLD and dist.group.WORLD.bound_device_id:
         return dist.group.WORLD.bound_device_id
     current = devices.gpu_in_use()
     if current is None:
-        return _own_device(place) if backend == "nccl" or _gpu_check.given(os.environ) else _CPU
+        return _own_device(place) if backend == "nccl" or gpu_check.given(os.environ) else _CPU
     if current.index:
         return current
     # The first GPU is current in a script that never calls `set_device`, wherever its model lies.
@@ -133,23 +134,25 @@ def _allocated(device: torch.device) -> int:
     return devices.of(device).allocated()
 
 
-def _meet(place: _launch.Place, backend: Backend, problem: str | None, timeout: timedelta) -> Store:
+def _meet(
+    place: launchers.Place, backend: Backend, problem: str | None, timeout: timedelta
+) -> Store:
     """Collective. It comes before any group, since NCCL would wait for a rank that cannot join."""
     try:
-        store = _launch.open_store(place, timeout)
-        host = _launch.host_of(store)
-        answers = _launch.gather(
-            store, place, (backend, problem, host and _addresses.towards(host))
+        store = launchers.open_store(place, timeout)
+        host = launchers.host_of(store)
+        answers = launchers.gather(
+            store, place, (backend, problem, host and addresses.towards(host))
         )
     except Exception as error:
         if problem:
             raise JoinError(f"rank {place.rank} {problem}") from error
         raise
-    backends, problems, addresses = zip(*answers, strict=True)
+    backends, problems, routes = zip(*answers, strict=True)
     _agree(backends, problems)
     # On rank 0's own host its name may lead to loopback, so another rank shows the way.
-    if peer := next(filter(None, (addresses[place.rank], *addresses)), None):
-        _addresses.steer_gloo(peer)
+    if peer := next(filter(None, (routes[place.rank], *routes)), None):
+        addresses.steer_gloo(peer)
     return store
 
 
@@ -167,7 +170,7 @@ def _agree(backends: Sequence[Backend], problems: Sequence[str | None]) -> None:
 
 
 def _start_group(
-    place: _launch.Place, store: Store, nccl_device: torch.device | None, timeout: timedelta
+    place: launchers.Place, store: Store, nccl_device: torch.device | None, timeout: timedelta
 ) -> None:
     """From torch 2.15 NCCL connects here, and would otherwise guess the device."""
     dist.init_process_group(

@@ -12,9 +12,9 @@ from typing import Any, Protocol, Self
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.clock import Clock
-from paceline.seams import BatchInHand, DataSource, Source
-from paceline.session import Session
+from paceline.hardware.clock import Clock
+from paceline.job.seams import BatchInHand, DataSource, Source
+from paceline.job.session import Session
 
 _OWNERS = "_paceline_owners"
 

@@ -4,8 +4,8 @@ import time
 
 import torch
 
-from paceline.devices import Device
-from paceline.peers import Peers
+from paceline.hardware.devices import Device
+from paceline.job.peers import Peers
 
 _LEAST_BYTES = 16 << 20
 # Less would fit in a GPU's cache, and a pass would take about as long as its launch.

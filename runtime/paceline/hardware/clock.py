@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from paceline.balance.shares import Shares
-from paceline.devices import Device, Mark
+from paceline.hardware.devices import Device, Mark
 
 
 @dataclass

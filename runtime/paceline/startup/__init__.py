@@ -1,0 +1,1 @@
+"""Joining a job, whichever launcher started it."""
