@@ -34,8 +34,8 @@ class Block(nn.Module):
         query, key, value = (
             self.to_heads(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         )
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
+        serving_while_idle = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.from_heads(serving_while_idle.transpose(1, 2).flatten(2))
         output: Tensor = x + self.feed_forward(x)
         return output
 

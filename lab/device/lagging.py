@@ -77,7 +77,7 @@ class _CopyToHost:
 class LaggingDevice(devices.Device):
     """The script calls `end_step` after each step, and the device then catches up by one."""
 
-    lags = True
+    is_async = True
 
     def __init__(self, steps_behind: int) -> None:
         super().__init__(torch.device("cpu"))

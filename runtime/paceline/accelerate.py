@@ -82,10 +82,10 @@ class Accelerator(_Stock):  # type: ignore[misc]
     def gather(self, tensor: Any) -> Any:
         """In a training step the ranks may give different numbers of rows."""
         parts = self._script_loop and self._script_loop.run.parts
-        if not (parts and parts.turn.in_hand and self.num_processes > 1):
+        if not (parts and parts.current.is_active and self.num_processes > 1):
             return super().gather(tensor)
         with replaced(parts.loop.session.part(OwnCollectives), on_gather=None):
-            if parts.turn.is_stock:
+            if parts.current.is_stock:
                 return super().gather(tensor)
             return recursively_apply(self._gather_rows, tensor, error_on_other_type=True)
 

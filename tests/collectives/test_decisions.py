@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from paceline.collectives.buckets import BucketTuner, smallest_bucket
 from paceline.collectives.cost import CostModel
-from paceline.collectives.lanes import ThreadLane
+from paceline.collectives.executors import ThreadExecutor
 from paceline.collectives.links import Links, fair_shares, pairings
 from paceline.collectives.plan import ALGORITHMS, KIB, LIBRARY, MIB, Pin, Plan
 from paceline.collectives.race import Drift, Race
@@ -86,7 +86,7 @@ def test_a_call_that_spins_can_be_left_out():
 
 
 @pytest.mark.parametrize(
-    ("measured", "nbytes", "unattended", "background", "races"),
+    ("measured", "nbytes", "progresses_in_background", "background", "races"),
     [
         (EVEN, 4 * MIB, True, True, False),
         (EVEN, 4 * MIB, True, False, True),
@@ -98,14 +98,14 @@ def test_a_call_that_spins_can_be_left_out():
     ids=["even", "no backward pass", "mpi", "a slow link", "two nodes", "a long ring"],
 )
 def test_gloos_gradients_race_only_where_a_ring_can_be_beaten(
-    measured, nbytes, unattended, background, races
+    measured, nbytes, progresses_in_background, background, races
 ):
     transport = SimpleNamespace(
-        **dict.fromkeys(("grouped", "spins", "nonblocking_differs"), False),
+        **dict.fromkeys(("is_stream_ordered", "busy_waits", "nonblocking_differs"), False),
         rank=0,
         size=measured.size,
         eager_bytes=0,
-        unattended=unattended,
+        progresses_in_background=progresses_in_background,
         barrier=lambda: None,
         stopwatch=lambda **_: Stopwatch(devices.HOST),
         start_gather=lambda row: lambda: [row],
@@ -329,11 +329,15 @@ def test_after_a_run_up_a_plan_that_is_quick_only_for_some_calls_loses(in_a_row)
 def test_where_bucket_sizes_tie_a_small_model_makes_one_call(gradient, kept):
     step = SimpleNamespace(stop=lambda: step, cost=lambda: 0.1)
     alone = SimpleNamespace(
-        rank=0, size=2, grouped=False, stopwatch=lambda: step, start_gather=lambda r: lambda: [r]
+        rank=0,
+        size=2,
+        is_stream_ordered=False,
+        stopwatch=lambda: step,
+        start_gather=lambda r: lambda: [r],
     )
     tuner = Tuner(alone)
     tuner.survey_links = lambda: None
-    comm = SimpleNamespace(transport=alone, tuner=tuner, pin=None, lane=ThreadLane())
+    comm = SimpleNamespace(transport=alone, tuner=tuner, pin=None, executor=ThreadExecutor())
     buckets = BucketTuner(comm, smallest_bucket(gradient), gradient, adjoining=True)
     assert any(buckets.end_step() for _ in range(30))
     assert buckets.size == kept

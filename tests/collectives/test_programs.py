@@ -76,10 +76,15 @@ class Rank:
         return True
 
 
-def simulate(plan, size, lengths, grouped, src=0):
+def simulate(plan, size, lengths, is_stream_ordered, src=0):
     wires = defaultdict(lambda: ([], []))
     ranks = [
-        Rank(rank, compile_program(plan, rank, size, lengths, 1, src, grouped), sum(lengths), wires)
+        Rank(
+            rank,
+            compile_program(plan, rank, size, lengths, 1, src, is_stream_ordered),
+            sum(lengths),
+            wires,
+        )
         for rank in range(size)
     ]
     while any([rank.advance() for rank in ranks]):  # noqa: C419
@@ -97,8 +102,8 @@ def summands(value):
 @given(st.data(), st.integers(2, 13), st.lists(st.integers(1, 40), min_size=1, max_size=3))
 def test_all_ranks_add_each_element_once_and_in_the_same_order(algorithm, data, size, lengths):
     plan = data.draw(plans(algorithm, size, sum(lengths)))
-    for grouped in (False, True):
-        first, *others = simulate(plan, size, tuple(lengths), grouped)
+    for is_stream_ordered in (False, True):
+        first, *others = simulate(plan, size, tuple(lengths), is_stream_ordered)
         assert all(other == first for other in others)
         for index, value in enumerate(first):
             assert summands(value) == [(rank, index) for rank in range(size)]
@@ -106,19 +111,21 @@ def test_all_ranks_add_each_element_once_and_in_the_same_order(algorithm, data, 
 
 @examples
 @given(st.data(), st.integers(2, 13), st.integers(1, 60), st.booleans())
-def test_a_chain_reaches_every_rank_from_any_source(data, size, length, grouped):
+def test_a_chain_reaches_every_rank_from_any_source(data, size, length, is_stream_ordered):
     plan, src = data.draw(plans("chain", size, length)), data.draw(st.integers(0, size - 1))
     expected = [(src, index) for index in range(length)]
-    assert simulate(plan, size, (length,), grouped, src) == [expected] * size
+    assert simulate(plan, size, (length,), is_stream_ordered, src) == [expected] * size
 
 
 @examples
 @given(st.data(), st.integers(2, 13), st.integers(1, 60), st.booleans())
-def test_a_direct_reduce_scatter_sums_each_shard_on_its_owner(data, size, length, grouped):
+def test_a_direct_reduce_scatter_sums_each_shard_on_its_owner(
+    data, size, length, is_stream_ordered
+):
     counts = tuple(length // size + (rank < length % size) for rank in range(size))
     drawn = data.draw(plans("direct", size, length))
     plan = Plan("direct", drawn.segment_bytes, drawn.depth, shares=counts)
-    results = simulate(plan, size, (length,), grouped)
+    results = simulate(plan, size, (length,), is_stream_ordered)
     for values, count, end in zip(results, counts, accumulate(counts), strict=True):
         for index in range(end - count, end):
             assert summands(values[index]) == [(rank, index) for rank in range(size)]

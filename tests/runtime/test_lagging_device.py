@@ -16,7 +16,7 @@ from lab.device import swap
 from lab.device.lagging import LaggingDevice
 from lab.device.order import CheckedDevice, StreamOrderError
 from paceline import embedding
-from paceline.collectives import execute, lanes, probe, register_hook, tuner
+from paceline.collectives import execute, executors, probe, register_hook, tuner
 from paceline.collectives.communicator import shared
 from paceline.collectives.links import Links
 from paceline.collectives.plan import LIBRARY, MIB
@@ -103,7 +103,9 @@ def submit_at_once(self, job, place):
 
 
 def without_the_wait_in(method):
-    setattr(lanes.StreamLane, method, {"submit": submit_at_once, "join": lambda _: None}[method])
+    setattr(
+        executors.StreamExecutor, method, {"submit": submit_at_once, "join": lambda _: None}[method]
+    )
     on_device()
 
 

@@ -100,7 +100,7 @@ def test_a_peer_that_dies_under_several_buckets_makes_backward_raise(tmp_path):
 
 def gradient_beside_a_lagging_rank():
     if paceline.init().rank:
-        reducer.devices = SimpleNamespace(of=lambda place: SimpleNamespace(lags=True))
+        reducer.devices = SimpleNamespace(of=lambda place: SimpleNamespace(is_async=True))
     model, batches = prepared(Shuffled())
     for _ in range(3):
         model.zero_grad()

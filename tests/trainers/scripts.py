@@ -21,7 +21,7 @@ import paceline
 from paceline.balance.balancer import Balancer
 from paceline.balance.shares import proportional
 from paceline.reporting import process
-from paceline.training.turn import Turn
+from paceline.training.current_batch import CurrentBatch
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, mlp
 
@@ -30,7 +30,7 @@ SAMPLES, BATCH, EPOCHS = 70, 4, 3
 
 EVERY_RANK = -1
 
-_begin = Turn.begin
+_begin = CurrentBatch.begin
 
 
 @dataclass
@@ -78,7 +78,7 @@ def train(script, use, *args, fault=None, **options):
         if fault and fault[0] in (dist.get_rank(), EVERY_RANK) and fault[1] == len(seen):
             os.kill(os.getpid(), fault[2])
 
-    Balancer.observe, Turn.begin = observe, begin
+    Balancer.observe, CurrentBatch.begin = observe, begin
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     model, extra = script(use, *args, **options)

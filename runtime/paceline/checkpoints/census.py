@@ -45,7 +45,7 @@ class Census:
 def take(loop: Loop, contents: Contents, before: Census | None) -> Census:
     """Collective."""
     place = snapshot(loop.join(loop.place()), "the loader").result()
-    values = Moment(contents, device_lags=False).values()
+    values = Moment(contents, device_is_async=False).values()
     large = {path[0]: _tensors_of(values, path[0]) for path in values if _is_large(values[path])}
     large |= {n: [*m.parameters()] for n, m in contents.modules.items() if m is not loop.model}
     sums = {name: _sum(tensors) for name, tensors in large.items()}

@@ -35,7 +35,7 @@ class Contents:
 
 
 class Moment:
-    def __init__(self, contents: Contents, *, device_lags: bool) -> None:
+    def __init__(self, contents: Contents, *, device_is_async: bool) -> None:
         """On a device that lags, the host may count later steps before this one is done."""
         self._contents = contents
         self._large: list[Tensor] = list(contents.parameters)
@@ -43,7 +43,7 @@ class Moment:
         self._buffers = [self._keep(getattr(*buffer)) for buffer in contents.buffers]
         self._others = self._pickle({name: state_of(i) for name, i in contents.others.items()})
         self._groups = [self._pickle(_settings(optimiser)) for optimiser in contents.optimisers]
-        self._counts = [self._count(o) for o in contents.optimisers] if device_lags else []
+        self._counts = [self._count(o) for o in contents.optimisers] if device_is_async else []
         self._small = internals.clone_all(self._small)
         self._versions = list(map(internals.version, self._large))
 

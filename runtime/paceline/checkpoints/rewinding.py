@@ -122,7 +122,7 @@ class Rewinding:
             loop.step,
             loop.position,
             randomness.capture(randomness.generators_of(loop.loader)),
-            Moment(self._contents, device_lags=self.device.lags),
+            Moment(self._contents, device_is_async=self.device.is_async),
             {n: internals.changes(module) for n, module in modules if module is not loop.model},
             self.device.mark(),
         )

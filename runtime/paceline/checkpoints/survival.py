@@ -52,7 +52,7 @@ class LoneSaver(Protocol):
 
 
 class Survival:
-    """Constructing it, and `before_step`, are collective."""
+    """This rank's readiness to save alone. Making it, and `before_step`, are collective."""
 
     def __init__(
         self, loop: Loop, saver: LoneSaver, state: Mapping[str, Any], folder: Path, obstacle: str

@@ -47,4 +47,4 @@ def _not_compute() -> contextlib.AbstractContextManager[None]:
 def _on_gpu(tensor: Tensor) -> bool:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-    return devices.of(tensor.device).lags
+    return devices.of(tensor.device).is_async

@@ -41,7 +41,7 @@ class BucketTuner:
         self.ddp_size, self._fixed = ddp_size, fixed
         if not comm.pin and comm.transport.size > 1 and gradient_bytes >= LARGE_BYTES:
             # Now, while no backward pass competes for the cores.
-            comm.lane.join()
+            comm.executor.join()
             comm.tuner.survey_links()
         self._step = comm.transport.stopwatch()
         # A small model may do best with a single exchange, which a ramp would rule out.
@@ -52,7 +52,7 @@ class BucketTuner:
     def _restart(self) -> None:
         sizes, transport = self._candidates(), self._comm.transport
         # On the host, a CPU quota or a change of shares moves a step more than its buckets do.
-        race = Race(sizes, patient=not transport.grouped)
+        race = Race(sizes, patient=not transport.is_stream_ordered)
         # Ranks begin backward at different moments and end together, so the mean follows the end.
         self._trials = Trials(transport, race, fmean)
         self._generation = self._comm.tuner.generation
@@ -67,7 +67,7 @@ class BucketTuner:
             return [own]
         largest = min(4 * self._gradient_bytes - 1, _LARGEST)
         merged = [size for size in (4 * own, 16 * own) if size <= largest]
-        if not comm.transport.grouped:
+        if not comm.transport.is_stream_ordered:
             # Each call takes processor time, so buckets this small must show that they pay.
             return [*reversed(merged), own] if self._adjoining and own < MIB else [own, *merged]
         if not self._adjoining:
@@ -90,7 +90,7 @@ class BucketTuner:
     def begin_step(self) -> None:
         self._step = self._comm.transport.stopwatch()
         # A thread that exchanges competes with backward, so the fewest calls may be the fastest.
-        whole = self.size >= self._gradient_bytes and not self._comm.transport.grouped
+        whole = self.size >= self._gradient_bytes and not self._comm.transport.is_stream_ordered
         self._ramp = math.inf if whole else self._first
 
     def end_step(self) -> bool:

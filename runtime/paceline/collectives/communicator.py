@@ -1,4 +1,4 @@
-"""Collectives on any tensor: a transport, its tuner and its lane, behind three calls."""
+"""Collectives on any tensor: a transport, its tuner and its executor, behind three calls."""
 
 import os
 import zlib
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.collectives import execute
-from paceline.collectives.lanes import StreamLane, ThreadLane
+from paceline.collectives.executors import StreamExecutor, ThreadExecutor
 from paceline.collectives.plan import LIBRARY, Operation, Pin, Plan
 from paceline.collectives.transports.base import Transport, Wait
 from paceline.collectives.transports.gloo import Gloo
@@ -42,9 +42,13 @@ class Communicator:
         self.pin = pin
         self.tuner = Tuner(transport, pin.plan if pin else None)
         device = devices.of(transport.device)
-        self.lane = StreamLane(device) if transport.grouped and device.lags else ThreadLane()
-        self._running = ThreadLane()
-        """Waits for the sums that the lane has left running."""
+        self.executor = (
+            StreamExecutor(device)
+            if transport.is_stream_ordered and device.is_async
+            else ThreadExecutor()
+        )
+        self._running = ThreadExecutor()
+        """Waits for the sums that the executor has left running."""
         self.last_plan = LIBRARY
         """The best plan known for the latest call."""
         self._failure: BaseException | None = None
@@ -58,19 +62,19 @@ class Communicator:
     def all_reduce_in_lane(
         self, tensors: Sequence[Tensor], dtype: torch.dtype, staging: execute.Staging
     ) -> None:
-        """From a job in the lane: sum flat tensors as one, which travels as `dtype`."""
+        """From a job in the executor: sum flat tensors as one, which travels as `dtype`."""
         tensors = [tensor for tensor in tensors if tensor.numel()]
         nbytes = sum(tensor.numel() for tensor in tensors) * dtype.itemsize
         perform = execute.all_reduce_together
         self._call("all_reduce", nbytes, 0, None, True, perform, tensors, dtype, staging)
 
     def start_all_reduce_in_lane(self, flat: Tensor, staging: execute.Staging) -> None:
-        """From a job in the lane: begin a sum, which `finish` completes.
+        """From a job in the executor: begin a sum, which `finish` completes.
 
         While ranks compute, each hop of a sum waits for a processor on the next rank. That can
         take several times as long as the bytes do, so the next sum should not wait for this one.
         """
-        may_leave = self.transport.unattended and not devices.of(flat.device).lags
+        may_leave = self.transport.progresses_in_background and not devices.of(flat.device).is_async
         plan = self.tuner.routine("all_reduce", flat.nbytes, 0, True)
         if may_leave and plan == LIBRARY:
             self._refuse_after_failure()
@@ -84,8 +88,8 @@ class Communicator:
             )
 
     def finish(self, what: str) -> None:
-        """Wait for the lane's jobs and the sums that they began, and raise if any has failed."""
-        self.lane.join()
+        """Wait for the executor's jobs and the sums that they began. Raise if any has failed."""
+        self.executor.join()
         self._running.join()
         if self._failure is not None:
             raise self.fail(what, self._failure)
@@ -96,7 +100,7 @@ class Communicator:
         For a few KiB over MPI, the general path's checks would take a third as long as the call.
         So the choice is made once for the tensor's memory, and holds until the links change.
         """
-        self.lane.join()
+        self.executor.join()
         if not tensor.is_contiguous():
             return False
         key = tensor.data_ptr(), tensor.nbytes, tensor.dtype, self.tuner.generation
@@ -121,8 +125,8 @@ class Communicator:
         self._call("broadcast", flat.nbytes, src, plan, False, execute.broadcast, flat, src)
         _restore(tensor, flat)
 
-    def broadcast_in_lane(self, tensor: Tensor, src: int) -> None:
-        """From a job in the lane."""
+    def broadcast_in_executor(self, tensor: Tensor, src: int) -> None:
+        """From a job in the executor."""
         flat = self._flatten(tensor, "broadcast")
         self._call("broadcast", flat.nbytes, src, None, True, execute.broadcast, flat, src)
         _restore(tensor, flat)
@@ -156,7 +160,7 @@ class Communicator:
         return output.to(tensor.device, tensor.dtype).view(rows[rank], *tensor.shape[1:])
 
     def close(self) -> None:
-        self.lane.close()
+        self.executor.close()
         self._running.close()
         self.transport.close()
 
@@ -194,7 +198,7 @@ class Communicator:
     ) -> None:
         transport = self.transport
         if not background:
-            self.lane.join()
+            self.executor.join()
         self._running.join()  # or they would count against a call that is timed
         self._refuse_after_failure()
         if not nbytes or transport.size == 1:
@@ -308,7 +312,7 @@ def _on_hosts(joined: session.Session) -> Communicator:
 def for_tensors(tensors: Sequence[Tensor]) -> Communicator:
     """The communicator that carries these tensors."""
     places = {tensor.device for tensor in tensors}
-    comm = shared(any(devices.of(place).lags for place in places))
+    comm = shared(any(devices.of(place).is_async for place in places))
     for place in places:
         comm.check_device(place)
     return comm

@@ -176,7 +176,13 @@ def _run(
     """Send from `source`, and receive into `output` or else in place."""
     target, like = output or source, source.tensors[0]
     program = compile_program(
-        plan, transport.rank, transport.size, source.lengths, like.itemsize, src, transport.grouped
+        plan,
+        transport.rank,
+        transport.size,
+        source.lengths,
+        like.itemsize,
+        src,
+        transport.is_stream_ordered,
     )
     spare: dict[int, list[Tensor]] = defaultdict(list)
     posted: dict[int, tuple[Wait, list[tuple[Move, Tensor]]]] = {}

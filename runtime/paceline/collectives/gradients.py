@@ -114,7 +114,7 @@ class GradientExchange:
 
     def _ddp_bytes(self, model: torch.nn.Module, total: int) -> int:
         if not isinstance(model, DistributedDataParallel):
-            return USUAL_BYTES if self._transport.grouped else smallest_bucket(total)
+            return USUAL_BYTES if self._transport.is_stream_ordered else smallest_bucket(total)
         if getattr(model, "skip_all_reduce_unused_params", False):
             raise ValueError(
                 "skip_all_reduce_unused_params hides buckets from the hook; build DDP without it"

@@ -17,7 +17,7 @@ log = logging.getLogger("paceline.collectives")
 _WHAT = "the gradient exchange"
 
 Around = Callable[[Callable[[], None]], None]
-"""Runs in the lane, and calls the sum that it is given."""
+"""Runs in the executor, and calls the sum that it is given."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class BucketPipeline:
             except Exception as error:
                 self._comm.fail(_WHAT, error)
 
-        self._comm.lane.submit(job, buffers[0].device)
+        self._comm.executor.submit(job, buffers[0].device)
 
     def end_step(self) -> None:
         """Afterwards the caller may use the sums, and call other communicators."""

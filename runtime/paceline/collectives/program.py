@@ -58,11 +58,11 @@ def compile_program(
     lengths: tuple[int, ...],
     itemsize: int,
     src: int,
-    grouped: bool,
+    is_stream_ordered: bool,
 ) -> Program:
     """Elements are numbered through tensors of these `lengths`; no move spans two tensors.
 
-    `grouped` is for transports that need both ends of a transfer posted in the same group.
+    A transport that `is_stream_ordered` needs both ends of a transfer posted in the same group.
     """
 
     @cache
@@ -83,7 +83,9 @@ def compile_program(
             segments += [_Segment(_posts(stages, rank), 0) for stages in stripes]
         else:
             segments += [_Segment(own_posts(min(step, end - start)), start) for start in starts]
-    return _grouped(segments, plan.depth) if grouped else _overlapped(segments, plan.depth)
+    return (
+        _grouped(segments, plan.depth) if is_stream_ordered else _overlapped(segments, plan.depth)
+    )
 
 
 class _Segment(NamedTuple):

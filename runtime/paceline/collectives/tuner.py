@@ -33,8 +33,8 @@ _MAX_RACES = 4
 _RUN_UP = 4
 _WINDOW = 5
 _SECONDS_BETWEEN_LOOKS = 3.0
-# A host that is two steps ahead of its device has passed no peer by three.
-_STEPS_IN_THE_POST = 3
+# The peers' timings are read this late. A host is at most two steps ahead, so the read never waits.
+_READ_DELAY_STEPS = 3
 
 _Calls = list[tuple[Stopwatch, float]]
 """Each call's stopwatch and `_scale`."""
@@ -140,7 +140,7 @@ class Tuner:
         A plan of ours takes the host hundreds of times as long to queue, and each pair that it
         connects keeps buffers on the device. That pays only on slow or uneven links between pods.
         """
-        if not self._transport.grouped:
+        if not self._transport.is_stream_ordered:
             return False
         if nbytes < LARGE_BYTES or self._in_one_pod():
             return True
@@ -152,7 +152,7 @@ class Tuner:
             if (key := SizeClass(*key)).background:
                 if state.settled:
                     self._look(state)
-                elif state.trials and self._transport.grouped:
+                elif state.trials and self._transport.is_stream_ordered:
                     self._score(key, state, state.trials)
         self._check_links()
 
@@ -211,13 +211,13 @@ class Tuner:
         if self._pinned is not None:
             plan = self._pinned if key.operation == "all_reduce" else LIBRARY
             return _State(nbytes, plan, settled=True, unwatched=math.inf)
-        if self._transport.grouped and (nbytes < LARGE_BYTES or self._in_one_pod()):
+        if self._transport.is_stream_ordered and (nbytes < LARGE_BYTES or self._in_one_pod()):
             return _State(nbytes, LIBRARY, settled=True, unwatched=math.inf)
         return _State(nbytes, LIBRARY if self._may_block(key) else Plan("nonblocking"))
 
     def _may_block(self, key: SizeClass) -> bool:
         """A call that spins would look fast here, and take its processor time from backward."""
-        return not (key.background and self._transport.spins)
+        return not (key.background and self._transport.busy_waits)
 
     def _model(self, key: SizeClass, state: _State) -> CostModel:
         links = self.links() if state.nbytes >= LARGE_BYTES else self._watcher.links
@@ -240,7 +240,7 @@ class Tuner:
             perform(plan)
             trials.record(stopwatch.stop(), _scale(state, nbytes))
         # A device's timings come steps later, and asking the peers for them makes the host wait.
-        if not (key.background and transport.grouped):
+        if not (key.background and transport.is_stream_ordered):
             self._score(key, state, trials)
 
     def _entrants(self, key: SizeClass, state: _State) -> list[Plan]:
@@ -251,7 +251,11 @@ class Tuner:
             blocking=self._may_block(key), nonblocking=self._transport.nonblocking_differs
         )
         # Gloo's ring runs without Python. Trials that cannot beat it would only slow backward.
-        gloos = key.background and self._transport.unattended and key.operation == "all_reduce"
+        gloos = (
+            key.background
+            and self._transport.progresses_in_background
+            and key.operation == "all_reduce"
+        )
         if gloos and state.nbytes >= LARGE_BYTES and not model.beats_a_ring(entrants):
             return [LIBRARY]
         return entrants
@@ -307,7 +311,7 @@ class Tuner:
         if len(state.window) < _WINDOW:
             return
         if state.readings is None:
-            delay = _STEPS_IN_THE_POST if self._transport.grouped else 0
+            delay = _READ_DELAY_STEPS if self._transport.is_stream_ordered else 0
             state.readings = SharedReadings(self._transport, lambda: self._read(state), delay=delay)
         if shared := state.readings.poll():
             self._judge(state, *shared)

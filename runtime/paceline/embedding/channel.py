@@ -118,7 +118,7 @@ class Channel:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
-        self._comm.lane.join()
+        self._comm.executor.join()
         try:
             yield
         except Exception as error:

@@ -30,7 +30,7 @@ def sum_rows(rows: Tensor, virtual: Virtual) -> Tensor:
 
 def put_rows(target: Tensor, places: Ints, rows: Tensor) -> Tensor:
     """In place. On the host, NumPy copies whole rows where torch would copy elements."""
-    if devices.of(target.device).lags:
+    if devices.of(target.device).is_async:
         return target.index_copy_(0, to_device(places, target.device), rows)
     target.numpy()[places] = rows.numpy()
     return target
@@ -41,7 +41,7 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def _empty(shape: tuple[int, int], dtype: torch.dtype, device: devices.Device) -> Tensor:
-    if device.lags:
+    if device.is_async:
         return torch.empty(shape, dtype=dtype, device=device.place)
     # NumPy asks for huge pages, which suit reads that jump about.
     return torch.from_numpy(np.empty(shape, numpy_type(dtype)))
@@ -80,7 +80,7 @@ class DeviceRows:
     def read(self, slots: Ints, columns: int | None = None) -> Rows:
         with self._copying():
             rows = self._data[:, :columns].index_select(0, self._on_device(slots))
-            if self._device.lags:
+            if self._device.is_async:
                 rows = self._device.to_host(rows)
         return rows.numpy()
 
@@ -96,7 +96,7 @@ class DeviceRows:
         return weights
 
     def write(self, slots: Ints, rows: Rows) -> None:
-        if not self._device.lags:
+        if not self._device.is_async:
             self._data.numpy()[slots] = rows
             return
         with self._copying():

@@ -21,7 +21,7 @@ class Deduplicator:
         self.device, self._stream = device, device.new_stream()
 
     def __call__(self, keys: Ints) -> Virtual:
-        if not self.device.lags or len(keys) < FEWEST_KEYS:
+        if not self.device.is_async or len(keys) < FEWEST_KEYS:
             return Virtual.of(keys)
         with self._stream.current():
             given = self.device.from_host(torch.from_numpy(keys))

@@ -70,7 +70,7 @@ class Shard:
         self.dtype = numpy_type(layout.dtype)
         self._store = Store(layout.width, self.dtype, room.allowance, room.directory)
         self._index, self._cache = Index(), Cache(room.cache_rows)
-        if (device := devices.of(layout.device)).lags:
+        if (device := devices.of(layout.device)).is_async:
             self._index = MirroredIndex(device, _MIRRORED * room.cache_rows)
         self.division, self._directory = room.division, room.directory
         self._old: OldRows | None = None

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import torch
 
 from paceline.collectives.communicator import Communicator, shared
-from paceline.collectives.lanes import ThreadLane
+from paceline.collectives.executors import ThreadExecutor
 from paceline.collectives.transports.gloo import Gloo
 from paceline.embedding import plan
 from paceline.embedding.channel import Channel
@@ -92,7 +92,10 @@ class _Manager:
     """
 
     def __init__(self) -> None:
-        self.lane, self.channel = ThreadLane(), Channel(Communicator(Gloo(_MANAGERS_TIMEOUT)))
+        self.executor, self.channel = (
+            ThreadExecutor(),
+            Channel(Communicator(Gloo(_MANAGERS_TIMEOUT))),
+        )
         self.lent = False
 
 
@@ -113,7 +116,7 @@ class _Managers:
 
     def close(self) -> None:
         for manager in self._all:
-            manager.lane.close()
+            manager.executor.close()
             manager.channel.transport.close()
 
 
@@ -180,7 +183,7 @@ class Stages:
             return None
         booking = Booking(order)
         job = functools.partial(self._manage, self._manager.channel, table, booking, batch)
-        self._manager.lane.submit(job, torch.device("cpu"))
+        self._manager.executor.submit(job, torch.device("cpu"))
         return booking
 
     def _manage(

@@ -31,9 +31,9 @@ from paceline.embedding.shard import Patience, Shard
 from paceline.embedding.stages import Booking, Stages
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
-from paceline.job.seams import BatchInHand, DataSource, Source
+from paceline.job.seams import DataSource, DrawnBatch, Source
 from paceline.job.session import Session
-from paceline.job.sharded import Sharded, attendants
+from paceline.job.sharded import Sharded, idle_rank_servers
 from paceline.reporting.progress import TableProgress
 
 Update = Callable[[int, Tensor, CachedRows], None]
@@ -56,14 +56,14 @@ class _Tables:
     def __init__(self, session: Session) -> None:
         self._living: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        session.part(attendants).append(weakref.WeakMethod(self._attending))
+        session.part(idle_rank_servers).append(weakref.WeakMethod(self._serving))
 
     def add(self, table: "Table") -> int:
         self._living[number := next(self._numbers)] = table
         return number
 
     @contextlib.contextmanager
-    def _attending(self) -> Iterator[None]:
+    def _serving(self) -> Iterator[None]:
         yield
         channel = Channel(shared(False))
         while True:
@@ -105,7 +105,7 @@ class Table(Sharded):
         cls,
         tables: Mapping[str, Self],
         source: DataSource,
-        batch: BatchInHand,
+        batch: DrawnBatch,
         clock: Clock,
     ) -> Source:
         for name, table in tables.items():
@@ -238,7 +238,7 @@ class Table(Sharded):
 
     @property
     def _rows_channel(self) -> Channel:
-        return Channel(shared(devices.of(self.holding.current().layout.device).lags))
+        return Channel(shared(devices.of(self.holding.current().layout.device).is_async))
 
     def _step_at_once(self, update: _Change) -> None:
         channel, slots = self._rows_channel, self._held[0].slots

@@ -60,7 +60,7 @@ class _Parcel:
 
     def send(self, *, behind: bool) -> None:
         comm = communicator.for_tensors(self._values)
-        comm.lane.submit(lambda: self._travel(comm), self._device.place)
+        comm.executor.submit(lambda: self._travel(comm), self._device.place)
         if not (behind and all(type(p) is nn.Parameter for p in self.parameters)):
             self.wait()
             return
@@ -85,14 +85,14 @@ class _Parcel:
         values, sends = self._values, comm.transport.rank == self._owner
         try:
             if len(values) == 1:
-                comm.broadcast_in_lane(values[0], self._owner)
+                comm.broadcast_in_executor(values[0], self._owner)
             else:
                 flat = values[0].new_empty(sum(each.numel() for each in values))
                 parts = flat.split([each.numel() for each in values])
                 views = [part.view(each.shape) for part, each in zip(parts, values, strict=True)]
                 if sends:
                     internals.copy_all(views, values)
-                comm.broadcast_in_lane(flat, self._owner)
+                comm.broadcast_in_executor(flat, self._owner)
                 if not sends:
                     internals.copy_all(values, views)
             self._outcome = self._device.mark()

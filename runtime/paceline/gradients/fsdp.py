@@ -23,17 +23,17 @@ from paceline.gradients.replication import check_alike, copy_from
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
 from paceline.job import sharded
-from paceline.job.seams import BatchInHand
+from paceline.job.seams import DrawnBatch
 from paceline.job.session import Session
 
 _DONE = -1
 
 
 class FullySharded:
-    """Constructing it is collective."""
+    """The gradient strategy of a model under FSDP2. Constructing it is collective."""
 
     def __init__(
-        self, model: nn.Module, session: Session, *, batch: BatchInHand, clock: Clock
+        self, model: nn.Module, session: Session, *, batch: DrawnBatch, clock: Clock
     ) -> None:
         self._session, self._batch, self._clock = session, batch, clock
         self._groups = fsdp2.groups_of(model)
@@ -49,7 +49,7 @@ class FullySharded:
         attach(model, "forward", functools.partial(self._forward, model.forward))
         # Holding gradients back would take the memory that sharding saves.
         attach(model, "no_sync", contextlib.nullcontext)
-        session.part(sharded.attendants).append(weakref.WeakMethod(self._attending))
+        session.part(sharded.idle_rank_servers).append(weakref.WeakMethod(self._serving))
 
     def before_step(self) -> None:
         self._factor = None
@@ -74,13 +74,13 @@ class FullySharded:
         whole = first.device_mesh.mesh.tolist() == [*range(peers.size)]  # type: ignore[attr-defined]
         tuned = whole and fsdp2.has_stock_collectives(group)
         if tuned:
-            comm = communicator.shared(device.lags)
+            comm = communicator.shared(device.is_async)
             all_gather = _Collective(all_gather, functools.partial(self._all_gather, comm))
             summing = functools.partial(self._reduce_scatter, comm)
             reduce_scatter = _Collective(reduce_scatter, summing)
         announcing = _Collective(all_gather, functools.partial(self._announce, number))
         fsdp2.set_collectives(group, announcing, reduce_scatter)
-        if device.lags or not tuned:
+        if device.is_async or not tuned:
             for name in fsdp2.WAITING_METHODS:
                 setattr(group, name, self._paused(getattr(group, name)))
         group.wait_for_unshard = functools.partial(self._weigh, group, group.wait_for_unshard)
@@ -133,7 +133,7 @@ class FullySharded:
         return None
 
     @contextlib.contextmanager
-    def _attending(self) -> Iterator[None]:
+    def _serving(self) -> Iterator[None]:
         """A rank with no samples is told which group the others gather, and gives its shard."""
         self._reshard()
         self._announcing = True

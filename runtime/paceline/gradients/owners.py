@@ -49,7 +49,7 @@ def shard_optimizer(optimizer: Optimiser) -> Optimiser:
 
 
 class Owners(sharded.OwnedState):
-    """Constructing it is collective."""
+    """The rank that updates each of an optimiser's parameters. Constructing it is collective."""
 
     def __init__(self, optimiser: Optimizer, session: Session, state_per_byte: float) -> None:
         super().__init__(optimiser)
@@ -84,7 +84,7 @@ class Owners(sharded.OwnedState):
         peers, nbytes = self._session.peers, sum(parameter.nbytes for parameter in trained)
         device = devices.of(trained[0].device) if trained else devices.HOST
         to_come = sum(parameter.nbytes for parameter in trained if parameter.grad is None)
-        if device.lags:
+        if device.is_async:
             free = float(device.capacity() - device.allocated())
         else:
             free = free_memory(self._session.world.local_size)

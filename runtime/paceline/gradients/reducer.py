@@ -35,13 +35,13 @@ class Reducer:
         left_out: Collection[Tensor],
         peers: Peers,
         exchange: Exchange,
-        question: Callable[[], bool] = bool,
+        buffers_changed: Callable[[], bool] = bool,
     ) -> None:
         """Those of `trained` that are also `left_out` have sparse gradients.
 
-        Each rank may be asked `question` as its last bucket leaves. See `finish`.
+        Each rank may call `buffers_changed` as its last bucket leaves. See `finish`.
         """
-        self._peers, self._question = peers, question
+        self._peers, self._buffers_changed = peers, buffers_changed
         self._sparse = [parameter for parameter in trained.values() if parameter in left_out]
         self._slots = [
             Slot(name, parameter, torch.autograd.graph.get_gradient_edge(parameter).node)
@@ -58,12 +58,12 @@ class Reducer:
         # The host reads its own memory at no cost, so there the flags ride on the last bucket and
         # need no message. Reading them off a device would wait for the whole backward pass.
         place = self.parameters[0].device
-        any_lags = any(peers.gather(devices.of(place).lags))  # Gloo can join CPUs with GPUs.
-        self._riding = 0 if self._sparse or any_lags else 1 + len(self._slots)
-        self._buffers = layout.allocate(self._slots, place, self._riding)
+        any_async = any(peers.gather(devices.of(place).is_async))  # Gloo can join CPUs with GPUs.
+        self._flags_in_last_bucket = 0 if self._sparse or any_async else 1 + len(self._slots)
+        self._buffers = layout.allocate(self._slots, place, self._flags_in_last_bucket)
         self._buckets: list[Bucket] = []
         self._flags = torch.empty(0)
-        """The answer to `question`, then whether each parameter has a gradient."""
+        """Whether the buffers have changed, then whether each parameter has a gradient."""
         self._first_order: list[Slot] = []
         self._skipped_before: set[Slot] = set()
         self._pass, self._weight = 0, 0.0
@@ -102,7 +102,7 @@ class Reducer:
     def finish(self, *, all_used: bool) -> bool:
         """`all_used` promises that every rank's pass reached every parameter.
 
-        Returns False only if every rank has answered `question` so.
+        Returns False only if no rank's buffers have changed.
         """
         if not self._buckets:
             self._settle_order()
@@ -119,7 +119,7 @@ class Reducer:
                 slot.lend()
             for parameter in compress(self._sparse, used[len(self._slots) :]):
                 sparse.add_up(parameter, self._weight, self._peers)
-        return not self._riding or bool(self._flags[0])
+        return not self._flags_in_last_bucket or bool(self._flags[0])
 
     def add_up(self, weight: float) -> None:
         """A whole pass, for gradients that are all there already."""
@@ -128,7 +128,7 @@ class Reducer:
 
     def _ask_what_was_used(self, *, all_used: bool) -> Callable[[], Tensor | NDArray[np.bool_]]:
         """Only a rank that lacks a gradient reads the answer."""
-        if self._riding:
+        if self._flags_in_last_bucket:
             return lambda: self._flags[1:]
         if all_used:
             return lambda: np.ones(len(self.parameters), np.bool_)
@@ -137,7 +137,7 @@ class Reducer:
 
     def _set_flags(self) -> None:
         self._flags.fill_(1)
-        if not self._question():
+        if not self._buffers_changed():
             self._flags[0] = 0
         if not self._complete:
             self._flags[1:] = torch.tensor([p.grad is not None for p in self.parameters])
@@ -162,8 +162,8 @@ class Reducer:
         order = dict.fromkeys([*self._first_order, *reversed(self._slots)])
         agreed = [self._slots[n] for n in self._peers.from_first([numbers[s] for s in order])]
         self._buckets = layout.lay_out(agreed, self._buffers, self.pipeline.buckets.ddp_size)
-        if self._riding:
-            self._flags = self._buckets[-1].buffer[-self._riding :]
+        if self._flags_in_last_bucket:
+            self._flags = self._buckets[-1].buffer[-self._flags_in_last_bucket :]
         for slot in self._first_order:
             slot.bucket.awaited -= 1
         self._send_full_buckets()
@@ -178,9 +178,9 @@ class Reducer:
             nbytes = (last.stop - first.start) * last.buffer.itemsize
             if self.pipeline.buckets.release(nbytes) or ends:
                 self._sent, stop = self._full, last.stop
-                if self._riding and self._full == len(buckets):
+                if self._flags_in_last_bucket and self._full == len(buckets):
                     self._set_flags()
-                    stop += self._riding
+                    stop += self._flags_in_last_bucket
                 self.pipeline.send([_real(last.buffer[first.start : stop])])
 
 

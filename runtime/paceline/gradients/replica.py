@@ -31,7 +31,7 @@ from paceline.gradients.reducer import Reducer
 from paceline.gradients.replication import copy_from
 from paceline.gradients.trained import TrainedSet
 from paceline.hardware.clock import Clock
-from paceline.job.seams import BatchInHand
+from paceline.job.seams import DrawnBatch
 from paceline.job.session import Session
 
 _RESIZED = (
@@ -69,7 +69,7 @@ class Replica:
         session: Session,
         exchange: Exchange,
         *,
-        batch: BatchInHand,
+        batch: DrawnBatch,
         clock: Clock,
     ) -> None:
         self._model, self._session, self._batch, self._clock = model, session, batch, clock
@@ -188,7 +188,7 @@ class Replica:
             return contextlib.nullcontext()
         if self._pass:
             self._abandon(self._pass)
-        if self._batch.in_hand:
+        if self._batch.is_active:
             self.before_step()
         if not self.active:
             self._activate()
@@ -221,7 +221,7 @@ class Replica:
 
     def _begin_unannounced(self) -> _Pass | None:
         """A gradient came before any output's. Outside the loop, one rank may use a part."""
-        ours = self._batch.in_hand or self._asked_to_exchange is not None
+        ours = self._batch.is_active or self._asked_to_exchange is not None
         return self._begin(outermost=False) if ours else None
 
     def _begin(self, *, outermost: bool) -> _Pass:

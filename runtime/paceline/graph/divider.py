@@ -59,7 +59,7 @@ class GroupDivider:
     def weight(self, part: Part) -> float:
         return part.shares[self._rank]
 
-    def hold_shares(self) -> None:
+    def stop_rebalancing(self) -> None:
         pass
 
     def before_step(self, *, new_pass: bool) -> None:

@@ -32,11 +32,11 @@ from paceline.job import sharded
 from paceline.job.peers import Peers
 from paceline.sampling.reading import Reading
 from paceline.training.assembly import device_of, start_reporting
+from paceline.training.current_batch import CurrentBatch
 from paceline.training.loader import Loader
 from paceline.training.loop import Loop
-from paceline.training.pace import Pace
 from paceline.training.preparation import check_loader
-from paceline.training.turn import Turn
+from paceline.training.step_stats import StepStatsExchange
 from paceline.training.watchdog import watch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -93,7 +93,9 @@ def prepare(
         )
     loader = _own_loader(loader, catalogue, regroup_steps)
     divider = GroupDivider(session, loader, team)
-    loop = Loop(model, loader, Turn(Pace(session, team.clock, divider)), divider, team)
+    loop = Loop(
+        model, loader, CurrentBatch(StepStatsExchange(session, team.clock, divider)), divider, team
+    )
     loop.participants.append(DriftCheck(model, peers, lambda: loop.step))
     watch(loop)
     return model, Loader(loop, Reading())

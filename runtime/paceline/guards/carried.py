@@ -16,9 +16,9 @@ from paceline.common.nested import tensors_in
 from paceline.gradients.checksums import checksum
 from paceline.gradients.fsdp import FullySharded
 from paceline.gradients.replica import Replica
-from paceline.guards.holds import Holds
+from paceline.guards.rebalancing import Rebalancing
 from paceline.job.peers import Peers
-from paceline.job.seams import BatchInHand, StepParticipant
+from paceline.job.seams import DrawnBatch, StepParticipant
 
 _STEPS = 3
 
@@ -32,12 +32,12 @@ class CarriedState(StepParticipant):
         self,
         model: nn.Module,
         strategy: Replica | FullySharded,
-        batch: BatchInHand,
+        batch: DrawnBatch,
         peers: Peers,
-        holds: Holds,
+        rebalancing: Rebalancing,
     ) -> None:
         self._model, self._strategy, self._batch, self._rank = model, strategy, batch, peers.rank
-        self._holds = holds
+        self._rebalancing = rebalancing
         self._earlier: set[_Fingerprint] = set()
         self._latest: set[_Fingerprint] = set()
         self._steps = 0
@@ -49,7 +49,7 @@ class CarriedState(StepParticipant):
         if self._latest:
             self._earlier, self._latest = self._latest, set()
         self._steps += 1
-        if self._holds.asked or self._steps == _STEPS:
+        if self._rebalancing.is_disabled or self._steps == _STEPS:
             self._strategy.watcher, self._first = None, {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -57,7 +57,7 @@ class CarriedState(StepParticipant):
         if not self._earlier:
             return contextlib.nullcontext()
         if any(self._is_earlier(tensor) for tensor in tensors_in(inputs)):
-            self._holds.ask("an output of the last batch is an input to this one")
+            self._rebalancing.disable("an output of the last batch is an input to this one")
         kept = {id(t): name for name, t in self._attributes() if self._is_earlier(t)}
         # An attribute may be kept only to be looked at afterwards.
         return _Reads(kept, self) if kept else contextlib.nullcontext()
@@ -69,7 +69,7 @@ class CarriedState(StepParticipant):
         self._latest |= set(map(self._fingerprint, results)) - given - {()}
 
     def note_read(self, name: str) -> None:
-        self._holds.ask(f"the model reads {name!r}, which it kept from the last batch")
+        self._rebalancing.disable(f"the model reads {name!r}, which it kept from the last batch")
 
     def _attributes(self) -> Iterator[tuple[str, Tensor]]:
         """Those that a forward pass made: the model had others in their place, or none."""

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from paceline.compat import internals
-from paceline.guards.holds import Holds
+from paceline.guards.rebalancing import Rebalancing
 from paceline.guards.rows import Numbers, RowTracer
 from paceline.guards.terms import Kind, Term, kinds, terms_of
-from paceline.job.seams import BatchInHand, Request, StepParticipant
+from paceline.job.seams import DrawnBatch, Request, StepParticipant
 from paceline.job.session import Session
 
 _FIRST_LOOKS = 3
@@ -40,9 +40,14 @@ class _Sight(NamedTuple):
 
 class LossGuard(StepParticipant):
     def __init__(
-        self, session: Session, batch: BatchInHand, holds: Holds, *, follow_speed: bool
+        self, session: Session, batch: DrawnBatch, rebalancing: Rebalancing, *, follow_speed: bool
     ) -> None:
-        self._session, self._peers, self._batch, self._holds = session, session.peers, batch, holds
+        self._session, self._peers, self._batch, self._rebalancing = (
+            session,
+            session.peers,
+            batch,
+            rebalancing,
+        )
         self.is_sum = self.watches_script = False
         self._follow_speed = follow_speed
         self._held = self._kind_is_known = self._has_moved = False
@@ -56,7 +61,7 @@ class LossGuard(StepParticipant):
         self._session.part(_Backwards).guards.add(self)
 
     def before_step(self, request: Request) -> None:
-        self._held |= Request.HOLD_SHARES in request
+        self._held |= Request.STOP_REBALANCING in request
 
     def after_step(self, step: int) -> None:
         self._step = step
@@ -79,7 +84,7 @@ class LossGuard(StepParticipant):
 
     def look(self, loss: object, passes: int = 1) -> None:
         """Collective, in a step that is traced. The loss's scale may follow the step's `passes`."""
-        if not self._batch.in_hand:
+        if not self._batch.is_active:
             return
         self._losses += 1
         if self._losses > 1:
@@ -144,7 +149,7 @@ class LossGuard(StepParticipant):
         if self._has_moved or not self._is_even:
             first = self._checked_step + 1
             remedies.append(f"From step {first}, the result may differ from that of even shares.")
-        self._holds.ask(reason, " ".join(remedies))
+        self._rebalancing.disable(reason, " ".join(remedies))
 
 
 def _numbers_differ(ranks: Sequence[Numbers]) -> bool:

@@ -9,13 +9,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from paceline.compat import fsdp2
 from paceline.compat.global_hooks import keep_while_alive
 from paceline.gradients.replica import exchanged_in
-from paceline.job.seams import BatchInHand, StepParticipant
+from paceline.job.seams import DrawnBatch, StepParticipant
 from paceline.job.session import Session
 from paceline.job.updates import before_update
 
 
 class UnshardedGuard(StepParticipant):
-    def __init__(self, session: Session, batch: BatchInHand) -> None:
+    def __init__(self, session: Session, batch: DrawnBatch) -> None:
         self._session, self._batch = session, batch
         own = weakref.ref(self)
 
@@ -26,7 +26,7 @@ class UnshardedGuard(StepParticipant):
         keep_while_alive(self, register_optimizer_step_pre_hook(before_update(check)))
 
     def _check(self, optimiser: Optimizer) -> None:
-        if not self._batch.in_hand:
+        if not self._batch.is_active:
             return
         stepped = (p for group in optimiser.param_groups for p in group["params"])
         plain = [p for p in stepped if not fsdp2.is_distributed(p) and p.grad is not None]

@@ -16,8 +16,8 @@ from paceline.compat.global_hooks import keep_while_alive
 from paceline.gradients import checksums
 from paceline.gradients.replica import Replica, exchanged_in
 from paceline.guards.drift import DriftCheck
-from paceline.guards.holds import Holds
-from paceline.job.seams import BatchInHand, StepParticipant
+from paceline.guards.rebalancing import Rebalancing
+from paceline.job.seams import DrawnBatch, StepParticipant
 from paceline.job.session import Session
 from paceline.job.updates import before_update
 
@@ -32,11 +32,11 @@ class _Known:
 
     layout: tuple[int, ...] = ()
     own: dict[str, Tensor] = field(default_factory=dict)
-    strangers: dict[str, Tensor] = field(default_factory=dict)
-    """Those that no prepared model exchanges, and that nothing has been decided about."""
+    unmanaged: dict[str, Tensor] = field(default_factory=dict)
+    """Parameters that no prepared model exchanges, and that nothing has been decided about."""
     decided: set[Tensor] = field(default_factory=set)
-    dormant: set[Tensor] = field(default_factory=set)
-    """Strangers that have had no gradient on any rank."""
+    never_had_gradient: set[Tensor] = field(default_factory=set)
+    """Unmanaged parameters that have had no gradient on any rank."""
     exchanges: int = 0
     """The model's count when this optimiser last stepped."""
 
@@ -46,13 +46,13 @@ class UpdateGuard(StepParticipant):
         self,
         session: Session,
         replica: Replica,
-        batch: BatchInHand,
+        batch: DrawnBatch,
         drift: DriftCheck,
-        holds: Holds | None,
+        rebalancing: Rebalancing | None,
     ) -> None:
-        """Only a converted script has `holds`."""
+        """Only a converted script has `rebalancing`."""
         self._session, self._replica, self._batch, self._drift = session, replica, batch, drift
-        self._peers, self._holds = session.peers, holds
+        self._peers, self._rebalancing = session.peers, rebalancing
         self._optimisers: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._step = 0
         own = weakref.ref(self)
@@ -67,15 +67,15 @@ class UpdateGuard(StepParticipant):
         self._step = step
 
     def _before_update(self, optimiser: Optimizer) -> None:
-        replica, in_hand = self._replica, self._batch.in_hand
-        if not (replica.active and (in_hand or replica.holds_unexchanged)):
+        replica, is_active = self._replica, self._batch.is_active
+        if not (replica.active and (is_active or replica.holds_unexchanged)):
             return
         known = self._known(optimiser)
         if known.own and (replica.holds_unexchanged or known.exchanges == replica.exchanges):
             self._check_own(known.own)
         known.exchanges = replica.exchanges
-        if in_hand and (strangers := self._in_training(known)):
-            self._settle(known, strangers)
+        if is_active and (unmanaged := self._in_training(known)):
+            self._settle(known, unmanaged)
 
     def _known(self, optimiser: Optimizer) -> _Known:
         known = self._optimisers.setdefault(optimiser, _Known())
@@ -85,7 +85,7 @@ class UpdateGuard(StepParticipant):
             settled = exchanged_in(self._session) | known.decided
             known.layout = layout
             known.own = {names[p]: p for group in groups for p in group if p in names}
-            known.strangers = {
+            known.unmanaged = {
                 f"number {n} of group {g} in {type(optimiser).__name__}, of shape {[*p.shape]}": p
                 for g, group in enumerate(groups)
                 for n, p in enumerate(group)
@@ -103,58 +103,58 @@ class UpdateGuard(StepParticipant):
             )
 
     def _in_training(self, known: _Known) -> dict[str, Tensor]:
-        share = max(self._batch.shares[self._peers.rank], 1) if known.strangers else 0
+        share = max(self._batch.shares[self._peers.rank], 1) if known.unmanaged else 0
         return {
             name: p
-            for name, p in known.strangers.items()
+            for name, p in known.unmanaged.items()
             if p.requires_grad
-            and not (p.grad is None and p in known.dormant)
+            and not (p.grad is None and p in known.never_had_gradient)
             # A plain tensor with a row for each sample, like an adversarial step, is the rank's.
             and (isinstance(p, nn.Parameter) or p.shape[:1] != (share,) or p.numel() == 1)
         }
 
-    def _settle(self, known: _Known, strangers: dict[str, Tensor]) -> None:
+    def _settle(self, known: _Known, unmanaged: dict[str, Tensor]) -> None:
         """Exchange these parameters' gradients from now on, unless the script sees to them."""
-        first = next(iter(strangers))
-        if not self._peers.all_come(f"{self._step} {[*strangers]}", _SECONDS_TO_MEET):
+        first = next(iter(unmanaged))
+        if not self._peers.all_come(f"{self._step} {[*unmanaged]}", _SECONDS_TO_MEET):
             if known.own:
                 raise RuntimeError(f"parameter {first} is trained on some ranks only. {_MOVE_IT}")
             logger.warning(
                 "rank %d trains parameter %s, which not all others do, on its own data alone",
                 *(self._peers.rank, first),
             )
-            self._decide(known, strangers)
+            self._decide(known, unmanaged)
             return
-        gradients = {name: parameter.grad for name, parameter in strangers.items()}
+        gradients = {name: parameter.grad for name, parameter in unmanaged.items()}
         if checksums.differing(gradients, self._peers):
-            self._adopt(strangers)
+            self._adopt(unmanaged)
             return
         # Gradients that are equal and not zero have been exchanged, as by the script's own DDP.
-        alike = {n: strangers[n] for n, g in gradients.items() if g is not None and g.any()}
-        if alike and self._holds:
-            self._holds.ask(
+        alike = {n: unmanaged[n] for n, g in gradients.items() if g is not None and g.any()}
+        if alike and self._rebalancing:
+            self._rebalancing.disable(
                 f"parameter {next(iter(alike))} is averaged evenly by a DDP of the script's own",
                 "Prepare all the models that train on this loader together.",
             )
         self._drift.follow(alike)
         self._decide(known, alike)
-        known.dormant.update(strangers.values())
+        known.never_had_gradient.update(unmanaged.values())
 
     def _decide(self, known: _Known, parameters: dict[str, Tensor]) -> None:
         known.decided.update(parameters.values())
         known.layout = ()
 
-    def _adopt(self, strangers: dict[str, Tensor]) -> None:
-        if odd := checksums.differing(strangers, self._peers):
+    def _adopt(self, unmanaged: dict[str, Tensor]) -> None:
+        if odd := checksums.differing(unmanaged, self._peers):
             raise RuntimeError(
                 f"parameter {odd[0]} is not part of the prepared model, and has other values on "
                 f"each rank. {_MOVE_IT}"
             )
-        spoilt = [name for name, p in strangers.items() if not self._replica.can_adopt(p)]
+        spoilt = [name for name, p in unmanaged.items() if not self._replica.can_adopt(p)]
         if name := next(filter(None, self._peers.gather(spoilt[:1])), None):
             raise RuntimeError(
                 f"parameter {name[0]} is not part of the prepared model, and its gradient was "
                 f"clipped, scaled or accumulated before it could be exchanged. {_MOVE_IT}"
             )
-        self._replica.adopt(strangers)
-        self._drift.follow(strangers)
+        self._replica.adopt(unmanaged)
+        self._drift.follow(unmanaged)

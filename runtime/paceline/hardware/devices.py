@@ -57,7 +57,7 @@ class Stream:
 class Device:
     """A CPU, and the base of other devices."""
 
-    lags = False
+    is_async = False
     """Whether calls only queue work, which the device does later."""
 
     def __init__(self, place: torch.device) -> None:
@@ -160,7 +160,7 @@ class _GpuStream(Stream):
 class Gpu(Device):
     """An NVIDIA or AMD device. torch calls both `cuda`."""
 
-    lags = True
+    is_async = True
 
     @property
     def name(self) -> str:

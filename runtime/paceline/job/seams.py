@@ -76,7 +76,7 @@ class WorkDivider(Protocol):
     def weight(self, part: Part) -> float:
         """What this rank's loss for the part is a mean over."""
 
-    def hold_shares(self) -> None:
+    def stop_rebalancing(self) -> None:
         """From now on each row of a batch must stay with its rank."""
 
     def before_step(self, *, new_pass: bool) -> None: ...
@@ -90,10 +90,10 @@ class WorkDivider(Protocol):
         """Take all ranks' figures for a step. Return each one's part of the work, and its speed."""
 
 
-class BatchInHand(Protocol):
+class DrawnBatch(Protocol):
     """What a gradient strategy or a table knows of the batch drawn last. Not collective."""
 
-    in_hand: bool
+    is_active: bool
     """Whether the script is in its loop, and has not asked for the next."""
     shares: Shares
     is_stock: bool
@@ -126,7 +126,7 @@ class Request(IntFlag):
     NONE = 0
     SAVE = auto()
     STOP = auto()
-    HOLD_SHARES = auto()
+    STOP_REBALANCING = auto()
 
 
 class StepParticipant:

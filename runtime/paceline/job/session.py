@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT = timedelta(minutes=10)
 
 
 class Session:
-    """Constructing it is collective."""
+    """The process groups, the device and the parts that use them. Constructing it is collective."""
 
     def __init__(self, place: World) -> None:
         self.world = place

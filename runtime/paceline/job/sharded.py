@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.hardware.clock import Clock
-from paceline.job.seams import BatchInHand, DataSource, Source
+from paceline.job.seams import DataSource, DrawnBatch, Source
 from paceline.job.session import Session
 
 _OWNERS = "_paceline_owners"
@@ -40,7 +40,7 @@ class Sharded(ABC):
         cls,
         tables: Mapping[str, Self],
         source: DataSource,
-        batch: BatchInHand,
+        batch: DrawnBatch,
         clock: Clock,
     ) -> Source:
         """A source whose batches come with their rows."""
@@ -70,7 +70,7 @@ def within(model: nn.Module) -> dict[str, Sharded]:
     return {name: m.sharded for name, m in model.named_modules() if isinstance(m, ShardedModule)}
 
 
-def supplied(model: nn.Module, source: DataSource, batch: BatchInHand, clock: Clock) -> Source:
+def supplied(model: nn.Module, source: DataSource, batch: DrawnBatch, clock: Clock) -> Source:
     tables = within(model)
     return next(iter(tables.values())).supply(tables, source, batch, clock) if tables else source
 
@@ -93,20 +93,20 @@ def owners_of(item: object) -> OwnedState | None:
     return vars(item).get(_OWNERS) if isinstance(item, Optimizer) else None
 
 
-Attendant = Callable[[], contextlib.AbstractContextManager[None]]
+IdleRankServer = Callable[[], contextlib.AbstractContextManager[None]]
 """On leaving, it answers what the other ranks ask of this one's part, until all have left."""
 
 
-def attendants(session: Session) -> list[Callable[[], Attendant | None]]:
+def idle_rank_servers(session: Session) -> list[Callable[[], IdleRankServer | None]]:
     """A part of the session. It holds them weakly."""
     return []
 
 
 @contextlib.contextmanager
-def attended(session: Session) -> Iterator[None]:
+def serving_while_idle(session: Session) -> Iterator[None]:
     """Around a batch in which some rank has no samples, and so does not run the model."""
     with contextlib.ExitStack() as stack:
-        for reference in session.part(attendants):
-            if attendant := reference():
-                stack.enter_context(attendant())
+        for reference in session.part(idle_rank_servers):
+            if server := reference():
+                stack.enter_context(server())
         yield

@@ -41,7 +41,7 @@ class Sharing:
 
 
 class SampleDivider:
-    """Constructing it is collective."""
+    """The work divider for samples. Constructing it is collective."""
 
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
         self._rank, self._progress, self._rules = session.peers.rank, session.progress, rules
@@ -62,7 +62,7 @@ class SampleDivider:
     def shares(self) -> Shares:
         return self._balancer.shares if self._balancer else ()
 
-    def hold_shares(self) -> None:
+    def stop_rebalancing(self) -> None:
         if self._held:
             return
         self._held, self._follow_speed, self._progress.balanced = True, False, False

@@ -42,10 +42,10 @@ class Memory:
         self._host_capacity = limit and limit // sharers
 
     def capacity(self) -> int | None:
-        return self._device.capacity() if self._device.lags else self._host_capacity
+        return self._device.capacity() if self._device.is_async else self._host_capacity
 
     def before_training(self) -> None:
-        if self._device.lags:
+        if self._device.is_async:
             self._resting = self._device.allocated()
         elif self._host_capacity:
             self._before = resident()
@@ -63,7 +63,7 @@ class Memory:
 
     def after_step(self, samples: int) -> int:
         """The room, given that a step of so many samples has just run."""
-        if self._device.lags:
+        if self._device.is_async:
             peak = self._device.peak()
             # At a new shape, cuDNN and torch.compile try out kernels in all the memory there is.
             self._disturbed = samples not in self._sizes
@@ -81,7 +81,7 @@ class Memory:
 
     def _room_in(self, capacity: int, samples: int, peak: int) -> int:
         resting = self._resting
-        if not self._device.lags:
+        if not self._device.is_async:
             # Neither grows with the share: an embedding table's rows, which are in shared memory,
             # and mapped files, whose pages the kernel takes back when it needs them.
             now = resident()

@@ -30,7 +30,7 @@ from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers.journal import Journal
 from paceline.training.assembly import Assembly
-from paceline.training.converted import ConvertedTurn
+from paceline.training.converted import ConvertedBatch
 from paceline.training.loop import Loop
 
 VERSION = 1
@@ -94,7 +94,7 @@ def lone_process(processes: int) -> str | None:
 
 
 class Run:
-    """Constructing it, and every method but `leave`, is collective."""
+    """A trainer's run. Constructing it, and every method but `leave`, is collective."""
 
     def __init__(self, trainer: str, trainers_folder: str | None) -> None:
         self._trainer, self.session = trainer, sessions.current()
@@ -196,8 +196,8 @@ class Run:
 
     def watch_loss(self) -> None:
         """For a trainer that leaves the loss to the script."""
-        if self.parts and isinstance(self.parts.turn, ConvertedTurn):
-            self.parts.turn.watch_loss()
+        if self.parts and isinstance(self.parts.current, ConvertedBatch):
+            self.parts.current.watch_loss()
 
     def begin(
         self, step: int, optimisers: Sequence[Optimizer], write: Write | None, alone: Alone

@@ -35,7 +35,7 @@ NAME = "Accelerate"
 
 
 class ScriptLoop:
-    """Constructing it is collective."""
+    """The driver of an Accelerate script's own loop. Constructing it is collective."""
 
     def __init__(self, accelerator: Any, models: list[nn.Module], rules: Sharing) -> None:
         """The accelerator adds to `models` as it prepares them."""
@@ -98,7 +98,7 @@ class ScriptLoop:
             return
         for batch in stock:
             if trains and self.run.parts and self.run.loop.in_step:
-                self.run.parts.holds.ask("the script trains on several loaders at once")
+                self.run.parts.rebalancing.disable("the script trains on several loaders at once")
             yield batch
 
     def _trained(self) -> list[nn.Module]:

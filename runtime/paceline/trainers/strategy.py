@@ -98,8 +98,8 @@ class Balancing(_Base):  # type: ignore[misc]
         parts = self._run and self._run.parts
         averages = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
         logged = isinstance(tensor, Tensor) and tensor.is_floating_point() and not tensor.ndim
-        if parts and parts.turn.in_hand and averages and logged:
-            tensor = tensor * (parts.turn.weight() * self.world_size)
+        if parts and parts.current.is_active and averages and logged:
+            tensor = tensor * (parts.current.weight() * self.world_size)
         return super().reduce(tensor, group, reduce_op)
 
     def save_checkpoint(

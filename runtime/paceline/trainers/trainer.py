@@ -22,7 +22,7 @@ from paceline.trainers import prepared_loaders
 from paceline.trainers.run import Alone, Run, leave_alone
 from paceline.trainers.stand_in import Attributes, replaced
 from paceline.trainers.trainer_step import Stepper
-from paceline.training.converted import ConvertedTurn
+from paceline.training.converted import ConvertedBatch
 
 _NAME = "the Trainer"
 _NEEDS = "_get_num_items_in_batch _get_output_dir _load_best_model _load_rng_state _save_checkpoint"
@@ -113,8 +113,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         loader, reading = prepared_loaders.reading_of(run, self._loader, self._accumulated)
         run.take_over(models, loader, reading, self._sharing())
         assert run.parts is not None
-        if isinstance(run.parts.turn, ConvertedTurn):
-            self._stepper = Stepper(trainer, run.parts.turn)
+        if isinstance(run.parts.current, ConvertedBatch):
+            self._stepper = Stepper(trainer, run.parts.current)
             self._replace(trainer, training_step=self._stepper.training_step)
         self._find_place(state.global_step)
         self._replace(

@@ -17,7 +17,7 @@ from paceline.job.peers import Gathering
 from paceline.reporting.process import report
 from paceline.sampling.deal import Pieces
 from paceline.trainers.stand_in import replaced
-from paceline.training.converted import ConvertedTurn
+from paceline.training.converted import ConvertedBatch
 
 _IGNORED = -100
 _LABELS = "labels", "shift_labels"
@@ -48,14 +48,14 @@ class Inputs(Mapping[str, Tensor]):
 
 
 class Stepper:
-    def __init__(self, trainer: Any, turn: ConvertedTurn) -> None:
-        self._trainer, self._turn, self._peers = trainer, turn, turn.pace.peers
+    def __init__(self, trainer: Any, current: ConvertedBatch) -> None:
+        self._trainer, self._current, self._peers = trainer, current, current.stats.peers
         self._training_step: Callable[..., Tensor] = trainer.training_step
         self._backward: Callable[..., None] = trainer.accelerator.backward
         self._divided_by_tokens: bool | None = None
         """Whether the loss uses the count that the Trainer gives it. The first one shows."""
         self._passes = 1
-        turn.scaled = True
+        current.scaled = True
 
     def batch_samples(self, pieces: Pieces, passes: int, device: Any) -> tuple[list[Inputs], Any]:
         """Collective. The Trainer counts its passes, so it gets as many. The last holds all."""
@@ -85,20 +85,22 @@ class Stepper:
             ):
                 loss = self._train_on(model, batch, piece)
             if piece.scale is None:
-                self._turn.holds.ask("training_step does not call accelerator.backward")
+                self._current.rebalancing.disable(
+                    "training_step does not call accelerator.backward"
+                )
             if piece.scale != 0:
                 total = total + loss.detach() * (piece.scale or 1)
         if share := sum(pieces.samples):
-            report(loss=total * (sum(self._turn.shares) / self._peers.size / share))
+            report(loss=total * (sum(self._current.shares) / self._peers.size / share))
         return total
 
     def _train_on(self, model: Any, batch: Any, piece: "_Piece") -> Tensor:
         if piece.is_checked:
-            self._turn.loss.begin(batch, piece.samples)
+            self._current.loss.begin(batch, piece.samples)
         try:
             return self._training_step(model, batch, piece.tokens)
         finally:
-            self._turn.loss.end()
+            self._current.loss.end()
 
     def _scaling(self, piece: "_Piece") -> Callable[..., None]:
         def backward(loss: Tensor, **options: Any) -> None:
@@ -108,7 +110,7 @@ class Stepper:
                 self._divided_by_tokens = any(self._peers.gather(used))
                 loss.retain_grad()
             if piece.is_checked:
-                self._turn.loss.look(loss, self._passes)
+                self._current.loss.look(loss, self._passes)
             piece.scale = self._scale(piece)
             self._backward(loss if piece.scale == 1 else loss * piece.scale, **options)
             if first and self._divided_by_tokens:
@@ -117,12 +119,12 @@ class Stepper:
         return backward
 
     def _scale(self, piece: "_Piece") -> float:
-        turn = self._turn
+        current = self._current
         if not piece.samples:
             return 0.0
-        if self._divided_by_tokens or turn.loss.is_sum or turn.is_stock:
+        if self._divided_by_tokens or current.loss.is_sum or current.is_stock:
             return 1.0
-        with turn.pace.clock.pause():
+        with current.stats.clock.pause():
             samples = piece.everyones().sum()
         return float(piece.samples / samples * self._peers.size * self._passes)
 
@@ -132,9 +134,11 @@ class Stepper:
         tolerance = max(4 * torch.finfo(loss.dtype).eps, 1e-5)
         rest = abs((slope * tokens + loss).item()) > tolerance * abs(loss.item())
         if any(self._peers.gather(rest)):
-            self._turn.holds.ask("the loss has a term for each pass, such as a router's loss")
+            self._current.rebalancing.disable(
+                "the loss has a term for each pass, such as a router's loss"
+            )
         if not self._trainer.args.average_tokens_across_devices:
-            self._turn.holds.ask("average_tokens_across_devices is off")
+            self._current.rebalancing.disable("average_tokens_across_devices is off")
 
 
 @dataclass

@@ -18,7 +18,7 @@ from paceline.gradients.alone import Alone
 from paceline.gradients.ddp import Exchange
 from paceline.gradients.replication import start_alike
 from paceline.guards.drift import DriftCheck
-from paceline.guards.holds import Holds
+from paceline.guards.rebalancing import Rebalancing
 from paceline.guards.variables import make_alike
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
@@ -29,10 +29,10 @@ from paceline.reporting.progress import gradient_bytes
 from paceline.sampling.collation import may_drop
 from paceline.sampling.divider import SampleDivider, Sharing
 from paceline.sampling.reading import Reading, open_source
-from paceline.training.converted import ConvertedTurn
+from paceline.training.converted import ConvertedBatch
+from paceline.training.current_batch import CurrentBatch
 from paceline.training.loop import Loop
-from paceline.training.pace import Pace
-from paceline.training.turn import Turn
+from paceline.training.step_stats import StepStatsExchange
 from paceline.training.waiting import Gathers, OwnCollectives
 from paceline.training.watchdog import watch
 from paceline_core.contract import env
@@ -69,17 +69,20 @@ class Assembly:
         self._divider = SampleDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
         if batch := reading.full_batch(loader, peers.size):
             self._divider.deal(batch)
-        self.holds = Holds(peers.rank, converted=rules.converted)
-        pace = Pace(session, Clock(device), self._divider)
-        self.turn = Turn(pace)
+        self.rebalancing = Rebalancing(peers.rank, converted=rules.converted)
+        stats = StepStatsExchange(session, Clock(device), self._divider)
+        self.current = CurrentBatch(stats)
         if rules.converted and peers.size > 1:
-            self.turn = ConvertedTurn(pace, self.holds, rules)
-        self._participants: list[StepParticipant] = [self.holds]
+            self.current = ConvertedBatch(stats, self.rebalancing, rules)
+        self._participants: list[StepParticipant] = [self.rebalancing]
         source = self._open(whole, loader, reading)
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
-        if isinstance(self.turn, ConvertedTurn):
-            self._participants += self.turn.loss, Gathers(session, self.turn, self.holds)
-        self.loop = Loop(whole, loader, self.turn, source, gradients)
+        if isinstance(self.current, ConvertedBatch):
+            self._participants += (
+                self.current.loss,
+                Gathers(session, self.current, self.rebalancing),
+            )
+        self.loop = Loop(whole, loader, self.current, source, gradients)
         self.loop.converted = rules.converted
         self.loop.participants += self._participants
         session.part(Latest).loop = weakref.ref(self.loop)
@@ -94,10 +97,10 @@ class Assembly:
     def _open(self, model: nn.Module, loader: DataLoader[Any], reading: Reading) -> Source:
         ahead, deal = bool(sharded.within(model)), self._divider.deal
         source = open_source(loader, self._session.peers, deal, reading, ahead=ahead)
-        return sharded.supplied(model, source, self.turn, self.turn.pace.clock)
+        return sharded.supplied(model, source, self.current, self.current.stats.clock)
 
     def _strategy(self, model: nn.Module, exchange: Exchange, rules: Sharing) -> GradientStrategy:
-        session, peers, turn = self._session, self._session.peers, self.turn
+        session, peers, current = self._session, self._session.peers, self.current
         if peers.size == 1:
             return Alone(model)
         # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
@@ -109,9 +112,9 @@ class Assembly:
 
         if fsdp2.shards(model):
             session.part(OwnCollectives)
-            fsdp = FullySharded(model, session, batch=turn, clock=turn.pace.clock)
-            carried = CarriedState(model, fsdp, turn, peers, self.holds)
-            self._participants += UnshardedGuard(session, turn), carried
+            fsdp = FullySharded(model, session, batch=current, clock=current.stats.clock)
+            carried = CarriedState(model, fsdp, current, peers, self.rebalancing)
+            self._participants += UnshardedGuard(session, current), carried
             return fsdp
         if wrapper := ddp.within(model):
             model, exchange = wrapper, ddp.take_over(wrapper, exchange)
@@ -121,12 +124,16 @@ class Assembly:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return Alone(model)
         session.part(OwnCollectives)
-        replica = Replica(model, session, exchange, batch=turn, clock=turn.pace.clock)
+        replica = Replica(model, session, exchange, batch=current, clock=current.stats.clock)
         drift = DriftCheck(model, peers, lambda: replica.exchanges)
         updates = UpdateGuard(
-            session, replica, turn, drift, self.holds if rules.converted else None
+            session, replica, current, drift, self.rebalancing if rules.converted else None
         )
-        self._participants += drift, updates, CarriedState(model, replica, turn, peers, self.holds)
+        self._participants += (
+            drift,
+            updates,
+            CarriedState(model, replica, current, peers, self.rebalancing),
+        )
         return replica
 
 
@@ -151,7 +158,7 @@ def device_of(model: nn.Module, session: Session) -> devices.Device:
     device = devices.of(
         next(iter(places or (p.device for p in model.parameters() if p.requires_grad)))
     )
-    if session.device.lags and not device.lags:
+    if session.device.is_async and not device.is_async:
         logger.warning(
             "rank %d has %s, but its model is on the CPU and trains there. Move the model to "
             "paceline.init().device before prepare.",

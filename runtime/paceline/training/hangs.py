@@ -53,7 +53,7 @@ def blame(sightings: Sequence[Sighting | None]) -> Hang | None:
 
 
 class Board:
-    """Constructing it is collective."""
+    """Each rank's latest sighting, in the store. Constructing it is collective."""
 
     def __init__(self, peers: Peers) -> None:
         self._rank = peers.rank

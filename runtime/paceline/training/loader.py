@@ -41,7 +41,9 @@ class SplitLoader(_Wrapper):
         super().__init__(loader)
         self._session, self._training, self._peers = session, training, session.peers
         self._source = open_source(loader, self._peers, self._deal, reading)
-        self._may_drop = may_drop(loader.collate_fn) and bool(session.part(sharded.attendants))
+        self._may_drop = may_drop(loader.collate_fn) and bool(
+            session.part(sharded.idle_rank_servers)
+        )
 
     def __iter__(self) -> Iterator[Any]:
         if self._training:
@@ -50,7 +52,7 @@ class SplitLoader(_Wrapper):
         while self._source.has_next():
             part = self._source.take()
             short = not all(part.shares) or (self._may_drop and self._any_is_empty(part))
-            with sharded.attended(self._session) if short else contextlib.nullcontext():
+            with sharded.serving_while_idle(self._session) if short else contextlib.nullcontext():
                 if part.shares[self._peers.rank] > part.dropped:
                     yield part.batch
         self._source.end()

@@ -29,9 +29,9 @@ from paceline.job.seams import (
 )
 from paceline.sampling import randomness
 from paceline.sampling.source import length, samplers_of
+from paceline.training.current_batch import CurrentBatch
 from paceline.training.looks import trace_of_training
-from paceline.training.pace import Pace
-from paceline.training.turn import Turn
+from paceline.training.step_stats import StepStatsExchange
 from paceline_core.contract import env
 
 # Long enough for one rank to evaluate or write something first.
@@ -55,11 +55,11 @@ class Loop:
         self,
         model: nn.Module,
         loader: DataLoader[Any],
-        turn: Turn,
+        current: CurrentBatch,
         source: Source,
         gradients: GradientStrategy,
     ) -> None:
-        self.model, self.loader, self.session = model, loader, turn.pace.session
+        self.model, self.loader, self.session = model, loader, current.stats.session
         self.peers = self.session.peers
         self.participants: list[StepParticipant] = []
         self.checkpointed = False
@@ -73,8 +73,8 @@ class Loop:
         """Batches handed out in this epoch."""
         self.in_run = False
         self._last_epoch: int | None = None
-        self._turn, self._source, self._gradients = turn, source, gradients
-        self._pace: Pace = turn.pace
+        self._current, self._source, self._gradients = current, source, gradients
+        self._stats: StepStatsExchange = current.stats
         self._saved: DataPlace | None = None
         self._request = Request.NONE
         self.passes = 0
@@ -86,7 +86,7 @@ class Loop:
 
     @property
     def in_step(self) -> bool:
-        return self._turn.in_hand
+        return self._current.is_active
 
     @property
     def is_training(self) -> bool:
@@ -94,11 +94,11 @@ class Loop:
 
     @property
     def clock(self) -> Clock:
-        return self._pace.clock
+        return self._stats.clock
 
     @property
     def shares(self) -> Shares:
-        return self._pace.divider.shares
+        return self._stats.divider.shares
 
     @property
     def can_be_resumed(self) -> bool:
@@ -196,13 +196,13 @@ class Loop:
 
     def end_step(self) -> None:
         """Collective. It happens by itself when the next batch is asked for."""
-        if not self._turn.in_hand:
+        if not self._current.is_active:
             return
         self.session.clock = None
-        self._turn.end()
-        self._pace.finish_step()
+        self._current.end()
+        self._stats.finish_step()
         self.session.progress.reach(self.step)
-        self._request |= self._pace.receive()
+        self._request |= self._stats.receive()
         for participant in self.participants:
             participant.after_step(self.step)
 
@@ -212,9 +212,9 @@ class Loop:
             return
         self.end_step()
         self._pass_ended = True
-        self._turn.end_pass()
-        self._pace.send(self.step, None, self._own_request())
-        self._request |= self._pace.receive()
+        self._current.end_pass()
+        self._stats.send(self.step, None, self._own_request())
+        self._request |= self._stats.receive()
         for participant in self.participants:
             participant.end_pass()
         self.share_buffers()
@@ -238,7 +238,7 @@ class Loop:
 
     def place_before_step(self) -> DataPlace | None:
         """The same, with the batch in hand given back. None if that is not possible."""
-        if self._turn.has_backward_pass or not (
+        if self._current.has_backward_pass or not (
             self._part and isinstance(self._source, DataSource)
         ):
             return None
@@ -283,8 +283,8 @@ class Loop:
         self._leave_pass()
         self.passes += 1
         self.failed = self._pass_ended = False
-        self._turn.begin_pass()
-        self._request |= self._pace.receive()
+        self._current.begin_pass()
+        self._request |= self._stats.receive()
         # Outside `epochs`, as in `next(iter(loader))`, a pass must not use up the saved epoch.
         saved = self._saved if self.in_run else None
         source, passed = (saved["source"], saved.get("skip", 0)) if saved else (None, skip)
@@ -314,26 +314,26 @@ class Loop:
 
     def _begin_step(self, *, new_pass: bool) -> Any:
         request, self._request = self._request, Request.NONE
-        if Request.HOLD_SHARES in request:
-            self._pace.divider.hold_shares()
+        if Request.STOP_REBALANCING in request:
+            self._stats.divider.stop_rebalancing()
         for participant in self.participants:
             participant.before_step(request)
         self._gradients.before_step()
-        self._pace.start_step(new_pass=new_pass)
+        self._stats.start_step(new_pass=new_pass)
         part = self._source.take()
-        self._pace.send(self.step + 1, part, self._own_request())
+        self._stats.send(self.step + 1, part, self._own_request())
         self.step += 1
         self.position += 1
         self._part = replace(part, batch=None)
-        self._turn.begin(part)
-        self.session.clock = self._pace.clock
+        self._current.begin(part)
+        self.session.clock = self._stats.clock
         return part.batch
 
     def _leave_pass(self) -> None:
         if (opened := self._open) is None or self._is_finalizing():
             return
         self.session.clock = None
-        if self._turn.in_hand and self._trace() == opened.trace:
+        if self._current.is_active and self._trace() == opened.trace:
             self.step, self.position = opened.step, opened.position
             self._saved = opened.saved or self._saved
         else:
@@ -341,12 +341,12 @@ class Loop:
             for participant in self.participants:
                 participant.leave_pass()
         self._open = None
-        self._turn.drop()
+        self._current.drop()
         self.session.progress.reach(self.step)
         self._source.end()
 
     def _trace(self) -> object:
-        return self._turn.backward_passes, trace_of_training(self.model, self.session)
+        return self._current.backward_passes, trace_of_training(self.model, self.session)
 
     def _own_request(self) -> Request:
         requests = (participant.request() for participant in self.participants)

@@ -22,7 +22,7 @@ from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import samplers_of
 from paceline.training.assembly import Assembly, Latest
-from paceline.training.converted import ConvertedTurn
+from paceline.training.converted import ConvertedBatch
 from paceline.training.loader import Loader, SplitLoader
 
 Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
@@ -84,8 +84,8 @@ def prepare(
     )
     exchange = ddp.Exchange(find_unused_parameters, wire_dtype)
     parts = Assembly(session, models, loader, reading, rules, exchange)
-    if isinstance(parts.turn, ConvertedTurn) and not pieces:
-        parts.turn.watch_loss()
+    if isinstance(parts.current, ConvertedBatch) and not pieces:
+        parts.current.watch_loss()
     return model, Loader(parts.loop, reading, models if pieces else None)
 
 

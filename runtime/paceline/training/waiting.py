@@ -12,8 +12,8 @@ import torch
 
 from paceline.common.nested import tensors_in
 from paceline.compat import internals
-from paceline.guards.holds import Holds
-from paceline.job.seams import BatchInHand, Request, StepParticipant
+from paceline.guards.rebalancing import Rebalancing
+from paceline.job.seams import DrawnBatch, Request, StepParticipant
 from paceline.job.session import Session
 
 _STEPS_TO_WATCH = 3
@@ -65,9 +65,9 @@ class OwnCollectives:
 class Gathers(StepParticipant):
     """Notices a script that gathers a row for each sample, which needs equal shares."""
 
-    def __init__(self, session: Session, batch: BatchInHand, holds: Holds) -> None:
+    def __init__(self, session: Session, batch: DrawnBatch, rebalancing: Rebalancing) -> None:
         self._calls, self._rank = session.part(OwnCollectives), session.peers.rank
-        self._batch, self._holds, self._steps = batch, holds, 0
+        self._batch, self._rebalancing, self._steps = batch, rebalancing, 0
 
     def before_step(self, request: Request) -> None:
         self._calls.on_gather = self._look if self._steps < _STEPS_TO_WATCH else None
@@ -86,4 +86,4 @@ class Gathers(StepParticipant):
                 and len(tensor) > 1
                 and len(tensor) in rows
             ):
-                self._holds.ask("the script gathers a row for each sample from all ranks")
+                self._rebalancing.disable("the script gathers a row for each sample from all ranks")

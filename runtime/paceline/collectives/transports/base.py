@@ -27,7 +27,7 @@ class Stopwatch:
     _host_seconds = 0.0
 
     def __init__(self, device: devices.Device, *, beside_compute: bool = False) -> None:
-        self._device, self._holds_up_compute = device, beside_compute or device.lags
+        self._device, self._holds_up_compute = device, beside_compute or device.is_async
         self._host_start = time.thread_time()
         self._start = self._end = device.mark()
 
@@ -65,13 +65,13 @@ class Transport(ABC):
     device: torch.device = torch.device("cpu")
     """Where this transport is at home. It may carry other devices' tensors too."""
     carries_cuda = False
-    unattended = False
+    progresses_in_background = False
     """Whether a call that was started goes on in the library's own threads, beside later ones."""
-    grouped = False
+    is_stream_ordered = False
     """Whether calls are only enqueued, so that both ends must `post` a transfer in one group."""
     pods: Sequence[object] = ()
     """Equal for ranks between which the library has links of its own, such as NVLink."""
-    spins = False
+    busy_waits = False
     """Whether a blocking call keeps busy a core that training needs."""
     nonblocking_differs = False
     """Whether the library's non-blocking calls have an implementation of their own."""
@@ -99,7 +99,7 @@ class Transport(ABC):
         """Every rank's row, by rank. It goes from host to host, and waits for no device."""
 
     def start_gather(self, row: Sequence[float]) -> Gathering:
-        """Other calls may come before the end. Only `grouped` transports need not wait here."""
+        """Other calls may come before the end. Only a stream-ordered transport need not wait."""
         rows = self.gather(row)
         return lambda: rows
 
@@ -122,7 +122,7 @@ class Transport(ABC):
 
     def stopwatch(self, *, beside_compute: bool = False) -> Stopwatch:
         """Starts now. It times the host, unless this transport's calls are only enqueued."""
-        device = devices.of(self.device) if self.grouped else devices.HOST
+        device = devices.of(self.device) if self.is_stream_ordered else devices.HOST
         return Stopwatch(device, beside_compute=beside_compute)
 
     def close(self) -> None:  # noqa: B027

@@ -18,7 +18,7 @@ from paceline.job import peers
 
 class Gloo(Transport):
     name = "gloo"
-    unattended = True
+    progresses_in_background = True
 
     def __init__(self, timeout: timedelta) -> None:
         if not dist.is_gloo_available():

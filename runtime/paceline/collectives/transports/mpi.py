@@ -56,7 +56,7 @@ class Mpi(Transport):
         self.rank, self.size = self._comm.rank, self._comm.size
         aware = devices.is_gpu(device) and _cuda_aware()
         self.carries_cuda = all(row[0] for row in self.gather([aware]))
-        self.spins = any(row[0] for row in self.gather([device.type == "cpu"]))
+        self.busy_waits = any(row[0] for row in self.gather([device.type == "cpu"]))
         if self.carries_cuda:
             self.device = device
 

@@ -22,7 +22,7 @@ from paceline.startup import addresses
 class TorchGrouped(Transport):
     """The calls that NCCL needs, which torch.distributed also offers on its other backends."""
 
-    grouped = True
+    is_stream_ordered = True
 
     def __init__(
         self, name: str, device: torch.device, timeout: timedelta, **group_options: Any
@@ -70,7 +70,7 @@ class Nccl(TorchGrouped):
     carries_cuda = True
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        # NCCL's kernels run in a stream of torch's own, which the lane's priority does not reach.
+        # NCCL's kernels run in a stream of torch's own, out of reach of the executor's priority.
         urgent = urgent_nccl_options(timeout)
         super().__init__("nccl", device, timeout, backend="cpu:gloo,cuda:nccl", pg_options=urgent)
         host = os.environ.get("NCCL_HOSTID") or addresses.host_id()

@@ -44,7 +44,7 @@ class Lanes:
         else:
             tasks = program.tasks(self.times)
             slots = schedule(tasks)
-            on_two = self._on_streams if self._device.lags else self._on_threads
+            on_two = self._on_streams if self._device.is_async else self._on_threads
             on_two(slots, _crossings(tasks, slots), run)
         return spans
 

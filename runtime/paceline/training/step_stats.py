@@ -34,8 +34,8 @@ class _Column(IntEnum):
     PAUSED = auto()
 
 
-class Pace:
-    """Sends and reads the rows, and passes what they say to the divider and the metrics."""
+class StepStatsExchange:
+    """An all-gather of each rank's timings, loss weight and requests, once in each step."""
 
     def __init__(self, session: Session, clock: Clock, divider: WorkDivider) -> None:
         self.session, self.clock, self.divider = session, clock, divider

@@ -4,19 +4,19 @@ from paceline.common.log import logger
 from paceline.job.seams import Request, StepParticipant
 
 
-class Holds(StepParticipant):
-    """Shares never move in the first steps, so a reason found by then comes in time."""
+class Rebalancing(StepParticipant):
+    """A one-way switch. Shares never move in the first steps, so a reason then comes in time."""
 
     def __init__(self, rank: int, *, converted: bool) -> None:
         self._rank, self._converted = rank, converted
-        self.asked = False
+        self.is_disabled = False
 
-    def ask(self, reason: str, remedy: str = "") -> None:
+    def disable(self, reason: str, remedy: str = "") -> None:
         """Not collective. Only the first reason is told."""
-        if not self.asked and self._rank == 0:
+        if not self.is_disabled and self._rank == 0:
             outcome = "stay even" if self._converted else "stay as they are, as with balance=False"
             logger.warning("%s, so the shares %s%s", reason, outcome, remedy and f". {remedy}")
-        self.asked = True
+        self.is_disabled = True
 
     def request(self) -> Request:
-        return Request.HOLD_SHARES if self.asked else Request.NONE
+        return Request.STOP_REBALANCING if self.is_disabled else Request.NONE

@@ -13,7 +13,7 @@ Job = Callable[[], None]
 """Reports its own outcome, and never raises."""
 
 
-class StreamLane:
+class StreamExecutor:
     """For NCCL, whose calls only enqueue. Jobs run at once, on a stream beside the caller's."""
 
     def __init__(self, device: devices.Device) -> None:
@@ -34,7 +34,7 @@ class StreamLane:
         self.join()
 
 
-class ThreadLane:
+class ThreadExecutor:
     """For Gloo and MPI, whose transfers need a thread that waits for them."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class ThreadLane:
             self._thread.start()
             atexit.register(self.close)
         device = devices.of(place)
-        self._jobs.put(self._in_own_stream(job, device) if device.lags else job)
+        self._jobs.put(self._in_own_stream(job, device) if device.is_async else job)
 
     def join(self) -> None:
         """Wait until all jobs are done, on the device too."""
