@@ -9,8 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from paceline.checkpoints.divergence import Divergence
 from paceline.checkpoints.format import CheckpointError
@@ -49,15 +47,11 @@ class Checkpointer(Saver):
         self._state, self._store, self._writer = state, store, writer
         self._first_step, self._divergence = loop.step, Divergence(state.items)
         self._leaving, self._ended = Leaving(loop, state.items), False
-        self._before_hook: RemovableHandle | None = None
         self._shards = ShardWriter(loop.session, writer) if state.has_shards else None
 
     def begin_run(self) -> None:
         super().begin_run()
         self._ended = self.is_saving = False
-        self._before_hook = register_optimizer_step_pre_hook(
-            lambda optimiser, *_: self._leaving.note("begun", optimiser)
-        )
         self.outlive_peers(self._state.items, self._store.own, DIVIDED if self._shards else "")
 
     def before_step(self, request: Request) -> None:
@@ -65,6 +59,11 @@ class Checkpointer(Saver):
             raise self._writer.superseded
         super().before_step(request)
         self._leaving.before_step(accumulating=self.accumulating)
+
+    def before_update(self, optimiser: Optimizer) -> None:
+        if self._loop.in_run:
+            self._leaving.before_update(optimiser)
+        super().before_update(optimiser)
 
     def after_step(self, step: int) -> None:
         self._leaving.after_step()
@@ -79,11 +78,6 @@ class Checkpointer(Saver):
         self._save_once()
         self.is_saving = True
         self._finish()
-
-    def leave_run(self) -> None:
-        super().leave_run()
-        if self._before_hook:
-            self._before_hook.remove()
 
     def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
         self._divergence.refuse_on_host()
@@ -169,12 +163,12 @@ class Checkpointer(Saver):
                 'will lose its momentum. Pass {"optimizer": optimizer}.'
             )
 
-    def _after_update(self, optimiser: Optimizer) -> None:
+    def _note_update(self, optimiser: Optimizer) -> None:
         if self._updated_step is None:
-            self._hook.remove()
+            self._follows_updates = False
             raise RuntimeError(
                 "with checkpoints, the outer loop must be `for epoch in loader.epochs(count)` or "
                 "`for batch in loader.steps(count)`. Any other would count from 0 after a resume."
             )
-        super()._after_update(optimiser)
-        self._leaving.note("done", optimiser)
+        super()._note_update(optimiser)
+        self._leaving.after_update(optimiser)

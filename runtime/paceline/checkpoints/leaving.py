@@ -32,8 +32,12 @@ class Leaving:
         self._place: DataPlace | None = None
         self._versions: list[int] = []
 
-    def note(self, event: str, optimiser: Optimizer) -> None:
-        self._updates[event, id(optimiser)] += 1
+    def before_update(self, optimiser: Optimizer) -> None:
+        """A closure that is run many times begins only one update."""
+        self._updates["begun", id(optimiser)] = self._updates["done", id(optimiser)] + 1
+
+    def after_update(self, optimiser: Optimizer) -> None:
+        self._updates["done", id(optimiser)] += 1
 
     def before_step(self, *, accumulating: bool) -> None:
         self._before, self._was_accumulating = self._moves(), accumulating

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from paceline.checkpoints.sigterm import Sigterm
 from paceline.checkpoints.survival import Survival
@@ -43,16 +42,14 @@ class Saver(StepParticipant, ABC):
         self._saved_at, self._saved_step = time.monotonic(), loop.step
         self._updated_step: int | None = None
         """The last step in which an optimiser used the model's gradients."""
-        self._hook = register_optimizer_step_post_hook(self._after_step_of)
+        self._follows_updates = True
 
     @property
     def accumulating(self) -> bool:
         return bool(self._optimisers) and self._updated_step != self._loop.step
 
     def begin_run(self) -> None:
-        self._hook.remove()  # Or it is gone already, if this is a second run.
-        self._hook = register_optimizer_step_post_hook(self._after_step_of)
-        self._updated_step = self._loop.step
+        self._follows_updates, self._updated_step = True, self._loop.step
         self._sigterm.catch()
 
     def outlive_peers(self, state: Mapping[str, Any], folder: Path, obstacle: str = "") -> None:
@@ -90,6 +87,18 @@ class Saver(StepParticipant, ABC):
         if self._survival:
             self._survival.before_step(self._saved_step)
 
+    def before_update(self, optimiser: Optimizer) -> None:
+        if self._survival and self.trains(optimiser):
+            self._survival.before_update()
+
+    def after_update(self, optimiser: Optimizer) -> None:
+        if not (self._follows_updates and self.trains(optimiser)):
+            return
+        if not any(optimiser is known for known in self._optimisers):
+            self._optimisers.append(optimiser)
+            self._meet(optimiser)
+        self._note_update(optimiser)
+
     def between_steps(self) -> None:
         if self._survival:
             self._survival.between_steps()
@@ -104,7 +113,7 @@ class Saver(StepParticipant, ABC):
             if not (survival and survival.leave()):
                 self._leave_together()
         finally:
-            self._hook.remove()
+            self._follows_updates = False
             self._sigterm.release()
 
     @abstractmethod
@@ -148,16 +157,8 @@ class Saver(StepParticipant, ABC):
         self._loop.peers.gather(None)  # No rank exits before all have written their summary.
         raise SystemExit(INTERRUPTED_EXIT_CODE)
 
-    def _after_step_of(self, optimiser: Optimizer, *_: Any) -> None:
-        if not self.trains(optimiser):
-            return
-        if not any(optimiser is known for known in self._optimisers):
-            self._optimisers.append(optimiser)
-            self._meet(optimiser)
-        self._after_update(optimiser)
-
     def _meet(self, optimiser: Optimizer) -> None:
         """The script has not named this optimiser, but it trains the model."""
 
-    def _after_update(self, optimiser: Optimizer) -> None:
+    def _note_update(self, optimiser: Optimizer) -> None:
         self._updated_step = self._loop.step

@@ -12,14 +12,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
 from paceline.checkpoints.rewinding import NoWholeStepError, Point, Rewinding
 from paceline.checkpoints.writer import describe_usable
 from paceline.common.log import logger
 from paceline.job.seams import DataPlace
-from paceline.job.updates import before_update
 from paceline.reporting import process
 from paceline.training.loop import Loop
 from paceline.training.watchdog import Watchdog
@@ -45,8 +41,6 @@ class LoneSaver(Protocol):
 
     def told_to_stop(self) -> bool: ...
 
-    def trains(self, optimiser: Optimizer) -> bool: ...
-
     def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
         """Take the live state, with no peer and no kernel. What it returns makes that count."""
 
@@ -67,7 +61,6 @@ class Survival:
         self._has_optimiser, self._stops_alone = False, not obstacle
         self._answered: BaseException | None = None
         self._pid = os.getpid()
-        self._hook = register_optimizer_step_pre_hook(before_update(self._before_update))
         self._watchdog.on_wait = self._on_wait
         atexit.register(self.leave)  # The script may hold on to its loop's iterator.
 
@@ -79,6 +72,10 @@ class Survival:
             self._counted_at = occasion
             self._rewinding.take_census()
             self.between_steps()
+
+    def before_update(self) -> None:
+        self._has_optimiser = True
+        self._rewinding.note_update()
 
     def between_steps(self) -> None:
         heard = self._rewinding.census
@@ -109,7 +106,6 @@ class Survival:
     def leave(self) -> bool:
         """Whether a peer was lost. Then this has saved what it could."""
         atexit.unregister(self.leave)
-        self._hook.remove()
         self._watchdog.on_wait = None
         return self.save_if_peer_is_lost()
 
@@ -117,11 +113,6 @@ class Survival:
         self._obstacle = reason
         if self._loop.peers.rank == 0:
             logger.warning("a lost worker will cost the steps since the last save: %s", reason)
-
-    def _before_update(self, optimiser: Optimizer) -> None:
-        if self._saver.trains(optimiser):
-            self._has_optimiser = True
-            self._rewinding.note_update()
 
     def _on_wait(self, seconds: float, times_out: bool) -> None:
         """In the watchdog's thread, while the main one is stuck."""

@@ -77,7 +77,7 @@ class Replica:
         self.exchanges = self.generation = 0
         """Counts of the backward passes that were exchanged, and of the changes to `trained`."""
         self.watcher: Watcher | None = None
-        self._trained = TrainedSet(model)
+        self._trained = TrainedSet(model, session)
         self._accumulation = Accumulation()
         self._quiet = False
         self._asked_to_exchange: bool | None = None

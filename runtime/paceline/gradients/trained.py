@@ -9,13 +9,13 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from paceline.compat.global_hooks import keep_while_alive
+from paceline.job.session import Session
 
 
 class TrainedSet:
     """A parameter that is frozen later stays in it, so that turns of freezing cost nothing."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, session: Session) -> None:
         self._model = model
         self.named: dict[str, Tensor] = {}
         self._outside: dict[str, Tensor] = {}
@@ -23,18 +23,7 @@ class TrainedSet:
         self._known: set[Tensor] = set(model.parameters())
         self._modules: set[nn.Module] = set()
         self._rebuilt = False
-        # torch tells of every module's new members, which is far cheaper than looking for them.
-        own = weakref.ref(self)
-
-        def hook(parent: nn.Module, name: str, member: object) -> None:
-            if living := own():
-                living._on_registration(parent, name, member)
-
-        for register in (
-            register_module_module_registration_hook,
-            register_module_parameter_registration_hook,
-        ):
-            keep_while_alive(self, register(hook))
+        session.part(_Registrations).sets.add(self)
         self.look()
 
     def may_have_changed(self) -> bool:
@@ -57,7 +46,7 @@ class TrainedSet:
         for name, parameter in parameters.items():
             self._outside[f"{name} ({len(self._outside)})"] = parameter
 
-    def _on_registration(self, parent: nn.Module, name: str, member: object) -> None:
+    def on_registration(self, parent: nn.Module, name: str, member: object) -> None:
         self._rebuilt |= parent in self._modules
         wraps = isinstance(parent, DistributedDataParallel | DataParallel) and name == "module"
         if wraps and isinstance(member, nn.Module) and self._model in member.modules():
@@ -67,3 +56,22 @@ class TrainedSet:
                 "trainer, leave paceline.prepare out and use paceline.accelerate.Accelerator, "
                 "paceline.lightning.PacelineStrategy or paceline.huggingface.prepare_trainer."
             )
+
+
+class _Registrations:
+    """A part of the session. Hearing of new members is far cheaper than looking for them."""
+
+    def __init__(self, session: Session) -> None:
+        self.sets: weakref.WeakSet[TrainedSet] = weakref.WeakSet()
+        self._hooks = (
+            register_module_module_registration_hook(self._tell),
+            register_module_parameter_registration_hook(self._tell),
+        )
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _tell(self, parent: nn.Module, name: str, member: object) -> None:
+        for trained in self.sets:
+            trained.on_registration(parent, name, member)

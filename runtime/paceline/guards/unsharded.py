@@ -1,31 +1,19 @@
 """Refusing to train, beside a sharded model, a parameter whose gradient nobody exchanges."""
 
-import weakref
-
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.compat import fsdp2
-from paceline.compat.global_hooks import keep_while_alive
 from paceline.gradients.replica import exchanged_in
 from paceline.job.seams import DrawnBatch, StepParticipant
 from paceline.job.session import Session
-from paceline.job.updates import before_update
 
 
 class UnshardedGuard(StepParticipant):
     def __init__(self, session: Session, batch: DrawnBatch) -> None:
         self._session, self._batch = session, batch
-        own = weakref.ref(self)
 
-        def check(optimiser: Optimizer) -> None:
-            if guard := own():
-                guard._check(optimiser)
-
-        keep_while_alive(self, register_optimizer_step_pre_hook(before_update(check)))
-
-    def _check(self, optimiser: Optimizer) -> None:
+    def before_update(self, optimiser: Optimizer) -> None:
         if not self._batch.is_active:
             return
         stepped = (p for group in optimiser.param_groups for p in group["params"])

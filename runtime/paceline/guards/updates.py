@@ -9,17 +9,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.common.log import logger
-from paceline.compat.global_hooks import keep_while_alive
 from paceline.gradients import checksums
 from paceline.gradients.replica import Replica, exchanged_in
 from paceline.guards.drift import DriftCheck
 from paceline.guards.rebalancing import Rebalancing
 from paceline.job.seams import DrawnBatch, StepParticipant
 from paceline.job.session import Session
-from paceline.job.updates import before_update
 
 # The ranks have just ended a backward pass together, so those that are coming come at once.
 _SECONDS_TO_MEET = 20.0
@@ -55,18 +52,11 @@ class UpdateGuard(StepParticipant):
         self._peers, self._rebalancing = session.peers, rebalancing
         self._optimisers: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._step = 0
-        own = weakref.ref(self)
-
-        def check(optimiser: Optimizer) -> None:
-            if guard := own():
-                guard._before_update(optimiser)
-
-        keep_while_alive(self, register_optimizer_step_pre_hook(before_update(check)))
 
     def after_step(self, step: int) -> None:
         self._step = step
 
-    def _before_update(self, optimiser: Optimizer) -> None:
+    def before_update(self, optimiser: Optimizer) -> None:
         replica, is_active = self._replica, self._batch.is_active
         if not (replica.active and (is_active or replica.holds_unexchanged)):
             return

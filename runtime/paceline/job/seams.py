@@ -1,8 +1,8 @@
 """Where the runtime's parts meet the loop, and so each other.
 
 A work divider says who computes what. A gradient strategy makes the results one update. Step
-participants act between two steps. Every rank calls each method at the same point, so any may be
-collective unless it says otherwise.
+participants act between two steps, and around an update. Every rank calls each method at the same
+point, so any may be collective unless it says otherwise.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import Any, NotRequired, Protocol, TypedDict, runtime_checkable
+
+from torch.optim import Optimizer
 
 from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
@@ -141,6 +143,12 @@ class StepParticipant:
 
     def before_step(self, request: Request) -> None:
         """The last step's update is done, and the next batch is not yet drawn."""
+
+    def before_update(self, optimiser: Optimizer) -> None:
+        """Any optimiser has its gradients, and has changed nothing. Not all ranks need step it."""
+
+    def after_update(self, optimiser: Optimizer) -> None:
+        pass
 
     def between_steps(self) -> None:
         """Not collective. The script is done with its batch, and no peer has been called since."""

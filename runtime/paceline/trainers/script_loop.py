@@ -23,12 +23,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from paceline.checkpoints.format import CheckpointError
 from paceline.compat import fsdp2
 from paceline.gradients import ddp
+from paceline.job.updates import Updates
 from paceline.reporting import process
 from paceline.sampling.divider import Sharing
 from paceline.trainers import prepared_loaders
 from paceline.trainers.run import Alone, Run, leave_alone
 from paceline.trainers.stand_in import Attributes, iterating_as, replaced
-from paceline.training.looks import updates_in
 from paceline_core.contract import env
 
 NAME = "Accelerate"
@@ -140,7 +140,8 @@ class ScriptLoop:
             write = self._write if self._can_save() else None
             run.begin(step, self._optimisers(), write, self._alone())
         self._iteration = stock.iteration
-        updates, own = updates_in(run.session), {"iteration": loader.iteration}
+        updates = run.session.part(Updates)
+        before, own = updates.count, {"iteration": loader.iteration}
         with contextlib.nullcontext() if stock is loader else replaced(loader, **own):
             prepared_loaders.begin_epoch(loader, stock.iteration)
         try:
@@ -148,7 +149,7 @@ class ScriptLoop:
             stock.iteration += 1
         finally:
             # A look at a batch is no epoch, and nor is an evaluation that came first.
-            if updates_in(run.session) != updates:
+            if updates.count != before:
                 self._epoch, self._position = self._epoch + 1, 0
 
     def _handing_out(self, loader: Any, batches: Any) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.balance.shares import Shares
 from paceline.common.log import logger
+from paceline.compat import internals
 from paceline.hardware.clock import Clock
 from paceline.job.seams import (
     DataPlace,
@@ -25,12 +26,11 @@ from paceline.job.seams import (
     Request,
     Scattered,
     Source,
-    StepParticipant,
 )
+from paceline.job.updates import Participants, Updates
 from paceline.sampling import randomness
 from paceline.sampling.source import length, samplers_of
 from paceline.training.current_batch import CurrentBatch
-from paceline.training.looks import trace_of_training
 from paceline.training.step_stats import StepStatsExchange
 from paceline_core.contract import env
 
@@ -61,7 +61,8 @@ class Loop:
     ) -> None:
         self.model, self.loader, self.session = model, loader, current.stats.session
         self.peers = self.session.peers
-        self.participants: list[StepParticipant] = []
+        self.participants, self._updates = Participants(), self.session.part(Updates)
+        self._updates.tell(self.participants)
         self.checkpointed = False
         self.converted = False
         """Whether the script was written for several ranks, and so sees to their seeds."""
@@ -346,7 +347,10 @@ class Loop:
         self._source.end()
 
     def _trace(self) -> object:
-        return self._current.backward_passes, trace_of_training(self.model, self.session)
+        """A value that any backward pass or update changes."""
+        tensors = [t for p in self.model.parameters() for t in (p, p.grad) if t is not None]
+        versions = [(id(tensor), internals.version(tensor)) for tensor in tensors]
+        return self._current.backward_passes, self._updates.count, versions
 
     def _own_request(self) -> Request:
         requests = (participant.request() for participant in self.participants)
