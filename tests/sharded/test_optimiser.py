@@ -68,26 +68,26 @@ def reading_at_once(use, compiled):
     if use:
         model, loader = paceline.prepare(model, loader, balance=False)
         optimizer = paceline.shard_optimizer(optimizer)
-    forward, behind = torch.compile(model, backend="eager") if compiled else model, False
+    forward, seen = torch.compile(model, backend="eager") if compiled else model, []
+    memory = model[0].weight.detach().numpy()  # As a CUDA graph or an extension would read it.
     for step, (x, y, _) in enumerate(loader):
         loss = F.cross_entropy(forward(x.float()), y)
         scaler.scale(loss * (1e9 if step == 1 else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad(set_to_none=False)
-        behind |= type(model[0].weight) is not nn.Parameter
+        seen.append(memory.copy())
         with torch.no_grad():
             model[2].weight.clamp_(-0.2, 0.2)
             torch._foreach_lerp_([*average.parameters()], [*model.parameters()], 0.5)
-    return (model.state_dict(), average.state_dict(), scaler.get_scale()), behind
+    return model.state_dict(), average.state_dict(), scaler.get_scale(), seen
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_whatever_reads_a_parameter_first_sees_its_new_values(compiled):
-    expected, _ = run(1, reading_at_once, False, False)[0].value
+    expected = run(1, reading_at_once, False, False)[0].value
     for rank in run(2, reading_at_once, True, compiled):
-        torch.testing.assert_close(rank.value[0], expected)
-        assert rank.value[1] is not compiled
+        torch.testing.assert_close(rank.value, expected)
 
 
 class Normalised(torch.optim.Optimizer):

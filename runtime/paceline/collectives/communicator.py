@@ -125,12 +125,6 @@ class Communicator:
         self._call("broadcast", flat.nbytes, src, plan, False, execute.broadcast, flat, src)
         _restore(tensor, flat)
 
-    def broadcast_in_executor(self, tensor: Tensor, src: int) -> None:
-        """From a job in the executor."""
-        flat = self._flatten(tensor, "broadcast")
-        self._call("broadcast", flat.nbytes, src, None, True, execute.broadcast, flat, src)
-        _restore(tensor, flat)
-
     def all_gather(self, tensor: Tensor, plan: Plan | None = None) -> None:
         """Give all ranks each one's rows, cut as by `torch.tensor_split`."""
         flat = self._flatten(tensor, "broadcast")

@@ -1,7 +1,6 @@
 """What the runtime needs of torch that torch does not make public, or has renamed."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -30,7 +29,7 @@ def check_torch() -> None:
     """Raise if a name that this module needs has gone, or training would meet that later."""
     require_of_torch(
         torch,
-        """_C.DisableTorchFunctionSubclass _C._current_graph_task_id _C._will_engine_execute_node
+        """_C._current_graph_task_id _C._will_engine_execute_node
         _foreach_copy_ _foreach_mul_ Tensor._version autograd._is_checkpoint_valid
         autograd.Variable._execution_engine.queue_callback
         distributed.ProcessGroup._get_backend distributed.ProcessGroup._device_types
@@ -74,17 +73,6 @@ def version(tensor: Tensor) -> int:
 
 def changes(module: torch.nn.Module) -> int:
     return sum(map(version, module.parameters()))
-
-
-def without_subclasses() -> contextlib.AbstractContextManager[Any]:
-    """Inside, no tensor's `__torch_function__` is called."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def has_compiled() -> bool:
-    """Whether torch.compile has made a graph in this process."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ The optimiser is left as it is. It skips a parameter that has no gradient, so a 
 the others for the length of the step.
 """
 
+import contextlib
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from paceline.collectives.plan import MIB, format_bytes
 from paceline.common.log import logger
 from paceline.compat import fsdp2
 from paceline.gradients import rehearsal
-from paceline.gradients.arrivals import Arrivals
+from paceline.gradients.replication import copy_from
 from paceline.hardware import devices
 from paceline.hardware.cgroup import free_memory
 from paceline.job import session as sessions
@@ -59,7 +60,7 @@ class Owners(sharded.OwnedState):
         self._owners: dict[Tensor, int] = {}
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._stepped: list[Tensor] = []
-        self._arrivals, self._reading = Arrivals(session), False
+        self._reading = False
         self._assign([*trained, *optimiser.state])
         self._drop_others()
         optimiser.register_step_pre_hook(before_update(self._before_update))
@@ -109,7 +110,6 @@ class Owners(sharded.OwnedState):
 
     def _before_update(self, optimiser: Optimizer) -> None:
         stepped = [parameter for parameter in _parameters(optimiser) if parameter.grad is not None]
-        self._arrivals.before_update(stepped)
         self._stepped = list(dict.fromkeys([*self._stepped, *stepped]))
         for parameter, own in zip(stepped, self.own_among(stepped), strict=True):
             if not own and parameter.grad is not None:
@@ -122,7 +122,10 @@ class Owners(sharded.OwnedState):
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
         stepped, self._stepped = self._stepped, []
-        self._arrivals.send([(parameter, self._owners[parameter]) for parameter in stepped])
+        clock = self._session.clock
+        with clock.pause(exchange=True) if clock else contextlib.nullcontext():
+            for owner in sorted({self._owners[parameter] for parameter in stepped}):
+                copy_from(owner, (p for p in stepped if self._owners[p] == owner), tuned=True)
 
     def _drop_others(self, *_: Any) -> None:
         state = self._optimiser.state
