@@ -82,6 +82,13 @@ def test_the_innermost_launcher_numbers_the_ranks(environ, expected):
     assert launchers.locate(environ, use_mpi=False) == launchers.Place(expected, 5, 8, 1, 4)
 
 
+def test_a_group_of_the_scripts_own_needs_no_rank_in_the_environment():
+    as_lightning_leaves_it = {"WORLD_SIZE": "2", "LOCAL_RANK": "1"}
+    assert launchers.adopt(as_lightning_leaves_it, 1, 2, False) == launchers.Place(
+        "env", 1, 2, 1, 2
+    )
+
+
 def init_without(module):
     if module:
         sys.modules[module] = None

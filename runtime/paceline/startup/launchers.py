@@ -51,8 +51,10 @@ def locate(environ: Mapping[str, str], *, use_mpi: bool) -> Place:
     return Place("none")
 
 
-def adopt(place: Place, rank: int, size: int, use_mpi: bool) -> Place:
+def adopt(environ: Mapping[str, str], rank: int, size: int, use_mpi: bool) -> Place:
     """The place of a process whose script made the default group itself."""
+    # Lightning sets only some of the variables when it starts the processes.
+    place = locate({**environ, "RANK": str(rank), "WORLD_SIZE": str(size)}, use_mpi=use_mpi)
     if use_mpi and (rank, size) != (place.rank, place.size):
         raise RuntimeError(
             f"this process is rank {rank} of {size} in torch.distributed but "

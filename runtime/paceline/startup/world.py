@@ -49,11 +49,13 @@ def join(timeout: timedelta) -> World:
     """Collective."""
     wanted = _wanted_backend()
     backend = _backend(wanted)
-    place = launchers.locate(os.environ, use_mpi=backend == "mpi")
     if dist.is_initialized():
-        place = launchers.adopt(place, dist.get_rank(), dist.get_world_size(), backend == "mpi")
+        place = launchers.adopt(
+            os.environ, dist.get_rank(), dist.get_world_size(), backend == "mpi"
+        )
         device = _adopted_device(place, backend)
     else:
+        place = launchers.locate(os.environ, use_mpi=backend == "mpi")
         device = _own_device(place)
     problem = _nccl_problem(place) if backend == "nccl" else None
     if unusable := gpu_check.problem(os.environ, device.index):
