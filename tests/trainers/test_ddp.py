@@ -47,6 +47,11 @@ def own_sampler():
     return DataLoader(Points(SAMPLES), BATCH, sampler=OwnSampler())
 
 
+def own_seed():
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    return DataLoader(Points(24), BATCH, shuffle=True, generator=generator)
+
+
 def unequal_batches():
     rank = dist.get_rank()
     ends = [0, *range(3 + rank, 20, 4), 23]
@@ -85,6 +90,7 @@ PENALTY = []
 MOVING = {
     "accumulation under no_sync": {"accumulate": 2},
     "a sampler of its own": {"loader": own_sampler},
+    "a shuffle of its own": {"loader": own_seed},
     "loader workers": {"loader": with_workers},
     "a stream for each rank": {"loader": lambda: DataLoader(Rows(own=True), BATCH)},
     "DDP's options": {

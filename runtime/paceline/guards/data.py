@@ -79,8 +79,8 @@ def check_same_samples(loader: DataLoader[Any], session: Session) -> None:
 
 
 def samplers_differ(loader: DataLoader[Any], peers: Peers) -> bool:
-    """Collective. Whether the ranks' samplers pick different samples."""
-    return len(set(peers.gather(hash(frozenset(_an_epochs_indices(loader)))))) > 1
+    """Collective. Whether the ranks' samplers would give different batches, as they are seeded."""
+    return len(set(peers.gather(hash(tuple(_an_epochs_indices(loader)))))) > 1
 
 
 def _picks_own_samples(loader: DataLoader[Any], peers: Peers) -> bool:
@@ -88,7 +88,9 @@ def _picks_own_samples(loader: DataLoader[Any], peers: Peers) -> bool:
     count = None if isinstance(loader.dataset, IterableDataset) else length(loader.dataset)
     if peers.size == 1 or not count:
         return False
-    own = _an_epochs_indices(loader)
+    batches, own = loader.batch_sampler, set[int]()
+    if not (type(batches) is data.BatchSampler and type(batches.sampler) in _TAKING_ALL):
+        own.update(_an_epochs_indices(loader, seed=0))
     first = peers.from_first(set(itertools.islice(own, 1 << 16)))
     likely = len(first) * len(own) / count >= _CHANCE_OVERLAP or len(own) * peers.size >= count
     return all(peers.gather(bool(first and own) and likely and first.isdisjoint(own))[1:])
@@ -188,15 +190,13 @@ def _load_twice(loader: DataLoader[Any], indices: Sequence[int]) -> list[list[Su
     return [[[] for _ in indices]] * 2
 
 
-def _an_epochs_indices(loader: DataLoader[Any]) -> set[int]:
-    """From a copy, since a sampler may count its epochs. Empty for torch's plain samplers."""
-    batches = loader.batch_sampler
-    if type(batches) is data.BatchSampler and type(batches.sampler) in _TAKING_ALL:
-        return set()
+def _an_epochs_indices(loader: DataLoader[Any], seed: int | None = None) -> list[int]:
+    """From a copy, since a sampler may count its epochs."""
     with contextlib.suppress(Exception), randomness.kept(randomness.generators_of(loader)):
         sampler: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
-        randomness.seed_all(0)
+        if seed is not None:
+            randomness.seed_all(seed)
         indices = itertools.chain.from_iterable(map(plain_indices, sampler))
         most = WINDOW if length(sampler) else 1 << 14
-        return {index for index in itertools.islice(indices, most) if isinstance(index, int)}
-    return set()
+        return [index for index in itertools.islice(indices, most) if isinstance(index, int)]
+    return []
