@@ -262,3 +262,14 @@ def test_a_stream_resumes_in_its_second_epoch(tmp_path):
 def test_only_a_trainer_can_be_prepared():
     with pytest.raises(TypeError, match=r"pass a transformers\.Trainer, not a Linear"):
         paceline.huggingface.prepare_trainer(nn.Linear(1, 1))
+
+
+class Constant(Classifier):
+    def forward(self, x, labels):
+        return {"loss": (0 * self.layers(x) + 1).mean()}
+
+
+def test_the_final_loss_does_not_follow_a_ranks_share(tmp_path):
+    options = CLASSIFYING | {"model": Constant, "logging_strategy": "no"}
+    for rank in on_ranks(2, train, trainer, True, tmp_path, **options):
+        assert rank.value.moved and rank.value.extra[-1]["train_loss"] == pytest.approx(1)

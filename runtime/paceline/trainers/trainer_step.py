@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from paceline.guards.terms import nodes_of
@@ -92,6 +93,9 @@ class Stepper:
                 total = total + loss.detach() * (piece.scale or 1)
         if share := sum(pieces.samples):
             report(loss=total * (sum(self._current.shares) / self._peers.size / share))
+        if not self._current.is_stock:  # The Trainer ends with rank 0's sum alone as `train_loss`.
+            total = total / self._peers.size
+            dist.all_reduce(total)
         return total
 
     def _train_on(self, model: Any, batch: Any, piece: "_Piece") -> Tensor:
