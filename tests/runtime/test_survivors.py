@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -220,6 +221,24 @@ def test_a_timeout_names_the_rank_that_hangs_and_shows_its_stack(tmp_path):
         assert (summary.hung_rank, summary.saved_step, summary.lost_peer) == (1, 9, True)
         assert "in nap_in_the_loader" in summary.hung_stack
     assert saved_steps(tmp_path) == [9]
+
+
+def name_a_hang_as_the_store_goes():
+    dog, posts = watchdog.Watchdog(session.current()), [b"null", b"null"]
+
+    def multi_get(keys):
+        if not posts:
+            raise RuntimeError("Connection reset by peer")
+        return [posts.pop(), posts.pop()]
+
+    dog.close()
+    dog._board._store = SimpleNamespace(multi_get=multi_get)
+    return dog.name_hang(), dog.name_hang()
+
+
+def test_a_hang_stays_named_once_the_store_has_gone():
+    first, again = run(2, name_a_hang_as_the_store_goes)[1].value
+    assert first and again == first
 
 
 def hang_and_terminate(folder):

@@ -59,21 +59,21 @@ class Board:
         self._rank = peers.rank
         self._keys = [f"sighting/{rank}" for rank in range(peers.size)]
         self._posted: Sighting | None = None
-        self._is_gone = False
+        self.is_gone = False
         try:
             self._store = peers.own_store()
             self._store.set(self._keys[self._rank], "null")
         except RuntimeError:  # A store that is written in Python, such as etcd's, has no `clone`.
-            self._is_gone = True
+            self.is_gone = True
         peers.gather(None)
 
     def post(self, sighting: Sighting | None) -> None:
-        if sighting != self._posted and not self._is_gone:
+        if sighting != self._posted and not self.is_gone:
             self._posted = sighting
             try:
                 self._store.set(self._keys[self._rank], json.dumps(sighting))
             except RuntimeError:
-                self._is_gone = True
+                self.is_gone = True
 
     def find_hang(self) -> Hang | None:
         """From any thread. The store is on rank 0's machine, so its silence is that rank's."""
@@ -83,12 +83,12 @@ class Board:
             try:
                 answers.append(self._store.multi_get(self._keys))
             except RuntimeError:
-                self._is_gone = True
+                self.is_gone = True
 
         reader = threading.Thread(target=read, daemon=True)
-        if not self._is_gone:
+        if not self.is_gone:
             reader.start()
             reader.join(_SECONDS_TO_READ)
         if not answers:
-            return Hang(0, None) if self._rank and not self._is_gone else None
+            return Hang(0, None) if self._rank and not self.is_gone else None
         return blame([post and Sighting(*post) for post in map(json.loads, answers[0])])

@@ -57,8 +57,10 @@ class Watchdog:
         self._thread.join(TICK_SECONDS)
 
     def name_hang(self) -> Hang | None:
-        """For the summary too."""
-        self._progress.hang = self._board.find_hang()
+        """For the summary too. Rank 0 may have left with the store, so the last answer stands."""
+        hang = self._board.find_hang()
+        if not self._board.is_gone:
+            self._progress.hang = hang
         return self._progress.hang
 
     def _note(self, error: RuntimeError) -> None:
