@@ -58,13 +58,17 @@ class Recipe:
     per_rank: bool = False
     precision: torch.dtype | None = None
     fsdp: dict = field(default_factory=dict)
-    seed: int = 0
+    offset: float = 0
+    """Added to the first values of all parameters."""
 
 
 def build(recipe, sharding):
     device = paceline.init().device
-    torch.manual_seed(recipe.seed)
+    torch.manual_seed(0)
     model = Network(recipe).double().to(device)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += recipe.offset
     if sharding != "fsdp":
         return model
     weights, names = model.state_dict(), ("replicate", "shard")[-len(recipe.mesh) :]

@@ -148,7 +148,7 @@ def test_an_adapter_saves_without_its_base_and_needs_the_same_one(tmp_path):
     whole = run(1, train, None, ADAPTER, use=False)[0].value
     saved = paceline.load_weights(stop(2, None, tmp_path, ADAPTER, save_frozen=False))
     assert set(whole["weights"]) - set(saved) == {n for n in whole["weights"] if "blocks.0" in n}
-    other = Recipe(frozen=True, seed=1)
+    other = Recipe(frozen=True, offset=0.1)
     (refused,) = launch(1, train, None, other, folder=tmp_path, save_frozen=False)
     assert "in which 'blocks.0.0.weight' had other values" in refused.error
     assert "pass save_frozen=False" in launch(1, train, None, ADAPTER, folder=tmp_path)[0].error

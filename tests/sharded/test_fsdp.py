@@ -66,7 +66,7 @@ def test_the_result_is_exact_while_the_tuner_tries_plans():
 
 def unseeded(mesh):
     """The second replica starts with other values, which it must give up."""
-    return train("fsdp", Recipe(mesh=mesh, seed=0 if dist.get_rank() < mesh[1] else 1))
+    return train("fsdp", Recipe(mesh=mesh, offset=0 if dist.get_rank() < mesh[1] else 0.1))
 
 
 @pytest.mark.parametrize("mesh", [(2, 2), (2, 1)])
