@@ -1,5 +1,6 @@
 """`prepare` on three ranks trains the model that one process trains."""
 
+import time
 from itertools import islice
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import paceline
 from bench.gpu.delay import delay
 from paceline.reporting import metrics, process
+from paceline.training import watchdog
 from tests.devices.jobs import PINNED
 from tests.devices.training import Recipe, Run, assert_as_one_process, fit, without_synchronising
 from tests.runtime.scripts import batches_of
@@ -157,3 +159,22 @@ def test_a_step_does_not_wait_for_the_device(ranks, one_process, env):
     recipe = Recipe(samples=24 * 38, epochs=1, balance=False)
     results = check(ranks(3, **env), one_process, recipe, script=fit_ahead_of_the_device)
     assert not any(result["waited"] for result in results)
+
+
+def capture_while_watched():
+    run = Run(Recipe(balance=False))
+    value, graph = torch.zeros(1, device=run.device), torch.cuda.CUDAGraph()
+    value.add_(1)
+    for batch in islice(run.batches(), 3):
+        run.train_on(*batch)
+        if run.loader.step == 2:
+            with torch.cuda.graph(graph):
+                value.add_(1)
+                time.sleep(3 * watchdog.TICK_SECONDS)
+    graph.replay()
+    return value.item()
+
+
+@pytest.mark.platforms("nccl")
+def test_the_watchdog_does_not_break_the_capture_of_a_cuda_graph(ranks):
+    assert ranks(2).run(capture_while_watched) == [2, 2]

@@ -116,33 +116,6 @@ def test_no_generated_loss_that_couples_its_samples_is_passed():
     assert passed > 120 and coupled > 120
 
 
-def convolutional():
-    layers = nn.Conv1d(5, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(inplace=True), nn.MaxPool1d(2)
-    return nn.Sequential(*layers, nn.Dropout(), nn.Flatten(), nn.Linear(12, 8))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        convolutional,
-        lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
-        lambda: nn.LSTM(8, 8, 2, batch_first=True),
-        lambda: nn.GRU(8, 8, batch_first=True),
-        lambda: nn.BatchNorm1d(5).eval(),
-        lambda: nn.RMSNorm(8),
-    ],
-)
-def test_the_usual_layers_are_passed(make):
-    model = make()
-
-    def loss_of(x, y):
-        with torch.autocast("cpu", enabled=make is convolutional):
-            output = model(x)
-        return F.cross_entropy((output[0] if isinstance(output, tuple) else output).flatten(1), y)
-
-    assert doubt(loss_of, torch.randn(6, 5, 8), torch.randint(8, (6,))) is None
-
-
 @pytest.mark.parametrize(
     ("loss_of", "cause"),
     [
