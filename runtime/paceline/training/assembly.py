@@ -186,6 +186,8 @@ def start_reporting(
 
 def _announce(ranks: int, batch: int | None, rules: Sharing, norms: list[BatchNorm]) -> None:
     shares = "in shares that follow their speed" if rules.follow_speed else "in even shares"
+    if rules.follow_speed and rules.converted and not rules.weight:
+        shares = "in even shares, which follow their speed if the loss is seen to be safe"
     logger.info(
         "global batch %s, %s",
         batch or "as the batch sampler gives it",
