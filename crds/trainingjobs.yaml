@@ -205,6 +205,12 @@ spec:
                 description: Hints for choosing nodes.
               devices:
                 properties:
+                  model:
+                    maxLength: 100
+                    pattern: '[A-Za-z0-9]'
+                    type: string
+                    description: Words of the GPU's name as `paceline nodes` prints it, such as H100 or
+                      A100 80GB.
                   minMemory:
                     pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     x-kubernetes-int-or-string: true

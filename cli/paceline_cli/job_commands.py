@@ -58,6 +58,7 @@ def submit(
     retries: Annotated[Count, Option(min=0, help="Restarts after a failure. Default: 3.")] = None,
     gpus: Annotated[Count, Option(min=0, help="For each worker.")] = None,
     gpu_resource: Annotated[Text, Option(help="Default: nvidia.com/gpu.")] = None,
+    gpu_model: Annotated[Text, Option(help="Words of its name, such as A100.")] = None,
     min_gpu_memory: Annotated[Text, Option(help="Such as 24Gi.")] = None,
     min_compute_capability: Annotated[Text, Option(help="Such as 8.0.")] = None,
     mix: Annotated[Mix | None, Option(help="Whether the job may mix GPU models.")] = None,

@@ -33,6 +33,7 @@ def test_several_gpus_get_torchrun():
         (b"#" * (submit.MAX_BYTES + 1), {}, "200 KiB"),
         (b"", {"env": ["A"]}, "NAME=VALUE"),
         (b"", {"env": ["RANK=1"]}, "RANK"),
+        (b"", {"gpu_model": "T4"}, "needs --gpus"),
         (b"", {"memory": "4 GB"}, "memory"),
         (b"", {"name": "My Job"}, "metadata.name"),
         (b"", {"workers": 10_000}, "spec.workers"),

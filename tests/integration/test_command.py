@@ -135,3 +135,13 @@ def test_nodes_shows_free_gpus_and_cordons(command, space):
     space.api.patch(f"nodes/{node}", {"spec": {"unschedulable": True}})
     (row,) = (line for line in command("nodes").splitlines() if line.startswith(node))
     assert row.split()[-2:] == ["2", "cordoned"]
+
+
+def test_a_job_gets_the_gpu_model_that_it_names_or_says_why_it_waits(command, space):
+    space.node("fast", model="NVIDIA-A100-SXM4-40GB")
+    slow = space.node("slow")
+    words = ROOT / "examples/digits/train.py", "--image=i", f"--node-selector=pool={space.name}"
+    for model in ("t4", "a10"):
+        command("submit", *words, "--gpus=1", f"--gpu-model={model}", f"--name={model}")
+    assert space.bound(1, "t4")[0]["spec"]["nodeName"] == slow
+    space.condition("Scheduled", "False", name="a10", saying="not devices.model")

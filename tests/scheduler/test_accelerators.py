@@ -182,6 +182,12 @@ def test_of_two_models_in_a_node_a_pod_counts_on_the_worse():
     assert not chosen(alone, workload=Workload(too_small=frozenset({"Tesla T4"})))
 
 
+def test_a_named_model_is_matched_by_whole_words_in_every_gpu_that_a_pod_may_get():
+    ledger = cluster(a=({GPU: 2}, {}, H100, T4), b=({GPU: 1}, {}, A100), c=({GPU: 1}, {}, T4))
+    found = [chosen(ledger, devices={"model": each}) for each in ("t4", "A100 40GB", "A10", "H100")]
+    assert found == ["c", "b", None, None]
+
+
 def test_a_run_on_a_slice_is_not_learned_as_one_on_the_whole_gpu():
     ledger = cluster(a=({GPU: 7}, {}, SLICED))
     report = RunReport(step_seconds=7, global_batch=7, speeds={0: 1})

@@ -23,6 +23,8 @@ def manifest(files: Sequence[Path], arguments: Sequence[str], options: SubmitOpt
 
 
 def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
+    if options.gpu_model and not options.gpus:
+        raise CliError("--gpu-model needs --gpus, to say how many each worker gets")
     name = {"name": options.name} if options.name else {"generateName": f"{stem(code)}-"}
     notes = _present(annotations=code.annotations)
     spec = _present(
@@ -31,6 +33,7 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
         checkpoint=_present(claimName=options.checkpoint),
         after=options.after,
         devices=_present(
+            model=options.gpu_model,
             minMemory=options.min_gpu_memory,
             minComputeCapability=options.min_compute_capability,
             mix=options.mix,

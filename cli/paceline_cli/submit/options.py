@@ -36,6 +36,7 @@ class SubmitOptions(BaseModel):
     retries: StrictInt | None = None
     gpus: StrictInt = Field(0, ge=0)
     gpu_resource: str = gang.GPU_RESOURCE
+    gpu_model: str | None = None
     min_gpu_memory: str | None = None
     min_compute_capability: str | None = None
     mix: Literal["auto", "always", "never"] | None = None

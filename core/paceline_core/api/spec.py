@@ -37,6 +37,8 @@ class Workload(Model):
 
 
 class Devices(Model):
+    model: str | None = Field(None, max_length=100, pattern=r"[A-Za-z0-9]")
+    """Words of the GPU's name as `paceline nodes` prints it, such as H100 or A100 80GB."""
     min_memory: Quantity | None = None
     """The least memory that each GPU must have."""
     min_compute_capability: str | None = Field(None, pattern=r"^[0-9]{1,2}(\.[0-9])?$")

@@ -36,6 +36,7 @@ GRADIENT_SIZE = "paceline.dev/gradient-size"
 STEP_SECONDS = "paceline.dev/step-seconds"
 MIN_DEVICE_MEMORY = "paceline.dev/min-device-memory"
 MIN_COMPUTE_CAPABILITY = "paceline.dev/min-compute-capability"
+DEVICE_MODEL = "paceline.dev/device-model"
 MIX_DEVICES = "paceline.dev/mix-devices"
 
 QUEUED_AT = "paceline.dev/queued-at"

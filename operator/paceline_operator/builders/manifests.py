@@ -123,6 +123,7 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
         gang.WORKLOAD: workload.name(spec),
         gang.GRADIENT_SIZE: hints and hints.gradient_size,
         gang.STEP_SECONDS: hints and hints.step_seconds,
+        gang.DEVICE_MODEL: devices and devices.model,
         gang.MIN_DEVICE_MEMORY: devices and devices.min_memory,
         gang.MIN_COMPUTE_CAPABILITY: devices and devices.min_compute_capability,
         gang.MIX_DEVICES: devices and devices.mix,

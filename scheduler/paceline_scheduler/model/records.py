@@ -59,6 +59,8 @@ class DeviceRules:
     min_memory: float = 0
     min_capability: float = 0
     mix: str = "auto"
+    model: str = ""
+    """Words of the GPU's name."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """A team, as its TeamQuota describes it."""
 
-import re
 from dataclasses import dataclass
-from functools import lru_cache
+
+from paceline_scheduler.model.accelerators.record import is_named
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,8 +13,7 @@ class Allotment:
     model: str = ""
 
     def matches(self, name: str) -> bool:
-        """By whole words, so that A10 is not taken for A100."""
-        return _words(self.model) <= _words(name)
+        return is_named(name, self.model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +28,3 @@ class Team:
     def alone(cls, namespace: str) -> "Team":
         """Of a namespace that no TeamQuota names. No TeamQuota can be called so."""
         return cls(f"namespace/{namespace}", (namespace,))
-
-
-@lru_cache(maxsize=1024)
-def _words(name: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[A-Z0-9]+", name.upper()))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from paceline_scheduler.model.accelerators.record import EITHER, Accelerator
+from paceline_scheduler.model.accelerators.record import EITHER, Accelerator, is_named
 from paceline_scheduler.model.records import Booking, Footprint, Gang, Node, RunningGang
 from paceline_scheduler.model.resources import HOST_PORT, Resources
 from paceline_scheduler.model.workload import CPU
@@ -73,6 +73,10 @@ class Host:
         demand, gpus = gang.demand, self.profile.gpus
         if (gpu := gpus.get(demand.gpu_resource)) is None:
             return f"with GPUs, but no {demand.gpu_resource}" if gpus else "without GPUs"
+        if (wanted := demand.devices.model) and not all(
+            is_named(each, wanted) for each in gpu.name.split(EITHER)
+        ):
+            return "with GPUs that are unknown or not devices.model"
         if gang.only_model not in ("", gpu.name):
             return "whose GPUs go to gangs that gain more from them"
         if gang.models is not None and gpu.name not in gang.models:

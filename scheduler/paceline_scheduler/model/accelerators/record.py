@@ -76,6 +76,16 @@ def model_name(reported: str) -> str:
     return " ".join(re.split(r"[\s_-]+", reported)).strip()
 
 
+def is_named(name: str, words: str) -> bool:
+    """By whole words, so that A10 is not taken for A100."""
+    return _words(words) <= _words(name)
+
+
+@lru_cache(maxsize=1024)
+def _words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[A-Z0-9]+", name.upper()))
+
+
 def from_name(name: str) -> Accelerator:
     """What a name alone says. It also reads GPU Feature Discovery's product labels."""
     parts = _NAME.fullmatch(model_name(name))
