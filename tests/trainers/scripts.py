@@ -85,7 +85,7 @@ def train(script, use, *args, fault=None, **options):
     whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
     parameters = nn.utils.parameters_to_vector(whole).detach()
     names = "step", "total_steps", "saved_step", "resumed_step", "global_batch", "balanced", "ranks"
-    names += ("sharded_bytes",)
+    names += "sharded_bytes", "loss"
     return Trained(parameters, seen, extra, {n: getattr(process.current(), n) for n in names})
 
 

@@ -273,3 +273,8 @@ def test_the_final_loss_does_not_follow_a_ranks_share(tmp_path):
     options = CLASSIFYING | {"model": Constant, "logging_strategy": "no"}
     for rank in on_ranks(2, train, trainer, True, tmp_path, **options):
         assert rank.value.moved and rank.value.extra[-1]["train_loss"] == pytest.approx(1)
+
+
+def test_one_process_reports_its_loss(tmp_path):
+    ours = on_ranks(1, train, trainer, True, tmp_path)[0].value
+    assert ours.progress["loss"] == pytest.approx(ours.extra[-2]["loss"], rel=1e-3)

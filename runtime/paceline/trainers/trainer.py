@@ -16,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from paceline.balance.shares import UNLIMITED
 from paceline.checkpoints.format import CheckpointError
 from paceline.compat import fsdp2, libraries
+from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
@@ -86,6 +87,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         self._resumed_ranks = self._epoch = self._position = 0
         self._batches: Iterator[Any] = iter(())
         self._begun = False
+        self._losses: list[Any] = []
+        """Of this step's passes, where no `Stepper` reports them."""
         trainer.add_callback(self)
         changes.callback(trainer.pop_callback, self)
         changes.callback(self._run.leave)
@@ -116,6 +119,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         if isinstance(run.parts.current, ConvertedBatch):
             self._stepper = Stepper(trainer, run.parts.current)
             self._replace(trainer, training_step=self._stepper.training_step)
+        else:
+            self._replace(trainer, training_step=self._noting_loss(trainer.training_step))
         self._find_place(state.global_step)
         self._replace(
             trainer,
@@ -130,6 +135,9 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         run.session.progress.total_steps = state.max_steps
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self._losses:
+            report(loss=sum(self._losses))
+            self._losses.clear()
         if self._run.running:
             self._run.loop.between_steps()
             self._run.loop.end_step()
@@ -145,6 +153,13 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
 
     def _replace(self, owner: object, **attributes: Any) -> None:
         self._changes.enter_context(replaced(owner, **attributes))
+
+    def _noting_loss(self, training_step: Callable[..., Any]) -> Callable[..., Any]:
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self._losses.append((loss := training_step(*args, **kwargs)).detach())
+            return loss
+
+        return step
 
     def _get_train_dataloader(self) -> Any:
         run, self._loader = self._run, self._get_loader()
