@@ -66,6 +66,8 @@ def join(timeout: timedelta) -> World:
             problem = f"{unusable}. To train on the CPU instead, set {env.BACKEND}=gloo."
     store = _meet(place, backend, problem, timeout)
     devices.of(device).activate()
+    # torch aborts if a Gloo thread lets go of its last tensor while Python shuts down.
+    atexit.register(time.sleep, 0.1)
     if not dist.is_initialized():
         _start_group(place, store, device if backend == "nccl" else None, timeout)
     return World(
@@ -190,5 +192,3 @@ def _leave() -> None:
     # After a crash, an orderly shutdown could wait for calls that the peers will never make.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
-        # torch aborts if a Gloo thread lets go of its last tensor while Python shuts down.
-        time.sleep(0.1)
