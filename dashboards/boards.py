@@ -95,6 +95,7 @@ def job() -> Dashboard:
             phase(worker.Phase.COMPUTE, "The worker with the most sets the pace."),
             phase(worker.Phase.COMMUNICATION, "The exchange that backward did not hide."),
             phase(worker.Phase.WAITING, "Idle until the last worker has its gradients."),
+            phase(worker.Phase.LOADING, "Waiting for data."),
             lines("Share of the batch", "percentunit", by_rank(worker.SHARE)),
             lines("Samples per second of compute", "short", by_rank(worker.SPEED)),
         ],

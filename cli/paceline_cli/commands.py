@@ -17,6 +17,7 @@ from paceline_cli.errors import CliError
 
 if TYPE_CHECKING:
     from paceline_cli.cluster import Cluster
+    from paceline_cli.ranking import Ranking
 
 T = TypeVar("T")
 app = typer.Typer()
@@ -38,6 +39,8 @@ Output = Annotated[Format | None, Option("--output", "-o", help="Print for progr
 JobName = Annotated[str, Argument(metavar="JOB")]
 JobOrSweep = Annotated[str | None, Argument(metavar="[JOB]")]
 Sweep = Annotated[str | None, Option(metavar="NAME", help="All the jobs of this sweep.")]
+Lowest = Annotated[str | None, Option(metavar="METRIC", help="Rank by this. Default: loss.")]
+Highest = Annotated[str | None, Option(metavar="METRIC", help="Rank by this, from the top.")]
 File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON. With -, standard input.")]
 
 
@@ -63,18 +66,30 @@ def _job_or_sweep(job: str | None, sweep: str | None) -> str:
     return name
 
 
+def _ranking(sweep: str | None, lowest: str | None, highest: str | None) -> "Ranking":
+    from paceline_cli.ranking import Ranking
+
+    if (lowest or highest) and not sweep:
+        raise CliError("--lowest and --highest rank a sweep; name it with --sweep")
+    return Ranking.of(lowest, highest)
+
+
 @app.command()
 def jobs(
     everywhere: Everywhere = False,
-    sweep: Annotated[str | None, Option(metavar="NAME", help="A sweep's, by loss.")] = None,
+    sweep: Annotated[str | None, Option(metavar="NAME", help="A sweep's, best first.")] = None,
+    lowest: Lowest = None,
+    highest: Highest = None,
     namespace: Namespace = None,
     context: Context = None,
     form: Output = None,
 ) -> None:
     """List the jobs, with their progress and time left."""
-    from paceline_cli import ranking, views
+    from paceline_cli import views
     from paceline_core.api import API_VERSION, PLURAL
     from paceline_core.kube import path
+
+    ranking = _ranking(sweep, lowest, highest)
 
     async def ask(cluster: "Cluster") -> list[dict[str, Any]]:
         where = path(PLURAL, group=API_VERSION) if everywhere else cluster.jobs_path()
@@ -83,7 +98,7 @@ def jobs(
         return await cluster.items(where)
 
     found = on_cluster(namespace, context, ask)
-    show(form, found, views.jobs(found))
+    show(form, found, views.jobs(found, ranking))
 
 
 @app.command()
@@ -222,6 +237,8 @@ def explain(
 def report(
     job: JobOrSweep = None,
     sweep: Sweep = None,
+    lowest: Lowest = None,
+    highest: Highest = None,
     file: Annotated[Path | None, Option(help="Default: its name, with .html.")] = None,
     namespace: Namespace = None,
     context: Context = None,
@@ -229,11 +246,11 @@ def report(
     """Write one self-contained HTML page of a job's loss, time and speed, or of a sweep."""
     from paceline_cli.report import build, build_sweep
 
-    name = _job_or_sweep(job, sweep)
+    name, ranking = _job_or_sweep(job, sweep), _ranking(sweep, lowest, highest)
 
     async def ask(cluster: "Cluster") -> str:
         if sweep:
-            return await build_sweep(cluster, name)
+            return await build_sweep(cluster, name, ranking)
         return await build(cluster, await cluster.job(name))
 
     text, file = on_cluster(namespace, context, ask), file or Path(f"{name}.html")

@@ -123,11 +123,19 @@ def _limit(ranks: Sequence[RankMeasurement], nodes: Sequence[Node]) -> str:
         return "unknown: no rank reports its times yet. Only `paceline.prepare` measures them"
     waiting = fmean(rank.waiting or 0 for rank in timed)
     talking = fmean(rank.communication or 0 for rank in timed)
+    loading = fmean(rank.loading or 0 for rank in timed)
+    # The others' waiting for a starved rank has the same cause.
+    starved = max(timed, key=lambda rank: rank.loading or 0)
+    if (part := starved.loading or 0) > max(talking, starved.waiting or 0, _NOTABLE):
+        return (
+            f"the data. Rank {starved.rank} on {starved.node} waits for data {part:.0%} of its "
+            "time. Give the DataLoader more num_workers and the job more CPU, or use faster storage"
+        )
     if waiting > max(talking, _NOTABLE):
         last = max(timed, key=lambda rank: rank.compute or 0)
         return (
             f"rank {last.rank} on {last.node}. Ranks wait {waiting:.0%} of their time, mostly for "
-            "it. Look at that node's load, and at the rank's data loading"
+            "it. Look at that node's load"
         )
     if talking > _NOTABLE:
         narrowest = min(((node.link, node.name) for node in nodes if node.link), default=None)
@@ -140,4 +148,5 @@ def _limit(ranks: Sequence[RankMeasurement], nodes: Sequence[Node]) -> str:
             f"the gradient exchange, which takes {talking:.0%} of the time.{link} A larger batch, "
             "accumulation or wire_dtype would lower that"
         )
-    return f"compute, which takes {1 - waiting - talking:.0%} of the time. More devices would help"
+    computing = 1 - waiting - talking - loading
+    return f"compute, which takes {computing:.0%} of the time. More devices would help"

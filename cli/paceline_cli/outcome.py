@@ -19,6 +19,8 @@ def findings(
     if losses := [each for each in history if each.loss is not None]:
         lines = (f"{e.loss:.4g} at step {e.step}, as attempt {e.number} ended" for e in losses)
         yield Finding("Loss", "\n".join(lines))
+    if metrics := next((each.metrics for each in reversed(history) if each.metrics), None):
+        yield Finding("Metrics", "\n".join(f"{k}: {v:.6g}" for k, v in metrics.items()))
     yield Finding("Time", _time(status, seconds, now))
     if whole := sum(phases.values()):
         parts = ", ".join(f"{spent / whole:.0%} {phase}" for phase, spent in phases.items())

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from paceline_cli import explain, outcome, ranking, readings, views
+from paceline_cli import explain, outcome, readings, views
 from paceline_cli.cluster import Cluster
+from paceline_cli.ranking import BY_LOSS, Ranking
 from paceline_core.api.status import TrainingJobStatus
 from paceline_core.contract import sweep, worker
 from paceline_core.measurements import even_step_seconds
@@ -54,12 +55,13 @@ async def build(cluster: Cluster, job: Json) -> str:
     return page(job["metadata"]["name"], found + notes, plots)
 
 
-async def build_sweep(cluster: Cluster, name: str) -> str:
+async def build_sweep(cluster: Cluster, name: str, ranking: Ranking) -> str:
     jobs = ranking.best_first(await cluster.sweep(name))
-    rows = list(map(_row, jobs))
-    best = "{Job}, with a loss of {Loss}: {Values}".format_map(rows[0])
-    unranked = ranking.loss_of(jobs[0]) is None
-    found = [explain.Finding("Lowest loss", "no job has ended with a loss" if unranked else best)]
+    rows = [_row(job, ranking) for job in jobs]
+    best = f"{rows[0]['Job']}, with {ranking.text(jobs[0])}: {rows[0]['Values']}"
+    topic = f"{'Highest' if ranking.highest_first else 'Lowest'} {ranking.metric}"
+    unranked = ranking.value(jobs[0]) is None
+    found = [explain.Finding(topic, "no job has ended with one" if unranked else best)]
     try:
         losses = {j["metadata"]["name"]: await _losses(cluster, j) for j in jobs[:_MAX_LINES]}
     except PrometheusError as error:
@@ -69,12 +71,13 @@ async def build_sweep(cluster: Cluster, name: str) -> str:
     return page(name, found, {f"Loss of {which}, since it began to train": losses}, rows)
 
 
-def _row(job: Json) -> dict[str, str]:
+def _row(job: Json, ranking: Ranking) -> dict[str, str]:
     metadata, status = job["metadata"], job.get("status", {})
     return {
         "Job": metadata["name"],
         "Values": metadata.get("annotations", {}).get(sweep.VALUES, ""),
-        "Loss": views.loss(job),
+        **({} if ranking.metric == BY_LOSS.metric else {ranking.metric: ranking.text(job)}),
+        "Loss": BY_LOSS.text(job),
         "Step": str(status.get("progress", {}).get("step", "-")),
         "State": views.state(status),
         "Time on nodes": views.duration(status.get("serviceSeconds")),

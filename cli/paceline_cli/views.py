@@ -4,11 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
+from rich.markup import escape
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from paceline_cli import ranking
+from paceline_cli.ranking import BY_LOSS, Ranking
 from paceline_cli.readings import Node
 from paceline_core.contract import sweep
 from paceline_core.measurements import RankMeasurement
@@ -17,10 +18,10 @@ from paceline_core.times import parse_time
 from paceline_scheduler.model.accelerators.record import Accelerator
 
 
-def jobs(found: Sequence[Json]) -> Table:
+def jobs(found: Sequence[Json], ranking: Ranking = BY_LOSS) -> Table:
     swept = [job["metadata"].get("annotations", {}).get(sweep.VALUES, "") for job in found]
     headings = "NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE"
-    table = _table(*headings, *["LOSS", "VALUES"] * any(swept))
+    table = _table(*headings, *[ranking.metric.upper(), "VALUES"] * any(swept))
     for job, values in zip(found, swept, strict=True):
         metadata, status = job["metadata"], job.get("status", {})
         progress = status.get("progress", {})
@@ -34,7 +35,7 @@ def jobs(found: Sequence[Json]) -> Table:
             duration(progress.get("secondsLeft") if status.get("state") == "Running" else None),
             str(status.get("attempt", {}).get("number", 0)),
             duration(time.time() - parse_time(metadata["creationTimestamp"])),
-            *[loss(job), values] * any(swept),
+            *[ranking.text(job), values] * any(swept),
         )
     return table
 
@@ -78,9 +79,10 @@ def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     if "secondsLeft" in progress:
         cells.append(Text(f"{duration(progress['secondsLeft'])} left"))
     heading.add_row(*cells)
-    table = _table("RANK", "NODE", "SHARE", "SAMPLES/S", "COMPUTE", "COMMUNICATION", "WAITING")
+    phases = "COMPUTE", "COMMUNICATION", "WAITING", "LOADING DATA"
+    table = _table("RANK", "NODE", "SHARE", "SAMPLES/S", *phases)
     for rank in ranks:
-        parts = map(_percent, (rank.compute, rank.communication, rank.waiting))
+        parts = map(_percent, (rank.compute, rank.communication, rank.waiting, rank.loading))
         _add(table, str(rank.rank), rank.node, _percent(rank.share), _number(rank.speed), *parts)
     return Group(heading, table, "") if ranks else heading
 
@@ -105,10 +107,6 @@ def duration(seconds: float | None) -> str:
 def state(status: Json) -> str:
     ends = (each["reason"] for each in status.get("conditions", ()) if each["type"] == "Failed")
     return "Cancelled" if "Cancelled" in ends else str(status.get("state", "Pending"))
-
-
-def loss(job: Json) -> str:
-    return "-" if (value := ranking.loss_of(job)) is None else f"{value:.4g}"
 
 
 def _gpus(node: Node) -> str:
@@ -153,7 +151,7 @@ def _step(progress: Json) -> str:
 
 
 def _table(*columns: str) -> Table:
-    return Table(*columns, box=None, pad_edge=False)
+    return Table(*map(escape, columns), box=None, pad_edge=False)
 
 
 def _add(table: Table, *cells: str) -> None:

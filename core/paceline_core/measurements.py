@@ -84,9 +84,10 @@ class RankMeasurement:
     share: float | None = None
     speed: float | None = None
     compute: float | None = None
-    """Like the next two, a part of the time."""
+    """Like the next three, a part of the time."""
     communication: float | None = None
     waiting: float | None = None
+    loading: float | None = None
 
 
 def even_step_seconds(

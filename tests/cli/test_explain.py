@@ -26,6 +26,9 @@ def findings(times, nodes=NODES, **limits):
         ([(0.3, 0.1, 0.6), (0.9, 0.1, 0)], "rank 1 on b"),
         ([(0.4, 0.6, 0)] * 2, "narrowest link is b's, at 1 Gbit/s"),
         ([(0.9, 0.05, 0.05)] * 2, "compute, which takes 90%"),
+        ([(0.1, 0, 0, 0.9)], "Rank 0 on a waits for data 90%"),
+        ([(0.2, 0, 0.8, 0), (0.2, 0, 0, 0.8)], "Rank 1 on b waits for data 80%"),
+        ([(0.1, 0, 0.6, 0.3), (1, 0, 0, 0)], "rank 1 on b. Ranks wait"),
         ([], "unknown"),
     ],
 )

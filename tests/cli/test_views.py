@@ -23,5 +23,5 @@ def test_progress_shows_as_far_as_it_is_known(capsys, progress, listed, shown):
 
 def test_a_jobs_loss_is_that_of_the_last_attempt_that_trained():
     trained, diverged, never_started = {"step": 5, "loss": 0}, {"step": 9}, {}
-    assert ranking.loss_of({"status": {"history": [trained, never_started]}}) == 0
-    assert ranking.loss_of({"status": {"history": [trained, diverged]}}) is None
+    assert ranking.BY_LOSS.value({"status": {"history": [trained, never_started]}}) == 0
+    assert ranking.BY_LOSS.value({"status": {"history": [trained, diverged]}}) is None

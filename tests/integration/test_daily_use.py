@@ -100,10 +100,11 @@ def test_the_operator_finishes_a_sweep_that_had_begun_to_start(space):
     assert "annotations" not in space.job("second")["metadata"]
 
 
-def summary(outcome, step, loss):
+def summary(outcome, step, loss, **metrics):
     """With even shares the slower rank would take 0.5 s, and not 0.25."""
     ranks = RankSummary(0, 0.75, 300), RankSummary(1, 0.25, 100)
     figures = {"step": step, "loss": loss, "step_seconds": 0.25, "global_batch": 100}
+    figures["metrics"] = metrics
     return Summary(outcome=outcome, world_size=2, balanced=True, ranks=ranks, **figures).encode()
 
 
@@ -136,21 +137,26 @@ def test_a_workers_last_words_do_not_drive_the_terminal(command, space):
     assert "out of luck" in said and "\x1b" not in said
 
 
-def test_a_sweep_is_ranked_by_loss_in_the_list_and_the_report(command, space, tmp_path):
+def test_a_sweep_is_ranked_by_loss_or_a_metric_in_the_list_and_the_report(command, space, tmp_path):
     space.node("a", gpus=3)
-    for name, loss in (("s-0", float("nan")), ("s-1", 0.5), ("s-2", -2.0)):
+    for name, loss, f1 in (("s-0", float("nan"), 0.1), ("s-1", 0.5, 0.90002), ("s-2", -2.0, 0.9)):
         job = space.manifest(name, workers=1)
         notes = {sweep.VALUES: f"<b>={name[-1]}"}
         job["metadata"] |= {"labels": {sweep.NAME: "s"}, "annotations": notes}
         space.api.create("trainingjobs", job)
-        space.exit(space.running(1, name)[0], 0, summary(Outcome.FINISHED, 80, loss))
+        space.exit(space.running(1, name)[0], 0, summary(Outcome.FINISHED, 80, loss, f1=f1))
         space.condition("Succeeded", name=name)
     rows = [line.split() for line in command("jobs", "--sweep=s").splitlines()[1:]]
     assert [(row[1], row[-2]) for row in rows] == [("s-2", "-2"), ("s-1", "0.5"), ("s-0", "-")]
     command("report", "--sweep=s", f"--file={tmp_path / 'page'}")
     page = (tmp_path / "page").read_text()
     assert re.findall(r"<tr><td>(.*?)<", page) == ["s-2", "s-1", "s-0"]
-    assert "s-2, with a loss of -2: &lt;b&gt;=2" in page and "<b>" not in page
+    assert "s-2, with -2: &lt;b&gt;=2" in page and "<b>" not in page
+    rows = [line.split() for line in command("jobs", "--sweep=s", "--highest=f1").splitlines()]
+    assert [row[-2] for row in rows] == ["F1", "0.90002", "0.9", "0.1"]
+    command("report", "--sweep=s", "--lowest=f1", f"--file={tmp_path / 'page'}")
+    assert "Lowest f1</dt><dd>s-0, with 0.1" in (tmp_path / "page").read_text()
+    assert "they have: f1, loss" in command("jobs", "--sweep=s", "--highest=F1", code=2)
 
 
 def test_a_job_starts_after_one_that_succeeds_and_expires_at_once(command, space):

@@ -11,10 +11,11 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import paceline
-from paceline.reporting.summary import SummaryFile
+from paceline.reporting.process import current
+from paceline.reporting.summary import SummaryFile, summarise
 from paceline_core.contract import env, worker
 from paceline_core.contract.worker import Outcome, Summary, parse_summary
 from tests.runtime.ranks import run
@@ -106,6 +107,50 @@ def test_promtool_accepts_the_metrics(pods):
         timeout=60,
     )
     assert (check.returncode, check.stderr) == (0, "")
+
+
+class SlowFiles(Points):
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+class SlowStream(IterableDataset):
+    def __iter__(self):
+        files = SlowFiles()
+        return (files[index] for index in range(50))
+
+
+def starve():
+    paceline.init()
+    seconds = []
+    for data in (SlowFiles(), SlowStream()):
+        model, loader = paceline.prepare(mlp(), DataLoader(data, 5))
+        for x, y, _ in loader:
+            F.cross_entropy(model(x), y).backward()
+        found = series(scrape())
+        seconds.append([found[worker.TIME, "0", phase] for phase in ("loading", "compute")])
+    return seconds
+
+
+def test_waiting_for_data_is_not_counted_as_compute():
+    for loading, compute in run(1, starve, env={env.METRICS_PORT: free_port()})[0].value:
+        assert loading >= 45 * 0.01 and compute < loading
+
+
+def report_metrics():
+    paceline.report(metrics={"f1": 0.5, "x" * 41: 1, "text": "high", "many": torch.ones(2)})
+    paceline.report(metrics={"f1": torch.tensor(0.75), **{f"m{n}": n for n in range(20)}})
+    return series(scrape()), summarise(current(), Outcome.FINISHED).encode()
+
+
+def test_metrics_reach_the_scrape_and_the_summary_and_a_bad_one_stops_nothing():
+    found, summary = run(1, report_metrics, env={env.METRICS_PORT: free_port()})[0].value
+    served = {
+        min(set(key) - {worker.METRIC}): v for key, v in found.items() if worker.METRIC in key
+    }
+    assert served == {"f1": 0.75, **{f"m{n}": n for n in range(15)}}
+    assert parse_summary(summary).metrics == served
 
 
 def report_only():

@@ -60,7 +60,7 @@ def test_other_messages_are_not_summaries(message):
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.dictionaries(st.sampled_from(list(json.loads(VERSION_1))[1:]), json_values))
+@given(st.dictionaries(st.sampled_from([*json.loads(VERSION_1), "metrics"][1:]), json_values))
 def test_any_values_give_a_summary_that_can_be_written_again(values):
     summary = parse_summary(json.dumps({"paceline": 1, **values}))
     assert parse_summary(summary.encode()).outcome == summary.outcome
@@ -76,6 +76,7 @@ def test_it_fits_and_keeps_the_writer_and_the_exception(size, detail):
         world_size=size,
         error=f"Traceback (most recent call last):\n{frames}ValueError: {detail}",
         loss=float("nan"),
+        metrics={str(n).rjust(40, '"'): -1.2345678e-100 for n in range(16)},
         ranks=tuple(RankSummary(rank, 1 / size, 1234.5678) for rank in range(size)),
     ).encode()
     summary = parse_summary(text)

@@ -573,11 +573,16 @@ spec:
                       description: Steps that the script reported after that checkpoint.
                     step:
                       type: integer
-                      description: The step at which it ended. Like the next three, from the summary that
+                      description: The step at which it ended. Like the next four, from the summary that
                         a worker left.
                     loss:
                       type: number
                       description: The last loss that the script reported.
+                    metrics:
+                      additionalProperties:
+                        type: number
+                      type: object
+                      description: The last values of the metrics that the script reported, by name.
                     stepSeconds:
                       type: number
                       description: The time per step towards its end.

@@ -108,9 +108,11 @@ class PastAttempt(Model):
     steps_lost: int | None = None
     """Steps that the script reported after that checkpoint."""
     step: int | None = None
-    """The step at which it ended. Like the next three, from the summary that a worker left."""
+    """The step at which it ended. Like the next four, from the summary that a worker left."""
     loss: float | None = None
     """The last loss that the script reported."""
+    metrics: dict[str, float] | None = None
+    """The last values of the metrics that the script reported, by name."""
     step_seconds: float | None = None
     """The time per step towards its end."""
     even_step_seconds: float | None = None

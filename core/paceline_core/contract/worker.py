@@ -6,7 +6,7 @@ script never made known has no series, so a reader must treat each one as option
 
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -16,16 +16,19 @@ PHASE_LABEL = "phase"
 TABLE_LABEL = "table"
 PATH_LABEL = "path"
 STAGE_LABEL = "stage"
+NAME_LABEL = "name"
 
 
 class Phase(StrEnum):
-    """Where a rank's time goes. The three add up to its time in the training loop."""
+    """Where a rank's time goes. They add up to its time in the training loop."""
 
     COMPUTE = "compute"
     COMMUNICATION = "communication"
     """The part of the gradient exchange that the backward pass did not hide."""
     WAITING = "waiting"
     """Idle until the last rank has its gradients."""
+    LOADING = "loading"
+    """Waiting for the loader's next batch."""
 
 
 # One series for each rank, labelled `rank`, served by that rank's pod.
@@ -34,7 +37,7 @@ INFO = "paceline_worker_info"
 """Always 1. The label `device` is `cpu`, or the GPU's model as its driver names it."""
 
 SPEED = "paceline_worker_samples_per_second"
-"""Gauge. Samples for each second of compute lately: waiting and communication are left out."""
+"""Gauge. Samples for each second of compute and loading lately, without waits for other ranks."""
 
 SHARE = "paceline_worker_batch_share_ratio"
 """Gauge. The rank's part of the global batch, from 0 to 1."""
@@ -75,6 +78,11 @@ TOTAL_STEPS = "paceline_job_planned_steps"
 
 LOSS = "paceline_job_loss"
 """Gauge. The last loss that the script reported."""
+
+METRIC = "paceline_job_metric"
+"""Gauge, with the label `name`. The last value that rank 0 reported under that name."""
+
+MAX_METRICS, MAX_METRIC_NAME = 16, 40
 
 STEP_SECONDS = "paceline_job_step_duration_seconds"
 """Gauge. The median wall time of recent steps."""
@@ -162,6 +170,7 @@ class Summary:
     saved_step: int | None = None
     resumed_step: int | None = None
     loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
     step_seconds: float | None = None
     global_batch: int | None = None
     gradient_bytes: int | None = None
@@ -178,9 +187,20 @@ class Summary:
         stack = _fit(summary.hung_stack, SUMMARY_MAX_BYTES // 2)
         room = SUMMARY_MAX_BYTES // (8 if stack else 2)
         summary = replace(summary, error=_fit(summary.error, room), hung_stack=stack)
-        while len(text := _dump(summary)) > SUMMARY_MAX_BYTES and summary.ranks:
-            summary = replace(summary, ranks=summary.ranks[:-1])
+        while len(text := _dump(summary)) > SUMMARY_MAX_BYTES and (
+            summary.ranks or summary.metrics
+        ):
+            if summary.metrics and not summary.ranks[1:]:
+                summary = replace(summary, metrics=dict([*summary.metrics.items()][:-1]))
+            else:
+                summary = replace(summary, ranks=summary.ranks[:-1])
         return text
+
+
+def is_metric_name(name: object) -> bool:
+    if not isinstance(name, str):
+        return False
+    return 0 < len(name) <= MAX_METRIC_NAME and name.isascii() and name.isprintable()
 
 
 def parse_summary(message: str | None) -> Summary | None:
@@ -211,6 +231,7 @@ def parse_summary(message: str | None) -> Summary | None:
         saved_step=_count(data.get("saved_step")),
         resumed_step=_count(data.get("resumed_step")),
         loss=_number(data.get("loss"), low=-math.inf),
+        metrics=_metrics(data.get("metrics")),
         step_seconds=_number(data.get("step_seconds")),
         global_batch=_count(data.get("global_batch")),
         gradient_bytes=_count(data.get("gradient_bytes")),
@@ -238,6 +259,7 @@ def _shorten(text: str) -> str:
 def _dump(summary: Summary) -> str:
     data: dict[str, Any] = {"paceline": SUMMARY_VERSION, **asdict(summary)}
     data["loss"] = _rounded(summary.loss)
+    data["metrics"] = {k: float(f"{v:.7g}") for k, v in _metrics(summary.metrics).items()} or None
     data["step_seconds"] = _rounded(summary.step_seconds)
     data["ranks"] = [
         [entry.rank, _rounded(entry.share), _rounded(entry.samples_per_second)]
@@ -264,6 +286,12 @@ def _number(value: object, *, low: float = 0.0) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     return float(value) if abs(value) < 1e300 and value >= low else None
+
+
+def _metrics(value: object) -> dict[str, float]:
+    given = value.items() if isinstance(value, dict) else ()
+    numbers = ((name, _number(each, low=-math.inf)) for name, each in given if is_metric_name(name))
+    return dict([(name, number) for name, number in numbers if number is not None][:MAX_METRICS])
 
 
 def _ranks(value: object) -> tuple[RankSummary, ...]:

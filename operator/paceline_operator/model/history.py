@@ -15,7 +15,7 @@ HEALTHY_SECONDS = 600
 """An attempt that ran this long was no part of a loop, as for a kubelet's own back-off."""
 _MAX_NODES, _MAX_MESSAGE = 16, 600
 _BY_REQUEST = (reasons.SUSPENDED, reasons.SPEC_CHANGED, reasons.WITHDRAWN)
-_FIGURES = {"step", "loss", "step_seconds", "even_step_seconds"}
+_FIGURES = {"step", "loss", "metrics", "step_seconds", "even_step_seconds"}
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300
 # Such an attempt has held its nodes for minutes, and done nothing with them.
 _FIRST_WAIT_TO_START = 60
@@ -60,7 +60,8 @@ def _figures(summary: Summary | None, before: PastAttempt | None) -> dict[str, A
     seconds, batch = summary.step_seconds, summary.global_batch
     ranks = [(rank.share, rank.samples_per_second) for rank in summary.ranks]
     even = even_step_seconds(seconds, batch, ranks) if seconds and batch else None
-    found = {"step": summary.step, "loss": summary.loss, "step_seconds": seconds}
+    found: dict[str, Any] = {"step": summary.step, "loss": summary.loss, "step_seconds": seconds}
+    found["metrics"] = summary.metrics or None
     found["even_step_seconds"] = even and float(f"{even:.4g}")
     if summary.step == kept.get("step"):
         return found | kept

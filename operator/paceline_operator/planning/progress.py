@@ -28,10 +28,10 @@ def record_summaries(draft: StatusDraft, pods: Sequence[Pod]) -> None:
 
 
 def furthest_summary(pods: Sequence[Pod]) -> Summary | None:
-    """Of those that have a step. At the same step, the first worker's."""
+    """Of those that have a step or metrics. At the same step, the first worker's."""
     summaries = (pod.exit.summary for pod in pods if pod.exit and pod.exit.summary)
-    stepped = (each for each in summaries if each.step is not None)
-    return max(stepped, key=lambda each: (each.step, -each.rank), default=None)
+    stepped = (each for each in summaries if each.step is not None or each.metrics)
+    return max(stepped, key=lambda each: (each.step or 0, -each.rank), default=None)
 
 
 def watch(

@@ -3,11 +3,14 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from paceline.balance.shares import Shares
 from paceline.hardware.devices import Device, Mark
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -18,6 +21,9 @@ class Lap:
     end: Mark
     exchanges: list[tuple[Mark, Mark]] = field(default_factory=list)
     pauses: list[tuple[Mark, Mark]] = field(default_factory=list)
+    loads: list[tuple[Mark, Mark]] = field(default_factory=list)
+    earlier_loads: list[tuple[Mark, Mark]] = field(default_factory=list)
+    """Since the step before. A stream is read then, to learn whether it has another batch."""
     shares: Shares = ()
 
 
@@ -25,9 +31,12 @@ class Lap:
 class Timing:
     shares: Shares
     compute: float
+    """With the loading inside the step, which also grows with the rank's share."""
     exchange: float
     """From this rank's last gradient until it held the sum."""
     paused: float
+    loading: float
+    earlier_loading: float
 
 
 class Clock:
@@ -37,7 +46,8 @@ class Clock:
         self.mark = device.mark
         self._ended: deque[Lap] = deque()
         self._stopped = False
-        self.start()
+        self.thread, now = threading.get_ident(), self.mark()
+        self.lap = Lap(now, now)
 
     @contextlib.contextmanager
     def pause(self, *, exchange: bool = False) -> Iterator[None]:
@@ -52,10 +62,16 @@ class Clock:
             self._stopped = False
             (lap.exchanges if exchange else lap.pauses).append((start, self.mark()))
 
+    def load(self, read: Callable[[], T]) -> T:
+        """Time a wait for data. On a GPU that is only the time in which it has nothing to do."""
+        start, result = self.mark(), read()
+        self.lap.loads.append((start, self.mark()))
+        return result
+
     def start(self) -> None:
         self.thread = threading.get_ident()
         now = self.mark()
-        self.lap = Lap(now, now)
+        self.lap = Lap(now, now, earlier_loads=self.lap.loads)
 
     def stop(self, shares: Shares) -> None:
         end = self.mark()
@@ -78,10 +94,12 @@ class Clock:
         if not (self._ended and self._ended[0].end.reached()):
             return None
         lap = self._ended[0]
-        exchange = sum(end.since(start) for start, end in lap.exchanges)
-        paused = sum(end.since(start) for start, end in lap.pauses)
+        exchange, paused, loading, earlier = (
+            sum(end.since(start) for start, end in spans)
+            for spans in (lap.exchanges, lap.pauses, lap.loads, lap.earlier_loads)
+        )
         compute = lap.end.since(lap.start) - exchange - paused
-        return Timing(lap.shares, max(compute, 1e-9), exchange, paused)
+        return Timing(lap.shares, max(compute, 1e-9), exchange, paused, loading, earlier)
 
     def drop_oldest(self) -> None:
         self._ended.popleft()

@@ -61,6 +61,7 @@ def _worker_metrics(progress: Progress) -> list[Metric]:
             seconds.add_metric([label, Phase.COMPUTE], ranks[rank].compute_seconds)
             seconds.add_metric([label, Phase.COMMUNICATION], ranks[rank].communication_seconds)
             seconds.add_metric([label, Phase.WAITING], ranks[rank].waiting_seconds)
+            seconds.add_metric([label, Phase.LOADING], ranks[rank].loading_seconds)
     return [info, speed, share, samples, seconds]
 
 
@@ -97,6 +98,11 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
         info = GaugeMetricFamily(worker.ALLREDUCE, "How gradients travel.", labels=list(choice))
         info.add_metric([str(value) for value in choice.values()], 1)
         yield info
+    if progress.metrics:
+        own = GaugeMetricFamily(worker.METRIC, "The script's own.", labels=[worker.NAME_LABEL])
+        for name, number in progress.metrics.items():
+            own.add_metric([name], number)
+        yield own
     for name, meaning, value in (
         (worker.STEP, "Steps done.", progress.step),
         (worker.TOTAL_STEPS, "The step at which training ends.", progress.total_steps),

@@ -2,9 +2,11 @@
 
 import atexit
 import ctypes
+import functools
 import operator
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from paceline.reporting import metrics
 from paceline.reporting.progress import Progress
 from paceline.reporting.summary import SummaryFile, summarise
 from paceline.startup import world
-from paceline_core.contract import env
+from paceline_core.contract import env, worker
 from paceline_core.contract.worker import Outcome
 
 _progress: Progress | None = None
@@ -32,14 +34,15 @@ def report(
     step: int | None = None,
     total_steps: int | None = None,
     loss: float | torch.Tensor | None = None,
+    metrics: Mapping[str, float | torch.Tensor] | None = None,
     saved_step: int | None = None,
     resumed_step: int | None = None,
     gradient_bytes: int | None = None,
 ) -> None:
     """Tell the cluster how training is going. Pass whatever is known, as often as every step.
 
-    It needs neither `init` nor `prepare`, and never waits for another rank or for the GPU. A
-    prepared loader reports everything but the loss by itself.
+    It needs neither `init` nor `prepare`, and never waits for another rank. It waits for the GPU
+    only to read a tensor in `metrics`. A prepared loader reports all but those and the loss itself.
     """
     progress = current()
     if step is not None:
@@ -48,6 +51,8 @@ def report(
         progress.total_steps = _count("total_steps", total_steps)
     if loss is not None:
         progress.own_loss.put(loss)
+    if metrics:
+        progress.metrics = _with_metrics(progress.metrics, metrics)
     if saved_step is not None:
         progress.saved_step = _count("saved_step", saved_step)
     if resumed_step is not None:
@@ -147,6 +152,29 @@ def _port() -> int | None:
     if text and not (text.isdecimal() and 0 < int(text) < 65536):
         raise ValueError(f"{env.METRICS_PORT} must be a port from 1 to 65535, not {text!r}")
     return int(text) if text else None
+
+
+def _with_metrics(
+    known: Mapping[str, float], new: Mapping[str, float | torch.Tensor]
+) -> dict[str, float]:
+    """One that cannot be kept costs a warning, since it may come at the end of hours of work."""
+    found = dict(known)
+    for name, value in new.items():
+        if not worker.is_metric_name(name):
+            _leave_out(name, f"a name is 1 to {worker.MAX_METRIC_NAME} printable ASCII characters")
+        elif name not in found and len(found) >= worker.MAX_METRICS:
+            _leave_out(name, f"a job keeps at most {worker.MAX_METRICS}")
+        else:
+            try:
+                found[name] = float(value.item() if isinstance(value, torch.Tensor) else value)
+            except (TypeError, ValueError, RuntimeError, OverflowError):
+                _leave_out(name, "it is not one number")
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _leave_out(name: object, why: str) -> None:
+    logger.warning("the metric %r is not reported: %s", name, why)
 
 
 def _count(name: str, value: int) -> int:

@@ -19,6 +19,7 @@ class RankProgress:
     compute_seconds: float
     communication_seconds: float
     waiting_seconds: float
+    loading_seconds: float
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Progress:
     mean_loss: float | None = None
     """Over all ranks. Only a prepared loader works it out."""
     loss_not_finite_since: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
     _recent: deque[float] = field(default_factory=lambda: deque(maxlen=32))
     _stepped_at: float | None = None
     _was_tuning: bool = False

@@ -97,6 +97,7 @@ def summarise(progress: Progress, outcome: Outcome, error: BaseException | None 
         saved_step=progress.saved_step,
         resumed_step=progress.resumed_step,
         loss=progress.loss,
+        metrics=progress.metrics,
         step_seconds=progress.step_seconds,
         global_batch=progress.global_batch,
         gradient_bytes=progress.gradient_bytes,

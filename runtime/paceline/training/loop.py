@@ -168,7 +168,7 @@ class Loop:
         self._begin_pass(skip)
         this_pass, new_pass = self.passes, True
         try:
-            while self._source.has_next():
+            while self.clock.load(self._source.has_next):
                 yield self._begin_step(new_pass=new_pass)
                 if this_pass != self.passes:
                     raise RuntimeError(
@@ -189,7 +189,7 @@ class Loop:
 
     def is_at_last_batch(self) -> bool:
         """Collective."""
-        return not self._source.has_next()
+        return not self.clock.load(self._source.has_next)
 
     def between_steps(self) -> None:
         for participant in self.participants:
@@ -321,7 +321,7 @@ class Loop:
             participant.before_step(request)
         self._gradients.before_step()
         self._stats.start_step(new_pass=new_pass)
-        part = self._source.take()
+        part = self.clock.load(self._source.take)
         self._stats.send(self.step + 1, part, self._own_request())
         self.step += 1
         self.position += 1

@@ -32,6 +32,8 @@ class _Column(IntEnum):
     COMPUTE = auto()
     EXCHANGE = auto()
     PAUSED = auto()
+    LOADING = auto()
+    EARLIER_LOADING = auto()
 
 
 class StepStatsExchange:
@@ -50,7 +52,7 @@ class StepStatsExchange:
         self._last_weight = 1.0
         self._room = UNLIMITED
         self._blocked = self._reported_blocked = 0.0
-        self._totals = np.zeros((self.peers.size, 4))
+        self._totals = np.zeros((self.peers.size, 5))
 
     def send(self, step: int, part: Part | None, request: Request) -> None:
         """Tell the others this rank's weight for the step that starts, and its latest times.
@@ -73,6 +75,8 @@ class StepStatsExchange:
             row[_Column.COMPUTE] = timing.compute
             row[_Column.EXCHANGE] = timing.exchange
             row[_Column.PAUSED] = timing.paused + self._blocked
+            row[_Column.LOADING] = timing.loading
+            row[_Column.EARLIER_LOADING] = timing.earlier_loading
         self._reported_blocked = self._blocked
         self._rows = self.peers.start_gather(row)
         if part:
@@ -135,10 +139,14 @@ class StepStatsExchange:
         parts, speeds = self.divider.observe(shares, compute, room)
         # The last rank to finish waits for nobody: all of its exchange is communication.
         communication = exchange.min()
+        # The ranks meet as they read a stream, so the same holds there.
+        earlier = table[:, _Column.EARLIER_LOADING]
         self._totals[:, 0] += shares
-        self._totals[:, 1] += compute
+        self._totals[:, 1] += (compute - table[:, _Column.LOADING]).clip(0)
         self._totals[:, 2] += communication
         self._totals[:, 3] += exchange - communication + table[:, _Column.PAUSED]
+        self._totals[:, 3] += earlier - earlier.min()
+        self._totals[:, 4] += table[:, _Column.LOADING] + earlier.min()
         self.progress.ranks = tuple(
             RankProgress(part, speed, *totals)
             for part, speed, totals in zip(parts, speeds, self._totals.tolist(), strict=True)
