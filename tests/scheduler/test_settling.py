@@ -144,3 +144,20 @@ def test_a_team_with_a_limit_waits_for_the_faster_model_that_it_is_taking_back()
     nodes, teams = {"h": H100, "t": T4}, [team("a", limit={"any": 8}, H100=4)]
     saving = of("b", "guest", on="hhhh", leaving=True)
     assert not names(decide(nodes, teams, saving, of("a", "owner", 4)), Start)
+
+
+def test_a_stream_of_short_jobs_restarts_a_long_one_at_most_twelve_times_a_day():
+    world = World({"n": {"gpus": 4}}, saving=(1,), away=(1,))
+    world.submit(of("a", "long", 4, left=1000 * HOUR, resumable=True))
+    ran = number = 0
+    while ran < 24 * HOUR:
+        if not any(name.startswith("short") for name in world.gangs):
+            world.submit(of("a", f"short{(number := number + 1)}", 4, left=60))
+        world.step(60)
+        for gang in world.running:
+            if gang.name == "long":
+                ran += 60 * (not gang.leaving)
+            else:
+                world.end(gang.name)
+                world.step(0)
+    assert 5 <= len(world.evictions) <= 12 and number >= len(world.evictions)

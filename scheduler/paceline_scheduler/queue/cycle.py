@@ -1,6 +1,5 @@
 """One pass over the queue: records in, decisions out, the clock passed in."""
 
-from dataclasses import replace
 from itertools import chain
 
 from paceline_scheduler.model.records import RunningGang
@@ -22,8 +21,6 @@ class Cycle:
     """One decision on one snapshot. Afterwards `ledger` has the gangs that start booked too."""
 
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
-        if snapshot.teams:  # a quota can keep a gang from the room that others were evicted from
-            policy = replace(policy, restarts_per_attempt=1)
         self.snapshot, self.occupancy = snapshot, Occupancy(snapshot, policy)
         self.ledger, self.quotas = self.occupancy.ledger, self.occupancy.quotas
         self.decisions = self.occupancy.decisions

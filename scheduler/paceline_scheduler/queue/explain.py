@@ -106,8 +106,8 @@ def not_growing(gang: RunningGang, snapshot: Snapshot, policy: Policy) -> str:
         return "a PodDisruptionBudget forbids the restart"
     if snapshot.cooldowns.is_pinned(gang):
         return "it has been restarted too often, and stays until a job arrives or ends"
-    if snapshot.now < gang.released_at + (settle := policy.seconds_before_move):
-        return f"it is left to run for {settle:.0f} s first"
+    if snapshot.now < (settled := policy.moves_from(gang)):
+        return f"it is left to run for {settled - gang.released_at:.0f} s first"
     if gang.steps_left is None:
         return "its length is unknown, so a restart might not pay"
     faster = f"{policy.min_speedup} times faster"

@@ -11,6 +11,9 @@ from paceline_scheduler.model.records import Booking, Gang, RunningGang, Waiting
 from paceline_scheduler.model.workload import CPU
 from paceline_scheduler.placement.ledger import Ledger
 
+# The attempt is a label that anyone can write, and must not overflow a power.
+_MOST_ATTEMPTS = 32
+
 
 class Order(StrEnum):
     """How gangs of one priority and namespace are ordered."""
@@ -40,8 +43,9 @@ class Policy:
     """A gang is left to run for this many restarts' time before it moves to free room."""
     restarts_before_yield: float = 2
     """A gang is left to run for this many restarts' time before it yields."""
-    restarts_per_attempt: float = 0
-    """Each earlier attempt adds this to `restarts_before_yield`."""
+    backoff: float = 3
+    """Each earlier attempt multiplies that by this, so that no job is restarted again and again."""
+    longest_backoff_seconds: float = 3 * 3600
     eviction_allowance: int = 6
     """How often a job may be evicted while no job arrives or ends."""
 
@@ -49,21 +53,21 @@ class Policy:
     def payback_seconds(self) -> float:
         return self.payback_restarts * self.restart_seconds
 
-    @property
-    def seconds_before_move(self) -> float:
-        return self.restarts_before_move * self.restart_seconds
+    def yields_from(self, gang: RunningGang) -> float:
+        """When the gang may first be stopped for one of its own priority."""
+        first = self.restarts_before_yield * self.restart_seconds
+        grown = first * self.backoff ** min(gang.attempt, _MOST_ATTEMPTS)
+        return gang.released_at + max(first, min(grown, self.longest_backoff_seconds))
+
+    def moves_from(self, gang: RunningGang) -> float:
+        settled = gang.released_at + self.restarts_before_move * self.restart_seconds
+        return max(settled, self.yields_from(gang))
 
     def may_yield(self, gang: RunningGang, now: float) -> bool:
-        """Whether the gang may be stopped for one of its own priority."""
-        restarts = self.restarts_before_yield + self.restarts_per_attempt * gang.attempt
-        return _may_restart(gang, restarts * self.restart_seconds, now)
+        return gang.resumable and not gang.protected and self.yields_from(gang) <= now
 
     def may_move(self, gang: RunningGang, now: float) -> bool:
-        return _may_restart(gang, self.seconds_before_move, now)
-
-
-def _may_restart(gang: RunningGang, after_seconds: float, now: float) -> bool:
-    return gang.resumable and not gang.protected and gang.released_at + after_seconds <= now
+        return gang.resumable and not gang.protected and self.moves_from(gang) <= now
 
 
 def remaining(gang: Gang) -> float | None:
