@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from typing import Protocol
 from bench.simulate.gavel import TraceJob
 
 RESTART_SECONDS = 60
+MIXED_EFFICIENCY = (0.80, 0.87)
+"""The part of their summed speed that unequal GPUs reach: `fraction_of_ideal` in `balance`."""
+_DAY = 86400
 
 
 @dataclass(eq=False)
@@ -23,6 +27,8 @@ class Job:
     """Seconds for which it has held its GPUs."""
     nodes: tuple[str, ...] = ()
     starts: int = 0
+    failures: int = 0
+    """The starts that ended because its model does not run there."""
     speed: float = 0
     working_from: float = 0
     """When its restart is over."""
@@ -69,7 +75,9 @@ class Cluster:
             raise AssertionError(f"{job.name} cannot start on {nodes}")
         job.nodes = tuple(nodes)
         speeds = self.gpu_speeds(job, spread=len(set(nodes)) > 1)
-        job.speed = sum(speeds) if balanced and min(speeds) else min(speeds) * len(speeds)
+        job.speed = min(speeds) * len(speeds)
+        if balanced and job.speed and len({self.kind[node] for node in nodes}) > 1:
+            job.speed = sum(speeds) * random.Random(job.name).uniform(*MIXED_EFFICIENCY)
         job.working_from = self.now + (restart_seconds if job.starts else 0)
         job.starts += 1
         self.running[job.name] = job
@@ -139,4 +147,8 @@ def summarise(jobs: Sequence[Job], gpus: int) -> dict[str, float]:
         "mean_alone_hours": fmean(alone.values()) / 3600,
         "utilisation": sum(job.service * job.trace.gpus for job in jobs) / (span * gpus or 1),
         "restarts_per_job": fmean(job.starts - 1 for job in jobs),
+        # A job that runs for less than a day counts as running for one.
+        "restarts_per_day_max": max(
+            (job.starts - 1 - job.failures) / max(1, job.service / _DAY) for job in jobs
+        ),
     }

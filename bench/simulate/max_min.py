@@ -2,7 +2,7 @@
 
 A linear program gives each job a part of the time on each GPU type. In each round, the jobs that
 are furthest behind their parts run. As in the paper's simulator, it knows every job's true speeds,
-and pays nothing for a switch.
+and pays nothing for a switch. It pays for spanning nodes, and packs each round afresh.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from bench.simulate.engine import Cluster, Job
+from bench.simulate.packing import Packer
 
 ROUND_SECONDS = 1800
 # Max-min leaves open what jobs above the minimum get. This hands them what would stay idle.
@@ -20,9 +21,8 @@ _TIE_BREAK = 1e-6
 
 class MaxMinFairness:
     def __init__(self, cluster: Cluster) -> None:
-        self._gpus: Counter[str] = Counter()
-        for node, size in cluster.size.items():
-            self._gpus[cluster.kind[node]] += size
+        self._packer = Packer(cluster)
+        self._gpus = self._packer.gpus
         self._jobs: list[Job] = []
         self._parts: dict[tuple[Job, str], float] = {}
         self._had: Counter[tuple[Job, str]] = Counter()
@@ -43,11 +43,15 @@ class MaxMinFairness:
             cluster.stop(job)
         for pair, part in self._parts.items():
             self._owed[pair] += part
+        free, chosen = self._gpus.copy(), dict[Job, str]()
         for job, kind in sorted(self._parts, key=self._priority, reverse=True):
-            if not job.nodes and (nodes := _packed(cluster, kind, job.trace.gpus)):
-                cluster.start(job, nodes, balanced=False, restart_seconds=0)
+            if job not in chosen and job.trace.gpus <= free[kind]:
+                free[kind] -= job.trace.gpus
+                chosen[job] = kind
                 self._had[job, kind] += 1
                 self._owed[job, kind] -= 1
+        for job, nodes in self._packer.pack(chosen).items():
+            cluster.start(job, nodes, balanced=False, restart_seconds=0)
 
     def _priority(self, pair: tuple[Job, str]) -> tuple[float, float]:
         part, had = self._parts[pair], self._had[pair]
@@ -58,8 +62,7 @@ class MaxMinFairness:
         kinds, count = list(self._gpus), len(jobs)
         gpus = np.array([self._gpus[kind] for kind in kinds])
         sizes = np.array([job.trace.gpus for job in jobs])
-        speeds = np.array([[job.trace.together.get(kind, 0) for kind in kinds] for job in jobs])
-        speeds = speeds * (gpus >= sizes[:, None])
+        speeds = np.array([self._packer.speeds(job) for job in jobs])
         worth = speeds * (sizes / (speeds @ gpus / gpus.sum()))[:, None]
         of_job = sparse.kron(sparse.eye(count), np.ones((1, len(kinds))))
         of_kind = sparse.kron(sizes[None, :], sparse.eye(len(kinds)))
@@ -71,10 +74,3 @@ class MaxMinFairness:
         )
         parts = solved.x[:-1].reshape(speeds.shape) * (speeds > 0)
         return {(jobs[j], kinds[k]): parts[j, k] for j, k in np.argwhere(parts > 1e-9)}
-
-
-def _packed(cluster: Cluster, kind: str, wanted: int) -> list[str] | None:
-    nodes = [node for node, free in cluster.free.items() if free and cluster.kind[node] == kind]
-    nodes.sort(key=lambda node: (cluster.free[node] < wanted, abs(cluster.free[node] - wanted)))
-    gpus = [node for node in nodes for _ in range(cluster.free[node])]
-    return gpus[:wanted] if len(gpus) >= wanted else None

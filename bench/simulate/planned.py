@@ -4,6 +4,7 @@ Every job is taken to use `paceline.prepare` and to have shown that it saves and
 """
 
 import math
+import random
 from dataclasses import replace
 from functools import cache
 
@@ -14,12 +15,21 @@ from paceline_scheduler.model.records import Demand, Footprint, Gang, Node, Runn
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.placement.search import Placement, place
+from paceline_scheduler.queue.cooldowns import Cooldowns
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import Evict, Start
+from paceline_scheduler.queue.decisions import Decision, Evict, Start
 from paceline_scheduler.queue.ordering import Policy
 from paceline_scheduler.queue.snapshot import Snapshot
 
 LEARN_SECONDS = 120
+LEARNING_ERROR = 0.05
+"""The standard deviation of a run's reported speed, and apart from that of its step's time."""
+SAVE_SECONDS = 30
+"""How long an evicted job keeps its GPUs, to save and to exit."""
+RETURN_SECONDS = 10
+"""From then until its new pods are in the queue."""
+# The real planner looks every five seconds. Here it looks when something is due, and this often.
+_TICK_SECONDS = 3600
 
 
 @cache
@@ -98,12 +108,14 @@ class _Planned:
         self._unlearned.remove(job.name)
         gang, speeds = self._running(job.name), cluster.gpu_speeds(job, spread=False)
         if job.speed:
+            chance = random.Random(f"{job.name} {job.starts}")
+            error, step_error = (chance.lognormvariate(0, LEARNING_ERROR) for _ in range(2))
             report = RunReport(
                 total_steps=math.ceil(job.trace.steps),
-                step_seconds=1 / job.speed,
+                step_seconds=step_error / job.speed,
                 global_batch=1,
                 balanced=True,
-                speeds=dict(enumerate(speeds)),
+                speeds={worker: speed * error for worker, speed in enumerate(speeds)},
             )
         else:
             report = RunReport(out_of_memory_on=job.nodes[speeds.index(0)])
@@ -111,25 +123,62 @@ class _Planned:
             learned = learn(self.ledger, gang, job.nodes, report)
         self.gangs[job.name] = replace(gang, workload=learned)
         if not job.speed:
+            job.failures += 1
             self.stop(cluster, job.name)
 
 
 class Paceline(_Planned):
+    """One cycle for each event, under the planner's own timers."""
+
     def __init__(self, cluster: Cluster, policy: Policy | None = None) -> None:
         super().__init__(cluster)
         self._policy = replace(policy or Policy(), restart_seconds=RESTART_SECONDS)
+        self._cooldowns = Cooldowns()
+        self._saving: dict[str, float] = {}
+        """By job, until when."""
+        self._away: dict[str, float] = {}
+        self._tick = 0.0
 
     def decide(self, cluster: Cluster) -> None:
         self.catch_up(cluster)
-        while True:
-            decisions = Cycle(self.snapshot(cluster.now), self._policy).decide()
-            for decision in decisions:
-                if isinstance(decision, Start):
-                    self.start(cluster, decision.gang, decision.placement)
-            if not (evicted := [each.gang for each in decisions if isinstance(each, Evict)]):
-                return
-            for gang in evicted:
-                self.stop(cluster, gang.name)
+        self._follow_evicted(cluster)
+        snapshot = self.snapshot(cluster.now).under(self._cooldowns)
+        decisions = self.run_cycle(cluster, Cycle(snapshot, self._policy))
+        self._cooldowns = snapshot.cooldowns.after(decisions, self._policy, cluster.now)
+        for decision in decisions:
+            if isinstance(decision, Start):
+                self.start(cluster, decision.gang, decision.placement)
+                job, gang = cluster.active[decision.gang.name], self._running(decision.gang.name)
+                cluster.alarm(job, self._policy.yields_from(gang))
+                cluster.alarm(job, self._policy.moves_from(gang))
+            elif isinstance(decision, Evict):
+                self._evict(cluster, decision.gang.name)
+        if cluster.running and cluster.now >= self._tick:
+            self._tick = cluster.now + _TICK_SECONDS
+            cluster.alarm(None, self._tick)
+        cluster.alarm(None, self._cooldowns.next_move)
+
+    def run_cycle(self, cluster: Cluster, cycle: Cycle) -> list[Decision]:
+        return cycle.decide()
+
+    def snapshot(self, now: float) -> Snapshot:
+        plain = super().snapshot(now)
+        return replace(plain, waiting=[g for g in plain.waiting if g.name not in self._away])
+
+    def _evict(self, cluster: Cluster, name: str) -> None:
+        cluster.active[name].speed = 0
+        self._unlearned.discard(name)
+        self.gangs[name] = replace(self._running(name), leaving=True)
+        self._saving[name] = cluster.now + SAVE_SECONDS
+        cluster.alarm(None, self._saving[name])
+
+    def _follow_evicted(self, cluster: Cluster) -> None:
+        self._away = {name: until for name, until in self._away.items() if until > cluster.now}
+        for name in [name for name, until in self._saving.items() if until <= cluster.now]:
+            del self._saving[name]
+            self.stop(cluster, name)
+            self._away[name] = cluster.now + RETURN_SECONDS
+            cluster.alarm(None, self._away[name])
 
 
 class LeastAttainedService(_Planned):

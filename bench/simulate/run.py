@@ -9,6 +9,7 @@ from bench.simulate.engine import Cluster, Policy, summarise
 from bench.simulate.fifo import Fifo
 from bench.simulate.max_min import MaxMinFairness
 from bench.simulate.planned import LeastAttainedService, Paceline
+from bench.simulate.sia import Sia
 
 POLICIES: dict[str, Callable[[Cluster], Policy]] = {
     "paceline": Paceline,
@@ -17,6 +18,7 @@ POLICIES: dict[str, Callable[[Cluster], Policy]] = {
     "flavors": lambda _: Fifo(flavors=True),
     "las": LeastAttainedService,
     "gavel": MaxMinFairness,
+    "sia": Sia,
 }
 
 

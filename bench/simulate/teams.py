@@ -10,11 +10,9 @@ from paceline_scheduler.model.records import Gang
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.queue import forecast, team_shares
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import Decision, Evict, Start, Wait
+from paceline_scheduler.queue.decisions import Decision, Start, Wait
 from paceline_scheduler.queue.snapshot import Snapshot
 
-SAVE_SECONDS = 30
-"""How long an evicted job keeps its GPUs, to save and to exit."""
 # A forecast costs as much as many cycles, so only so many of the waits get one.
 _FORECAST_ONE_IN = 10
 
@@ -30,7 +28,7 @@ class Observations:
 
 
 class Teams(Paceline):
-    """Unlike its base, it makes whoever evicts a job wait until that has saved."""
+    """The planner with TeamQuotas, and notes of how long jobs wait."""
 
     def __init__(self, cluster: Cluster, teams: Sequence[Team]) -> None:
         super().__init__(cluster)
@@ -38,45 +36,27 @@ class Teams(Paceline):
         self._teams = teams
         self._recent: dict[str, float] = {}
         self._last: tuple[Cycle, float] | None = None
-        self._saving: dict[str, float] = {}
-        """By job, until when."""
         self._known: set[str] = set()
         self._guaranteed: set[str] = set()
         self._waits: dict[str, tuple[float, float | None] | None] = {}
         """By job, since when it waits and what was expected then. None if it got no forecast."""
         self._waits_begun = 0
 
-    def decide(self, cluster: Cluster) -> None:
-        now = cluster.now
-        self.catch_up(cluster)
-        for name in [name for name, until in self._saving.items() if until <= now]:
-            del self._saving[name]
-            if name in cluster.running:
-                self.stop(cluster, name)
-        if self._last and self._teams:
-            self._recent = team_shares.averaged(
-                self._recent, self._last[0].quotas, now - self._last[1]
-            )
-        cycle = Cycle(self._snapshot(now), self._policy)
+    def run_cycle(self, cluster: Cluster, cycle: Cycle) -> list[Decision]:
         self._note_arrivals(cluster, cycle)
         decisions = cycle.decide()
-        self._last = cycle, now
-        for decision in decisions:
-            if isinstance(decision, Start):
-                self._note_start(cluster.active[decision.gang.name], now)
-                self.start(cluster, decision.gang, decision.placement)
-            elif isinstance(decision, Evict):
-                cluster.active[decision.gang.name].speed = 0
-                self._unlearned.discard(decision.gang.name)
-                self._saving[decision.gang.name] = now + SAVE_SECONDS
-                cluster.alarm(None, now + SAVE_SECONDS)
+        self._last = cycle, cluster.now
+        for start in (each for each in decisions if isinstance(each, Start)):
+            self._note_start(cluster.active[start.gang.name], cluster.now)
         if self._teams:
-            self._note_waits(cycle, decisions, now)
+            self._note_waits(cycle, decisions, cluster.now)
+        return decisions
 
-    def _snapshot(self, now: float) -> Snapshot:
-        plain = self.snapshot(now)
-        running = [replace(g, leaving=True) if g.name in self._saving else g for g in plain.running]
-        return replace(plain, running=running, teams=self._teams, recently_borrowed=self._recent)
+    def snapshot(self, now: float) -> Snapshot:
+        if self._last and self._teams:
+            cycle, then = self._last
+            self._recent = team_shares.averaged(self._recent, cycle.quotas, now - then)
+        return replace(super().snapshot(now), teams=self._teams, recently_borrowed=self._recent)
 
     def _note_arrivals(self, cluster: Cluster, cycle: Cycle) -> None:
         """A job is within the guarantee if that also has room for its team's others that wait."""

@@ -5,9 +5,14 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from bench.simulate.gavel import InputError
+from bench.simulate import sia
+from bench.simulate.engine import Cluster, Job
+from bench.simulate.gavel import InputError, TraceJob
+from bench.simulate.packing import Packer
+from bench.simulate.planned import SAVE_SECONDS
 from bench.simulate.run import POLICIES, simulate
 from lab.paths import ROOT
 
@@ -40,7 +45,8 @@ def test_a_short_job_overtakes_a_long_one_and_the_restart_is_paid(tmp_path, tabl
         p: simulate(jobs, table, {"v100": 4}, 4, p)["mean_jct_hours"] * 3600 for p in POLICIES
     }
     assert seconds["blind"] == seconds["flavors"] == pytest.approx((10_000 + 9_100) / 2)
-    assert seconds["paceline"] == seconds["las"] == pytest.approx((10_160 + 100) / 2)
+    assert seconds["las"] == pytest.approx((10_160 + 100) / 2)
+    assert seconds["paceline"] == pytest.approx((10_160 + 100) / 2 + SAVE_SECONDS)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -82,3 +88,35 @@ def test_the_command_prints_json(tmp_path, table):
     assert json.loads(subprocess.check_output(command, cwd=ROOT))[
         "mean_jct_hours"
     ] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_policy_pays_for_spanning_nodes(tmp_path, table, policy):
+    jobs = trace(tmp_path, ("small", 32 * 3600, 0, 4))
+    assert simulate(jobs, table, {"v100": 4}, 2, policy)["mean_jct_hours"] == pytest.approx(1)
+    assert simulate(jobs, table, {"v100": 4}, 4, policy)["mean_jct_hours"] == pytest.approx(0.8)
+
+
+def job_of(name, gpus):
+    speeds = {"v100": 10 * gpus, "k80": 2 * gpus}
+    return Job(TraceJob(0, 1000, gpus, speeds, speeds), name, 1000)
+
+
+def test_a_mixed_gang_falls_short_of_its_summed_speed():
+    job = job_of("mixed", 2)
+    Cluster(GPUS, 4).start(job, ["v100-0", "k80-0"], balanced=True)
+    assert 0.80 <= job.speed / 12 <= 0.87
+
+
+def test_repacking_moves_only_the_job_that_keeps_a_larger_one_from_a_whole_node():
+    cluster = Cluster({"v100": 8}, 4)
+    alone, pair, large = job_of("alone", 1), job_of("pair", 2), job_of("large", 4)
+    cluster.start(alone, ["v100-0"], balanced=False)
+    cluster.start(pair, ["v100-1"] * 2, balanced=False)
+    layout = Packer(cluster).repack(dict.fromkeys([alone, pair, large], "v100"))
+    assert layout == {large: ("v100-0",) * 4, pair: pair.nodes, alone: ("v100-1",)}
+
+
+def test_sia_gives_the_fast_gpu_to_the_job_that_gains_most_and_leaves_a_third_waiting():
+    goodput = np.array([[2.0, 1], [9, 1], [1.5, 0]])
+    assert sia.allocate(goodput, np.ones(3, int), np.array([1, 1])) == {0: 1, 1: 0}
