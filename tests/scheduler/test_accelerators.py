@@ -16,6 +16,7 @@ from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings, rating
 from paceline_scheduler.model.records import Node
 from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.profiles import survey
 from paceline_scheduler.placement.search import place
@@ -283,3 +284,13 @@ def test_no_labels_however_odd_lose_a_gpu_or_break_a_placement(offered, labels, 
         assert sum(gpu.count for gpu in mine) == count
         assert all(0 < gpu.rating < math.inf and rating(gpu.name) > 0 for gpu in mine)
         assert bool(chosen(ledger, resource)) == (count > 0 and not mine[0].lost)
+
+
+def test_a_gang_that_prefers_the_slowest_takes_the_slowest_model_that_fits():
+    ledger = cluster(a=({GPU: 2}, {}, H100), b=({GPU: 2}, {}, A100), c=({GPU: 1}, {}, T4))
+    asked = [(1, {}), (1, {"min_memory": 20 * GIB}), (2, {}), (1, {"model": "H100"}), (3, {})]
+    found = [
+        place_gang(ledger, gang_of(size=1, gpus=gpus, devices={"slowest": True} | rules))
+        for gpus, rules in asked
+    ]
+    assert [each and each.nodes[0] for each in found] == ["c", "b", "b", "a", None]

@@ -228,8 +228,15 @@ spec:
                     - always
                     - never
                     type: string
+                  prefer:
+                    enum:
+                    - fastest
+                    - slowest
+                    type: string
+                    description: 'slowest: take the slowest model that has room, as for a shell. Default:
+                      fastest.'
                 type: object
-                description: Hard limits on which GPUs the job may use.
+                description: Which GPUs the job may use.
               checkpoint:
                 properties:
                   claimName:

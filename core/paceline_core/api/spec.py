@@ -45,6 +45,8 @@ class Devices(Model):
     """The least CUDA compute capability, in quotes, such as "8.0"."""
     mix: Literal["auto", "always", "never"] = "auto"
     """Whether one gang may mix GPU models. auto: only if the job balances its batch."""
+    prefer: Literal["fastest", "slowest"] | None = None
+    """slowest: take the slowest model that has room, as for a shell. Default: fastest."""
 
 
 class Checkpoint(Model):
@@ -156,7 +158,7 @@ class TrainingJobSpec(Model):
     workload: Workload | None = None
     """Hints for choosing nodes."""
     devices: Devices | None = None
-    """Hard limits on which GPUs the job may use."""
+    """Which GPUs the job may use."""
     checkpoint: Checkpoint | None = None
     """Where the script keeps its checkpoints."""
     after: str | None = Field(None, max_length=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")

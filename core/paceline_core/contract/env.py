@@ -15,6 +15,9 @@ ATTEMPT = "PACELINE_ATTEMPT"
 CHECKPOINT_DIR = "PACELINE_CHECKPOINT_DIR"
 """A folder that all workers of all attempts share. Unset when the job has no `checkpoint`."""
 
+CHECKPOINT_MOUNT = "/paceline/checkpoints"
+"""Where the claim that holds that folder is mounted."""
+
 AFTER_DIR = "PACELINE_AFTER_DIR"
 """From `paceline submit --after`: the other job's checkpoint folder, to read."""
 

@@ -38,6 +38,10 @@ MIN_DEVICE_MEMORY = "paceline.dev/min-device-memory"
 MIN_COMPUTE_CAPABILITY = "paceline.dev/min-compute-capability"
 DEVICE_MODEL = "paceline.dev/device-model"
 MIX_DEVICES = "paceline.dev/mix-devices"
+PREFER_DEVICES = "paceline.dev/prefer-devices"
+
+USER = "paceline.dev/user"
+"""Who submitted the work, by their own word. A TrainingJob hands it on to its pods."""
 
 QUEUED_AT = "paceline.dev/queued-at"
 """When the work first waited, so that a restarted gang keeps its place. RFC 3339."""

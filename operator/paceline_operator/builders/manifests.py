@@ -11,7 +11,6 @@ from paceline_operator.builders import launchers, workload
 from paceline_operator.model.job import Job
 from paceline_operator.verdicts import bad_nodes
 
-CHECKPOINT_MOUNT = "/paceline/checkpoints"
 _GRACE_SECONDS, _GRACE_SECONDS_TO_SAVE = 30, 300
 # Copied into a template from a running pod, these would make a gated pod look released.
 _RESERVED_PREFIX = "paceline.dev/"
@@ -127,6 +126,8 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
         gang.MIN_DEVICE_MEMORY: devices and devices.min_memory,
         gang.MIN_COMPUTE_CAPABILITY: devices and devices.min_compute_capability,
         gang.MIX_DEVICES: devices and devices.mix,
+        gang.PREFER_DEVICES: devices and devices.prefer,
+        gang.USER: job.user,
     }
     return {key: str(value) for key, value in notes.items() if value is not None}
 
@@ -160,7 +161,7 @@ def _add_volumes(body: Json, job: Job, spec: TrainingJobSpec) -> None:
         volume = next(named, {"name": "paceline-checkpoints", "persistentVolumeClaim": claim})
         if volume not in volumes:
             volumes.append(volume)
-        mounts.append({"name": volume["name"], "mountPath": CHECKPOINT_MOUNT})
+        mounts.append({"name": volume["name"], "mountPath": env.CHECKPOINT_MOUNT})
 
 
 def _add_environment(
@@ -180,7 +181,7 @@ def _add_environment(
     if gpus := pods.gpus_of(trainer) + claimed_gpus:
         values[env.GPUS] = str(gpus)
     if spec.checkpoint:
-        values[env.CHECKPOINT_DIR] = f"{CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"
+        values[env.CHECKPOINT_DIR] = f"{env.CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"
     if defaults := _defaults(job, spec, claimed_gpus):
         del values[env.THREADS]
         source = {"configMapRef": {"name": defaults["metadata"]["name"]}}

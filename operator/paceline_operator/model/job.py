@@ -14,7 +14,7 @@ from paceline_core.api.base import explain
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
 from paceline_core.api.status import TrainingJobStatus
 from paceline_core.api.template import PodMetadata
-from paceline_core.contract import kueue, submission
+from paceline_core.contract import gang, kueue, submission
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
 
@@ -46,6 +46,7 @@ class Job:
     kueue_labels: Mapping[str, str] = field(default_factory=dict)
     """Those of its own labels that its pods must carry for Kueue."""
     submission: OpenSubmission | None = None
+    user: str | None = None
 
     @property
     def service_name(self) -> str:
@@ -92,6 +93,7 @@ def read_job(body: Json) -> Job:
         mistake=mistake,
         kueue_labels={k: labels[k] for k in (kueue.QUEUE, kueue.PRIORITY_CLASS) if k in labels},
         submission=read_submission(metadata),
+        user=metadata.get("annotations", {}).get(gang.USER, "")[:200] or None,
     )
 
 

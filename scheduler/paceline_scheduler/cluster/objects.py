@@ -230,6 +230,7 @@ def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
                 read(gang.MIN_COMPUTE_CAPABILITY, _between(0, 100, float), 0),
                 read(gang.MIX_DEVICES, _mix, "auto"),
                 notes.get(gang.DEVICE_MODEL, "")[:100],
+                notes.get(gang.PREFER_DEVICES) == "slowest",
             ),
             queued_at=read(gang.QUEUED_AT, parse_time, None),
             service_seconds=read(gang.SERVICE_SECONDS, _between(0, 1e10, float), 0),

@@ -61,6 +61,8 @@ class DeviceRules:
     mix: str = "auto"
     model: str = ""
     """Words of the GPU's name."""
+    slowest: bool = False
+    """It takes the slowest model that has room."""
 
 
 @dataclass(frozen=True, slots=True)

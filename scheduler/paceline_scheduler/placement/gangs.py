@@ -37,6 +37,11 @@ def is_simple(ledger: Ledger, gang: Gang) -> bool:
 
 def place_gang(ledger: Ledger, gang: Gang) -> Placement | None:
     """The fastest placement that was found. None if fewer than the gang's least size fit."""
+    if gang.demand.devices.slowest and gang.demand.gpus and not gang.only_model:
+        models = {host.model_for(gang) for host in ledger.vacant(gang)}
+        for model in sorted(models, key=lambda model: (ledger.survey.rating(model), model)):
+            if placement := place_gang(ledger, replace(gang, only_model=model)):
+                return placement
     best = _fastest(ledger, gang)
     if best is None or set(gang.avoided).isdisjoint(best.nodes):
         return best

@@ -36,6 +36,8 @@ def worth_trying(occupancy: Occupancy, gang: Gang, free: Placement | None) -> li
     versions = quotas.within_guarantee(gang)
     if not versions or free is None:
         return versions
+    if gang.demand.devices.slowest:
+        return []
     team, cost = quotas.team(gang.namespace), CostModel(gang, quotas.ledger.survey)
     if quotas.covers(gang, free):
         # It has what was promised, unless a faster model was promised by name.
