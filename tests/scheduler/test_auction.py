@@ -18,7 +18,7 @@ NODES = {"fast": {"gpus": 1, "model": "V100"}, "slow": {"gpus": 1, "model": "K80
 
 def gang(name, gain, steps=50_000, size=1, **fields):
     """A step takes 1 s on a K80, and is `gain` times faster on a V100."""
-    workload = Workload({"K80": 1, "V100": 1 / gain}, gradient_bytes=0)
+    workload = Workload({"K80": 1, "P100": gain**-0.5, "V100": 1 / gain}, gradient_bytes=0)
     fields = {"resumable": True} | fields
     return gang_of(name, size, workload=workload, steps_left=steps, **fields)
 

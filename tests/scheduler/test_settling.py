@@ -128,8 +128,7 @@ def test_a_winner_waits_for_its_model_while_the_loser_saves():
     }
 
 
-def test_a_gang_does_not_move_to_a_model_that_it_would_not_win():
-    """The auction counts devices, and awards the V100s to a gang whose pod fits on neither."""
+def test_a_model_is_not_awarded_to_a_gang_whose_pod_fits_on_none_of_its_nodes():
     nodes = {name: {"gpus": 1} for name in "ab"} | {"slow": {"gpus": 4, "model": "K80"}}
     world = World(nodes)
     world.gangs = {
@@ -137,7 +136,8 @@ def test_a_gang_does_not_move_to_a_model_that_it_would_not_win():
         "long": bidder("long", 2, steps=1e6, on=["slow"]),
     }
     world.settle()
-    assert not world.evictions
+    assert [each.gang.name for each in world.evictions] == ["long"]
+    assert world.gangs["long"].bookings[0].node == "a"
 
 
 def test_a_team_with_a_limit_waits_for_the_faster_model_that_it_is_taking_back():

@@ -15,7 +15,7 @@ from paceline_scheduler.placement.ledger import Host, Ledger
 _SECONDS = (1e-6, 1e7)
 _FACTOR = (0.1, 10.0)
 _LEAST_SENT = 1 / 16
-_MAX_MODELS = 16
+_MAX_MODELS, _MAX_ROUTES = 16, 16
 # Speeds wander by less than this.
 _CLEARLY_SLOWER, _SLOWEST = 0.75, 0.01
 
@@ -81,11 +81,20 @@ def _with_exchange(
 ) -> Workload:
     """What compute does not explain of a step is the exchange."""
     known, model = gang.workload, CostModel(gang, ledger.survey)
-    exchange, compute = model.exchange(workers)[0], model.predict(workers).compute
-    # Within one node the exchange is too small a part of a step to calibrate anything.
-    if len(workers) == 1 or not exchange:
+    route, compute = model.route(workers), model.predict(workers).compute
+    if not (exchange := model.exchange(route)):
         return known
     shown = max(step_seconds - compute, 0)
+    if gang.demand.gpus:
+        models = model.models(workers)
+        # One model's figure is the best guess for another. A mix also loses time to its shares.
+        keys = [(route.kind, models), *([route.kind] if len(models) == 1 else [])]
+        older = [each for each in known.exchanges.items() if each[0] not in keys]
+        newer = [(key, min(shown, _SECONDS[1])) for key in keys]
+        known = replace(known, exchanges=dict((older + newer)[-_MAX_ROUTES:]))
+    # Within one node the exchange is too small a part of a step to say anything of links.
+    if not route.spans_nodes:
+        return known
     if (sent := (shown + BACKWARD * compute) / exchange) < 1:
         # Quicker than the links allow, so it sends less: it accumulates, or narrows the gradients.
         # In halves, so that noise does not keep changing what is stored.

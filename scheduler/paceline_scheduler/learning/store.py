@@ -6,6 +6,7 @@ It is kept by namespace, and bounded for each, so that no one can spoil or crowd
 import logging
 import math
 import threading
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Annotated
 
@@ -45,6 +46,8 @@ class _Entry(BaseModel):
     """When it ran out of memory on each model."""
     slowed_on: dict[str, float] = Field({}, exclude=True)
     """Not stored, since it holds only for minutes."""
+    exchanges: dict[Hashable, float] = Field({}, exclude=True)
+    """Not stored either: `exchange_factor` serves until a run has reported again."""
 
 
 class WorkloadStore:
@@ -70,6 +73,7 @@ class WorkloadStore:
             gathered_bytes=entry.gathered_bytes,
             sharded_bytes=entry.sharded_bytes,
             exchange_factor=entry.exchange_factor,
+            exchanges=entry.exchanges,
             balanced=entry.balanced,
             total_steps=entry.total_steps,
             resumes=entry.resumes,
@@ -94,6 +98,7 @@ class WorkloadStore:
             gathered_bytes=workload.gathered_bytes,
             sharded_bytes=workload.sharded_bytes,
             exchange_factor=round(workload.exchange_factor, 3),
+            exchanges=dict(workload.exchanges),
             balanced=workload.balanced,
             total_steps=workload.total_steps,
             resumes=workload.resumes,

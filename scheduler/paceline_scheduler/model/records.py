@@ -215,6 +215,8 @@ class WaitingGang(Gang):
 
     shrunk: bool = False
     """It gave some of its devices back, and the rest were kept for it."""
+    destination: tuple[str, ...] = ()
+    """For each worker, the node that it was stopped to move to."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

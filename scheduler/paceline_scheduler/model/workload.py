@@ -1,6 +1,6 @@
 """What is known of a kind of work: first its hints, then what its runs showed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 from typing import Self
@@ -30,6 +30,8 @@ class Workload:
     """The state that its workers divide between them."""
     exchange_factor: float = 1.0
     """How much of the predicted exchange really shows: overlap hides some, overheads add."""
+    exchanges: Mapping[Hashable, float] = field(default_factory=dict)
+    """The seconds that really showed, by kind of route and GPU models. They replace that guess."""
     balanced: bool = False
     total_steps: int | None = None
     resumes: bool = False

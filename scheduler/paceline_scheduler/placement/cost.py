@@ -1,7 +1,7 @@
 """Predicts a step's time on a set of nodes: compute, then the gradient exchange."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from paceline_scheduler.model.records import Gang
@@ -18,6 +18,8 @@ _INSIDE = "the links inside the node"
 _SHORT_OF_MEMORY = 0.5
 # A GPU with memory errors is as fast as any, but work on it is likely to be lost.
 _MEMORY_ERRORS = 0.5
+# Links within a quarter of each other count as alike.
+PER_LINK_GRADE = 1 / math.log(1.25)
 
 
 class Prediction(NamedTuple):
@@ -33,6 +35,20 @@ class Prediction(NamedTuple):
     @property
     def step(self) -> float:
         return self.compute + self.exchange
+
+
+class Route(NamedTuple):
+    """The way that gradients take between the workers of one placement."""
+
+    per_byte: float
+    delay: float
+    narrowest: str
+    spans_nodes: bool
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for routes on which an exchange takes about as long."""
+        return self.spans_nodes, self.per_byte and round(math.log(self.per_byte) * PER_LINK_GRADE)
 
 
 class CostModel:
@@ -91,17 +107,35 @@ class CostModel:
             if rate < lowest:
                 lowest, slowest = rate, host.node.name
         speed = total if self.gang.workload.balanced else lowest * sum(workers.values())
-        exchange, narrowest = self.exchange(workers)
-        # An exchange that was hidden on a fast link does not stay hidden on any slower one.
-        shown = max(exchange * self.gang.workload.exchange_factor, exchange - BACKWARD / speed)
-        return Prediction(1 / speed, shown, slowest, narrowest)
+        route = self.route(workers)
+        return Prediction(
+            1 / speed, self.shown(route, workers, 1 / speed), slowest, route.narrowest
+        )
 
-    def exchange(self, workers: Mapping[Host, int]) -> tuple[float, str]:
-        """Without the workload's own factor."""
+    def route(self, workers: Mapping[Host, int]) -> Route:
         ring = self._over_nccl if self.gang.demand.gpus else self._between_cpus
         per_byte, narrowest = ring(workers)
         delay = (len(workers) - 1) * max(host.profile.round_trip for host in workers)
-        return self.gang.workload.exchanged_bytes * per_byte + delay, narrowest
+        return Route(per_byte, delay, narrowest, len(workers) > 1)
+
+    def exchange(self, route: Route) -> float:
+        """Without the workload's own factor."""
+        return self.gang.workload.exchanged_bytes * route.per_byte + route.delay
+
+    def shown(self, route: Route, hosts: Iterable[Host], compute: float) -> float:
+        """The seconds that the exchange adds to a step."""
+        if measured := self.gang.workload.exchanges:
+            kind = route.kind
+            if (
+                seconds := measured.get((kind, self.models(hosts)), measured.get(kind))
+            ) is not None:
+                return seconds
+        exchange = self.exchange(route)
+        # An exchange that was hidden on a fast link does not stay hidden on any slower one.
+        return max(exchange * self.gang.workload.exchange_factor, exchange - BACKWARD * compute)
+
+    def models(self, hosts: Iterable[Host]) -> frozenset[str]:
+        return frozenset(host.model_for(self.gang) for host in hosts)
 
     def _between_cpus(self, workers: Mapping[Host, int]) -> tuple[float, str]:
         """A ring within each node, and one between nodes."""

@@ -1,5 +1,6 @@
 """What is booked on each node, and so how many more pods each could take."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -177,6 +178,14 @@ class Ledger:
         if len(eligible) == len(self.hosts):
             return list(self._vacant[resource])
         return [host for host in self._vacant[resource] if host.node.name in eligible]
+
+    def free_gpus(self, resource: str) -> Counter[str]:
+        """By model."""
+        free: Counter[str] = Counter()
+        for host in self.hosts.values():
+            if (gpu := host.profile.gpus.get(resource)) and not gpu.lost:
+                free[gpu.name] += host.free.get(resource, 0)
+        return free
 
     def usable(self, gang: Gang) -> Collection[str]:
         """The nodes that are eligible for any of the gang's roles."""

@@ -16,17 +16,16 @@ from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.model.workload import CPU
-from paceline_scheduler.placement.cost import CostModel, Prediction
+from paceline_scheduler.placement.cost import PER_LINK_GRADE, CostModel, Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
 
 # Predictions this close are a tie, which goes to more workers, and then to better packing.
 TIE = 1.03
 _PER_SPEED_GRADE = 1 / math.log(1.04)
 _CLEARLY_SLOWER = math.log(1.15) * _PER_SPEED_GRADE
-_PER_LINK_GRADE = 1 / math.log(1.25)
 # A gang on one node exchanges nothing over its link, but its data and checkpoints still cross it.
 # So a node whose link is under a quarter of the best must be clearly faster to be chosen.
-_MUCH_NARROWER = math.log(4) * _PER_LINK_GRADE
+_MUCH_NARROWER = math.log(4) * PER_LINK_GRADE
 _NARROW_HANDICAP = 1.5
 _MAX_LINK_FLOORS = 6
 _MAX_DOMAINS = 6
@@ -129,7 +128,7 @@ def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
 
     def weighed(entry: tuple[Prediction, Choice]) -> float:
         (host, *others) = entry[1]
-        cut_off = not others and math.log(model.link(host)) * _PER_LINK_GRADE < narrow
+        cut_off = not others and math.log(model.link(host)) * PER_LINK_GRADE < narrow
         return entry[0].step * (_NARROW_HANDICAP if cut_off else 1)
 
     sizes = contending_sizes(gang, [(sum(c.values()), each) for each, c in scored.values()])
@@ -152,7 +151,7 @@ def _offers(model: CostModel, hosts: Iterable[Host]) -> list[Offer]:
             p = host.profile
             if (slowness := grades.get(rate := model.rate(host))) is None:
                 slowness = grades[rate] = -round(log(rate) * _PER_SPEED_GRADE)
-            link = round(log(model.link(host) if rdma else p.link) * _PER_LINK_GRADE)
+            link = round(log(model.link(host) if rdma else p.link) * PER_LINK_GRADE)
             gpu = p.gpus[resource] if gpus else None
             device, errors = (gpu.name, bool(gpu.memory_errors)) if gpu else (CPU, False)
             rank = slowness, -slots, order, slots, link
@@ -190,7 +189,7 @@ def _candidates(model: CostModel, pool: list[Offer], size: int) -> Iterator[Choi
             choices = list(_greedy(model, offers, size))
             yield from choices
             used = {host for choice in choices for host in choice}
-            floor = round(math.log(min(map(model.link, used))) * _PER_LINK_GRADE)
+            floor = round(math.log(min(map(model.link, used))) * PER_LINK_GRADE)
             offers = [offer for offer in offers if offer.link_grade > floor]
 
 

@@ -14,6 +14,7 @@ from paceline_scheduler.queue.decisions import Eviction, Wait, WaitReason
 from paceline_scheduler.queue.eviction import outbid, priority
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import in_order
+from paceline_scheduler.queue.whole_nodes import Scattered
 
 # Only the head of the queue evicts and reserves, which bounds a cycle however long the queue is.
 _HEAD = 8
@@ -23,12 +24,13 @@ _NOT_FOR_ROOM = WaitReason.FITS_NOWHERE, WaitReason.AT_LIMIT, WaitReason.BEHIND_
 class Admission:
     """The queue during one cycle."""
 
-    def __init__(self, occupancy: Occupancy, awards: Awards) -> None:
-        self.occupancy, self.awards, self._quotas = occupancy, awards, occupancy.quotas
+    def __init__(self, occupancy: Occupancy) -> None:
+        self.occupancy, self.awards, self._quotas = occupancy, Awards(), occupancy.quotas
         self.served: set[str] = set()
         """The gangs that have been started, or told to wait."""
         self.blocked: list[Gang] = []
         """The gangs that wait for room, in their order."""
+        self._repackings = 0
         self._at_limit: set[str] = set()
         self._limit_holders: dict[str, str] = {}
         """By gang, the team whose limit is reserved for it."""
@@ -87,10 +89,26 @@ class Admission:
         return self.start(gang)
 
     def start(self, gang: WaitingGang, placement: Placement | None = None) -> bool:
-        """Start the gang there, or else on the best free room."""
-        if placement := placement or self.occupancy.fit(gang):
+        """Start the gang there, or else on the best free room unless whole nodes end sooner."""
+        if placement is None:
+            placement = self.occupancy.fit(gang)
+            if placement and self._get_whole_nodes(gang, placement):
+                return True
+        if placement:
             self.occupancy.start(gang, placement)
             self.served.add(gang.name)
+        return placement is not None
+
+    def complete_move(self, gang: WaitingGang) -> bool:
+        """Start the gang on its destination, or keep that for it while others leave."""
+        occupancy = self.occupancy
+        if placement := occupancy.fit_on(gang, gang.destination):
+            return self.start(gang, placement)
+        with occupancy.ledger.without(occupancy.leaving):
+            placement = occupancy.fit_on(gang, gang.destination)
+        if placement:
+            occupancy.keep(placement.bookings(gang), 0)
+            self.wait(gang, WaitReason.CLEARING)
         return placement is not None
 
     def displace_losers(self, winner: WaitingGang) -> bool:
@@ -121,6 +139,29 @@ class Admission:
         self.served.add(gang.name)
         if reason not in _NOT_FOR_ROOM:
             self.blocked.append(gang)
+
+    def _get_whole_nodes(self, gang: WaitingGang, free: Placement) -> bool:
+        occupancy = self.occupancy
+        if max(len(self.blocked), self._repackings) >= _HEAD:
+            return False
+        scattered = Scattered(occupancy, gang, free.nodes, free.prediction.step)
+        if not scattered.layouts:
+            return False
+        self._repackings += 1
+        # Room that a pod never finishes leaving must not keep the gang from the room that is free.
+        patient = occupancy.held_out(gang) <= occupancy.policy.payback_seconds
+        if patient and (found := scattered.by_moving(others=self.may_evict(gang))):
+            if placement := occupancy.fit_on(gang, found.placement.nodes):
+                return self.start(gang, placement)
+            for eviction in found.evictions:
+                occupancy.evict(eviction)
+            occupancy.keep(found.placement.bookings(gang), 0)
+        elif occupancy.may_reserve(gang) and (vacancy := scattered.by_waiting()):
+            occupancy.keep(vacancy.placement.bookings(gang), vacancy.seconds)
+        else:
+            return False
+        self.wait(gang, WaitReason.WHOLE_NODES, reserved=True)
+        return True
 
     def _make_room(self, gang: WaitingGang) -> None:
         occupancy = self.occupancy

@@ -6,7 +6,7 @@ no more is asked of it than there is, and each gang takes what is worth most abo
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -79,7 +79,7 @@ class _Auctioneer:
         self._ledger, self._leaving, self._awards = occupancy.ledger, occupancy.leaving, awards
         self._policy, self._now = occupancy.policy, occupancy.now
         self._free: dict[str, Counter[str]] = {}
-        self._suited: dict[Hashable, set[str]] = {}
+        self._layouts = occupancy.layouts
 
     def sell(self, resource: str, gangs: Sequence[Gang]) -> None:
         supply, homes = self._unclaimed(resource).copy(), {}
@@ -104,18 +104,20 @@ class _Auctioneer:
                 self._awards.displaced[name] = home
 
     def _values(self, gang: Gang, models: Sequence[str], home: str | None) -> list[float]:
-        if (key := gang.eligibility) not in self._suited:
-            self._suited[key] = {h.model_for(gang) for h in self._ledger.eligible(gang).values()}
-        cost, gpus = CostModel(gang, self._ledger.survey), gang.size * gang.demand.gpus
+        layouts, cost = self._layouts.of(gang), CostModel(gang, self._ledger.survey)
+        gpus = gang.size * gang.demand.gpus
         restart, moving = self._policy.restart_seconds, self._policy.payback_seconds
         if isinstance(gang, RunningGang):
             moving += gang.unsaved_seconds
 
         def value(model: str) -> float:
-            seconds = (gang.steps_left or 0) * cost.seconds_on(model) / gpus
+            step = cost.seconds_on(model) / gpus
+            if (layout := layouts.get(model)) and gpus > 1:
+                step += cost.shown(layout.route, layout.workers, step)
+            seconds = (gang.steps_left or 0) * step
             if model == home:
                 return self._policy.min_speedup / (gpus * (seconds + 1))
-            return 1 / (gpus * (seconds + moving + 1)) if model in self._suited[key] else 0
+            return 1 / (gpus * (seconds + moving + 1)) if layout else 0
 
         # As in the queue, a gang counts as shorter the older it is, so that none starves.
         left = (remaining(gang) or 0) + restart
@@ -125,9 +127,7 @@ class _Auctioneer:
     def _unclaimed(self, resource: str) -> Counter[str]:
         if resource not in self._free:
             self._free[resource] = free = self._held(resource, self._leaving)
-            for host in self._ledger.hosts.values():
-                if (gpu := host.profile.gpus.get(resource)) and not gpu.lost:
-                    free[gpu.name] += host.free.get(resource, 0)
+            free.update(self._ledger.free_gpus(resource))
         return self._free[resource]
 
     def _held(self, resource: str, bookings: Iterable[Booking]) -> Counter[str]:

@@ -9,9 +9,17 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from paceline_scheduler.model.records import Booking, Gang, RunningGang
+from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.model.teams import Team
-from paceline_scheduler.queue.decisions import INCOMPLETE, MOVED, Decision, Evict, Preempt, Wait
+from paceline_scheduler.queue.decisions import (
+    INCOMPLETE,
+    MOVED,
+    Decision,
+    Evict,
+    Preempt,
+    Wait,
+    WaitReason,
+)
 from paceline_scheduler.queue.ordering import Policy
 
 # An eviction that has not shown by now was refused, by a budget say.
@@ -59,6 +67,10 @@ class Cooldowns:
     next_move: float = 0
     reserving: frozenset[str] = frozenset()
     """The gangs for which the last cycle reserved or cleared room."""
+    holding_out: Mapping[str, float] = field(default_factory=dict)
+    """By waiting gang, when it first declined scattered room."""
+    trials: frozenset[tuple[str, str]] = frozenset()
+    """Jobs and the models that they have tried. A trial that taught nothing is not repeated."""
     roster: frozenset[Hashable] = frozenset()
     """The jobs and the teams."""
     allowances: Mapping[str, int] = field(default_factory=dict)
@@ -88,7 +100,12 @@ class Cooldowns:
             for job in counted
             if job not in self.returning
         }
-        waits = (each for each in decisions if isinstance(each, Wait))
+        waits = [each for each in decisions if isinstance(each, Wait)]
+        holding_out = {
+            wait.gang.name: self.holding_out.get(wait.gang.name, now)
+            for wait in waits
+            if wait.reason is WaitReason.WHOLE_NODES or wait.gang.name in self.holding_out
+        }
         moved = any(each.reason == MOVED for each in evictions)
         return replace(
             self,
@@ -98,6 +115,8 @@ class Cooldowns:
             returning={**self.returning, **returning},
             allowances={**self.allowances, **allowances},
             reserving=frozenset(w.gang.name for w in waits if w.reserved or w.clearing),
+            holding_out=holding_out,
+            trials=self.trials.union((e.gang.job, e.trying) for e in evictions if e.trying),
             next_move=now + _BETWEEN_MOVES_SECONDS if moved else self.next_move,
         )
 
@@ -119,6 +138,7 @@ class Cooldowns:
             preemptions={name: each for name, each in self.preemptions.items() if name in names},
             returning=returning,
             roster=roster,
+            trials=frozenset(trial for trial in self.trials if trial[0] in roster),
             allowances=self.allowances if roster == self.roster else {},
         )
 
@@ -136,9 +156,14 @@ class Cooldowns:
     def is_pinned(self, gang: Gang) -> bool:
         return self.allowances.get(gang.job, 1) <= 0
 
-    def was_shrunk(self, gang: Gang, now: float) -> bool:
+    def on_return(self, gang: WaitingGang, now: float) -> WaitingGang:
+        """The gang with its claim to the room that was kept for it, if any was."""
         entry = self.returning.get(gang.job)
-        return bool(entry and entry.eviction.kept and now < entry.due)
+        if not entry or not entry.eviction.kept or now >= entry.due:
+            return gang
+        if entry.eviction.has_destination:
+            return replace(gang, destination=tuple(node for node, _ in entry.eviction.kept))
+        return replace(gang, shrunk=True)
 
     def due_back(self, present: Iterable[Gang], now: float) -> list[Evict]:
         """The evictions of the jobs that are not present, and will queue again shortly."""

@@ -34,10 +34,15 @@ class Cycle:
         occupancy = self.occupancy
         waiting = [with_room_for_state(self.ledger, gang) for gang in self.snapshot.waiting]
 
-        # 1. Auction the GPU models. Evicted gangs still bid, so the awards hold while they save.
-        away = occupancy.cooldowns.due_back(chain(waiting, occupancy.running), occupancy.now)
-        awards = auction.hold(occupancy, [*waiting, *(each.gang.waiting() for each in away)])
-        admission = Admission(occupancy, awards)
+        # 1. Start the gangs that were moved, and auction the GPU models among the rest. Evicted
+        # gangs still bid, so the awards hold while they save.
+        admission = Admission(occupancy)
+        waiting = [g for g in waiting if not (g.destination and admission.complete_move(g))]
+        away = occupancy.cooldowns.due_back(
+            chain(self.snapshot.waiting, occupancy.running), occupancy.now
+        )
+        homeless = (each.gang.waiting() for each in away if not each.has_destination)
+        admission.awards = auction.hold(occupancy, [*waiting, *homeless])
 
         # 2. Complete or evict the gangs that run in part.
         for running in list(occupancy.running):
@@ -59,9 +64,9 @@ class Cycle:
             admission.serve(gang)
 
         # 6. Move one running gang to better room, unless room is being cleared already.
-        quiet = may_move and len(occupancy.leaving) == leaving
-        if quiet and (eviction := move.eviction(occupancy, awards, admission.blocked)):
-            occupancy.evict(eviction)
+        if may_move and len(occupancy.leaving) == leaving:
+            for eviction in move.evictions(occupancy, admission.awards, admission.blocked):
+                occupancy.evict(eviction)
 
     def _repair(self, gang: RunningGang) -> None:
         occupancy = self.occupancy

@@ -27,7 +27,13 @@ class Evict:
     reason: str
     message: str
     kept: tuple[Booking, ...] = ()
-    """The room in which it is to start again, smaller."""
+    """The room in which it is to start again: smaller, or where it is moved to."""
+    trying: str = ""
+    """The GPU model that it is moved to try."""
+
+    @property
+    def has_destination(self) -> bool:
+        return self.reason == MOVED and bool(self.kept)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class WaitReason(Enum):
     """It is within its team's guarantee, but evicting borrowers makes no room."""
     MIGHT_NOT_BIND = auto()
     """Evicting others would make room, but it might not bind there."""
+    WHOLE_NODES = auto()
+    """It would fit scattered, but ends sooner if it waits for fewer nodes."""
     AT_LIMIT = auto()
     """Its team's limit leaves too few devices."""
     BEHIND_TEAMMATE = auto()

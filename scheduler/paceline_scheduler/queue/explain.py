@@ -115,7 +115,9 @@ def not_growing(gang: RunningGang, snapshot: Snapshot, policy: Policy) -> str:
 
 
 def _queued(ledger: Ledger, wait: Wait) -> str:
-    if wait.ahead < _IN_DETAIL:
+    if wait.reason is WaitReason.WHOLE_NODES:
+        text = "It would fit scattered, but is predicted to end sooner if it waits for whole nodes."
+    elif wait.ahead < _IN_DETAIL:
         text = f"{shortage(ledger, wait.gang)}. Place in the queue: {wait.ahead + 1}."
     else:
         text = f"It waits for other gangs to end. Place in the queue: beyond {_IN_DETAIL}."

@@ -18,7 +18,9 @@ from paceline_scheduler.model.records import (
     OrdinaryPod,
     RunningGang,
 )
+from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.gangs import is_simple, place_gang
+from paceline_scheduler.placement.layouts import Layouts
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room, has_room
 from paceline_scheduler.placement.search import Placement
@@ -69,6 +71,7 @@ class Occupancy:
         """The pods that this cycle has evicted, by each budget that covers them."""
         self.quotas = Quotas(self.ledger, snapshot.teams, snapshot.bookings)
         self.quotas.remove(self.leaving)
+        self.layouts = Layouts(self.ledger)
         self._snapshot = snapshot
         self.shares = self.shares_under(self.quotas)
         self._lesser = sorted(snapshot.ordinary, key=lambda pod: pod.priority)
@@ -109,6 +112,23 @@ class Occupancy:
 
     def fit(self, gang: Gang) -> Placement | None:
         return fastest(map(self._fit_as_it_is, self.quotas.within_limit(gang)))
+
+    def fit_on(self, gang: Gang, nodes: Sequence[str]) -> Placement | None:
+        """For workers that are alike, exactly these nodes: if they have room, within the limit."""
+        ledger, counts = self.ledger, Counter(nodes)
+        for version in self.quotas.within_limit(gang):
+            usable = ledger.eligible(version)
+            if version.min_size <= len(nodes) <= version.size and all(
+                node in usable and usable[node].slots(gang.demand.footprint) >= count
+                for node, count in counts.items()
+            ):
+                workers = {usable[node]: count for node, count in counts.items()}
+                return Placement(tuple(nodes), CostModel(gang, ledger.survey).predict(workers))
+        return None
+
+    def held_out(self, gang: Gang) -> float:
+        """The seconds since it first declined scattered room."""
+        return self.now - self.cooldowns.holding_out.get(gang.name, self.now)
 
     def fits_soon(self, gang: Gang) -> bool:
         with self.ledger.without(self.leaving):

@@ -35,6 +35,8 @@ class Policy:
     """How long a released gang may hold room before all of its workers are on nodes."""
     min_speedup: float = 1.25
     """A gang moves, reclaims or changes its GPU model only to be this many times faster."""
+    min_measured_speedup: float = 1.1
+    """That is enough to move to fewer nodes, or to another model, where the gang has run on it."""
     length_ratio: float = 2
     """A gang yields only to one that is this many times shorter."""
     payback_restarts: float = 5
@@ -62,6 +64,12 @@ class Policy:
     def moves_from(self, gang: RunningGang) -> float:
         settled = gang.released_at + self.restarts_before_move * self.restart_seconds
         return max(settled, self.yields_from(gang))
+
+    def pays(self, gang: Gang, present: float, better: float, lost: float, *, sure: bool) -> bool:
+        """Whether the better step is worth a restart, and the `lost` seconds of work."""
+        speedup = min(self.min_speedup, self.min_measured_speedup) if sure else self.min_speedup
+        saved = (gang.steps_left or 0) * (present - better)
+        return present >= speedup * better and saved >= self.payback_seconds + lost
 
     def may_yield(self, gang: RunningGang, now: float) -> bool:
         return gang.resumable and not gang.protected and self.yields_from(gang) <= now

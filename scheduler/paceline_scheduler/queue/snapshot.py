@@ -43,7 +43,7 @@ class Snapshot:
             bookings=[*self.bookings, *kept],
             terminating=[*self.terminating, *preempted],
             waiting=[
-                replace(gang, shrunk=True) if cooldowns.was_shrunk(gang, now) else gang
+                cooldowns.on_return(gang, now)
                 for gang in self.waiting
                 if not cooldowns.holds_back(gang, now)
             ],

@@ -1,4 +1,4 @@
-"""Eviction of a gang that would gain clearly from a restart, on faster nodes or on more."""
+"""Eviction of a gang that would gain clearly from a restart, on faster nodes, more or fewer."""
 
 import math
 import random
@@ -14,12 +14,13 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import auction
 from paceline_scheduler.queue.auction import Awards
 from paceline_scheduler.queue.decisions import MOVED, Evict
-from paceline_scheduler.queue.eviction import outbid, reclaim
+from paceline_scheduler.queue.eviction import outbid, reclaim, trial
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Policy, rank, standing
 from paceline_scheduler.queue.progress import predict
 from paceline_scheduler.queue.quotas import Quotas, devices_of
 from paceline_scheduler.queue.victims import bookings_of
+from paceline_scheduler.queue.whole_nodes import Scattered
 
 # Placing is costly, so each look tries only a few of the gangs that might gain.
 _TRIES, _WINNERS_TRIED = 4, 16
@@ -28,10 +29,18 @@ _Offers = Iterator[tuple[RunningGang, Placement | None]]
 """Gangs, each with the best room that it would get after a restart."""
 
 
-def eviction(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> Evict | None:
+def evictions(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> list[Evict]:
     """The first move that pays. `blocked` are the gangs that wait for room."""
     if occupancy.now < occupancy.cooldowns.next_move:
-        return None
+        return []
+    if faster := _to_better_room(occupancy, awards, blocked):
+        return [faster]
+    if together := _to_whole_nodes(occupancy, awards):
+        return together
+    return [tried] if not blocked and (tried := trial.eviction(occupancy)) else []
+
+
+def _to_better_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> Evict | None:
     for gang, better in chain(
         _on_won_model(occupancy, awards),
         _on_free_room(occupancy, awards, blocked),
@@ -39,13 +48,44 @@ def eviction(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> E
     ):
         if not better or not (present := predict(occupancy.ledger, gang)):
             continue
-        if _pays(gang, occupancy.policy, present.step, better.prediction.step):
-            why = (
-                f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s per step,"
-                f" not {len(gang.bookings)} at {present.step:.3g} s"
-            )
-            return Evict(gang, MOVED, why)
+        hosts = occupancy.ledger.hosts
+        models = {hosts[node].model_for(gang) for node in better.nodes}
+        other = models != {hosts[node].model_for(gang) for node, _ in gang.bookings}
+        # Within one model, nodes differ by measurements that wander.
+        sure = other and models <= gang.workload.seconds.keys()
+        if _pays(gang, occupancy.policy, present.step, better.prediction.step, sure=sure):
+            return Evict(gang, MOVED, _why(gang, present.step, better))
     return None
+
+
+def _to_whole_nodes(occupancy: Occupancy, awards: Awards) -> list[Evict]:
+    """A scattered gang, and the smaller ones with which it changes places."""
+    policy, now = occupancy.policy, occupancy.now
+    hopeful: dict[RunningGang, tuple[Scattered, float]] = {}
+    for gang in occupancy.running:
+        nodes = [booking.node for booking in gang.bookings]
+        # A gang that has lost its model in the auction is about to leave in any case.
+        if len(set(nodes)) < 2 or gang.name in awards.displaced or not policy.may_move(gang, now):
+            continue
+        if present := predict(occupancy.ledger, gang):
+            scattered = Scattered(occupancy, _as_mover(gang), nodes, present.step)
+            if scattered.layouts:
+                hopeful[gang] = scattered, present.step
+    for gang in _a_few(list(hopeful), policy, now):
+        scattered, step = hopeful[gang]
+        with occupancy.quotas.without(gang.bookings):
+            found = scattered.by_moving(others=gang.may_preempt)
+        if found:
+            kept = found.placement.bookings(gang)
+            return [Evict(gang, MOVED, _why(gang, step, found.placement), kept), *found.evictions]
+    return []
+
+
+def _why(gang: RunningGang, step: float, better: Placement) -> str:
+    return (
+        f"to run on {len(better.nodes)} workers at {better.prediction.step:.3g} s per step,"
+        f" not {len(gang.bookings)} at {step:.3g} s"
+    )
 
 
 def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
@@ -75,7 +115,11 @@ def _on_free_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang])
             model = CostModel(gang, ledger.survey)
             at_best = 1 / (gang.size * max(map(model.rate, best_free[needs])))
             if len(gang.bookings) < gang.size or _pays(
-                gang, policy, present.step, min(at_best, present.compute)
+                gang,
+                policy,
+                present.step,
+                min(at_best, present.compute),
+                sure=len(gang.workload.seconds) > 1,
             ):
                 hopeful.append(gang)
     for gang in _a_few(hopeful, policy, now):
@@ -111,7 +155,7 @@ def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
             if len(gang.bookings) < gang.size or (
                 at_best
                 and (present := predict(ledger, gang))
-                and _pays(gang, policy, present.step, at_best / gpus)
+                and _pays(gang, policy, present.step, at_best / gpus, sure=False)
             ):
                 hopeful.append(gang)
     for gang in _a_few(hopeful, policy, now):
@@ -153,7 +197,5 @@ def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
     return list(best.values())
 
 
-def _pays(gang: RunningGang, policy: Policy, present: float, better: float) -> bool:
-    saved = (gang.steps_left or 0) * (present - better)
-    cost = policy.payback_seconds + gang.unsaved_seconds
-    return present >= policy.min_speedup * better and saved >= cost
+def _pays(gang: RunningGang, policy: Policy, present: float, better: float, *, sure: bool) -> bool:
+    return policy.pays(gang, present, better, gang.unsaved_seconds, sure=sure)
