@@ -1,77 +1,99 @@
-"""Mean completion time on Gavel's traces, against other policies. Simulated."""
+"""Completion times on Gavel's traces, against other policies. Simulated."""
 
 import os
 import sys
-from collections.abc import Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
-from functools import partial
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from bench.harness import Result, publish
-from bench.simulate.run import POLICIES, simulate
+from bench.simulate.run import simulate
 
-GPUS, PER_NODE = {"v100": 36, "p100": 36, "k80": 36}, 4
-TARGETS = {"blind": 3.5, "flavors": 1.7, "las": 1.15}
+GPUS, NODE_SIZES = {"v100": 36, "p100": 36, "k80": 36}, (4, 8)
 LOADED = ("0e4a51", "6214e9")
-_TAILS = {"p99_jct_hours": "p99", "worst_slowdown": "worst_slowdown"}
-_Figures = dict[str, dict[str, dict[str, float]]]
-"""By policy and trace."""
-_Running = dict[str, dict[str, Future[dict[str, float]]]]
+SIMPLE = {"blind": 3.5, "flavors": 1.7, "las": 1.15, "scattered": None}
+"""The policies that run only on the smaller nodes, with their targets."""
+_MEAN, _P99 = "mean_jct_hours", "p99_jct_hours"
+_TAILS = {_P99: "p99", "worst_slowdown": "worst_slowdown"}
+_FREE = "paceline_if_spread_is_free"
 
 
-def _ratio(samples: _Figures, policy: str, key: str) -> float:
-    return geometric_mean(
-        samples[policy][t][key] / us[key] for t, us in samples["paceline"].items()
-    )
+class Run(NamedTuple):
+    policy: str
+    trace: str
+    per_node: int
 
 
-def _compared(samples: _Figures, policy: str, name: str, case: str, least: float) -> list[Result]:
-    """The tails stand beside the mean, so that no gain can come from starving long jobs."""
-    mean = Result(
-        name, _ratio(samples, policy, "mean_jct_hours"), f"mean completion, {case}", least
-    )
-    tails = (
-        Result(f"{n}_{name}", _ratio(samples, policy, key), "the same") for key, n in _TAILS.items()
-    )
-    return [mean, *tails]
+_Figures = Mapping[Run, Mapping[str, float]]
+
+
+def runs_of(traces: Sequence[str]) -> list[Run]:
+    cases = [
+        *product(("paceline", "gavel"), traces, NODE_SIZES),
+        *product((_FREE, "sia"), LOADED, NODE_SIZES),
+        *product(SIMPLE, traces, NODE_SIZES[:1]),
+    ]
+    return [Run(*case) for case in cases]
+
+
+def results_of(figures: _Figures) -> list[Result]:
+    traces = sorted({run.trace for run in figures})
+    light, small = [trace for trace in traces if trace not in LOADED], NODE_SIZES[:1]
+
+    def least(policy: str, key: str, among: Sequence[str], sizes: Sequence[int]) -> float:
+        """The policy's figure over ours, on the node size where we do worse."""
+        return min(
+            geometric_mean(
+                figures[Run(policy, t, size)][key] / figures[Run("paceline", t, size)][key]
+                for t in among
+            )
+            for size in sizes
+        )
+
+    loaded = "mean completion, on the loaded traces"
+    restarts = max(f["restarts_per_day_max"] for r, f in figures.items() if r.policy == "paceline")
+    results = [
+        Result("vs_gavel_loaded", least("gavel", _MEAN, LOADED, NODE_SIZES), loaded, 1.2),
+        Result("vs_gavel_light", least("gavel", _MEAN, light, NODE_SIZES), "on the others", 0.97),
+        Result("p99_vs_gavel", least("gavel", _P99, LOADED, NODE_SIZES), "loaded traces", 0.95),
+        Result("vs_sia", least("sia", _MEAN, LOADED, NODE_SIZES), loaded, 1.1),
+        Result("scatter_cost", 1 / least(_FREE, _MEAN, LOADED, NODE_SIZES), loaded, at_most=1.08),
+        Result("restarts_per_day_max", restarts, "of any job, on any trace", at_most=12),
+    ]
+    # The tails stand beside the mean, so that no gain can come from starving long jobs.
+    for policy, target in SIMPLE.items():
+        mean = least(policy, _MEAN, traces, small)
+        results.append(
+            Result(f"vs_{policy}", mean, f"mean completion, {len(traces)} traces", target)
+        )
+        for key, name in _TAILS.items():
+            tail = least(policy, key, traces, small)
+            results.append(Result(f"{name}_vs_{policy}", tail, "the same"))
+    blind = (each for run, each in figures.items() if run.policy == "blind")
+    ideal = geometric_mean(each[_MEAN] / each["mean_alone_hours"] for each in blind)
+    return [*results, Result("ideal_vs_blind", ideal, "if each job had its fastest GPUs at once")]
+
+
+def _replay(folder: Path, run: Run) -> dict[str, float]:
+    files = folder / f"traces/{run.trace}.trace", folder / "physical_cluster_throughputs.json"
+    free = run.policy == _FREE
+    policy = "paceline" if free else run.policy
+    return simulate(*files, GPUS, run.per_node, policy, spread_is_free=free)
 
 
 def main() -> None:
     folder = Path(os.environ.get("PACELINE_DATA", "")) / "gavel"
-    if not (traces := sorted(folder.glob("traces/*.trace"))):
+    traces = sorted(path.stem for path in folder.glob("traces/*.trace"))
+    if not set(traces) > set(LOADED):
         sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see CONTRIBUTING.md.")
-    table = folder / "physical_cluster_throughputs.json"
-    loaded = [trace for trace in traces if trace.stem in LOADED]
-    with ProcessPoolExecutor() as pool:  # nothing here is timed
-
-        def start(policies: Iterable[str], files: list[Path], *, free: bool) -> _Running:
-            run = partial(simulate, spread_is_free=free)
-            return {
-                p: {t.stem: pool.submit(run, t, table, GPUS, PER_NODE, p) for t in files}
-                for p in policies
-            }
-
-        # Gavel's simulator charges nothing for spanning nodes.
-        started = (
-            start(("paceline", "gavel"), loaded, free=True),
-            start((policy for policy in POLICIES if policy != "gavel"), traces, free=False),
-        )
-        as_gavel, samples = (
-            {p: {t: run.result() for t, run in each.items()} for p, each in runs.items()}
-            for runs in started
-        )
-    over = f"geometric mean of {len(traces)} simulated traces"
-    results = _compared(as_gavel, "gavel", "vs_gavel_loaded", "the two loaded traces", 1.1)
-    for policy, target in TARGETS.items():
-        results += _compared(samples, policy, f"vs_{policy}", over, target)
-    scattered = _ratio(samples, "scattered", "mean_jct_hours")
-    results.append(Result("vs_scattered", scattered, "against blind when it does not pack"))
-    ideal = geometric_mean(
-        each["mean_jct_hours"] / each["mean_alone_hours"] for each in samples["blind"].values()
-    )
-    results.append(Result("ideal_vs_blind", ideal, "if each job had its fastest GPUs at once"))
-    publish("traces", results, {**samples, "as_in_gavel": as_gavel})
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # nothing here is timed
+        started = {run: pool.submit(_replay, folder, run) for run in runs_of(traces)}
+        figures = {run: each.result() for run, each in started.items()}
+    samples = [{**run._asdict(), **each} for run, each in figures.items()]
+    publish("traces", results_of(figures), {"runs": samples})
 
 
 if __name__ == "__main__":

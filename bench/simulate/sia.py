@@ -82,5 +82,6 @@ def allocate(
         constraints=optimize.LinearConstraint(sparse.vstack([of_job, of_kind]), ub=limits),
         integrality=1,
         bounds=optimize.Bounds(0, runs.ravel()),
+        options={"presolve": False},  # with it, HiGHS sometimes prints among our results
     )
     return {int(j): int(k) for j, k in np.argwhere(solved.x.reshape(goodput.shape) > 0.5)}

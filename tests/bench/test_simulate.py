@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from bench import traces
 from bench.simulate import sia
 from bench.simulate.engine import Cluster, Job
 from bench.simulate.gavel import InputError, TraceJob
@@ -120,3 +121,15 @@ def test_repacking_moves_only_the_job_that_keeps_a_larger_one_from_a_whole_node(
 def test_sia_gives_the_fast_gpu_to_the_job_that_gains_most_and_leaves_a_third_waiting():
     goodput = np.array([[2.0, 1], [9, 1], [1.5, 0]])
     assert sia.allocate(goodput, np.ones(3, int), np.array([1, 1])) == {0: 1, 1: 0}
+
+
+def test_each_result_is_the_worse_of_the_node_sizes():
+    def figures(run):
+        hours = {4: 2, 8: 3}[run.per_node] if run.policy == "paceline" else 2.5
+        keys = "mean_jct_hours", "p99_jct_hours", "worst_slowdown", "mean_alone_hours"
+        return dict.fromkeys([*keys, "restarts_per_day_max"], hours)
+
+    runs = traces.runs_of([*traces.LOADED, "light"])
+    found = {each.key: each.value for each in traces.results_of({r: figures(r) for r in runs})}
+    assert found["vs_gavel_light"] == found["vs_sia"] == pytest.approx(2.5 / 3)
+    assert (found["scatter_cost"], found["restarts_per_day_max"]) == pytest.approx((3 / 2.5, 3))
