@@ -15,7 +15,9 @@ TEXT = "\n".join(page.read_text() for page in PAGES)
 TIERS = {
     "local": r"paceline run examples/ctr|python |torchrun |mpiexec |PACELINE_ALLREDUCE=",
     "plane": r"helm |paceline (convert|submit (train|\.)|jobs|suspend|resume|cancel|rerun)",
-    "lab": r"paceline (doctor|submit examples|top|explain|logs|report)|kubectl (create|wait|logs)",
+    "lab": r"paceline (doctor|submit examples|(top|explain|logs|report) lm)"
+    r"|kubectl (create (secret|-f)|wait|logs)",
+    "week": r"paceline (shell|download|(explain|logs) slow)",
     # test_install.py installs the package and runs that job. The lab builds the same two images.
     "elsewhere": r"pip install|paceline run examples/digits|docker |REGISTRY=",
     # These are the tests and the lab itself, or need a Grafana.

@@ -1,10 +1,13 @@
 """The cluster as a user sees it: through kubeconfig, with that user's own rights."""
 
+import asyncio
 import os
 import re
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from typing import TypeVar
 
 from paceline_cli.errors import CliError
 from paceline_cli.prometheus_route import PrometheusRoute
@@ -18,6 +21,7 @@ from paceline_core.prometheus import (
     read_samples,
 )
 
+T = TypeVar("T")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
@@ -28,6 +32,7 @@ class Cluster:
     namespace: str
     home: str
     """The namespace in which Paceline is installed."""
+    context: str | None
 
     def jobs_path(self, *name: str) -> str:
         return path(PLURAL, self.namespace, *name, group=API_VERSION)
@@ -59,13 +64,38 @@ class Cluster:
         return read_samples(await self.prometheus.ask("query", query=expression))
 
 
+def run(namespace: str | None, context: str | None, act: Callable[[Cluster], Awaitable[T]]) -> T:
+    """Connect, and wait for `act`. A notebook's own loop is left alone, by way of a thread."""
+
+    async def connected() -> T:
+        async with open_cluster(namespace, context) as cluster:
+            return await act(cluster)
+
+    if not _loop_is_running():
+        return asyncio.run(connected())
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(connected())
+    with closing(loop), ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # if the cell was interrupted
+
+
+def _loop_is_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
 @asynccontextmanager
 async def open_cluster(namespace: str | None, context: str | None) -> AsyncIterator[Cluster]:
     home = _checked("namespace", os.environ.get("PACELINE_NAMESPACE") or "paceline")
     try:
         async with connect("paceline", context) as kube, AsyncExitStack() as stack:
             chosen = _checked("namespace", namespace or default_namespace(context))
-            yield Cluster(kube, PrometheusRoute(kube, home, context, stack), chosen, home)
+            yield Cluster(kube, PrometheusRoute(kube, home, context, stack), chosen, home, context)
     except ApiError as error:
         absent = error.status == 404 and "page not found" in str(error)
         raise CliError("Paceline is not installed in this cluster" if absent else error) from None

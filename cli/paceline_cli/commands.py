@@ -1,6 +1,5 @@
 """The commands for users. Each imports what it needs only when it runs, so that help is quick."""
 
-import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -47,13 +46,9 @@ File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON. With -, stan
 def on_cluster(
     namespace: str | None, context: str | None, act: Callable[["Cluster"], Awaitable[T]]
 ) -> T:
-    from paceline_cli.cluster import open_cluster
+    from paceline_cli import cluster
 
-    async def connected() -> T:
-        async with open_cluster(namespace, context) as cluster:
-            return await act(cluster)
-
-    return asyncio.run(connected())
+    return cluster.run(namespace, context, act)
 
 
 def show(form: Format | None, data: object, view: RenderableType) -> None:
@@ -159,25 +154,60 @@ def logs(
 ) -> None:
     """Show all workers' output. With --follow, exit with 1 if the job fails."""
     from paceline_cli import logs
+    from paceline_cli.client import Client
 
-    name, excerpt = _job_or_sweep(job, sweep), logs.Excerpt(worker, tail)
-
-    async def show_job(cluster: "Cluster") -> None:
-        await logs.show(cluster, await cluster.job(name), attempt, excerpt)
-
+    name = _job_or_sweep(job, sweep)
     if sweep:
         if follow or attempt is not None:
             raise CliError("--follow and --attempt are for one job, so they cannot take --sweep")
-        on_cluster(namespace, context, lambda cluster: logs.show_sweep(cluster, name, excerpt))
+        on_cluster(namespace, context, lambda cluster: logs.show_sweep(cluster, name, worker, tail))
         return
-    if not follow:
-        on_cluster(namespace, context, show_job)
-        return
-    if attempt is not None:
+    if follow and attempt is not None:
         raise CliError("--follow goes on from the latest attempt, so it cannot take --attempt")
-    last = on_cluster(namespace, context, lambda cluster: logs.follow(cluster, name, excerpt))
-    if last["status"]["state"] == "Failed":
+    last = Client(namespace, context).stream_logs(
+        name, logs.show, follow=follow, attempt=attempt, worker=worker, tail=tail
+    )
+    if follow and last.manifest["spec"].get("checkpoint"):
+        output.tell(f"Fetch its outputs with: paceline download {name} FOLDER")
+    if follow and last.state != "Succeeded":
         raise typer.Exit(1)
+
+
+@app.command()
+def download(
+    words: Annotated[list[str] | None, Argument(metavar="[JOB] [FOLDER]")] = None,
+    sweep: Sweep = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Such as 'model/*.json', or a folder.")
+    ] = None,
+    listed: Annotated[bool, Option("--list", help="Only list them. It takes no folder.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    form: Output = None,
+) -> None:
+    """Fetch what a running or ended job wrote in its checkpoint folder, or go on fetching it."""
+    from rich.filesize import decimal
+
+    from paceline_cli import views
+    from paceline_cli.client import Client
+
+    given = [*filter(None, [sweep]), *(words or ())]
+    if len(given) != 2 - listed:
+        raise CliError("name a job or a sweep with --sweep, and then either a folder or --list")
+    client, name, patterns = Client(namespace, context), given[0], only or ()
+    if sweep:
+        files = client.download_sweep(name, None if listed else given[1], patterns)
+    else:
+        files = (
+            client.outputs(name, patterns) if listed else client.download(name, given[1], patterns)
+        )
+    if not files:
+        show(form, files, f"{name} has written nothing in PACELINE_CHECKPOINT_DIR.")
+    elif listed:
+        show(form, files, views.listing([{"SIZE": decimal(f.size), "PATH": f.path} for f in files]))
+    else:
+        size = decimal(sum(file.size for file in files))
+        show(form, files, f"{len(files)} file(s), {size}, in {given[1]}")
 
 
 @app.command()

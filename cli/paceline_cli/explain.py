@@ -44,6 +44,10 @@ class Finding:
 
 async def explain(cluster: Cluster, job: Json) -> list[Finding]:
     found = list(from_status(job))
+    if (checkpoint := job["spec"].get("checkpoint")) and "attempt" in job.get("status", {}):
+        name = job["metadata"]["name"]
+        where = f"the folder {checkpoint.get('path', name)} of the claim {checkpoint['claimName']}"
+        found.append(Finding("Outputs", f"in {where}; `paceline download {name} FOLDER` gets them"))
     state = job.get("status", {}).get("state")
     if state == "Queued":
         found.append(Finding("Expected start", await _expected_start(cluster, job)))

@@ -86,32 +86,22 @@ def submit(
 
     A project's paceline.toml may hold defaults for these options.
     """
-    from paceline_cli.submit import creation, manifests, predecessor, project, script
-    from paceline_cli.submit import sweep as sweeps
+    from paceline_cli.client import Client
     from paceline_cli.submit.options import SubmitOptions, with_defaults
+    from paceline_cli.submit.sweep import read_axes
 
     options = with_defaults(source, {k: invocation.params[k] for k in SubmitOptions.model_fields})
-    if beside if source.is_dir() else source.exists() and (entry or requirements or include):
-        raise CliError(
-            "--with goes with a script; --entry, --requirements and --include with a folder"
-        )
     if sweep and follow:
         raise CliError("--follow shows one job, so it cannot take --sweep")
-    if earlier := options.after:
-        found = on_cluster(namespace, context, lambda cluster: predecessor.find(cluster, earlier))
-        options = predecessor.with_outputs(options, found)
-    files = [source, *(beside or ())]
-    code = project.read(source, options) if source.is_dir() else script.read(files)
-    given = code, arguments or (), options
-    jobs = sweeps.jobs(*given, sweep) if sweep else [manifests.job(*given)]
+    client, values = Client(namespace, context), read_axes(sweep or ())
+    plan = client.plan(source, arguments or (), options, beside=beside or (), values=values)
     if dry_run:
-        objects = [*code.config_maps, *jobs]
+        objects = [*plan.config_maps, *plan.jobs]
         for each in objects:
             each["metadata"] |= {"namespace": namespace} if namespace else {}
         show(form, output.as_one(objects), output.as_yaml(objects))
         return
-    jobs = on_cluster(namespace, context, lambda c: creation.create(c, jobs, code.config_maps))
-    _announce(jobs, follow, namespace, context, form)
+    _announce([dict(job.manifest) for job in client.create(plan)], follow, namespace, context, form)
 
 
 @app.command()

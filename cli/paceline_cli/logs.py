@@ -2,11 +2,12 @@
 
 import asyncio
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
-from paceline_cli import output, terminal
+from paceline_cli import output, terminal, workers
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_core.api import kept_logs
@@ -16,31 +17,53 @@ from paceline_core.pods import Json, trainer_in
 
 
 @dataclass(frozen=True)
-class Excerpt:
-    """Which of a job's lines to show, and how to mark them."""
+class LogLine:
+    worker: int
+    data: bytes
+    """As the worker wrote it, without its newline."""
 
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Which of a job's lines to read, and who takes them."""
+
+    take: Callable[[LogLine], object]
     worker: int | None = None
     tail: int | None = None
     """So many of each worker's last lines."""
-    prefix: str = ""
-    """Stands before the worker's index."""
 
     def has(self, index: int) -> bool:
         return self.worker in (None, index)
 
 
-async def show_sweep(cluster: Cluster, name: str, excerpt: Excerpt) -> None:
+def show(line: LogLine, prefix: str = "") -> None:
+    """A file or a pipe gets the bytes that the worker wrote."""
+    data = terminal.log_line(line.text).encode() if sys.stdout.isatty() else line.data
+    sys.stdout.buffer.write(b"[%s%d] %s\n" % (prefix.encode(), line.worker, data))
+    sys.stdout.buffer.flush()
+
+
+async def show_sweep(cluster: Cluster, name: str, worker: int | None, tail: int | None) -> None:
     for job in await cluster.sweep(name):
-        await show(cluster, job, None, replace(excerpt, prefix=f"{job['metadata']['name']} "))
+        take = partial(show, prefix=f"{job['metadata']['name']} ")
+        await read(cluster, job, None, Excerpt(take, worker, tail))
 
 
-async def show(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerpt) -> None:
+async def read(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerpt) -> None:
     """One attempt's output, by default the latest's: from its pods, or else as it was kept."""
     name, latest = job["metadata"]["name"], _latest(job)
     number = latest if attempt is None else attempt
     if number > latest:
         raise CliError(f"{name} has no attempt {number}; its latest is {latest}")
-    pods = {_index(pod): pod for pod in await _pods(cluster, job) if _attempt(pod) == number}
+    pods = {
+        workers.index(pod): pod
+        for pod in await workers.started(cluster, job)
+        if _attempt(pod) == number
+    }
     try:
         kept = await _kept(cluster, job, number, but=pods)
     except ApiError as error:
@@ -50,15 +73,15 @@ async def show(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerp
         kept = {}
     indices = sorted(filter(excerpt.has, pods.keys() | kept.keys()))
     if attempt is None and number and indices:
-        output.tell(f"{excerpt.prefix}attempt {number}:")
+        output.tell(f"attempt {number} of {name}:")
     for index in indices:
         if index in pods:
             await _copy(cluster, pods[index], excerpt, follow=False)
         else:
-            _write_kept({index: kept[index]}, excerpt)
+            _hand_over({index: kept[index]}, excerpt)
     if indices:
         return
-    _check_worker(job, excerpt)
+    workers.check_index(job, excerpt.worker)
     if pods or kept:
         output.tell(f"worker {excerpt.worker} of {name} has no log in attempt {number}")
         return
@@ -74,13 +97,13 @@ async def show(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerp
 async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
     """Return the job once it has ended. A worker that starts meanwhile is shown whole."""
     job = await cluster.job(name)
-    _check_worker(job, excerpt)
+    workers.check_index(job, excerpt.worker)
     reading: dict[tuple[int, int], asyncio.Task[None]] = {}
     unfinished, announced, state = _latest(job), 0, None
     while True:
         try:
             job = await cluster.job(name)  # before the pods, so that none is missed at the end
-            pods = await _pods(cluster, job)
+            pods = await workers.started(cluster, job)
         except ApiError as error:
             if not error.passing:
                 raise
@@ -96,10 +119,10 @@ async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
             known = (*reading, *map(_place, pods))
             seen = {index for number, index in known if number == unfinished}
             with suppress(ApiError):
-                _write_kept(await _kept(cluster, job, unfinished, seen), excerpt)
+                _hand_over(await _kept(cluster, job, unfinished, seen), excerpt)
             unfinished += 1
         for pod in sorted(pods, key=_place):
-            if _place(pod) not in reading and excerpt.has(_index(pod)):
+            if _place(pod) not in reading and excerpt.has(workers.index(pod)):
                 if _attempt(pod) != announced:
                     announced = _attempt(pod)
                     output.tell(f"attempt {announced}:")
@@ -117,19 +140,6 @@ async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
     return job
 
 
-def _check_worker(job: Json, excerpt: Excerpt) -> None:
-    name, workers = job["metadata"]["name"], job["spec"]["workers"]
-    if excerpt.worker is not None and excerpt.worker >= workers:
-        raise CliError(f"{name} has no worker {excerpt.worker}; its last is {workers - 1}")
-
-
-async def _pods(cluster: Cluster, job: Json) -> list[Json]:
-    """Those whose trainers have started."""
-    selector = f"{gang.JOB}={job['metadata']['name']}"
-    found = await cluster.items(path("pods", cluster.namespace), labelSelector=selector)
-    return [pod for pod in found if _is_of(pod, job) and _has_started(pod)]
-
-
 async def _kept(cluster: Cluster, job: Json, number: int, but: Collection[int]) -> dict[int, bytes]:
     """What the operator copied of an attempt that has ended, by worker."""
     current = job.get("status", {}).get("attempt", {})
@@ -139,7 +149,7 @@ async def _kept(cluster: Cluster, job: Json, number: int, but: Collection[int]) 
     labels = kept_logs.labels(job["metadata"]["name"], number)
     selector = ",".join(f"{key}={value}" for key, value in labels.items())
     for each in await cluster.items(path("configmaps", cluster.namespace), labelSelector=selector):
-        if _is_of(each, job):
+        if workers.is_of(each, job):
             try:
                 return {i: text for i, text in kept_logs.decode(each).items() if i not in but}
             except ValueError as error:
@@ -148,20 +158,12 @@ async def _kept(cluster: Cluster, job: Json, number: int, but: Collection[int]) 
     return {}
 
 
-def _write_kept(kept: Mapping[int, bytes], excerpt: Excerpt) -> None:
+def _hand_over(kept: Mapping[int, bytes], excerpt: Excerpt) -> None:
     for index in sorted(filter(excerpt.has, kept)):
         lines = kept[index].removesuffix(b"\n").split(b"\n")
         first = 0 if excerpt.tail is None else max(0, len(lines) - excerpt.tail)
-        _write(index, lines[first:], excerpt)
-
-
-def _write(index: int, lines: Iterable[bytes], excerpt: Excerpt) -> None:
-    """A file or a pipe gets the bytes that the worker wrote."""
-    if sys.stdout.isatty():
-        lines = (terminal.log_line(line.decode(errors="replace")).encode() for line in lines)
-    mark = f"[{excerpt.prefix}{index}]".encode()
-    sys.stdout.buffer.writelines(b"%s %s\n" % (mark, line) for line in lines)
-    sys.stdout.buffer.flush()
+        for line in lines[first:]:
+            excerpt.take(LogLine(index, line))
 
 
 async def _copy(cluster: Cluster, pod: Json, excerpt: Excerpt, *, follow: bool) -> None:
@@ -180,9 +182,9 @@ async def _copy(cluster: Cluster, pod: Json, excerpt: Excerpt, *, follow: bool) 
                 stamp, _, text = line.partition(b" ")
                 if stamp > seen and stamp[:4].isdigit():
                     last = stamp
-                    _write(_index(pod), [text], excerpt)
+                    excerpt.take(LogLine(workers.index(pod), text))
             now = await cluster.kube.find(own) if follow else None
-            if now is None or "running" not in _trainer_state(now):
+            if now is None or "running" not in workers.trainer_state(now):
                 return
         except ApiError as error:
             if error.status in (400, 404):  # the pod, or its container, has gone
@@ -200,23 +202,5 @@ def _attempt(pod: Json) -> int:
     return int(pod["metadata"]["labels"][gang.ATTEMPT])
 
 
-def _index(pod: Json) -> int:
-    return int(pod["metadata"]["labels"][gang.INDEX])
-
-
 def _place(pod: Json) -> tuple[int, int]:
-    return _attempt(pod), _index(pod)
-
-
-def _is_of(owned: Json, job: Json) -> bool:
-    owners = owned["metadata"].get("ownerReferences", ())
-    return any(owner["uid"] == job["metadata"]["uid"] for owner in owners)
-
-
-def _trainer_state(pod: Json) -> Json:
-    name, containers = trainer_in(pod)["name"], pod["status"].get("containerStatuses", ())
-    return next((each["state"] for each in containers if each["name"] == name), {})
-
-
-def _has_started(pod: Json) -> bool:
-    return bool(_trainer_state(pod).keys() & {"running", "terminated"})
+    return _attempt(pod), workers.index(pod)

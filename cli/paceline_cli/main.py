@@ -13,6 +13,7 @@ from typer import Option
 from paceline_cli import bench, commands, job_commands, output
 from paceline_cli.errors import CliError
 from paceline_cli.profile.command import profile
+from paceline_cli.shell.command import shell
 
 if TYPE_CHECKING:
     from paceline_core.lease import LeaseTimes
@@ -22,6 +23,7 @@ app.add_typer(job_commands.app)
 app.add_typer(commands.app)
 app.add_typer(bench.app, name="bench")
 app.command()(profile)
+app.command()(shell)
 
 Namespace = Annotated[str, Option(help="The namespace in which Paceline is installed.")]
 Port = Annotated[int, Option(min=1, max=65535, help="Serves /healthz, /readyz and /metrics.")]

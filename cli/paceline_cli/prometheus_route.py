@@ -14,6 +14,7 @@ from pathlib import Path
 
 import aiohttp
 
+from paceline_cli import kubectl
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_core.prometheus import (
@@ -83,28 +84,19 @@ class PrometheusRoute:
 
     async def _forward(self) -> int | None:
         """The local port."""
-        if not (kubectl := shutil.which("kubectl")):
+        if not shutil.which("kubectl"):
             return None
-        flags = [f"--namespace={self._home}", "--address=127.0.0.1", "--pod-running-timeout=2s"]
-        flags += [f"--context={self._context}"] if self._context else []
-        process = await asyncio.create_subprocess_exec(
-            *(kubectl, "port-forward", *flags, f"deployment/{_NAME}", f":{_PORT}"),
+        words = "port-forward", "--address=127.0.0.1", "--pod-running-timeout=2s"
+        forward = kubectl.running(
+            kubectl.command(self._home, self._context, *words, f"deployment/{_NAME}", f":{_PORT}"),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,
         )
-        self._stack.push_async_callback(_stop, process)
+        process = await self._stack.enter_async_context(forward)
         with suppress(TimeoutError):
             assert process.stdout
             line = await asyncio.wait_for(process.stdout.readline(), _FORWARD_SECONDS)
             if found := re.search(rb":(\d+) ->", line):
                 return int(found[1])
         return None
-
-
-async def _stop(process: asyncio.subprocess.Process) -> None:
-    # Signalling one that has just ended would reap it, and asyncio would print a complaint.
-    if process.stdout and not process.stdout.at_eof():
-        with suppress(ProcessLookupError):
-            process.terminate()
-    await process.communicate()

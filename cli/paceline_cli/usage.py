@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline_cli import durations
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_core.api import usage_record
@@ -15,7 +16,6 @@ from paceline_core.kube import ApiError, path
 from paceline_core.prometheus import PrometheusError, read_samples
 from paceline_core.times import format_time, parse_time
 
-_UNITS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _LONGEST_DAYS = 731
 
 
@@ -132,8 +132,8 @@ def _cell(value: object) -> object:
 
 
 def _time(flag: str, text: str, now: float) -> float:
-    if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([mhdw])", text):
-        return now - float(ago[1]) * _UNITS[ago[2]]
+    if (ago := durations.seconds(text)) is not None:
+        return now - ago
     try:
         return parse_time(text)
     except ValueError:

@@ -224,7 +224,7 @@ def test_the_flags_reach_the_pod_and_a_secret_only_by_its_name(code):
 
 
 def test_a_sweep_has_a_job_for_each_combination(code):
-    jobs = sweep.jobs(code, ["seed={seed}"], OPTIONS, ["lr=0.1,0.2", "seed=1, 2"])
+    jobs = sweep.jobs(code, ["seed={seed}"], OPTIONS, sweep.read_axes(["lr=0.1,0.2", "seed=1, 2"]))
     commands = [job["spec"]["template"]["spec"]["containers"][0]["command"][2:] for job in jobs]
     assert commands == [[f"seed={s}", "--lr", lr] for lr in ("0.1", "0.2") for s in "12"]
     assert len({job["metadata"]["name"] for job in jobs}) == 4
@@ -241,4 +241,4 @@ def test_a_sweep_has_a_job_for_each_combination(code):
 )
 def test_a_mistake_in_a_sweep_is_named(code, axes, named):
     with pytest.raises(CliError, match=named):
-        sweep.jobs(code, [], OPTIONS, axes)
+        sweep.jobs(code, [], OPTIONS, sweep.read_axes(axes))

@@ -46,6 +46,6 @@ def test_a_log_keeps_its_colours_on_a_terminal_and_its_bytes_in_a_pipe(
 ):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: on_terminal)
     line = f"1%\r\x1b[31m2%{CLIPBOARD}".encode() + b"\x9b"
-    logs._write(3, [line], logs.Excerpt())
+    logs.show(logs.LogLine(3, line))
     shown = "1%\r\x1b[31m2%\ufffd\x1b[0m".encode() if on_terminal else line
     assert capsysbinary.readouterr().out == b"[3] %s\n" % shown

@@ -100,7 +100,7 @@ def test_the_examples_train_and_every_panel_has_something_to_show(user, recorded
         assert float(re.search(figure, user.logs(user.wait(name, "Succeeded")))[1]) > least
     assert empty_panels(user, since, "cluster", "job", "scheduler") == []
     paceline(user, "report", "ctr", f"--file={tmp_path}/page.html")
-    assert (tmp_path / "page.html").read_text().count("<figure>") == 8
+    assert (tmp_path / "page.html").read_text().count("<figure>") == 9
 
 
 def test_a_submitted_script_is_followed_across_a_restart(user, tmp_path):

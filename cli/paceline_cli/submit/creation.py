@@ -8,18 +8,20 @@ from paceline_cli import interruption
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_cli.submit import allowance, parts
-from paceline_core.contract import submission
-from paceline_core.kube import ApiError
+from paceline_core.contract import gang, submission
+from paceline_core.kube import ApiError, path
 from paceline_core.pods import Json
 from paceline_core.times import format_time
 
 # The operator waits this long for the next sign of life. One request may take half of it.
 _OPEN_SECONDS, _RENEW_SECONDS = 60, 10
+_AUTHENTICATION = "authentication.k8s.io/v1"
 
 
 async def create(cluster: Cluster, jobs: Sequence[Json], code: Sequence[Json] = ()) -> list[Json]:
     """`code` is the ConfigMaps of their project."""
     await _check_references(cluster, jobs[0])
+    jobs = await _signed(cluster, jobs)
     jobs, code = list(map(allowance.weighed, jobs)), list(map(allowance.weighed, code))
     present = await allowance.config_maps(cluster)
     absent = [part for part in code if part["metadata"]["name"] not in present]
@@ -102,6 +104,20 @@ async def _create(cluster: Cluster, job: Json) -> Json:
                 f"another --name, or remove it with `kubectl delete trainingjob {name}`"
             ) from None
         raise
+
+
+async def _signed(cluster: Cluster, jobs: Sequence[Json]) -> Sequence[Json]:
+    """With the name by which the cluster knows this user, for the record of usage."""
+    try:
+        review = await cluster.kube.create(path("selfsubjectreviews", group=_AUTHENTICATION), {})
+    except ApiError:
+        return jobs
+    user = {gang.USER: review["status"]["userInfo"].get("username", "")}
+    notes = (job["metadata"].get("annotations", {}) | user for job in jobs)
+    return [
+        job | {"metadata": job["metadata"] | {"annotations": own}}
+        for job, own in zip(jobs, notes, strict=True)
+    ]
 
 
 async def _check_references(cluster: Cluster, job: Json) -> None:

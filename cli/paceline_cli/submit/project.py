@@ -16,11 +16,12 @@ _PARTS_VOLUME = "project-parts"
 _FOLDER, _PARTS, _VENV = "/paceline/project", "/paceline/parts", "/paceline/venv"
 
 
-def read(folder: Path, options: SubmitOptions) -> Code:
-    if not options.entry:
+def read(folder: Path, options: SubmitOptions, *, runs_entry: bool = True) -> Code:
+    if runs_entry and not options.entry:
         raise CliError(f"{folder} is a folder: say which script in it to run, with --entry")
     chosen = selection.select(folder, options.include)
-    files, target = chosen.sizes, _target(folder, chosen, options.entry)
+    files = chosen.sizes
+    target = _target(folder, chosen, options.entry) if runs_entry and options.entry else []
     wanted = options.requirements
     install = [_sent(folder, chosen, wanted, "--requirements"), _VENV] if wanted else []
     for note in chosen.notes():
@@ -37,7 +38,7 @@ def read(folder: Path, options: SubmitOptions) -> Code:
     return Code(
         title=folder.resolve().name,
         target=target,
-        shell=shell.interpreter(folder / target[0]) if target[0] != "-m" else (),
+        shell=shell.interpreter(folder / target[0]) if len(target) == 1 else (),
         activator=f"{_VENV}/bin/{unpack.ACTIVATOR}" if install else None,
         trainer={"workingDir": _FOLDER, "volumeMounts": mounts},
         volumes=[

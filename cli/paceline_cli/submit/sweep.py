@@ -13,14 +13,15 @@ from paceline_cli.submit.options import SubmitOptions
 from paceline_core.contract import sweep
 from paceline_core.pods import Json
 
+Axes = Mapping[str, Sequence[object]]
+"""Each parameter's values."""
+
 MAX_JOBS = 256
 _AXIS = re.compile(r"-{0,2}([A-Za-z_][-\w.]*)=(.+)", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\{([-\w.]+)\}")
 
 
-def jobs(
-    code: Code, arguments: Sequence[str], options: SubmitOptions, axes: Sequence[str]
-) -> list[Json]:
+def jobs(code: Code, arguments: Sequence[str], options: SubmitOptions, axes: Axes) -> list[Json]:
     """A value replaces `{NAME}` in the arguments and variables, or else is passed as `--NAME`."""
     name = options.name or f"{manifests.stem(code)}-{secrets.token_hex(2)}"
     placed = {key for text in (*arguments, *options.env) for key in _PLACEHOLDER.findall(text)}
@@ -37,13 +38,20 @@ def jobs(
     return made
 
 
-def _combinations(axes: Sequence[str]) -> list[dict[str, str]]:
+def read_axes(texts: Sequence[str]) -> Axes:
     values: dict[str, list[str]] = {}
-    for text in axes:
+    for text in texts:
         if not (found := _AXIS.fullmatch(text)) or "" in (each := _split(found[2])):
             raise CliError(f"--sweep takes NAME=VALUE,VALUE,..., not {text!r}")
         if values.setdefault(found[1], each) is not each:
             raise CliError(f"--sweep names {found[1]} twice; give all its values at once")
+    return values
+
+
+def _combinations(axes: Axes) -> list[dict[str, str]]:
+    if odd := [name for name, each in axes.items() if isinstance(each, str) or not len(each)]:
+        raise CliError(f"a sweep needs a list of values for {odd[0]}")
+    values = {name: list(map(str, each)) for name, each in axes.items()}
     if (count := math.prod(map(len, values.values()))) > MAX_JOBS:
         raise CliError(f"that sweep has {count} jobs, and one may have at most {MAX_JOBS}")
     return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
