@@ -55,6 +55,13 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.training_job }} holds its nodes but makes no steps"
           action: Run `paceline logs` on the job. Delete one of its pods to restart it, and set progressDeadlineSeconds to have that done for you.
+      - alert: PacelineGpusIdle
+        expr: max by (node) (label_replace(paceline_scheduler_idle_gpus, "node", "$1", "name", "(.*)")) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods on {{ $labels.node }} hold GPUs that do no work"
+          action: Run `paceline nodes`, and list that node's pods. A TeamQuota's suspendIdleAfterSeconds has such jobs suspended for you.
       - alert: PacelineSchedulerDown
         expr: absent(up{job="paceline-scheduler"} == 1)
         for: 3m

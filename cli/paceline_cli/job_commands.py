@@ -56,6 +56,7 @@ def submit(
     workers: Annotated[Count, Option(min=1, help="Default: 1.")] = None,
     min_workers: Annotated[Count, Option(min=1, help="It may start with so few.")] = None,
     retries: Annotated[Count, Option(min=0, help="Restarts after a failure. Default: 3.")] = None,
+    time: Annotated[Text, Option(help="The most time on nodes, such as 90m or 4h.")] = None,
     gpus: Annotated[Count, Option(min=0, help="For each worker.")] = None,
     gpu_resource: Annotated[Text, Option(help="Default: nvidia.com/gpu.")] = None,
     gpu_model: Annotated[Text, Option(help="Words of its name, such as A100.")] = None,

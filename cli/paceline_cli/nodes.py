@@ -10,6 +10,7 @@ from paceline_core.contract import device_profiles
 from paceline_core.gpu_resources import gpus_in
 from paceline_core.kube import ApiError, path
 from paceline_core.prometheus import PrometheusError
+from paceline_core.readings import gpus
 from paceline_core.times import format_time
 from paceline_scheduler.cluster import objects
 from paceline_scheduler.model import records
@@ -63,9 +64,10 @@ async def read(cluster: Cluster) -> Listing:
         free = await free_gpus.read(cluster, listed, slices)
     except ApiError as error:
         listing.warnings.append(f"which GPUs are free is unknown: {error}")
-    measured = {}
+    measured, working = {}, {}
     try:
         measured = await readings.agents(cluster)
+        working = await gpus.working(cluster.query)
     except PrometheusError as error:
         offered = (count for n in listed.values() for count in gpus_in(n.allocatable).values())
         if not (suspected or published or any(offered)):
@@ -84,12 +86,20 @@ async def read(cluster: Cluster) -> Listing:
             profiled_cpu_flops=cpu_flops.get(node.name),
             suspicion=marks.get(node.name),
             free_gpus=free.get(node.name),
+            idle_gpus=_idle_gpus(node, free.get(node.name), working.get(node.name)),
             cordoned=_CORDONED in taints[node.name] if node.name in taints else None,
             ready=_NOT_READY not in taints[node.name] if node.name in taints else None,
         )
         for node in readings.describe(listed, measured, Ratings(profiles), published)
     ]
     return listing
+
+
+def _idle_gpus(node: readings.Node, free: dict[str, int] | None, working: int | None) -> int | None:
+    offered = [each for each in node.accelerators if each.resource]
+    if not free or working is None or not all(each.whole for each in offered):
+        return None
+    return max(0, sum(each.count for each in offered) - sum(free.values()) - working)
 
 
 async def clear(cluster: Cluster, name: str) -> None:

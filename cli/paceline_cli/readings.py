@@ -33,6 +33,8 @@ class Node:
     """Those that no pod holds, by resource. Like the next two, None if the user may not know."""
     cordoned: bool | None = None
     ready: bool | None = None
+    idle_gpus: int | None = None
+    """Those that pods hold, and that have done no work for five minutes. None if unknown."""
 
 
 def selector(job: Json) -> str:

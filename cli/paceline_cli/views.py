@@ -63,6 +63,8 @@ def nodes(found: Sequence[Node]) -> RenderableType:
         for node in found
         if node.suspicion
     ]
+    if idle := [f"{node.idle_gpus} on {node.name}" for node in found if node.idle_gpus]:
+        notes.append(Text(f"GPUs that are held, and idle for five minutes: {', '.join(idle)}"))
     return Group(table, *notes)
 
 

@@ -175,7 +175,7 @@ class Planner:
                 _log.info(
                     "the pod %s/%s is preempted by %s", pod.namespace, pod.name, each.gang.name
                 )
-                self._writer.preempt(pod, each.gang.name, now)
+                self._writer.preempt(pod, each.gang.name, now, reclaims=each.reclaims)
 
 
 def _explained(ledger: Ledger, start: Start) -> _Release:

@@ -35,6 +35,8 @@ def test_several_gpus_get_torchrun():
         (b"", {"env": ["RANK=1"]}, "RANK"),
         (b"", {"gpu_model": "T4"}, "needs --gpus"),
         (b"", {"memory": "4 GB"}, "memory"),
+        (b"", {"time": "90"}, "--time takes a length with its unit"),
+        (b"", {"time": "0h"}, "--time takes"),
         (b"", {"name": "My Job"}, "metadata.name"),
         (b"", {"workers": 10_000}, "spec.workers"),
     ],

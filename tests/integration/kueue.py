@@ -53,8 +53,9 @@ class Kueue:
             self.api.patch(f"pods/{pod['metadata']['name']}", {"spec": change})
         return queue, group
 
-    def preempt(self, pods):
-        condition = {"type": "TerminationTarget", "status": "True", "message": "Preempted"}
+    def preempt(self, pods, cause="Preempted"):
+        condition = {"type": "TerminationTarget", "status": "True", "message": cause}
+        condition["reason"] = f"WorkloadEvictedDueTo{cause}"
         for name in (pod["metadata"]["name"] for pod in pods):
             self.api.patch(f"pods/{name}/status", {"status": {"conditions": [condition]}})
             self.api.delete(f"pods/{name}")

@@ -145,3 +145,22 @@ def test_a_job_gets_the_gpu_model_that_it_names_or_says_why_it_waits(command, sp
         command("submit", *words, "--gpus=1", f"--gpu-model={model}", f"--name={model}")
     assert space.bound(1, "t4")[0]["spec"]["nodeName"] == slow
     space.condition("Scheduled", "False", name="a10", saying="not devices.model")
+
+
+def test_a_time_limit_does_not_count_the_queue(command, space):
+    words = ROOT / "examples/digits/train.py", "--image=i", f"--node-selector=pool={space.name}"
+    command("submit", *words, "--gpus=1", "--time=1s", "--name=job")
+    space.condition("Scheduled", "False", saying="0 of 1 workers fit")
+    command("submit", *words, "--gpus=9", "--name=clock")
+    space.api.patch("trainingjobs/clock", {"spec": {"runPolicy": {"activeDeadlineSeconds": 3}}})
+    space.condition("Failed", name="clock")
+    assert space.job()["status"]["state"] == "Queued"
+    space.node("a")
+    assert space.condition("Failed")["reason"] == "TimeLimitExceeded"
+
+
+def test_a_balanced_job_starts_on_mixed_models_though_it_has_never_run(command, space):
+    nodes = [space.node("fast", model="NVIDIA-A100-SXM4-40GB"), space.node("slow")]
+    words = ROOT / "examples/digits/train.py", "--image=i", f"--node-selector=pool={space.name}"
+    command("submit", *words, "--gpus=1", "--workers=2", "--balance", "--name=job")
+    assert sorted(pod["spec"]["nodeName"] for pod in space.bound(2)) == nodes

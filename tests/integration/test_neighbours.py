@@ -40,6 +40,16 @@ def test_kueue_admits_a_job_as_one_group_and_its_preemption_spends_no_retry(plan
         space.condition("Succeeded")
 
 
+def test_a_job_that_kueue_deactivates_is_suspended(plane, space):
+    space.node("a", gpus=2)
+    with kueue.stand_in(plane, space) as stand_in:
+        queued(space)
+        stand_in.admit(made(space, 0))
+        stand_in.preempt(space.running(2), "DeactivatedDueToMaximumExecutionTimeExceeded")
+        assert space.condition("Suspended", saying="Kueue stopped it")["reason"] == "Deactivated"
+        assert space.job()["spec"]["runPolicy"]["suspend"] and not space.pods(attempt=1)
+
+
 def test_a_job_says_so_if_kueue_does_not_take_it(space):
     queued(space)
     space.condition("Created", saying="the quota of the queue research does not apply")

@@ -7,7 +7,7 @@ import pytest
 from lab import jobs
 from lab.api import Api, RefusedError
 from paceline_core.api import API_VERSION
-from tests.integration.space import Space
+from tests.integration.space import ONE_GPU, Space
 from tests.integration.test_chart import may
 from tests.support import eventually
 
@@ -94,3 +94,28 @@ def test_only_administrators_write_a_quota(plane, space):
     plane.kubectl("create", "clusterrolebinding", space.name, "--clusterrole=admin", "--user=lead")
     assert may(plane, "lead", space.name, "create", "trainingjobs")
     assert not may(plane, "lead", space.name, "create", "teamquotas")
+
+
+def test_a_teams_maximum_ends_a_job_that_is_already_running(space, quota):
+    space.node("a", gpus=2)
+    space.apply()
+    pods = space.running(2)
+    quota("brief", space.name, maxTimeSeconds=1)
+    assert space.condition("Failed", saying="the team brief")["reason"] == "TimeLimitExceeded"
+    space.finish_deleting(pods)
+
+
+def test_a_notebook_with_a_budget_gives_a_guaranteed_gpu_back(space, guest, quota):
+    node = space.node("a")
+    container = {"name": "notebook", "image": "image", **ONE_GPU}
+    metadata = {"name": "notebook", "labels": {"app": "notebook"}}
+    spec = {"nodeName": node, "containers": [container]}
+    notebook = guest.api.create("pods", {"metadata": metadata, "spec": spec})
+    guest.api.patch("pods/notebook/status", {"status": {"phase": "Running"}})
+    budget = {"maxUnavailable": 0, "selector": {"matchLabels": metadata["labels"]}}
+    guest.api.create("poddisruptionbudgets", {"metadata": {"name": "keep"}, "spec": budget})
+    space.apply(workers=1)
+    space.condition("Scheduled", "False", saying="In its way: 1 pod of other namespaces")
+    quota("owners", space.name, guaranteed=[{"count": 1}])
+    guest.finish_deleting([notebook])
+    space.bound(1)

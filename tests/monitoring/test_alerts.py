@@ -15,6 +15,7 @@ WAITING = f'paceline_worker_time_seconds_total{{{JOB},phase="waiting",rank="%s",
 LINK = 'paceline_link_bandwidth_bytes_per_second{node="a",peer="%s"}'
 THROTTLED = 'paceline_gpu_throttled{node="a",gpu="0",reason="%s"}'
 LAST_STEP = f"paceline_job_last_step_timestamp_seconds{{{JOB}}}"
+IDLE = 'paceline_scheduler_idle_gpus{name="a",node="system"}'
 ERRORS = 'paceline_gpu_uncorrected_errors_total{node="a",gpu="0"}'
 # An hour, a sample a minute. One slow peer, a power cap and an old error are no fault.
 HEALTHY = {
@@ -25,6 +26,7 @@ HEALTHY = {
     'paceline_gpu_up{node="a",gpu="0"}': "1+0x60",
     ERRORS: "2+0x60",
     THROTTLED % "power_cap": "1+0x60",
+    IDLE: "0+0x40 2+0x19",
     LAST_STEP: "0+60x60",
     f"paceline_job_step_duration_seconds{{{JOB}}}": "1+0x60",
     'up{job="paceline-agent",node="a"}': "1+0x60",
@@ -43,6 +45,7 @@ FAULTS = [
     ("AgentSilent", 'node="a"', {'up{job="paceline-agent",node="a"}': DIES}),
     ("AgentSilent", 'node="a"', {'paceline_agent_collector_up{node="a"}': DIES}),
     ("JobStalled", JOB, {LAST_STEP: "0+60x40 2400+0x19"}),
+    ("GpusIdle", 'node="a"', {IDLE: "0+0x20 2+0x39"}),
     ("SchedulerDown", "", {'up{job="paceline-scheduler",instance="1"}': DIES}),
     ("OperatorDown", "", {'up{job="paceline-operator"}': DIES}),
 ]

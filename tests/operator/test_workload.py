@@ -43,3 +43,25 @@ def test_a_script_in_the_image_keeps_the_name_under_which_it_was_learned():
     fields = {"image", "command", "args", "resources"}
     released = digest(trainer.spec.template.spec.trainer.model_dump(include=fields))
     assert mounted("/data", "inputs", env=[{"name": "SEED", "value": "1"}]) == released
+
+
+def spec_of(*command, **more):
+    return job_of(training_job("job", 2, {"command": list(command)}, **more)).spec
+
+
+@pytest.mark.parametrize(
+    "start", [["python", "{}.py"], ["torchrun", "-m", "paceline", "{}.py"], ["python", "-m", "{}"]]
+)
+def test_a_script_is_the_same_whatever_its_arguments(start):
+    def script(name, *arguments):
+        return workload.script(spec_of(*(word.format(name) for word in start), *arguments))
+
+    assert script("train", "--lr", "1") == script("train", "--lr", "2") != script("other")
+
+
+def test_a_job_says_that_it_balances_by_its_command_or_by_the_field():
+    wrapped = "torchrun", "-m", "paceline", "train.py"
+    assert workload.balances(spec_of(*wrapped))
+    assert workload.balances(spec_of("python", "train.py", workload={"balances": True}))
+    assert not workload.balances(spec_of(*wrapped, workload={"balances": False}))
+    assert not workload.balances(spec_of("python", "train.py"))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from paceline_core.times import parse_time
 from paceline_operator.model.job import read_job
 from paceline_operator.model.pod import Exit, Pod
+from paceline_operator.model.team import Team
 from paceline_operator.planning.plan import Observed, plan
 from tests.support import training_job
 
@@ -23,6 +24,7 @@ class World:
         self.pods, self.lost, self.refusal, self.live = {}, set(), None, {}
         self.now, self.deleted, self.made = 1_000_000.0, False, 0
         self.give_way, self.departed = None, []
+        self.team, self.idle_nodes = Team(), set()
         self.settle()
 
     @property
@@ -48,7 +50,10 @@ class World:
         seen = replace(
             seen, predecessor=self.predecessor and self.predecessor.job, awaited=self.awaited
         )
+        seen = replace(seen, team=self.team, idle_nodes=self.idle_nodes)
         self.plan = plan(self.job, seen, self.now)
+        if self.plan.suspend:
+            self.body["spec"].setdefault("runPolicy", {})["suspend"] = True
         changed = self.plan.status != self.status or self.plan.create or self.plan.delete
         # Through JSON, as a restarted operator would find it.
         self.job = job_of(self.body | {"status": self.plan.status.to_json()})

@@ -148,3 +148,24 @@ def test_a_cluster_without_this_api_still_starts_the_gang_and_says_so():
     cluster.gang("g", 1, resourceClaims=[{"name": "gpu", "resourceClaimName": "old"}])
     cluster.cycle()
     assert "has no resource.k8s.io/v1" in cluster.note("g-0", gang.PLACEMENT)
+
+
+@pytest.mark.parametrize(
+    ("rule", "planned"),
+    [
+        ({"deviceSelector": {"pool": "a"}}, "b"),
+        ({"deviceSelector": {}}, None),
+        ({"deviceSelector": {"driver": "other", "pool": "a"}}, "a"),
+        ({"deviceSelector": {}, "taint": {"key": "k", "effect": "None"}}, "a"),
+        ({}, "a"),
+    ],
+)
+def test_a_device_that_a_rule_taints_is_not_booked(rule, planned):
+    cluster = DraCluster()
+    cluster.offer("a", "H100")
+    cluster.offer("b", "T4")
+    spec = {"taint": {"key": "k", "effect": "NoSchedule"}} | rule
+    cluster.store(cluster.watches.rules, "rule", spec=spec)
+    cluster.claiming("job", 1)
+    cluster.cycle()
+    assert cluster.planned("job") == [planned]

@@ -14,7 +14,10 @@
 - {sourceLabels: [__meta_kubernetes_namespace], targetLabel: namespace}
 - {sourceLabels: [__meta_kubernetes_pod_name], targetLabel: pod}
 - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
-- {sourceLabels: [__meta_kubernetes_pod_label_paceline_dev_job], targetLabel: training_job}
+{{- /* The last that the pod has counts. A TrainJob's JobSet has the TrainJob's name. */}}
+{{- range list "paceline_dev_gang" "batch_kubernetes_io_job_name" "jobset_sigs_k8s_io_jobset_name" "paceline_dev_job" }}
+- {sourceLabels: [__meta_kubernetes_pod_label_{{ . }}], regex: (.+), targetLabel: training_job}
+{{- end }}
 {{- end }}
 
 {{/* A worker is a user's code: it can speak only of itself. */}}

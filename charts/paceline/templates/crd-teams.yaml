@@ -101,6 +101,22 @@ spec:
                 maximum: 1000000
                 minimum: 0.001
                 type: number
+              exemptPods:
+                type: boolean
+                description: True keeps its pods that are in no gang from being evicted for another team's
+                  guarantee.
+              maxTimeSeconds:
+                maximum: 316224000
+                minimum: 1
+                type: integer
+                description: The most time that each of its TrainingJobs may spend on nodes, whatever
+                  their own limit.
+              suspendIdleAfterSeconds:
+                maximum: 316224000
+                minimum: 600
+                type: integer
+                description: 'A TrainingJob whose GPUs are all idle for this long is suspended. Default:
+                  never.'
             required:
             - namespaces
             type: object

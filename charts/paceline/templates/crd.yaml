@@ -201,6 +201,10 @@ spec:
                     type: number
                     description: Compute time for one global batch on one typical device.
                     minimum: 0
+                  balances:
+                    type: boolean
+                    description: 'The script gives its workers shares by speed, so even its first run
+                      may mix GPU models. Default: true if the command has `-m paceline`.'
                 type: object
                 description: Hints for choosing nodes.
               devices:
@@ -295,6 +299,12 @@ spec:
                     type: integer
                     description: The job fails this long after it was created or last resumed. A wait
                       for `after` does not count.
+                  timeLimitSeconds:
+                    maximum: 316224000
+                    minimum: 1
+                    type: integer
+                    description: The job saves and fails once all its attempts together have held nodes
+                      for this long. Time in the queue does not count.
                   ttlSecondsAfterFinished:
                     maximum: 316224000
                     minimum: 0
@@ -496,6 +506,10 @@ spec:
                     format: date-time
                     type: string
                     description: Since when a worker has been failing or unable to start.
+                  idleTime:
+                    format: date-time
+                    type: string
+                    description: Since when no GPU of its nodes has been at work.
                   verdict:
                     properties:
                       outcome:

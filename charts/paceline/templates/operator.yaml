@@ -5,7 +5,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "paceline.clusterMetadata" $me }}
 rules:
-  # The last two are for ttlSecondsAfterFinished, and to finish or undo an interrupted submission.
+  # The last two are for ttlSecondsAfterFinished, to suspend, and to settle an interrupted submission.
   - {apiGroups: [paceline.dev], resources: [trainingjobs], verbs: [get, list, watch, patch, delete]}
   # Finalizers, because a pod's owner reference blocks the job's deletion.
   - {apiGroups: [paceline.dev], resources: [trainingjobs/status, trainingjobs/finalizers], verbs: [update]}
@@ -30,6 +30,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates]
     verbs: [get]
+  # For a team's limits on time.
+  - {apiGroups: [paceline.dev], resources: [teamquotas], verbs: [list, watch]}
+  # After a lost node, the old attempt's group would keep its quota.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [delete]}
   # To notice a node that has stopped reporting.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 ---

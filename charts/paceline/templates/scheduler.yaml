@@ -54,7 +54,7 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
   # Before 1.34 that role lacks these, and a refusal would hide that they are not served.
   - apiGroups: [resource.k8s.io]
-    resources: [deviceclasses, resourceclaims, resourceslices]
+    resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
     verbs: [list, watch]
 ---
 {{ include "paceline.roleBinding" $me }}

@@ -1,10 +1,11 @@
 """Builds the TrainingJob that runs some code with the given options."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline_cli import jobfile
+from paceline_cli import durations, jobfile
 from paceline_cli.errors import CliError
 from paceline_cli.submit import script
 from paceline_cli.submit.code import Code, literal
@@ -38,7 +39,9 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
             minComputeCapability=options.min_compute_capability,
             mix=options.mix,
         ),
-        runPolicy=_present(backoffLimit=options.retries),
+        runPolicy=_present(
+            backoffLimit=options.retries, timeLimitSeconds=_time_limit(options.time)
+        ),
         template=_present(spec=_pod(code, arguments, options), metadata=notes),
     )
     metadata = name | _present(labels=options.queue and {kueue.QUEUE: options.queue})
@@ -102,6 +105,14 @@ def _launcher(code: Code, options: SubmitOptions) -> list[str]:
         return ["python"]
     torchrun = ["python", "-m", "torch.distributed.run"] if code.activator else ["torchrun"]
     return [*torchrun, *(["-m", "paceline"] if options.balance else [])]
+
+
+def _time_limit(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (seconds := durations.seconds(text)):
+        raise CliError(f"--time takes a length with its unit, such as 90m, 4h or 2d, not {text!r}")
+    return math.ceil(seconds)
 
 
 def _volumes(texts: Sequence[str]) -> tuple[list[Json], list[Json]]:

@@ -34,6 +34,7 @@ class SubmitOptions(BaseModel):
     workers: StrictInt = 1
     min_workers: StrictInt | None = None
     retries: StrictInt | None = None
+    time: str | None = None
     gpus: StrictInt = Field(0, ge=0)
     gpu_resource: str = gang.GPU_RESOURCE
     gpu_model: str | None = None

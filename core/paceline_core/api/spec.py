@@ -9,7 +9,7 @@ from paceline_core.api.base import Model, rules
 from paceline_core.api.template import PodTemplate, Quantity, of_trainer
 from paceline_core.contract import env, gang
 
-_TEN_YEARS = 10 * 366 * 86400
+TEN_YEARS = 10 * 366 * 86400
 _TOO_FEW = "minWorkers must not exceed workers"
 _NO_COMMAND = "launcher: mpi needs a `command` in the trainer container, to run under mpiexec"
 _LAUNCHERS = ("accelerate", "mpiexec", "mpirun", "torchrun")
@@ -34,6 +34,9 @@ class Workload(Model):
     """The size of the gradients that one step exchanges, such as 10Mi."""
     step_seconds: float | None = Field(None, gt=0, le=86400)
     """Compute time for one global batch on one typical device."""
+    balances: bool | None = None
+    """The script gives its workers shares by speed, so even its first run may mix GPU models.
+    Default: true if the command has `-m paceline`."""
 
 
 class Devices(Model):
@@ -86,12 +89,15 @@ class RunPolicy(Model):
     """A worker that exits with one of these fails the job at once."""
     free_exit_codes: list[ExitCode] | None = Field(None, max_length=255)
     """A worker that exits with one of these restarts the gang, and spends no retry."""
-    active_deadline_seconds: int | None = Field(None, ge=1, le=_TEN_YEARS)
+    active_deadline_seconds: int | None = Field(None, ge=1, le=TEN_YEARS)
     """The job fails this long after it was created or last resumed. A wait for `after` does not
     count."""
-    ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_TEN_YEARS)
+    time_limit_seconds: int | None = Field(None, ge=1, le=TEN_YEARS)
+    """The job saves and fails once all its attempts together have held nodes for this long. Time
+    in the queue does not count."""
+    ttl_seconds_after_finished: int | None = Field(None, ge=0, le=TEN_YEARS)
     """The job is deleted this long after it ends."""
-    progress_deadline_seconds: int | None = Field(None, ge=60, le=_TEN_YEARS)
+    progress_deadline_seconds: int | None = Field(None, ge=60, le=TEN_YEARS)
     """An attempt fails if the script has reported steps, and then reports none for this long;
     or if some workers have exited, and the rest neither exit nor report a step for this long.
     Leave room for evaluation and saving."""

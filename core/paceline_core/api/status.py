@@ -80,6 +80,8 @@ class Attempt(Model):
     """When a new step was last recorded."""
     trouble_time: Time | None = None
     """Since when a worker has been failing or unable to start."""
+    idle_time: Time | None = None
+    """Since when no GPU of its nodes has been at work."""
     verdict: Verdict | None = None
     """How the attempt ended. It is stored before any pod is deleted."""
 

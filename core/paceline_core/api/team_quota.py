@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from paceline_core.api.base import Model
+from paceline_core.api.spec import TEN_YEARS
 from paceline_core.api.status import Condition
 
 KIND = "TeamQuota"
@@ -35,6 +36,12 @@ class TeamQuotaSpec(Model):
     """No gang starts that would take the team past any of these."""
     weight: float = Field(1, ge=0.001, le=1_000_000)
     """The team's part of what is left over, relative to the other teams' weights."""
+    exempt_pods: bool | None = None
+    """True keeps its pods that are in no gang from being evicted for another team's guarantee."""
+    max_time_seconds: int | None = Field(None, ge=1, le=TEN_YEARS)
+    """The most time that each of its TrainingJobs may spend on nodes, whatever their own limit."""
+    suspend_idle_after_seconds: int | None = Field(None, ge=600, le=TEN_YEARS)
+    """A TrainingJob whose GPUs are all idle for this long is suspended. Default: never."""
 
 
 class ModelUse(Model):

@@ -109,6 +109,13 @@ class PodSpec(_Open):
         _ = self.master_port
         return self
 
+    @model_validator(mode="after")
+    def _joins_no_pod_group(self) -> Self:
+        # kube-scheduler would preempt for such a group by itself, pod by pod.
+        if (self.model_extra or {}).get("schedulingGroup"):
+            raise ValueError("remove schedulingGroup: Paceline makes the workers a gang itself")
+        return self
+
 
 class PodMetadata(_Open):
     labels: dict[str, str] | None = None

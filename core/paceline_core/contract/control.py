@@ -19,6 +19,7 @@ EVICTIONS = "paceline_scheduler_evictions_total"
 SWAPS = "paceline_scheduler_swaps_total"
 MEASURED = "paceline_scheduler_measured_nodes"
 PROMETHEUS_UP = "paceline_scheduler_prometheus_up"
+IDLE_GPUS = "paceline_scheduler_idle_gpus"
 CYCLE_SECONDS = "paceline_scheduler_cycle_duration_seconds"
 
 # The scheduler's too, labelled `team`. The counters also have `namespace` and `model`.

@@ -43,6 +43,15 @@ PREFER_DEVICES = "paceline.dev/prefer-devices"
 USER = "paceline.dev/user"
 """Who submitted the work, by their own word. A TrainingJob hands it on to its pods."""
 
+SCRIPT = "paceline.dev/script"
+"""Equal for workloads that differ only in their arguments, or by an edit."""
+
+BALANCES = "paceline.dev/balances"
+"""With "true", the workers are taken to get shares by speed until a run shows otherwise."""
+
+TIME_LIMIT = "paceline.dev/time-limit-seconds"
+"""Its controller ends the work once this gang and the earlier ones have run for so long."""
+
 QUEUED_AT = "paceline.dev/queued-at"
 """When the work first waited, so that a restarted gang keeps its place. RFC 3339."""
 

@@ -60,6 +60,12 @@ _BUSY = (
     f"count by (node) ({_series(node.GPU_UTILISATION)} > 0.05"
     f" or on (node, gpu) {_series(node.GPU_MEMORY_USED)} > {2**30})"
 )
+# Memory says nothing here: a job that hangs keeps it. A node with no figure for a GPU is left out.
+_USED = f"max by (node, gpu) (max_over_time({_series(node.GPU_UTILISATION)}[5m]))"
+_WORKING = (
+    f"sum by (node) ({_USED} > bool 0.05) and on (node) {_series(node.GPU_UTILISATION)}"
+    f" unless on (node) ({_per_gpu(node.GPU_UP)} unless on (node, gpu) {_USED})"
+)
 _COUNTS = ("lost", "throttled")
 
 
@@ -71,6 +77,11 @@ async def faults(ask: Ask) -> dict[str, int]:
 async def busy(ask: Ask) -> dict[str, int]:
     """By node, how many devices are in use."""
     return _by_node(await ask(_BUSY))
+
+
+async def working(ask: Ask) -> dict[str, int]:
+    """By node, how many devices have computed in the last five minutes, as far as is known."""
+    return _by_node(await ask(_WORKING))
 
 
 def _by_node(samples: Iterable[Sample]) -> dict[str, int]:

@@ -53,6 +53,7 @@ def pod(
         gang.INDEX: str(index),
         # Even with no queue named: Kueue may give the pods a default one.
         kueue.GROUP: job.gang_name(attempt),
+        kueue.INDEX: str(index),
         **job.kueue_labels,
     }
     notes = {
@@ -120,6 +121,9 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
         gang.SERVICE_SECONDS: job.status.service_seconds,
         gang.STEPS_LEFT: job.status.progress and job.status.progress.steps_after_resume,
         gang.WORKLOAD: workload.name(spec),
+        gang.SCRIPT: workload.script(spec),
+        gang.BALANCES: "true" if workload.balances(spec) else None,
+        gang.TIME_LIMIT: job.policy.time_limit_seconds,
         gang.GRADIENT_SIZE: hints and hints.gradient_size,
         gang.STEP_SECONDS: hints and hints.step_seconds,
         gang.DEVICE_MODEL: devices and devices.model,

@@ -2,12 +2,14 @@
 
 import posixpath
 import re
+from itertools import pairwise
 
 from paceline_core import pods
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.pods import Json
 from paceline_operator.model.job import digest
 
+_LAUNCHERS = ("paceline", "torch.distributed.run", "torch.distributed.launch")
 _ANNOTATION = re.compile(r"metadata\.annotations\['(.*)'\]")
 
 
@@ -20,6 +22,29 @@ def name(spec: TrainingJobSpec) -> str:
     what_runs = trainer.model_dump(include={"image", "command", "args", "resources"})
     sources = _sources(template, trainer.words)
     return digest([what_runs, sources] if sources else what_runs)
+
+
+def script(spec: TrainingJobSpec) -> str | None:
+    """The same for jobs that start a script of one name in one image, whatever follows that name.
+
+    None if the user names the workload, or the command shows no script.
+    """
+    trainer = spec.template.spec.trainer
+    words = " ".join(trainer.words).split()
+    modules = (word for flag, word in pairwise(words) if flag == "-m" and word not in _LAUNCHERS)
+    first = next((word for word in words if word.endswith(".py")), None) or next(modules, None)
+    first = first or next(
+        (word for word in reversed(trainer.words[:3]) if word.endswith(".sh")), None
+    )
+    if not first or (spec.workload and spec.workload.name):
+        return None
+    return digest([trainer.image, trainer.to_json().get("workingDir"), first])
+
+
+def balances(spec: TrainingJobSpec) -> bool:
+    if spec.workload and spec.workload.balances is not None:
+        return spec.workload.balances
+    return ("-m", "paceline") in pairwise(" ".join(spec.template.spec.trainer.words).split())
 
 
 def _sources(template: Json, words: list[str]) -> list[object]:

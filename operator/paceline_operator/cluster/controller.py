@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from paceline_core.api import API_VERSION, KIND, PLURAL
-from paceline_core.contract import gang
+from paceline_core.api import API_VERSION, KIND, PLURAL, team_quota
+from paceline_core.contract import gang, kueue
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.mirror import Mirror
 from paceline_core.pods import Json
@@ -21,6 +21,7 @@ from paceline_operator.cluster.suspect_store import SuspectStore
 from paceline_operator.cluster.work_queue import WorkQueue
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod, read_pod
+from paceline_operator.model.team import Team, read_team, team_of
 from paceline_operator.planning import admission, quota, succession
 from paceline_operator.planning.plan import Observed, Plan, plan
 
@@ -56,7 +57,7 @@ class Controller:
         """The shelved jobs that need a look."""
         self._pods_of: dict[str, dict[str, Pod]] = {}
         self._lost: set[str] = set()
-        self._live: Readings = {}
+        self._readings = Readings()
         self._claimants: dict[str, dict[str, quota.Claimant]] = {}
         """The jobs that wait for quota, by namespace and UID."""
         self._pods = Mirror(
@@ -68,6 +69,9 @@ class Controller:
             labelSelector=gang.JOB,
         )
         self._nodes = Mirror(kube, path("nodes"), _read_node, self._node_changed)
+        self._teams = Mirror(
+            kube, path(team_quota.PLURAL, group=API_VERSION), read_team, self._team_changed
+        )
         self.suspect_store = SuspectStore(
             kube, namespace, lambda: {node.name for node in self._nodes.records.values()}
         )
@@ -76,22 +80,24 @@ class Controller:
 
     @property
     def fresh(self) -> bool:
-        return all(each.fresh for each in (self._pods, self._nodes, self.jobs))
+        return all(each.fresh for each in (self._pods, self._nodes, self._teams, self.jobs))
 
     def jobs_and_pods(self) -> list[tuple[Job, list[Pod]]]:
         """Safe to call from another thread."""
         return [(job, self._pods_in(job)) for job in self.jobs.all()]
 
-    def hear(self, readings: Readings, device_faults: Mapping[str, int]) -> None:
-        self.suspect_store.hear_agents(device_faults)
-        self._live = readings
-        for uid, pods in self._pods_of.items() if readings else ():
+    def hear(self, readings: Readings) -> None:
+        self.suspect_store.hear_agents(readings.device_faults)
+        # A node that has begun to work must be noticed, or the job would count as idle throughout.
+        news = readings.workers or readings.idle_nodes or self._readings.idle_nodes
+        self._readings = readings
+        for uid, pods in self._pods_of.items() if news else ():
             if any(pod.started and not pod.exit for pod in pods.values()):
                 self._queue.add(uid)
 
     async def run(self, indexed: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for cache in (self._pods, self._nodes, self.jobs):
+            for cache in (self._pods, self._nodes, self._teams, self.jobs):
                 tasks.create_task(cache.run())
                 await cache.loaded.wait()
             tasks.create_task(self.suspect_store.run())
@@ -177,6 +183,12 @@ class Controller:
                 if pod.node == new.name:
                     self._queue.add(pod.job_uid)
 
+    def _team_changed(self, old: Team | None, new: Team | None) -> None:
+        namespaces = {name for team in (old, new) if team for name in team.namespaces}
+        for job in self.jobs.all():
+            if job.namespace in namespaces:
+                self._queue.add(job.uid)
+
     async def _work(self, logs: LogKeeper | None) -> None:
         while True:
             uid = await self._queue.take()
@@ -228,17 +240,29 @@ class Controller:
             self._queue.add_after(job.uid, creator.SPARE_SECONDS)
             if job.namespace not in self._claimants:  # a job that has no pods comes first
                 await creator.add_spare(self._kube, tracked, decided.add_spare)
+        await self._release_groups(tracked, decided.abandoned_groups)
+        if decided.suspend:
+            body = {"metadata": {"uid": job.uid}, "spec": {"runPolicy": {"suspend": True}}}
+            await self._kube.patch(_job_path(job), body)
         if decided.delete_job:
             await self._kube.delete(_job_path(job), job.uid)
         for time in filter(None, (decided.look_again_at, tracked.slow_starts.look_again_at)):
             self._queue.add_after(job.uid, time - self._kube.clock.now())
+
+    async def _release_groups(self, tracked: Tracked, groups: Collection[str]) -> None:
+        for name in set(groups) - tracked.released_groups:
+            for version in kueue.API_VERSIONS:
+                where = path("workloads", tracked.job.namespace, name, group=version)
+                await self._kube.delete(where, None)
+            tracked.released_groups.add(name)
 
     def _observe(
         self, job: Job, tracked: Tracked, pods: list[Pod], predecessor: Job | None
     ) -> Observed:
         for pod in pods:
             tracked.created.pop(pod.name, None)
-        live = {p.name: each for p in pods if (each := self._live.get((job.namespace, p.name)))}
+        said = self._readings.workers
+        live = {p.name: each for p in pods if (each := said.get((job.namespace, p.name)))}
         claimants = self._claimants.get(job.namespace)
         give_way = None
         if claimants and job.spec:
@@ -247,7 +271,17 @@ class Controller:
         departed = list(tracked.departed)
         awaited = bool(job.policy.ttl_seconds_after_finished is not None and self._successors(job))
         return Observed(
-            pods, self._lost, tracked.refusal, live, give_way, rival, departed, predecessor, awaited
+            pods,
+            self._lost,
+            tracked.refusal,
+            live,
+            give_way,
+            rival,
+            departed,
+            predecessor,
+            awaited,
+            team_of(job.namespace, self._teams.records.values()),
+            self._readings.idle_nodes,
         )
 
     def _pods_in(self, job: Job) -> list[Pod]:

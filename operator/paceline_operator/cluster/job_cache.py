@@ -35,6 +35,8 @@ class Tracked:
     departed: list[Pod] = field(default_factory=list)
     logs_kept: int | None = None
     """The last attempt whose logs were copied."""
+    released_groups: set[str] = field(default_factory=set)
+    """The Workloads that were deleted."""
     slow_starts: SlowStarts = field(default_factory=SlowStarts)
 
 

@@ -20,6 +20,7 @@ from paceline_core.times import parse_time
 
 # A script travels in the pods' annotations, and the jobs of a sweep all have the same.
 _POD_METADATA: WeakValueDictionary[bytes, PodMetadata] = WeakValueDictionary()
+_FOR_KUEUE = kueue.QUEUE, kueue.PRIORITY_CLASS, kueue.MAX_SECONDS
 
 
 class OpenSubmission(NamedTuple):
@@ -91,7 +92,7 @@ def read_job(body: Json) -> Job:
         digest=digest(shaping),
         spec=spec,
         mistake=mistake,
-        kueue_labels={k: labels[k] for k in (kueue.QUEUE, kueue.PRIORITY_CLASS) if k in labels},
+        kueue_labels={k: labels[k] for k in _FOR_KUEUE if k in labels},
         submission=read_submission(metadata),
         user=metadata.get("annotations", {}).get(gang.USER, "")[:200] or None,
     )

@@ -71,6 +71,8 @@ class Pod:
     gone_by: float | None = None
     """It is being deleted, and its grace period ends then."""
     disruption: str | None = None
+    deactivated: bool = False
+    """Kueue has stopped it, and would not admit its group again."""
     rejection: str | None = None
     """Why its kubelet refused to run it."""
     obstacle: tuple[str, str] | None = None
@@ -119,6 +121,10 @@ def read_pod(body: Json) -> Pod | None:
         ),
         gone_by=parse_time(deleted) if deleted else None,
         disruption=(why := _disruption(status)) and notes.get(gang.EVICTED, why),
+        deactivated=any(
+            each["type"] == kueue.STOPPED and each.get("reason", "").startswith(kueue.DEACTIVATED)
+            for each in status.get("conditions", ())
+        ),
         rejection=_rejection(status),
         obstacle=_obstacle(status),
     )

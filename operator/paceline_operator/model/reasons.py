@@ -21,6 +21,10 @@ SPEC_CHANGED = "SpecChanged"
 WITHDRAWN = "Withdrawn"
 FREE_EXIT_CODE = "FreeExitCode"
 
+# The same, and the job is then suspended.
+IDLE = "Idle"
+DEACTIVATED = "Deactivated"
+
 # Why an attempt fails.
 WORKER_FAILED = "WorkerFailed"
 WORKER_HUNG = "WorkerHung"
@@ -34,4 +38,5 @@ INVALID_SPEC = "InvalidSpec"
 CHECKPOINT_IN_USE = "CheckpointInUse"
 PREDECESSOR_FAILED = "PredecessorFailed"
 DEADLINE_EXCEEDED = "DeadlineExceeded"
+TIME_LIMIT_EXCEEDED = "TimeLimitExceeded"
 CANCELLED = "Cancelled"

@@ -16,7 +16,8 @@ from paceline_operator.model import history, reasons
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
-from paceline_operator.planning import attempt_state, progress, sizing, succession
+from paceline_operator.model.team import Team
+from paceline_operator.planning import attempt_state, progress, sizing, succession, time_limits
 from paceline_operator.planning.quota import Allowance, Shortfall
 from paceline_operator.verdicts import blame, judge
 
@@ -38,6 +39,7 @@ _PEER_EXITED = (
     reasons.OUT_OF_MEMORY,
     reasons.WORKER_FAILED,
 )
+_SUSPENDING = reasons.IDLE, reasons.DEACTIVATED
 _AWAITED_SECONDS = 5
 _AND = "; "
 
@@ -72,6 +74,9 @@ class Observed:
     """The job that this one waits for, if that exists."""
     awaited: bool = False
     """Another job has yet to learn how this one ended."""
+    team: Team = field(default_factory=Team)
+    idle_nodes: Container[str] = ()
+    """Those whose agents say that no GPU works."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,10 @@ class Plan:
     grace_seconds: int | None = None
     """For the pods to delete, in place of their own."""
     delete_job: bool = False
+    suspend: bool = False
+    """Set the job's `runPolicy.suspend`."""
+    abandoned_groups: Sequence[str] = ()
+    """Kueue's Workloads that would keep their quota, since a pod of theirs never ends."""
     look_again_at: float | None = None
 
 
@@ -99,7 +108,20 @@ def plan(job: Job, seen: Observed, now: float) -> Plan:
     else:
         decided = _suspend(draft, seen) if job.policy.suspend else _run(job, draft, seen, now)
     doomed = [pod for pod in decided.delete if not pod.gone_by]
-    return replace(decided, delete=doomed, grace_seconds=_grace(job, decided.status))
+    return replace(
+        decided,
+        delete=doomed,
+        grace_seconds=_grace(job, decided.status),
+        abandoned_groups=_abandoned_groups(job, seen),
+    )
+
+
+def _abandoned_groups(job: Job, seen: Observed) -> list[str]:
+    """Once the workers that can save have ended: until then, they use the quota."""
+    grouped = [pod for pod in seen.pods if pod.in_kueue and not pod.stopped]
+    stuck = {pod.attempt for pod in grouped if pod.gone_by and pod.node in seen.lost_nodes}
+    alive = {pod.attempt for pod in grouped if pod.node and pod.node not in seen.lost_nodes}
+    return [job.gang_name(attempt) for attempt in sorted(stuck - alive)]
 
 
 def _record_last_words(draft: StatusDraft, seen: Observed) -> None:
@@ -153,20 +175,18 @@ def _run(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
         draft.update(state="Pending", active=0)
         draft.set(Type.CREATED, False, reasons.AWAITING_JOB, obstacle.message)
         return Plan(draft.status)
-    start = draft.status.start_time or draft.now
-    draft.update(start_time=start)
+    draft.update(start_time=draft.status.start_time or draft.now)
     if job.spec is None:
         return _fail(job, draft, seen, now, reasons.INVALID_SPEC, job.mistake)
     if seen.rival:
         return _fail(job, draft, seen, now, reasons.CHECKPOINT_IN_USE, seen.rival)
     decided = _advance(job, job.spec, draft, seen, now)
-    if (limit := job.policy.active_deadline_seconds) is None or decided.status.completion_time:
+    deadline = min(time_limits.deadlines(job.policy, seen.team, decided.status, now), default=None)
+    if deadline is None or decided.status.completion_time:
         return decided
-    deadline = parse_time(start) + limit
-    if now >= deadline:
-        message = f"the job was active for longer than activeDeadlineSeconds ({limit})"
-        return _fail(job, draft, seen, now, reasons.DEADLINE_EXCEEDED, message)
-    return replace(decided, look_again_at=min(deadline, decided.look_again_at or deadline))
+    if now >= deadline.at:
+        return _fail(job, draft, seen, now, deadline.reason, deadline.message)
+    return replace(decided, look_again_at=min(deadline.at, decided.look_again_at or deadline.at))
 
 
 def _advance(
@@ -174,6 +194,8 @@ def _advance(
 ) -> Plan:
     attempt = draft.status.attempt
     last = attempt.verdict if attempt else None
+    if _cause_to_suspend(draft):
+        return Plan(draft.status, delete=seen.pods, suspend=True)
     if last and (wait := _wait_to_restart(draft, last, seen, now)):
         return Plan(draft.status, delete=seen.pods, look_again_at=wait)
     if attempt is None or attempt.verdict:
@@ -198,6 +220,12 @@ def _advance(
         stalled = progress.watch(draft, attempt, pods, seen.live, limit, now)
         looks = filter(None, (found.look_again_at, stalled.look_again_at))
         found = replace(stalled, look_again_at=min(looks, default=None))
+    if not found.verdict:
+        current, workers = draft.status.attempt or attempt, list(pods.values())
+        idle = time_limits.watch_idle(
+            draft, current, spec, workers, seen.idle_nodes, seen.team, now
+        )
+        found = idle if idle.verdict else found
     if found.verdict:
         return _conclude(job, draft, draft.status.attempt or attempt, found.verdict, seen, now)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
@@ -263,6 +291,8 @@ def _conclude(
     draft.set(Type.RESTARTING, True, verdict.reason, verdict.message)
     ended = f"attempt {attempt.number} has ended"
     draft.clear(Type.SCHEDULED, Type.RUNNING, reason=verdict.reason, message=ended)
+    if _cause_to_suspend(draft):
+        return Plan(draft.status, delete=seen.pods, suspend=True)
     wait = _wait_to_restart(draft, verdict, seen, now)
     return Plan(draft.status, delete=seen.pods, look_again_at=wait or now)
 
@@ -275,13 +305,23 @@ def _close(draft: StatusDraft, attempt: Attempt, verdict: Verdict, seen: Observe
         draft.update(service_seconds=(draft.status.service_seconds or 0) + max(0, ran))
 
 
+def _cause_to_suspend(draft: StatusDraft) -> Verdict | None:
+    """A verdict that suspends the job, unless the job has been suspended since."""
+    attempt = draft.status.attempt
+    verdict = attempt.verdict if attempt and draft.status.state == "Restarting" else None
+    return verdict if verdict and verdict.reason in _SUSPENDING else None
+
+
 def _suspend(draft: StatusDraft, seen: Observed) -> Plan:
     message = "runPolicy.suspend is true"
+    if cause := _cause_to_suspend(draft):
+        draft.set(Type.SUSPENDED, True, cause.reason, cause.message)
     attempt = draft.status.attempt
     if attempt and not attempt.verdict:
         _close(draft, attempt, _disrupted(draft, reasons.SUSPENDED, message), seen)
     draft.update(state="Suspended", active=0, start_time=None)
-    draft.set(Type.SUSPENDED, True, reasons.SUSPENDED, message)
+    if not draft.holds(Type.SUSPENDED):
+        draft.set(Type.SUSPENDED, True, reasons.SUSPENDED, message)
     busy = (Type.CREATED, Type.SCHEDULED, Type.RUNNING, Type.RESTARTING)
     draft.clear(*busy, reason=reasons.SUSPENDED, message=message)
     return Plan(draft.status, delete=seen.pods)
@@ -307,7 +347,9 @@ def _finish(
 
 def _clean_up(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
     policy, attempt = job.policy.clean_pod_policy, draft.status.attempt
-    if policy == "None" and job.policy.cancel:
+    failed = draft.get(Type.FAILED)
+    out_of_time = failed is not None and failed.reason == reasons.TIME_LIMIT_EXCEEDED
+    if policy == "None" and (job.policy.cancel or out_of_time):
         policy = "Running"
     ended = parse_time(draft.status.completion_time or draft.now)
     settled = ended + judge.SETTLE_SECONDS

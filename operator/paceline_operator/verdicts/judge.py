@@ -42,6 +42,10 @@ def judge(
 ) -> Judgement:
     """`pods` are the attempt's, by index."""
     workers = trainers(attempt, pods)
+    # Before all else, since Kueue stops the pods one by one, and some may have gone.
+    if stopped := next((pod for pod in pods.values() if pod.deactivated), None):
+        message = stopped.disruption or "Kueue stopped it"
+        return Judgement(Cause("Disrupted", reasons.DEACTIVATED, message).verdict(now))
     for index, worker in enumerate(workers):
         if not worker.finished and (why := _disruption(index, worker, pods.get(index), lost_nodes)):
             return Judgement(Cause("Disrupted", *why, pods.get(index)).verdict(now))

@@ -28,7 +28,8 @@ class DeviceWatches:
         self.slices: Mirror[records.ResourceSlice] = watch("resourceslices", records.read_slice)
         self.classes: Mirror[records.DeviceClass] = watch("deviceclasses", records.read_class)
         self.claims: Mirror[records.ResourceClaim] = watch("resourceclaims", records.read_claim)
-        self.mirrors = self.slices, self.classes, self.claims
+        self.rules: Mirror[records.TaintRule] = watch("devicetaintrules", records.read_taint_rule)
+        self.mirrors = self.slices, self.classes, self.claims, self.rules
 
     def count(self, nodes: Sequence[Node], pods: Iterable[Pod]) -> Callable[[], Supply]:
         """Copies what the watches show. What it returns is slow, and may run in another thread."""
@@ -43,7 +44,8 @@ class DeviceWatches:
             for pod in pods
             if not pod.ended
         ]
-        slices, classes = list(self.slices.records.values()), list(self.classes.records.values())
+        slices = records.under_rules(self.slices.records.values(), [*self.rules.records.values()])
+        classes = list(self.classes.records.values())
         return partial(
             supply.count, nodes, slices, classes, list(self.claims.records.values()), consumers
         )

@@ -96,6 +96,7 @@ def _gang(workers: Sequence[GangPod], volumes: Volumes) -> WaitingGang:
         may_preempt=first.may_preempt,
         queued_at=min(first.created_at, annotations.queued_at or first.created_at),
         service_seconds=annotations.service_seconds,
+        time_limit=annotations.time_limit,
         steps_left=annotations.steps_left,
         attempt=int(attempt) if attempt.isdecimal() else 0,
     )

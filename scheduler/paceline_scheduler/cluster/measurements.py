@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from paceline_core.measurements import NodeMeasurement, PodKey, Telemetry, WorkerMeasurement
 from paceline_core.prometheus import Prometheus, PrometheusError
-from paceline_core.readings import workers
+from paceline_core.readings import gpus, workers
 from paceline_core.readings.nodes import NodeReader
 
 _log = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ class Measurements:
     def __init__(self) -> None:
         self.nodes: dict[str, NodeMeasurement] = {}
         self.workers: dict[PodKey, WorkerMeasurement] = {}
+        self.working_gpus: dict[str, int] = {}
+        """By node. Empty while Prometheus is down."""
         self.asked = asyncio.Event()
         """Prometheus has answered or failed once."""
         self.up = False
@@ -40,13 +42,14 @@ class Measurements:
                 if self.up or not self.asked.is_set():
                     odd = not isinstance(error, PrometheusError)
                     _log.warning("going on with the last measurements: %s", error, exc_info=odd)
-                self.up = False
+                self.up, self.working_gpus = False, {}
             self.asked.set()
             await asyncio.sleep(interval)
 
     async def poll(self, prometheus: Prometheus) -> None:
         reported = await workers.read(prometheus.query, _WORKER_FIELDS)
         fresh = await self._reader.read(prometheus.query, time.time())
+        self.working_gpus = await gpus.working(prometheus.query)
         busy = {name: measured.busy_cores for name, measured in fresh.items()}
         for name, measured in fresh.items():
             # Load counts once it is seen twice: starting a container is a spike, not a tenant.

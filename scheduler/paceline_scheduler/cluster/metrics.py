@@ -19,6 +19,7 @@ PROMETHEUS_UP = Gauge(control.PROMETHEUS_UP, "0 while old measurements are in us
 STARTS = Counter(control.STARTS, "Gangs released.")
 EVICTIONS = Counter(control.EVICTIONS, "Gangs evicted.", ["reason"])
 SWAPS = Counter(control.SWAPS, "Pods sent to another node than planned.")
+_IDLE_GPUS = Gauge(control.IDLE_GPUS, "GPUs that pods hold, and that do no work.", ["name"])
 
 _USE = ["team", "namespace", "model"]
 TEAM_HELD = Counter(control.TEAM_HELD, "Devices held by bound pods.", _USE)
@@ -37,6 +38,12 @@ for _reason in (
     decisions.RECLAIMED,
 ):
     EVICTIONS.labels(_reason)
+
+
+def set_idle_gpus(by_node: Mapping[str, int]) -> None:
+    _IDLE_GPUS.clear()
+    for node, count in by_node.items():
+        _IDLE_GPUS.labels(node).set(count)
 
 
 def set_teams(guaranteed: Mapping[str, int], waiting: Mapping[str, int]) -> None:

@@ -35,6 +35,9 @@ class GangAnnotations:
     size: int = 1
     min_size: int = 1
     workload: str = ""
+    script: str = ""
+    balances: bool = False
+    time_limit: float | None = None
     gradient_bytes: float | None = None
     step_seconds: float | None = None
     devices: DeviceRules = field(default_factory=DeviceRules)
@@ -223,6 +226,9 @@ def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
             size=size,
             min_size=read(gang.MIN_SIZE, _between(1, size, int), size),
             workload=notes.get(gang.WORKLOAD, "")[:63],
+            script=notes.get(gang.SCRIPT, "")[:63],
+            balances=read(gang.BALANCES, _truth, False),
+            time_limit=read(gang.TIME_LIMIT, _between(1, 1e10, float), None),
             gradient_bytes=read(gang.GRADIENT_SIZE, _bytes, None),
             step_seconds=read(gang.STEP_SECONDS, _between(1e-9, 86400, float), None),
             devices=DeviceRules(
@@ -333,6 +339,12 @@ def _nodes_until(text: str) -> tuple[tuple[str, float], ...]:
     if len(entries) > _MAX_AVOIDED or not all(name and time for name, _, time in entries):
         raise ValueError(f"expected at most {_MAX_AVOIDED} of NODE=TIME, between commas")
     return tuple((name, parse_time(time)) for name, _, time in entries)
+
+
+def _truth(text: str) -> bool:
+    if text not in ("true", "false"):
+        raise ValueError(f"{text!r} is not true or false")
+    return text == "true"
 
 
 def _mix(text: str) -> str:

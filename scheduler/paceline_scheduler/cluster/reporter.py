@@ -71,13 +71,15 @@ class Reporter:
                     _log.exception("cannot report on the queue and the teams")
         finally:
             metrics.set_teams({}, {})
+            metrics.set_idle_gpus({})
 
     def _changes(self, findings: Findings, now: float) -> _Changes:
         view, cycle, groups, waits = findings
         seconds, self._reported = max(0, now - (self._reported or now)), now
         quotas = Quotas(cycle.ledger, cycle.quotas.teams, view.bookings)
         workers = (worker.pod for group in groups.values() for worker in group.workers)
-        bound = (pod for pod in (*workers, *view.ordinary) if pod.node and not pod.ended)
+        bound = [pod for pod in (*workers, *view.ordinary) if pod.node and not pod.ended]
+        metrics.set_idle_gpus(usage.idle_gpus(cycle.ledger, bound, view.working_gpus))
         self._meter.count(quotas, bound, view.live, seconds)
         self._remember(view, quotas, seconds)
         self._forecast(cycle, now)

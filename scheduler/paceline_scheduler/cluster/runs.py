@@ -97,8 +97,8 @@ def _learn(
     now: float,
 ) -> None:
     first = workers[0]
-    if (report.step or 0) - (report.resumed_step or 0) < _STEPS_TO_SETTLE:
-        report = replace(report, step_seconds=None)
+    if (steps := (report.step or 0) - (report.resumed_step or 0)) < _STEPS_TO_SETTLE:
+        report = replace(report, step_seconds=None, balanced=report.balanced if steps else None)
     size = len(workers)
     known = _recall(first, store, now, hinted=False)
     if report.gradient_bytes is None and known.gradient_bytes is None:
@@ -106,15 +106,19 @@ def _learn(
     gang = Gang(name="", demand=first.member.demand, size=size, min_size=size, workload=known)
     with ledger.without(booked):
         learned = learn(ledger, gang, [worker.node or "" for worker in workers], report)
-    store.remember(first.pod.namespace, _name(first), learned, now)
+    store.remember(first.pod.namespace, _name(first), learned, now, first.member.annotations.script)
 
 
 def _recall(worker: GangPod, store: WorkloadStore, now: float, *, hinted: bool = True) -> Workload:
-    annotations = worker.member.annotations
+    annotations, namespace = worker.member.annotations, worker.pod.namespace
     hints = Workload(
-        gradient_bytes=annotations.gradient_bytes, hinted_seconds=annotations.step_seconds
+        gradient_bytes=annotations.gradient_bytes if hinted else None,
+        hinted_seconds=annotations.step_seconds if hinted else None,
+        balanced=annotations.balances,
+        said_to_balance=annotations.balances,
     )
-    return store.recall(worker.pod.namespace, _name(worker), hints if hinted else Workload(), now)
+    known = store.recall(namespace, _name(worker), hints, now)
+    return store.first_guess(namespace, annotations.script, known) if hinted else known
 
 
 def _name(worker: GangPod) -> str:

@@ -1,5 +1,6 @@
 """The one place where a cycle's snapshot is built: from pods, past runs and recent evictions."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from paceline_scheduler.cluster import gangs, runs
 from paceline_scheduler.cluster.avoidance import Avoidance
 from paceline_scheduler.cluster.gangs import PodGroup
-from paceline_scheduler.cluster.objects import GangPod
+from paceline_scheduler.cluster.objects import GangPod, Pod
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.learning.store import WorkloadStore
@@ -25,6 +26,8 @@ from paceline_scheduler.queue.snapshot import Snapshot
 
 # A controller makes a wave's pods as soon as it sees the last one end.
 _WAVE_SECONDS = 15
+# Only the classes system-cluster-critical and system-node-critical reach this priority.
+_CRITICAL = 2_000_000_000
 _HELD_BACK = (
     "kube-scheduler could not bind all of its workers last time, so it waits before trying again."
     " The FailedScheduling events of its last pods say why; a volume is the usual cause"
@@ -145,11 +148,24 @@ class SnapshotBuilder:
 def _ordinary(
     view: ClusterView, budgets: _Budgets, waiting: Sequence[WaitingGang]
 ) -> list[OrdinaryPod]:
-    highest = max((gang.priority for gang in waiting if gang.may_preempt), default=None)
+    highest = max((gang.priority for gang in waiting if gang.may_preempt), default=-math.inf)
+    wanting = {gang.namespace for gang in waiting if gang.demand.gpus}
+    teams = (each.team for each in view.team_quotas if each.team.guaranteed)
+    reclaiming = any(not wanting.isdisjoint(team.namespaces) for team in teams)
+
+    def matters(pod: Pod) -> bool:
+        if pod.priority < highest:
+            return True
+        profile = view.survey.profiles.get(pod.node or "") if wanting else None
+        gpus = profile.gpus if profile else {}
+        return bool(gpus) and (reclaiming or not gpus.keys().isdisjoint(pod.footprint.requests))
+
     return [
         OrdinaryPod(
             uid=pod.uid,
+            name=pod.name,
             priority=pod.priority,
+            critical=pod.priority >= _CRITICAL or pod.namespace == "kube-system",
             bookings=(Booking(pod.node, pod.footprint),),
             budgets=tuple(
                 budget
@@ -158,5 +174,5 @@ def _ordinary(
             ),
         )
         for pod in view.ordinary
-        if highest is not None and pod.priority < highest and pod.node
+        if pod.node and matters(pod)
     ]

@@ -55,6 +55,8 @@ class ClusterView:
     """The bound pods in no gang that could be evicted. Paceline's own are not among them."""
     volumes: Volumes
     live: Mapping[PodKey, WorkerMeasurement]
+    working_gpus: Mapping[str, int] = field(default_factory=dict)
+    """By node, where its agent knows."""
     suspects: Sequence[Suspects] = ()
     team_quotas: Sequence[TeamQuota] = ()
     """The oldest first."""
@@ -204,6 +206,7 @@ class ClusterState:
             ordinary=list(self._ordinary.values()),
             volumes=self._read_volumes(),
             live=self.measurements.workers,
+            working_gpus=self.measurements.working_gpus,
             suspects=list(self.suspects.records.values()),
             team_quotas=sorted(
                 self.team_quotas.records.values(), key=lambda each: (each.created, each.team.name)

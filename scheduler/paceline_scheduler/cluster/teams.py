@@ -29,7 +29,14 @@ def read_team_quota(body: Json) -> TeamQuota:
     metadata, spec = body["metadata"], TeamQuotaSpec.model_validate(body["spec"])
     guaranteed, limit = _allotments(spec.guaranteed), _allotments(spec.limit)
     return TeamQuota(
-        Team(metadata["name"], tuple(spec.namespaces), guaranteed, limit, spec.weight),
+        Team(
+            metadata["name"],
+            tuple(spec.namespaces),
+            guaranteed,
+            limit,
+            spec.weight,
+            bool(spec.exempt_pods),
+        ),
         metadata["creationTimestamp"],
         metadata["generation"],
         TeamQuotaStatus.model_validate(body.get("status") or {}),

@@ -9,6 +9,7 @@ from paceline_core.measurements import PodKey, WorkerMeasurement
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.objects import Pod
 from paceline_scheduler.model.records import Booking
+from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue.quotas import Quotas, devices_of
 
 # A leader that was held up for longer does not know what ran meanwhile.
@@ -45,6 +46,21 @@ class Meter:
         for series in list(self._owed):
             if self._ages.setdefault(series, 0) >= self._delay:
                 series.inc(self._owed.pop(series))
+
+
+def idle_gpus(ledger: Ledger, pods: Iterable[Pod], working: Mapping[str, int]) -> dict[str, int]:
+    """By node, those that these bound pods hold beyond those that work. Parts of a GPU have no
+    figure of their own, so a node that offers any is left out."""
+    held: defaultdict[str, list[Booking]] = defaultdict(list)
+    for pod in pods:
+        if pod.node and pod.node in working and pod.node in ledger.hosts:
+            held[pod.node].append(Booking(pod.node, pod.footprint))
+    return {
+        node: idle
+        for node, bookings in held.items()
+        if all(gpu.whole for gpu in ledger.hosts[node].profile.gpus.values())
+        and (idle := devices_of(ledger, bookings).total() - working[node]) > 0
+    }
 
 
 def _parts(

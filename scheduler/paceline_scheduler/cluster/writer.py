@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 _AT_ONCE = 16
 # One budget refuses with 429, and several that cover one pod with 500.
 _REFUSED_BY_BUDGETS = (429, 500)
+_IN_AN_OWNERS_WAY = "Reclaimed: it keeps another team from the devices that it is guaranteed"
 _LIFT = {"schedulingGates": [{"name": contract.GATE, "$patch": "delete"}]}
 
 
@@ -69,20 +70,20 @@ class Writer:
         """Evict a borrower's pod. Its disruption budget must not keep another team's GPUs."""
         self._spawn(worker.pod, self._take_back(worker.pod, message, now))
 
-    def preempt(self, pod: Pod, gang: str, now: float) -> None:
+    def preempt(self, pod: Pod, gang: str, now: float, *, reclaims: bool) -> None:
         """Evict a pod that is in no gang, and hold its node for this one."""
         if pod.node:
             self._holds.add(pod.node, gang, now)
-            self._spawn(pod, self._preempt(pod, pod.node))
+            self._spawn(pod, self._preempt(pod, pod.node, now, reclaims))
 
     def expire_holds(self, needy: Collection[str], now: float) -> None:
         """Open the nodes that are held for any gang but these."""
         for node in self._holds.expire(self._state.nodes.records.values(), needy, now):
             self._tasks.create_task(self._holds.sync(node))
 
-    async def _preempt(self, pod: Pod, node: str) -> None:
+    async def _preempt(self, pod: Pod, node: str, now: float, reclaims: bool) -> None:
         await self._holds.sync(node)
-        await self._evict(pod)
+        await (self._take_back(pod, _IN_AN_OWNERS_WAY, now) if reclaims else self._evict(pod))
 
     async def _evict_marked(self, pod: Pod, message: str) -> None:
         await self._patch(pod, {contract.EVICTED: message})

@@ -34,6 +34,7 @@ class _Entry(BaseModel):
     """One workload, as it is stored."""
 
     used: int
+    script: str = ""
     seconds: dict[str, _Positive] = {}
     gradient_bytes: Annotated[float, Field(ge=0, lt=1e30)] | None = None
     gathered_bytes: Annotated[float, Field(ge=0, lt=1e30)] = 0
@@ -56,6 +57,8 @@ class WorkloadStore:
     def __init__(self) -> None:
         self._entries: dict[str, dict[str, _Entry]] = {}
         self._saved: dict[tuple[str, str], _Entry] = {}
+        self._latest: dict[tuple[str, str], _Entry] = {}
+        """By namespace and script, the last of its workloads whose speed was measured."""
         self.dirty = False
         # A cycle learns in its thread while the store may be being saved.
         self._lock = threading.Lock()
@@ -83,16 +86,40 @@ class WorkloadStore:
             ),
         )
 
-    def remember(self, namespace: str, name: str, workload: Workload, now: float) -> None:
-        with self._lock:
-            self._remember(namespace, name, workload, now)
+    def first_guess(self, namespace: str, script: str, known: Workload) -> Workload:
+        """Until the workload's own speed is known, that of the script's latest other one.
 
-    def _remember(self, namespace: str, name: str, workload: Workload, now: float) -> None:
+        Lengths, memory and resuming hang on the arguments, and a wrong guess of those does harm.
+        """
+        entry = self._latest.get((namespace, script))
+        if entry is None or known.compute_is_known:
+            return known
+        if known.gradient_bytes is None:
+            known = replace(
+                known,
+                gradient_bytes=entry.gradient_bytes,
+                gathered_bytes=entry.gathered_bytes,
+                exchange_factor=entry.exchange_factor,
+                exchanges=entry.exchanges,
+            )
+        balanced = known.balanced or entry.balanced
+        return replace(known, seconds=entry.seconds, balanced=balanced, borrowed=True)
+
+    def remember(
+        self, namespace: str, name: str, workload: Workload, now: float, script: str = ""
+    ) -> None:
+        with self._lock:
+            self._remember(namespace, name, workload, now, script)
+
+    def _remember(
+        self, namespace: str, name: str, workload: Workload, now: float, script: str
+    ) -> None:
         entries = self._entries.setdefault(namespace, {})
         old = entries.pop(name, _Entry(used=0))
         recent = {m: at for m, at in old.too_small.items() if now < at + _TOO_SMALL_SECONDS}
         entries[name] = entry = _Entry(
             used=int(now),
+            script=script,
             seconds={model: float(f"{value:.4g}") for model, value in workload.seconds.items()},
             gradient_bytes=workload.gradient_bytes,
             gathered_bytes=workload.gathered_bytes,
@@ -106,8 +133,19 @@ class WorkloadStore:
             too_small={model: recent.get(model, int(now)) for model in sorted(workload.too_small)},
         )
         while len(entries) > PER_NAMESPACE:
-            del entries[next(iter(entries))]
+            self._forget_oldest(namespace)
+        self._index(namespace, entry)
         self.dirty |= _differs(self._saved.get((namespace, name)), entry)
+
+    def _index(self, namespace: str, entry: _Entry) -> None:
+        if entry.script and entry.seconds:
+            self._latest[namespace, entry.script] = entry
+
+    def _forget_oldest(self, namespace: str) -> None:
+        if entries := self._entries[namespace]:
+            entry = entries.pop(next(iter(entries)))
+            if self._latest.get((namespace, entry.script)) is entry:
+                del self._latest[namespace, entry.script]
 
     def dump(self) -> str:
         """Over the limit, the namespace that takes the most forgets its oldest."""
@@ -128,8 +166,7 @@ class WorkloadStore:
             if len(text) <= _MAX_BYTES:
                 break
             for _ in range(1 + (len(text) - _MAX_BYTES) // 1000):
-                largest = max(self._entries.values(), key=len)
-                largest.pop(next(iter(largest), ""), None)
+                self._forget_oldest(max(self._entries, key=lambda ns: len(self._entries[ns])))
         self._saved = {
             (ns, n): e for ns, entries in self._entries.items() for n, e in entries.items()
         }
@@ -151,6 +188,7 @@ class WorkloadStore:
                 _log.warning("what was learned of %s/%s cannot be read", namespace, name)
             else:
                 self._entries.setdefault(namespace, {})[name] = self._saved[namespace, name] = entry
+                self._index(namespace, entry)
 
 
 def _differs(saved: _Entry | None, entry: _Entry) -> bool:

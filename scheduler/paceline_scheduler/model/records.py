@@ -1,5 +1,6 @@
 """The plain records on which the scheduler decides. Nothing here knows of the Kubernetes API."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
@@ -118,6 +119,8 @@ class Gang:
     queued_at: float = 0
     service_seconds: float = 0
     """How long it has run, earlier attempts included."""
+    time_limit: float | None = None
+    """Its controller ends it once `service_seconds` reaches this."""
     steps_left: float | None = None
     resumable: bool = False
     """It has shown that it saves and resumes."""
@@ -136,6 +139,12 @@ class Gang:
     def job(self) -> str:
         """A name that is the same for each attempt, and another for a job applied afresh."""
         return self.job_name or self.name
+
+    @property
+    def seconds_allowed(self) -> float:
+        """What its time limit still leaves."""
+        limit = self.time_limit
+        return math.inf if limit is None else max(0, limit - self.service_seconds)
 
     def demand_of(self, worker: int) -> Demand:
         return self.demands[worker] if self.demands else self.demand
@@ -249,10 +258,21 @@ class DisruptionBudget:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class OrdinaryPod:
-    """A pod in no gang, which a gang of higher priority may preempt."""
+    """A pod in no gang, which a gang may evict by its priority or by its team's guarantee."""
 
     uid: str
     priority: int
     bookings: tuple[Booking]
     budgets: tuple[DisruptionBudget, ...] = ()
     """Those that cover it."""
+    name: str = ""
+    critical: bool = False
+    """The cluster itself needs it, so no guarantee evicts it."""
+
+    @property
+    def namespace(self) -> str:
+        return self.bookings[0].footprint.namespace
+
+    @property
+    def protected(self) -> bool:
+        return any(budget.allowed < 1 for budget in self.budgets)

@@ -23,6 +23,8 @@ class Team:
     guaranteed: tuple[Allotment, ...] = ()
     limit: tuple[Allotment, ...] = ()
     weight: float = 1
+    exempt_pods: bool = False
+    """No other team's guarantee evicts its pods that are in no gang."""
 
     @classmethod
     def alone(cls, namespace: str) -> "Team":

@@ -38,6 +38,9 @@ class Workload:
     too_small: frozenset[str] = frozenset()
     """GPU models on which it ran out of memory."""
     hinted_seconds: float | None = None
+    said_to_balance: bool = False
+    borrowed: bool = False
+    """Its figures are a first guess, from the same script with other arguments or code."""
     slowed_on: Mapping[str, float] = field(default_factory=dict)
     """By node, the part of the predicted speed that a run got there just now."""
 

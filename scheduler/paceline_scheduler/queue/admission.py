@@ -50,6 +50,10 @@ class Admission:
             gang = gang.unbarred()
         if gang.workload.too_small and occupancy.fits_nowhere(gang):
             gang = replace(gang, workload=replace(gang.workload, too_small=frozenset()))
+        doubted = gang.workload.said_to_balance and gang.demand.devices.mix == "auto"
+        if doubted and not gang.mixes and occupancy.fits_nowhere(gang):
+            devices = replace(gang.demand.devices, mix="always")
+            gang = replace(gang, demand=replace(gang.demand, devices=devices))
         return gang
 
     def as_winner(self, gang: WaitingGang) -> WaitingGang | None:

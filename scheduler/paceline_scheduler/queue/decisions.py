@@ -42,6 +42,8 @@ class Preempt:
 
     gang: WaitingGang
     pod: OrdinaryPod
+    reclaims: bool = False
+    """By a guarantee, which no disruption budget stops."""
 
 
 class WaitReason(Enum):

@@ -4,17 +4,21 @@ import heapq
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from paceline_scheduler.model.records import Gang, RunningGang
+from paceline_core.contract.gang import JOB
+from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.domains import Domains, is_constrained
 from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
 from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.queue import victims
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Wait, WaitReason
+from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Policy
 from paceline_scheduler.queue.snapshot import Snapshot
+from paceline_scheduler.queue.victims import Tenant
 
 _NODES_NAMED = 6
 # Counts of nodes and places change with every job that ends, and each change is a write. So only
@@ -25,7 +29,9 @@ _FAILED_TO_BIND = "it could not bind in the room that it was given before"
 
 def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
     basis = (
-        "estimated from earlier runs"
+        "estimated from the same script with other arguments or code"
+        if gang.workload.borrowed
+        else "estimated from earlier runs"
         if gang.workload.seconds
         else "estimated from your hints"
         if gang.workload.hinted_seconds
@@ -85,6 +91,8 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
             continue
         if not wait.fits_nowhere:
             messages[wait] = _queued(cycle.ledger, wait) + _not_modelled(gang)
+            if wait.ahead < _IN_DETAIL:
+                messages[wait] += _in_its_way(cycle.occupancy, wait)
             continue
         if gang in newest:
             text = shortage(cycle.occupancy.emptied(gang), gang)
@@ -95,6 +103,8 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
             )
         messages[wait] = f"{text}. It would not fit even if every other gang ended."
         messages[wait] += _not_modelled(gang)
+        if gang in newest:
+            messages[wait] += _in_its_way(cycle.occupancy, wait)
     return messages
 
 
@@ -134,6 +144,31 @@ def _queued(ledger: Ledger, wait: Wait) -> str:
         case WaitReason.CLEARING:
             text += " Room is being cleared for it."
     return f"{text} Room is reserved for it as other gangs end." if wait.reserved else text
+
+
+def _in_its_way(occupancy: Occupancy, wait: Wait) -> str:
+    """Only what is in the gang's own namespace is named. Its user may not see the rest."""
+    gang, tenants = wait.gang, occupancy.awaited.get(wait.gang.name)
+    stuck = wait.reason is WaitReason.CANNOT_RECLAIM or (wait.fits_nowhere and occupancy.ordinary)
+    if stuck and not tenants:
+        everyone: list[Tenant] = [*occupancy.running, *occupancy.ordinary]
+        with occupancy.ledger.without(occupancy.leaving):
+            tenants = victims.fewest(occupancy.ledger, gang, everyone)
+    own, others = [], Counter[str]()
+    for tenant in tenants or ():
+        if isinstance(tenant, OrdinaryPod):
+            kind, name = "pod", tenant.name
+        else:
+            job = tenant.demand.footprint.labels.get(JOB)
+            kind, name = "job", job or tenant.name.rpartition("/")[2]
+        if tenant.namespace == gang.namespace:
+            own.append(f"the {kind} {name}")
+        else:
+            others[kind] += 1
+    parts = [_names(sorted(own))] if own else []
+    if counts := [f"{n} {kind}{'s' * (n > 1)}" for kind, n in sorted(others.items())]:
+        parts.append(f"{' and '.join(counts)} of other namespaces")
+    return f" In its way: {', and '.join(parts)}." if parts else ""
 
 
 def _limited(team: Team, wait: Wait) -> str:

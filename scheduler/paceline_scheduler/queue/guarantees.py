@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from paceline_scheduler.model.records import WaitingGang
+from paceline_scheduler.model.records import Gang, WaitingGang
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.admission import Admission
-from paceline_scheduler.queue.decisions import WaitReason
+from paceline_scheduler.queue.decisions import Eviction, Preempt, WaitReason
 from paceline_scheduler.queue.eviction import reclaim
 from paceline_scheduler.queue.quotas import fastest
 from paceline_scheduler.queue.rivals import Rivals
 from paceline_scheduler.queue.team_heads import TeamHeads
+from paceline_scheduler.queue.victims import Tenant
 
 # Reclaiming looks at every running gang. After this many looks, the rest wait for a later cycle.
 _TENANTS_A_CYCLE = 30_000
@@ -119,20 +120,32 @@ class _Guarantees:
         occupancy = self._occupancy
         if not self._admission.may_evict(gang) or self._tenants_seen >= _TENANTS_A_CYCLE:
             return None
-        versions = reclaim.worth_trying(occupancy, gang, free)
-        if not (versions := [each for each in versions if not occupancy.fits_nowhere(each)]):
+        if not (versions := reclaim.worth_trying(occupancy, gang, free)):
             return None
-        self._tenants_seen += len(occupancy.running)
+        possible = [each for each in versions if not occupancy.fits_nowhere(each)]
         running = [each for each in occupancy.running if each.name not in occupancy.started]
-        with occupancy.ledger.without(occupancy.leaving):
-            return reclaim.find(occupancy, versions, running, free)
+        found = self._find(possible, running, free) if possible else None
+        if found or not occupancy.ordinary:
+            return found
+        if not occupancy.cooldowns.may_preempt_pods(gang, occupancy.now):
+            return None
+        return self._find(versions, [*running, *occupancy.ordinary], free)
+
+    def _find(
+        self, versions: Sequence[Gang], tenants: Sequence[Tenant], free: Placement | None
+    ) -> reclaim.Reclamation | None:
+        self._tenants_seen += len(tenants)
+        with self._occupancy.ledger.without(self._occupancy.leaving):
+            return reclaim.find(self._occupancy, versions, tenants, free)
 
     def _take_back(self, gang: WaitingGang, found: reclaim.Reclamation) -> None:
         occupancy = self._occupancy
-        if not found.evictions and (placement := occupancy.fit(found.gang)):
+        evictions: list[Eviction] = [Preempt(gang, pod, reclaims=True) for pod in found.pods]
+        evictions += found.evictions
+        if not evictions and (placement := occupancy.fit(found.gang)):
             self._admission.start(gang, placement)
             return
-        for eviction in found.evictions:
+        for eviction in evictions:
             occupancy.evict(eviction)
         occupancy.keep(found.placement.bookings(gang), 0)
         self._admission.wait(gang, WaitReason.RECLAIMING)

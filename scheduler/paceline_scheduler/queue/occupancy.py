@@ -27,7 +27,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.placement.sharding import with_room_for_state
 from paceline_scheduler.queue import progress, victims
 from paceline_scheduler.queue.decisions import Decision, Eviction, Preempt, Start
-from paceline_scheduler.queue.ordering import FairShares, Policy, remaining
+from paceline_scheduler.queue.ordering import FairShares, Policy, known_length
 from paceline_scheduler.queue.quotas import Devices, Quotas, devices_of, fastest
 from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
@@ -67,6 +67,8 @@ class Occupancy:
         self.ordinary = list(snapshot.ordinary)
         self.decisions: list[Decision] = []
         self.started: set[str] = set()
+        self.awaited: dict[str, list[Tenant]] = {}
+        """By waiting gang, the tenants of the room that is reserved for it."""
         self.disruptions: Counter[DisruptionBudget] = Counter()
         """The pods that this cycle has evicted, by each budget that covers them."""
         self.quotas = Quotas(self.ledger, snapshot.teams, snapshot.bookings)
@@ -214,6 +216,8 @@ class Occupancy:
             placement = self.quotas.place(gang.first(gang.min_size))
         if placement:
             self.keep(placement.bookings(gang), seconds)
+            nodes = set(placement.nodes)
+            self.awaited[gang.name] = [t for t in ending if any(n in nodes for n, _ in t.bookings)]
 
     def may_reserve(self, gang: Gang) -> bool:
         """One gang waits in this way for each set of nodes: more would only idle them."""
@@ -274,8 +278,7 @@ class Occupancy:
 
     def _backfill(self, gang: Gang) -> Placement | None:
         """Use reserved room, if the gang will be gone before it is needed."""
-        left = remaining(gang)
-        if left is None or gang.steps_left is None:
+        if (left := known_length(gang)) == math.inf:
             return None
         lendable = [r for r in self._reservations if left * _BACKFILL_MARGIN < r.seconds < math.inf]
         if not lendable:
@@ -288,7 +291,7 @@ class Occupancy:
             placement = place_gang(self.ledger, gang)
         if placement is None:
             return None
-        seconds = gang.steps_left * placement.prediction.step + self.policy.restart_seconds
+        seconds = progress.seconds_at(gang, placement.prediction.step) + self.policy.restart_seconds
         in_time = seconds * _BACKFILL_MARGIN < min(each.seconds for each in lendable)
         return placement if in_time else None
 

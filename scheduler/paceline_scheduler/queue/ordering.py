@@ -1,6 +1,7 @@
 """The order of the queue: priority, then fair shares between namespaces, then shortest first."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -92,10 +93,15 @@ def remaining(gang: Gang) -> float | None:
     return None if best is None else gang.steps_left * best / devices
 
 
+def known_length(gang: Gang) -> float:
+    """The seconds that it needs at best, or that its time limit leaves. Infinite if unknown."""
+    known = remaining(gang)
+    return min(math.inf if known is None else known, gang.seconds_allowed)
+
+
 def length(gang: Gang) -> float:
     """A gang of unknown length is taken to be half-way, so a new one gets an early start."""
-    known = remaining(gang)
-    return gang.service_seconds if known is None else known
+    return known if (known := known_length(gang)) < math.inf else gang.service_seconds
 
 
 def rank(gang: Gang, policy: Policy) -> float:

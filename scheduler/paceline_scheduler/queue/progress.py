@@ -2,7 +2,7 @@
 
 import math
 
-from paceline_scheduler.model.records import RunningGang
+from paceline_scheduler.model.records import Gang, RunningGang
 from paceline_scheduler.placement.cost import CostModel, Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.queue.ordering import remaining
@@ -24,6 +24,11 @@ def predict(ledger: Ledger, gang: RunningGang) -> Prediction | None:
 
 def seconds_left(ledger: Ledger, gang: RunningGang) -> float:
     """The time until the gang ends. Infinite if unknown."""
-    if gang.steps_left is None or remaining(gang) is None or not (step := predict(ledger, gang)):
-        return math.inf
-    return gang.steps_left * step.step
+    step = predict(ledger, gang) if gang.steps_left is not None else None
+    return seconds_at(gang, step.step) if step else gang.seconds_allowed
+
+
+def seconds_at(gang: Gang, step: float) -> float:
+    """The time until it ends at this step, or reaches its time limit. Infinite if unknown."""
+    known = gang.steps_left is not None and remaining(gang) is not None
+    return min((gang.steps_left or 0) * step if known else math.inf, gang.seconds_allowed)

@@ -15,7 +15,6 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import progress, victims
 from paceline_scheduler.queue.decisions import Wait
 from paceline_scheduler.queue.occupancy import Occupancy
-from paceline_scheduler.queue.ordering import remaining
 
 # The forecast ends after it has looked at so many nodes, about a fifth of a second's work.
 _LOOKS = 400_000
@@ -107,10 +106,8 @@ class _Forecast:
         self._ledger.book(bookings)
         self._quotas.add(bookings)
         self._shares.add(gang.namespace, bookings)
-        if gang.steps_left is not None and remaining(gang) is not None:
-            self._will_end(
-                running, at + self._restart + gang.steps_left * placement.prediction.step
-            )
+        seconds = progress.seconds_at(gang, placement.prediction.step)
+        self._will_end(running, at + self._restart + seconds)
 
     def _will_end(self, gang: RunningGang, at: float) -> None:
         if at < math.inf:

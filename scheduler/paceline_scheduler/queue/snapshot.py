@@ -24,7 +24,7 @@ class Snapshot:
     waiting: Sequence[WaitingGang] = ()
     running: Sequence[RunningGang] = ()
     ordinary: Sequence[OrdinaryPod] = ()
-    """Those that have a lower priority than some waiting gang."""
+    """Those that some waiting gang might evict, or wait for."""
     teams: Sequence[Team] = ()
     """The oldest first."""
     recently_borrowed: Mapping[str, float] = field(default_factory=dict)

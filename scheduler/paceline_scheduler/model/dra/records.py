@@ -1,8 +1,8 @@
 """The objects of `resource.k8s.io/v1`, as slim records."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from paceline_core.pods import Json
@@ -49,6 +49,17 @@ class DeviceClass:
     name: str
     selectors: tuple[str, ...]
     extended_resource: str = ""
+
+
+class TaintRule(NamedTuple):
+    """The devices that an administrator has tainted. None stands for any."""
+
+    driver: str | None
+    pool: str | None
+    name: str | None
+
+    def selects(self, device: DeviceId) -> bool:
+        return all(wanted in (None, own) for wanted, own in zip(self, device, strict=True))
 
 
 class DeviceQuery(NamedTuple):
@@ -127,6 +138,25 @@ def read_references(pod: Json) -> tuple[ClaimReference, ...]:
     )
 
 
+def read_taint_rule(body: Json) -> TaintRule | None:
+    """None for one that keeps no claim from any device."""
+    spec = body["spec"]
+    if (selector := spec.get("deviceSelector")) is None or not _bars(spec["taint"]):
+        return None
+    return TaintRule(*(selector.get(key) for key in ("driver", "pool", "device")))
+
+
+def under_rules(slices: Iterable[ResourceSlice], rules: Sequence[TaintRule]) -> list[ResourceSlice]:
+    def marked(device: Device) -> Device:
+        return replace(device, tainted=True) if any(r.selects(device.id) for r in rules) else device
+
+    return [replace(s, devices=tuple(map(marked, s.devices))) if rules else s for s in slices]
+
+
+def _bars(taint: Json) -> bool:
+    return taint["effect"] in ("NoSchedule", "NoExecute")
+
+
 def published(slices: Iterable[ResourceSlice]) -> list[Device]:
     """Of each pool's highest generation, once all of its slices are there."""
     pools: dict[tuple[str, str], list[ResourceSlice]] = {}
@@ -156,7 +186,7 @@ def _device(spec: Json, body: Json) -> Device:
         node,
         {qualified(key): _value(typed) for key, typed in attributes.items()},
         {qualified(key): ("quantity", each["value"]) for key, each in capacity.items()},
-        any(taint["effect"] in ("NoSchedule", "NoExecute") for taint in body.get("taints", ())),
+        any(map(_bars, body.get("taints", ()))),
         "devices that are divided on demand" if divisible else "" if node else "devices on no node",
     )
 

@@ -14,7 +14,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import auction
 from paceline_scheduler.queue.auction import Awards
 from paceline_scheduler.queue.decisions import MOVED, Evict
-from paceline_scheduler.queue.eviction import outbid, reclaim, trial
+from paceline_scheduler.queue.eviction import outbid, reclaim, trial, unbalanced
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Policy, rank, standing
 from paceline_scheduler.queue.progress import predict
@@ -33,7 +33,7 @@ def evictions(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> 
     """The first move that pays. `blocked` are the gangs that wait for room."""
     if occupancy.now < occupancy.cooldowns.next_move:
         return []
-    if faster := _to_better_room(occupancy, awards, blocked):
+    if faster := unbalanced.eviction(occupancy) or _to_better_room(occupancy, awards, blocked):
         return [faster]
     if together := _to_whole_nodes(occupancy, awards):
         return together

@@ -1,14 +1,17 @@
 """Eviction of borrowers from a team's guaranteed devices.
 
 Only a gang within its team's guarantee reclaims, and only from teams beyond theirs. What it takes
-is then covered, and so safe from them: two teams cannot evict each other in turn.
+is then covered, and so safe from them: two teams cannot evict each other in turn. Cores and
+memory are guaranteed to nobody, so whoever holds only those may be evicted too.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
-from paceline_scheduler.model.records import Booking, Gang, RunningGang
+from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang
+from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.cost import CostModel
 from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Ledger
@@ -16,7 +19,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.decisions import RECLAIMED, Evict
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.quotas import Quotas, devices_of
-from paceline_scheduler.queue.victims import bookings_of, fewest
+from paceline_scheduler.queue.victims import Tenant, bookings_of, fewest
 
 _WHY = "because the team that is guaranteed its devices asks for them"
 
@@ -28,6 +31,7 @@ class Reclamation(NamedTuple):
     """Held to the size and the models that it gets."""
     placement: Placement
     evictions: list[Evict]
+    pods: list[OrdinaryPod]
 
 
 def worth_trying(occupancy: Occupancy, gang: Gang, free: Placement | None) -> list[Gang]:
@@ -58,19 +62,13 @@ def worth_trying(occupancy: Occupancy, gang: Gang, free: Placement | None) -> li
 def find(
     occupancy: Occupancy,
     versions: Sequence[Gang],
-    running: Sequence[RunningGang],
+    tenants: Sequence[Tenant],
     free: Placement | None,
 ) -> Reclamation | None:
     """None if borrowers do not hold what the gang needs, or `free` is about as fast."""
     quotas, speedup = occupancy.quotas, occupancy.policy.min_speedup
     ledger, team = quotas.ledger, quotas.team(versions[0].namespace)
-    owing = {
-        namespace
-        for namespace in {gang.namespace for gang in running}
-        if (other := quotas.team(namespace)) is not team and quotas.borrowed(other)
-    }
-    others = [gang for gang in running if gang.namespace in owing and gang.demand.gpus]
-    others = [gang for gang in others if not occupancy.cooldowns.is_pinned(gang)]
+    others = _evictable(occupancy, team, tenants)
     options = [(v, found) for v in versions if (found := _if_all_left(quotas, v, others))]
     if not options:
         return None
@@ -88,7 +86,23 @@ def find(
     return way
 
 
-def _least_harmful(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Reclamation | None:
+def _evictable(occupancy: Occupancy, team: Team, tenants: Sequence[Tenant]) -> list[Tenant]:
+    quotas, borrows = occupancy.quotas, cache(occupancy.quotas.borrowed)
+
+    def may_go(tenant: Tenant) -> bool:
+        if (other := quotas.team(tenant.namespace)) is team:
+            return False
+        if isinstance(tenant, OrdinaryPod):
+            stays = tenant.critical or other.exempt_pods
+            has_gpus = bool(devices_of(quotas.ledger, tenant.bookings))
+        else:
+            stays, has_gpus = occupancy.cooldowns.is_pinned(tenant), tenant.demand.gpus > 0
+        return not stays and (not has_gpus or bool(borrows(other)))
+
+    return list(filter(may_go, tenants))
+
+
+def _least_harmful(quotas: Quotas, gang: Gang, others: Sequence[Tenant]) -> Reclamation | None:
     ledger = quotas.ledger
     for choices in _choices(quotas, gang, _in_the_way(ledger, gang, others)):
         if ways := [way for choice in choices if (way := _with(ledger, gang, choice, others))]:
@@ -106,18 +120,23 @@ def _seconds(gang: Gang, placement: Placement) -> float:
     return prediction.step if gang.workload.compute_is_known else prediction.compute
 
 
-def _in_the_way(ledger: Ledger, gang: Gang, others: Sequence[RunningGang]) -> list[RunningGang]:
-    """The gangs on nodes that it could use, with the least to lose first."""
+def _in_the_way(ledger: Ledger, gang: Gang, others: Sequence[Tenant]) -> list[Tenant]:
+    """The tenants of nodes that it could use, with the least to lose first."""
     usable = ledger.usable(gang)
     found = (other for other in others if any(node in usable for node, _ in other.bookings))
-    return sorted(found, key=lambda other: (other.protected, other.priority, _unsaved(other)))
+    return sorted(found, key=lambda other: (*_standing(other), _unsaved(other)))
 
 
-def _largest_first(gangs: Sequence[RunningGang]) -> list[RunningGang]:
-    return sorted(gangs, key=lambda g: (g.protected, g.priority, -g.gpus(len(g.bookings))))
+def _largest_first(tenants: Sequence[Tenant]) -> list[Tenant]:
+    return sorted(tenants, key=lambda other: (*_standing(other), -_gpus(other)))
 
 
-def _if_all_left(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> Placement | None:
+def _standing(tenant: Tenant) -> tuple[bool, bool, int]:
+    """A gang goes before a pod: it is made to be restarted, and a notebook is not."""
+    return isinstance(tenant, OrdinaryPod), tenant.protected, tenant.priority
+
+
+def _if_all_left(quotas: Quotas, gang: Gang, others: Sequence[Tenant]) -> Placement | None:
     ledger, tenants = quotas.ledger, _in_the_way(quotas.ledger, gang, others)
     for order in (tenants, _largest_first(tenants)):
         with ledger.without(bookings_of(quotas.borrowers(order, in_part=True))):
@@ -126,15 +145,15 @@ def _if_all_left(quotas: Quotas, gang: Gang, others: Sequence[RunningGang]) -> P
     return None
 
 
-def _choices(
-    quotas: Quotas, gang: Gang, tenants: Sequence[RunningGang]
-) -> Iterator[list[list[RunningGang]]]:
+def _choices(quotas: Quotas, gang: Gang, tenants: Sequence[Tenant]) -> Iterator[list[list[Tenant]]]:
     """Lists from which to take victims, the mildest kind first: workers that elastic gangs can
     spare, then gangs that only borrow, then gangs that borrow in part."""
     orders, usable = (tenants, _largest_first(tenants)), quotas.ledger.usable(gang)
 
-    def spare_workers(other: RunningGang) -> list[RunningGang]:
-        spare = 0 if other.demands else max(0, len(other.bookings) - other.min_size)
+    def spare_workers(other: Tenant) -> list[Tenant]:
+        if isinstance(other, OrdinaryPod) or other.demands:
+            return []
+        spare = max(0, len(other.bookings) - other.min_size)
         useful = [booking for booking in reversed(other.bookings) if booking.node in usable]
         return [replace(other, bookings=(booking,)) for booking in useful[:spare]]
 
@@ -144,20 +163,21 @@ def _choices(
 
 
 def _with(
-    ledger: Ledger, gang: Gang, choice: Sequence[RunningGang], others: Sequence[RunningGang]
+    ledger: Ledger, gang: Gang, choice: Sequence[Tenant], others: Sequence[Tenant]
 ) -> Reclamation | None:
     if (taken := fewest(ledger, gang, choice)) is None:
         return None
     with ledger.without(bookings_of(taken)):
         if (placement := place_gang(ledger, gang)) is None:
             return None
-    names = {each.name for each in taken}
-    evicted = [other for other in others if other.name in names]
-    with ledger.without(bookings_of(evicted)):
+    pods = [each for each in taken if isinstance(each, OrdinaryPod)]
+    names = {each.name for each in taken if isinstance(each, RunningGang)}
+    evicted = [each for each in others if isinstance(each, RunningGang) and each.name in names]
+    with ledger.without(bookings_of([*evicted, *pods])):
         ledger.book(claimed := placement.bookings(gang))
         evictions = [_eviction(other, _keep(ledger, other)) for other in evicted]
         ledger.release([*claimed, *(booking for each in evictions for booking in each.kept)])
-    return Reclamation(gang, placement, evictions)
+    return Reclamation(gang, placement, evictions, pods)
 
 
 def _eviction(victim: RunningGang, kept: tuple[Booking, ...]) -> Evict:
@@ -177,8 +197,12 @@ def _keep(ledger: Ledger, gang: RunningGang) -> tuple[Booking, ...]:
     return ()
 
 
-def _unsaved(gang: RunningGang) -> float:
-    return gang.unsaved_seconds * gang.gpus(len(gang.bookings))
+def _gpus(tenant: Tenant) -> int:
+    return tenant.gpus(len(tenant.bookings)) if isinstance(tenant, RunningGang) else 0
+
+
+def _unsaved(tenant: Tenant) -> float:
+    return tenant.unsaved_seconds * max(1, _gpus(tenant)) if isinstance(tenant, RunningGang) else 0
 
 
 def _harm(reclamation: Reclamation) -> tuple[float, ...]:
@@ -186,4 +210,5 @@ def _harm(reclamation: Reclamation) -> tuple[float, ...]:
     stopped = sum(not victim.kept for victim in reclamation.evictions)
     priority = max((gang.priority for gang in gangs), default=0)
     protected = sum(gang.protected for gang in gangs)
-    return protected, priority, stopped, len(gangs), sum(map(_unsaved, gangs))
+    pods = len(reclamation.pods)
+    return pods, protected, priority, stopped, len(gangs), sum(map(_unsaved, gangs))

@@ -1,10 +1,11 @@
 """Eviction of a long gang for a much shorter one of the same priority."""
 
+import math
 from collections.abc import Iterable
 
 from paceline_scheduler.model.records import Gang, RunningGang
 from paceline_scheduler.queue.decisions import YIELDED, Evict
-from paceline_scheduler.queue.ordering import Order, Policy, length, rank, remaining
+from paceline_scheduler.queue.ordering import Order, Policy, known_length, length, rank
 
 
 def candidates(
@@ -13,7 +14,7 @@ def candidates(
     """Gangs of the waiter's own namespace: lengths come from the jobs, and can be forged."""
     # An unknown length earns an early start only if the room can be taken back.
     if policy.order is not Order.SHORTEST or not (
-        waiter.resumable or remaining(waiter) is not None
+        waiter.resumable or known_length(waiter) < math.inf
     ):
         return []
     least_length = policy.length_ratio * length(waiter) + policy.payback_seconds
