@@ -17,7 +17,12 @@ def setup() -> None:
         cluster.choose().backend.install()
     if sys.platform == "linux":
         programs.install_conda(programs.CONTROL_PLANE)
-        optional = {"promtool": programs.install_promtool, "cc": programs.install_compiler}
+        optional = {
+            "promtool": programs.install_promtool,
+            "cc": programs.install_compiler,
+            "Grafana's packages": programs.install_grafana_packages,
+            "a browser": programs.install_browser,
+        }
         for name, install in optional.items():
             try:
                 install()

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from lab.paths import BIN, OTHER_KUBERNETES, PROGRAMS
+from lab.paths import BIN, OTHER_KUBERNETES, PROGRAMS, ROOT
 from lab.shell import LabError, run, step, succeeds
 
 KUBERNETES_VERSION = OTHER_KUBERNETES or "1.34.3"
@@ -24,9 +24,11 @@ _CONDA = {
     "etcd": ("3.4.16", ["etcd"]),
     "coredns": ("1.8.4", ["coredns"]),
     "prometheus": ("2.34.0", ["prometheus"]),
+    "nodejs": ("22", ["node", "npm"]),
 }
 CLIENTS = ["kubernetes-client", "kubernetes-helm"]
 CONTROL_PLANE = [*CLIENTS, "kubernetes-server", "etcd", "prometheus"]
+GRAFANA_SOURCES, GRAFANA = ROOT / "tests/monitoring/grafana", ROOT / "build/grafana"
 
 # Each package, and a program or file that shows that it is there.
 _DEBIAN = {
@@ -47,7 +49,8 @@ def missing_conda(packages: Iterable[str]) -> list[str]:
         package
         for package in packages
         if not all(
-            (BIN / name).resolve() == _prefix(package).resolve() / "bin" / name
+            (BIN / name).exists()
+            and (BIN / name).resolve().is_relative_to(_prefix(package).resolve())
             for name in _CONDA[package][1]
         )
     ]
@@ -97,6 +100,36 @@ def install_promtool() -> None:
         run("dpkg-deb", "--extract", next(Path(folder).glob("*.deb")), folder)
         BIN.mkdir(parents=True, exist_ok=True)
         shutil.copy(Path(folder) / "usr/bin/promtool", BIN)
+
+
+def has_grafana_packages() -> bool:
+    installed = GRAFANA / "installed.json"
+    wanted = (GRAFANA_SOURCES / "package-lock.json").read_bytes()
+    return not missing_conda(["nodejs"]) and installed.exists() and installed.read_bytes() == wanted
+
+
+def install_grafana_packages() -> None:
+    if has_grafana_packages():
+        return
+    install_conda(["nodejs"])
+    with step("installing Grafana's packages from npm"):
+        shutil.copytree(GRAFANA_SOURCES, GRAFANA, dirs_exist_ok=True)
+        flags = "--ignore-scripts", "--no-audit", "--no-fund", f"--prefix={GRAFANA}"
+        run(BIN / "node", BIN / "npm", "ci", *flags)
+        shutil.copy(GRAFANA / "package-lock.json", GRAFANA / "installed.json")
+
+
+def browser() -> str | None:
+    return next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+
+
+def install_browser() -> None:
+    """For the test of the reports."""
+    if browser():
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        raise LabError("install Chromium or Google Chrome")
+    _apt_install(["chromium", "fonts-dejavu-core"])
 
 
 def _apt_install(packages: list[str]) -> None:
