@@ -101,7 +101,8 @@ async def _lead(kube: Kube, state: ClusterState, settings: Settings) -> None:
     try:
         async with asyncio.TaskGroup() as tasks:
             writer = Writer(kube, state, tasks)
-            reporter = Reporter(kube, settings.source.poll_seconds if settings.source else 0)
+            poll_seconds = settings.source.poll_seconds if settings.source else 0
+            reporter = Reporter(kube, poll_seconds, settings.namespace)
             tasks.create_task(reporter.run())
             planner = Planner(state, learned, writer, reporter, settings.options, kube.clock.now)
             tasks.create_task(planner.run())

@@ -13,6 +13,7 @@ from tests.scheduler.build import GPU, snapshot_of
 from tests.scheduler.cluster import TIME, Cluster, pod
 from tests.scheduler.test_queue import FOUR, NOW, names
 from tests.scheduler.test_teams import of, team
+from tests.scheduler.world import World, random_gang, random_world, seeds
 
 OWNERS = [team("a", any=4)]
 
@@ -86,3 +87,22 @@ def test_the_planner_evicts_a_notebook_for_an_owner(namespace, goes):
     cluster.gang("owner", 1)
     cluster.cycle()
     assert cluster.evicted == ["notebook"] * goes
+
+
+@pytest.mark.parametrize("batch", seeds(quick=100, long=3000), ids=str)
+def test_a_gang_within_its_guarantee_starts_although_no_other_gang_ever_ends(batch):
+    for seed in batch:
+        world = random_world(seed)
+        model = world.chance.choice([node["model"] for node in world.nodes.values()])
+        there = sum(node["gpus"] for node in world.nodes.values() if node["model"] == model)
+        size = world.chance.randint(1, there)
+        world = World(world.nodes, [team("a", **{model: size})], saving=(0, 2), away=(0, 2))
+        world.chance.seed(seed)
+        world.namespaces, world.priorities = "bc", [0, 9]
+        for number in range(6):
+            world.submit(random_gang(world, f"g{number}"))
+            world.submit(of("b", f"cores{number}", world.chance.randint(1, 8), gpus=0))
+        world.settle()
+        world.submit(owner(size))
+        world.settle()
+        assert "owner" in [gang.name for gang in world.running], seed

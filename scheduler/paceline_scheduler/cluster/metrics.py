@@ -22,10 +22,17 @@ SWAPS = Counter(control.SWAPS, "Pods sent to another node than planned.")
 _IDLE_GPUS = Gauge(control.IDLE_GPUS, "GPUs that pods hold, and that do no work.", ["name"])
 
 _USE = ["team", "namespace", "model"]
-TEAM_HELD = Counter(control.TEAM_HELD, "Devices held by bound pods.", _USE)
-TEAM_BORROWED = Counter(control.TEAM_BORROWED, "Those beyond the team's guarantee.", _USE)
-TEAM_COMPUTING = Counter(control.TEAM_COMPUTING, "Those that computed.", _USE)
-TEAM_UNMEASURED = Counter(control.TEAM_UNMEASURED, "Those of pods that report no times.", _USE)
+TEAM_USE = {
+    "held": Counter(control.TEAM_HELD, "Devices held by bound pods.", _USE),
+    "borrowed": Counter(control.TEAM_BORROWED, "Those beyond the team's guarantee.", _USE),
+    "computing": Counter(control.TEAM_COMPUTING, "Those that computed.", _USE),
+    "unmeasured": Counter(control.TEAM_UNMEASURED, "Those of pods that report no times.", _USE),
+    "idle": Counter(control.TEAM_IDLE, "Those that ran no kernel.", _USE),
+    "waited": Counter(control.TEAM_WAITED, "Devices that waiting gangs asked for.", _USE),
+}
+_UTILISATION = Gauge(
+    control.GPU_UTILISATION, "Of the GPUs that a job holds.", ["namespace", "training_job"]
+)
 _TEAM_GUARANTEED = Gauge(control.TEAM_GUARANTEED, "Devices that a team is promised.", ["team"])
 _TEAM_WAITING = Gauge(control.TEAM_WAITING, "Devices that its waiting gangs ask for.", ["team"])
 
@@ -44,6 +51,12 @@ def set_idle_gpus(by_node: Mapping[str, int]) -> None:
     _IDLE_GPUS.clear()
     for node, count in by_node.items():
         _IDLE_GPUS.labels(node).set(count)
+
+
+def set_utilisation(by_job: Mapping[tuple[str, str], float]) -> None:
+    _UTILISATION.clear()
+    for job, part in by_job.items():
+        _UTILISATION.labels(*job).set(part)
 
 
 def set_teams(guaranteed: Mapping[str, int], waiting: Mapping[str, int]) -> None:

@@ -79,6 +79,7 @@ class Membership:
     waiting: str = ""
     not_growing: str = ""
     summary: Summary | None = None
+    user: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -278,6 +279,7 @@ def _member(body: Json, footprint: Footprint) -> Membership:
         waiting=notes.get(gang.WAITING, ""),
         not_growing=notes.get(gang.NOT_GROWING, ""),
         summary=_summary(body),
+        user=sys.intern(notes.get(gang.USER, "")[:200]),
         **({} if gates else _plan(notes)),
     )
 

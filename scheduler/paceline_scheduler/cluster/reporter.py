@@ -4,14 +4,17 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import NamedTuple
 
 from paceline_core.api import API_VERSION, queue_listing, team_quota
 from paceline_core.api.team_quota import TeamQuotaStatus
+from paceline_core.api.usage_record import Entry
 from paceline_core.kube import ApiError, Kube, path
-from paceline_scheduler.cluster import listings, metrics, teams, usage
+from paceline_scheduler.cluster import accounting, listings, metrics, teams, usage
 from paceline_scheduler.cluster.gangs import PodGroup
+from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.publisher import Publisher
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.queue import forecast, team_shares
@@ -23,6 +26,7 @@ _log = logging.getLogger(__name__)
 # An expected start is told again once it has moved by this part of the wait, or by so many seconds.
 _DRIFT, _DRIFT_SECONDS = 0.05, 30
 _REFUSED_SECONDS = 60
+_FRESH_SECONDS = 300
 # Forecasts take at most this part of a core, since they share the interpreter with the planner.
 _FORECAST_LOAD = 0.05
 
@@ -45,8 +49,10 @@ class _Changes(NamedTuple):
 class Reporter:
     """Works in the background, one report at a time, so that no cycle waits for it."""
 
-    def __init__(self, kube: Kube, scrape_seconds: float = 0) -> None:
+    def __init__(self, kube: Kube, scrape_seconds: float = 0, namespace: str = "paceline") -> None:
         self._kube, self._meter = kube, usage.Meter(scrape_seconds)
+        self._publisher, self._period = Publisher(kube, namespace), 4 * max(1, scrape_seconds)
+        self._published: float | None = None
         self.recently_borrowed: Mapping[str, float] = {}
         """By team. It is replaced whole, so a cycle's thread may read it."""
         self._latest: asyncio.Queue[Findings] = asyncio.Queue(1)
@@ -67,11 +73,19 @@ class Reporter:
                 findings, now = await self._latest.get(), self._kube.clock.now()
                 try:
                     await self._write(await asyncio.to_thread(self._changes, findings, now), now)
+                    await self._publish(findings.view, now)
                 except Exception:  # gangs must be planned whether or not it can be told
                     _log.exception("cannot report on the queue and the teams")
         finally:
             metrics.set_teams({}, {})
             metrics.set_idle_gpus({})
+            metrics.set_utilisation({})
+
+    async def _publish(self, view: ClusterView, now: float) -> None:
+        start = self._published = self._published or now
+        if now - start >= self._period:
+            self._published = now
+            await self._publisher.publish(self._meter.close(round(start), round(now)), view)
 
     def _changes(self, findings: Findings, now: float) -> _Changes:
         view, cycle, groups, waits = findings
@@ -80,7 +94,9 @@ class Reporter:
         workers = (worker.pod for group in groups.values() for worker in group.workers)
         bound = [pod for pod in (*workers, *view.ordinary) if pod.node and not pod.ended]
         metrics.set_idle_gpus(usage.idle_gpus(cycle.ledger, bound, view.working_gpus))
-        self._meter.count(quotas, bound, view.live, seconds)
+        queued = ((wait.gang, groups[wait.gang.name].workers[0].pod) for wait in waits)
+        others = *accounting.waited(quotas, queued), *accounting.capacity(quotas)
+        self._meter.count([*_held(view, quotas, bound, now), *others], seconds)
         self._remember(view, quotas, seconds)
         self._forecast(cycle, now)
         texts = dict.fromkeys(view.listings, "") | listings.listings(
@@ -149,3 +165,18 @@ class Reporter:
             _log.warning("writing %s: %s", what, error)
             if not error.passing:
                 self._refused[what] = now + _REFUSED_SECONDS
+
+
+def _held(view: ClusterView, quotas: Quotas, bound: Sequence[Pod], now: float) -> list[Entry]:
+    """Also exports the jobs' utilisation, where their nodes' agents report any."""
+    idle = {
+        name: each.gpus_idle
+        for name, each in view.measured.items()
+        if each.gpus_idle is not None and now - each.at < _FRESH_SECONDS
+    }
+    seen = list(accounting.held(quotas, (p for p in bound if p.node in idle), view.live, idle))
+    metrics.set_utilisation(usage.utilisation(seen))
+    return [
+        *seen,
+        *accounting.held(quotas, (p for p in bound if p.node not in idle), view.live, {}),
+    ]

@@ -12,7 +12,7 @@ from paceline_core.api import API_VERSION, queue_listing, suspects, team_quota
 from paceline_core.api.suspects import Suspects
 from paceline_core.contract import device_profiles
 from paceline_core.kube import Kube, path
-from paceline_core.measurements import PodKey, WorkerMeasurement
+from paceline_core.measurements import NodeMeasurement, PodKey, WorkerMeasurement
 from paceline_core.mirror import Mirror
 from paceline_scheduler.cluster import batch_jobs, objects
 from paceline_scheduler.cluster.dra import DeviceWatches, with_devices
@@ -55,6 +55,7 @@ class ClusterView:
     """The bound pods in no gang that could be evicted. Paceline's own are not among them."""
     volumes: Volumes
     live: Mapping[PodKey, WorkerMeasurement]
+    measured: Mapping[str, NodeMeasurement] = field(default_factory=dict)
     working_gpus: Mapping[str, int] = field(default_factory=dict)
     """By node, where its agent knows."""
     suspects: Sequence[Suspects] = ()
@@ -206,6 +207,7 @@ class ClusterState:
             ordinary=list(self._ordinary.values()),
             volumes=self._read_volumes(),
             live=self.measurements.workers,
+            measured=self.measurements.nodes,
             working_gpus=self.measurements.working_gpus,
             suspects=list(self.suspects.records.values()),
             team_quotas=sorted(

@@ -1,16 +1,16 @@
-"""Meters the devices that each team holds, for `paceline usage` and the dashboard."""
+"""Meters devices over time, for the record of usage and the dashboards."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from prometheus_client import Counter
 
-from paceline_core.measurements import PodKey, WorkerMeasurement
+from paceline_core.api.usage_record import Entry, Row, Span, Use, total
 from paceline_scheduler.cluster import metrics
 from paceline_scheduler.cluster.objects import Pod
 from paceline_scheduler.model.records import Booking
 from paceline_scheduler.placement.ledger import Ledger
-from paceline_scheduler.queue.quotas import Quotas, devices_of
+from paceline_scheduler.queue.quotas import devices_of
 
 # A leader that was held up for longer does not know what ran meanwhile.
 _LONGEST_SECONDS = 60
@@ -24,28 +24,37 @@ class Meter:
         self._delay = 2 * scrape_seconds
         self._ages: dict[Counter, float] = {}
         self._owed: defaultdict[Counter, float] = defaultdict(float)
+        self._open: dict[Row, Use] = {}
 
-    def count(
-        self,
-        quotas: Quotas,
-        pods: Iterable[Pod],
-        live: Mapping[PodKey, WorkerMeasurement],
-        seconds: float,
-    ) -> None:
-        """These bound pods have held their devices for so long."""
+    def count(self, devices: Iterable[Entry], seconds: float) -> None:
+        """These have been held, waited for or offered for so long."""
         self._ages = {series: age + seconds for series, age in self._ages.items()}
-        alike: defaultdict[tuple[str, float | None], list[Booking]] = defaultdict(list)
-        for pod in pods:
-            said = live.get((pod.namespace, pod.name))
-            computing = said.computing if said else None
-            alike[pod.namespace, computing].append(Booking(pod.node or "", pod.footprint))
-        for (namespace, computing), bookings in alike.items():
-            for model, count in devices_of(quotas.ledger, bookings).items():
-                for series, part in _parts(quotas, namespace, model, computing).items():
-                    self._owed[series] += part * count * min(seconds, _LONGEST_SECONDS)
+        grown = [
+            (r, use.times(min(seconds, _LONGEST_SECONDS))) for r, use in total(devices).items()
+        ]
+        self._open = total([*self._open.items(), *grown])
+        by_team = total((row._replace(user="", job=""), use) for row, use in grown if row.namespace)
+        for row, use in by_team.items():
+            for column, counter in metrics.TEAM_USE.items():
+                self._owed[counter.labels(row.team, row.namespace, row.model)] += getattr(
+                    use, column
+                )
         for series in list(self._owed):
             if self._ages.setdefault(series, 0) >= self._delay:
                 series.inc(self._owed.pop(series))
+
+    def close(self, start: float, end: float) -> Span:
+        """What was counted since the last call."""
+        entries, self._open = list(self._open.items()), {}
+        return Span(start, end, entries)
+
+
+def utilisation(measured: Iterable[Entry]) -> dict[tuple[str, str], float]:
+    """By namespace and job."""
+    by_job = total((Row(namespace=row.namespace, job=row.job), use) for row, use in measured)
+    return {
+        (row.namespace, row.job): 1 - use.idle / use.held for row, use in by_job.items() if use.held
+    }
 
 
 def idle_gpus(ledger: Ledger, pods: Iterable[Pod], working: Mapping[str, int]) -> dict[str, int]:
@@ -61,17 +70,3 @@ def idle_gpus(ledger: Ledger, pods: Iterable[Pod], working: Mapping[str, int]) -
         if all(gpu.whole for gpu in ledger.hosts[node].profile.gpus.values())
         and (idle := devices_of(ledger, bookings).total() - working[node]) > 0
     }
-
-
-def _parts(
-    quotas: Quotas, namespace: str, model: str, computing: float | None
-) -> dict[Counter, float]:
-    team = quotas.team(namespace)
-    labels = team.name if team in quotas.teams else "", namespace, model
-    parts = {
-        metrics.TEAM_HELD: 1,
-        metrics.TEAM_BORROWED: quotas.borrowed(team)[model] / max(1, quotas.used[team.name][model]),
-        metrics.TEAM_COMPUTING: min(1, computing or 0),
-        metrics.TEAM_UNMEASURED: computing is None,
-    }
-    return {counter.labels(*labels): part for counter, part in parts.items()}

@@ -67,6 +67,8 @@ class Cooldowns:
     next_move: float = 0
     reserving: frozenset[str] = frozenset()
     """The gangs for which the last cycle reserved or cleared room."""
+    clearing: frozenset[str] = frozenset()
+    """Those of them for which others are leaving."""
     holding_out: Mapping[str, float] = field(default_factory=dict)
     """By waiting gang, when it first declined scattered room."""
     trials: frozenset[tuple[str, str]] = frozenset()
@@ -115,6 +117,7 @@ class Cooldowns:
             returning={**self.returning, **returning},
             allowances={**self.allowances, **allowances},
             reserving=frozenset(w.gang.name for w in waits if w.reserved or w.clearing),
+            clearing=frozenset(wait.gang.name for wait in waits if wait.clearing),
             holding_out=holding_out,
             trials=self.trials.union((e.gang.job, e.trying) for e in evictions if e.trying),
             next_move=now + _BETWEEN_MOVES_SECONDS if moved else self.next_move,

@@ -1,9 +1,9 @@
 """The search for fewer nodes for a scattered gang: by moving smaller gangs, or as gangs end."""
 
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang
@@ -80,6 +80,8 @@ class Scattered:
     def by_waiting(self) -> Vacancy | None:
         """Nodes on which the gang would end sooner, counting the time that it has held out."""
         occupancy, gang = self._occupancy, self._gang
+        if gang.name in occupancy.cooldowns.clearing:  # or its victims would have left for nothing
+            return None
         ends = {each: progress.seconds_left(self._ledger, each) for each in occupancy.running}
 
         def last_end(tenants: Sequence[RunningGang]) -> float:
@@ -125,20 +127,23 @@ class Scattered:
             for node in dict.fromkeys(booking.node for booking in tenant.bookings):
                 on_node[node].append(tenant)
 
-        def cheapest(hosts: Sequence[Host], workers: int) -> list[tuple[Host, list[RunningGang]]]:
-            ways = ((h, _in_the_way(gang, h, workers, on_node[h.node.name])) for h in hosts)
-            possible = [(host, found) for host, found in ways if found is not None]
-            return heapq.nsmallest(_TRIES, possible, key=lambda way: price(way[1]))
+        def ways(model: str, workers: int) -> list[tuple[Host, list[RunningGang]]]:
+            hosts = (h for h in self._ledger.eligible(gang).values() if h.model_for(gang) == model)
+            every = ((h, _in_the_way(gang, h, workers, on_node[h.node.name])) for h in hosts)
+            possible = [(host, found) for host, found in every if found is not None]
+            return sorted(possible, key=lambda way: price(way[1]))
 
         for model, layout in self.layouts.items():
-            hosts = [h for h in self._ledger.eligible(gang).values() if h.model_for(gang) == model]
-            first, *others = layout.workers.values()
-            for host, found in cheapest(hosts, first):
-                taken, leave = {host: first}, dict.fromkeys(found)
-                for workers in others:
-                    for other, more in cheapest([h for h in hosts if h not in taken], workers)[:1]:
-                        taken[other] = workers
-                        leave |= dict.fromkeys(more)
+            counts = list(layout.workers.values())
+            ranked = {workers: ways(model, workers) for workers in set(counts)}
+            for skipped in range(_TRIES):
+                taken: dict[Host, int] = {}
+                leave: dict[RunningGang, None] = {}
+                for workers in counts:
+                    untaken = (way for way in ranked[workers][skipped:] if way[0] not in taken)
+                    for host, found in islice(untaken, 1):
+                        taken[host] = workers
+                        leave |= dict.fromkeys(found)
                 nodes = [each.node.name for each in Counter(taken).elements()]
                 with self._ledger.without(bookings_of(leave)):
                     placement = self._occupancy.fit_on(gang, nodes)

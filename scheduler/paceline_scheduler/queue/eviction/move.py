@@ -97,7 +97,8 @@ def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
     for gang, winner in islice(winners, _WINNERS_TRIED):
         with occupancy.ledger.without(bookings_of(outbid.candidates(occupancy, awards, winner))):
             better = _best_room(occupancy.quotas, winner)
-        yield gang, better
+        if better and auction.award_on_return(occupancy, awards, gang) == winner.only_model:
+            yield gang, better
 
 
 def _on_free_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> _Offers:
