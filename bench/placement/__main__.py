@@ -136,6 +136,9 @@ def measure(stage: Stage) -> tuple[list[Result], dict[str, object]]:
     with stage.training_job(plain, hints("unmodified", WIDE)) as job:
         job.train(2)
         unmodified = run.time("unmodified", job, stock)
+    # The name says nothing of the work. It keeps the earlier job from serving as a first guess.
+    first_run, _ = run.with_regret("first_run", prepared, {"name": "first-run"}, stock)
+    first_regret = run.regrets.pop("first_run")
     time.sleep(QUIET_SECONDS)
     with stage.training_job(prepared, reference) as seen_once:
         seen_once.train(2 * SETTLING_STEPS)
@@ -158,6 +161,8 @@ def measure(stage: Stage) -> tuple[list[Result], dict[str, object]]:
             "time_saved_unmodified", saved(unmodified, stock), f"stock DDP, {against}", at_least=0.5
         ),
         Result("worst_regret", max(run.regrets.values()), "over the best pair's time", at_most=1.1),
+        Result("time_saved_first_run", saved(first_run, stock), "with no hints and no earlier run"),
+        Result("first_run_regret", first_regret, "the same, over the best pair's time"),
         Result("prediction_error", error, "for a workload seen once before", at_most=0.15),
     ]
     return results, {**run.samples, "regrets": run.regrets}
