@@ -7,6 +7,8 @@ from dashboards.panels import Contents, board, figure, lines, listing, matrix, r
 from paceline_core.contract import control, graph, node, worker
 
 _JOB = 'namespace="$namespace",training_job="$job"'
+_GPU_USE = "GPU utilisation"
+_ESTIMATE = "An estimate where jobs share a node."
 _SERVICES = '{job=~"paceline-(operator|scheduler|agent)"}'
 
 
@@ -98,6 +100,7 @@ def job() -> Dashboard:
             phase(worker.Phase.LOADING, "Waiting for data."),
             lines("Share of the batch", "percentunit", by_rank(worker.SHARE)),
             lines("Samples per second of compute", "short", by_rank(worker.SPEED)),
+            lines(_GPU_USE, "percentunit", {"in use": one(control.GPU_UTILISATION)}, _ESTIMATE),
         ],
         "Embedding tables": [
             lines("Cache hits", "percentunit", by_rank(worker.TABLE_HIT_RATIO)),
@@ -176,6 +179,7 @@ def teams() -> Dashboard:
     def by_team(query: str) -> dict[str, str]:
         return {"{{team}}": query}
 
+    by_job = f"max by (namespace, training_job) ({control.GPU_UTILISATION})"
     held = devices(control.TEAM_HELD)
     measured = f"({held} - {devices(control.TEAM_UNMEASURED)} > 0)"
     contents: Contents = {
@@ -194,6 +198,18 @@ def teams() -> Dashboard:
                 "percentunit",
                 by_team(f"{devices(control.TEAM_COMPUTING)} / {measured}"),
                 "Of the devices whose scripts report their times.",
+            ),
+            lines("Held, but idle", "short", by_team(devices(control.TEAM_IDLE))),
+            lines(
+                "Waited for, by model",
+                "short",
+                {"{{model}}": devices(control.TEAM_WAITED, "model")},
+            ),
+            lines(
+                f"{_GPU_USE}, by job",
+                "percentunit",
+                {"{{namespace}}/{{training_job}}": by_job},
+                _ESTIMATE,
             ),
         ],
     }

@@ -17,7 +17,8 @@ TIERS = {
     "plane": r"helm |paceline (convert|submit (train|\.)|jobs|suspend|resume|cancel|rerun)",
     "lab": r"paceline (doctor|submit examples|(top|explain|logs|report) lm)"
     r"|kubectl (create (secret|-f)|wait|logs)",
-    "week": r"paceline (shell|download|(explain|logs) slow)",
+    "week": r"paceline (shell|download|(explain|logs) slow|quota|nodes|usage|report --cluster)"
+    r"|kubectl (create (cluster)?rolebinding|cordon|drain|uncordon)",
     # test_install.py installs the package and runs that job. The lab builds the same two images.
     "elsewhere": r"pip install|paceline run examples/digits|docker |REGISTRY=",
     # These are the tests and the lab itself, or need a Grafana.

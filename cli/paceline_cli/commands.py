@@ -40,6 +40,8 @@ JobOrSweep = Annotated[str | None, Argument(metavar="[JOB]")]
 Sweep = Annotated[str | None, Option(metavar="NAME", help="All the jobs of this sweep.")]
 Lowest = Annotated[str | None, Option(metavar="METRIC", help="Rank by this. Default: loss.")]
 Highest = Annotated[str | None, Option(metavar="METRIC", help="Rank by this, from the top.")]
+Since = Annotated[str, Option(help="A time ago such as 12h or 7d, or a date in UTC.")]
+Until = Annotated[str | None, Option(help="The same. Default: now.")]
 File = Annotated[Path, Argument(metavar="FILE", help="YAML or JSON. With -, standard input.")]
 
 
@@ -115,26 +117,42 @@ def queue(
 
 @app.command()
 def usage(
-    since: Annotated[str, Option(help="A time ago such as 12h or 7d, or a date in UTC.")] = "1d",
-    until: Annotated[str | None, Option(help="The same. Default: now.")] = None,
-    namespace: Annotated[str | None, Option("--namespace", "-n", help="Default: all.")] = None,
+    since: Since = "1d",
+    until: Until = None,
+    by: Annotated[
+        str, Option(metavar="KEY,...", help="Of model, team, namespace, user and job.")
+    ] = "team,namespace,model",
+    namespace: Annotated[
+        str | None, Option("--namespace", "-n", help="Default: all that you may see.")
+    ] = None,
     context: Context = None,
     form: Annotated[UsageFormat | None, Option("--output", "-o", help="For programs.")] = None,
 ) -> None:
-    """Show device hours by team, namespace and model, and how many were borrowed or computed."""
+    """Show the device hours that were held, borrowed, idle and waited for."""
     from paceline_cli import usage, views
 
-    start, end = usage.period(since, until, now := time.time())
-
-    found, warnings = on_cluster(
-        namespace, context, lambda c: usage.read(c, start, end, now, namespace)
-    )
-    for warning in warnings:
+    keys, period = usage.read_keys(by), usage.period(since, until, time.time())
+    read = on_cluster(namespace, context, lambda c: usage.read(c, *period, namespace))
+    for warning in read.warnings:
         output.tell(f"warning: {warning}")
+    found = usage.lines(read.entries, keys)
     if form:
-        output.show(usage.as_csv(found) if form is UsageFormat.CSV else output.as_json(found))
+        output.show(usage.as_csv(found, keys) if form is UsageFormat.CSV else output.as_json(found))
     else:
-        output.show(views.listing(usage.rows(found)) if found else "No device was held then.")
+        output.show(
+            views.listing([*map(usage.cells, found)]) if found else "No device was held then."
+        )
+
+
+@app.command()
+def quota(namespace: Namespace = None, context: Context = None, form: Output = None) -> None:
+    """Show what your namespace's team is promised, and what it holds."""
+    from paceline_cli import quota
+
+    if team := on_cluster(namespace, context, quota.read):
+        show(form, team.to_json(), quota.in_words(team))
+    else:
+        show(form, None, "This namespace is in no team, so it has no guarantee and no limit.")
 
 
 @app.command()
@@ -269,16 +287,26 @@ def report(
     sweep: Sweep = None,
     lowest: Lowest = None,
     highest: Highest = None,
+    whole: Annotated[bool, Option("--cluster", help="How the GPUs were used instead.")] = False,
+    since: Annotated[str | None, Option(help="As for `usage`. Default: 7d.")] = None,
+    until: Until = None,
     file: Annotated[Path | None, Option(help="Default: its name, with .html.")] = None,
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
-    """Write one self-contained HTML page of a job's loss, time and speed, or of a sweep."""
+    """Write one HTML page of a job's loss, time and speed, a sweep, or the cluster."""
+    from paceline_cli import cluster_report, usage
     from paceline_cli.report import build, build_sweep
 
-    name, ranking = _job_or_sweep(job, sweep), _ranking(sweep, lowest, highest)
+    if (job or sweep) if whole else (since or until):
+        raise CliError("--cluster takes no job or sweep, and only it takes --since and --until")
+    name = "cluster" if whole else _job_or_sweep(job, sweep)
+    ranking = _ranking(sweep, lowest, highest)
+    period = usage.period(since or "7d", until, time.time())
 
     async def ask(cluster: "Cluster") -> str:
+        if whole:
+            return cluster_report.build(await usage.read(cluster, *period, None))
         if sweep:
             return await build_sweep(cluster, name, ranking)
         return await build(cluster, await cluster.job(name))

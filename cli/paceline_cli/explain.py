@@ -53,7 +53,7 @@ async def explain(cluster: Cluster, job: Json) -> list[Finding]:
         found.append(Finding("Expected start", await _expected_start(cluster, job)))
     if state == "Running":
         try:
-            ranks, nodes = await readings.ranks(cluster, job), await readings.nodes(cluster)
+            ranks, nodes = await readings.ranks(cluster, job), await readings.known_nodes(cluster)
         except PrometheusError as error:
             return [*found, Finding("Limit", f"unknown, since Prometheus cannot be read: {error}")]
         found += from_readings(job, ranks, nodes)

@@ -45,12 +45,16 @@ async def read(cluster: Cluster) -> Listing:
         profiles = objects.read_device_profiles(stored or {})
     except ApiError as error:
         listing.warnings.append(f"ratings leave out what `paceline profile` measured: {error}")
+    summary = await readings.summary(cluster)
     suspected = {}
     try:
         stored = await cluster.kube.find(path("configmaps", cluster.home, suspects.CONFIG_MAP))
         suspected = suspects.read(stored).at(cluster.kube.clock.now())
     except ApiError as error:
-        listing.warnings.append(f"nodes under suspicion are not marked: {error}")
+        if summary:
+            suspected = summary.suspected
+        else:
+            listing.warnings.append(f"nodes under suspicion are not marked: {error}")
     slices = []
     try:
         bodies = await cluster.items(path("resourceslices", group="resource.k8s.io/v1"))
@@ -63,16 +67,21 @@ async def read(cluster: Cluster) -> Listing:
     try:
         free = await free_gpus.read(cluster, listed, slices)
     except ApiError as error:
-        listing.warnings.append(f"which GPUs are free is unknown: {error}")
+        free = summary.free_gpus if summary else {}
+        if not summary:
+            listing.warnings.append(f"which GPUs are free is unknown: {error}")
     measured, working = {}, {}
     try:
         measured = await readings.agents(cluster)
         working = await gpus.working(cluster.query)
     except PrometheusError as error:
         offered = (count for n in listed.values() for count in gpus_in(n.allocatable).values())
-        if not (suspected or published or any(offered)):
-            raise
-        listing.warnings.append(f"nothing is measured, since Prometheus cannot be read: {error}")
+        if not (measured := summary.measured if summary else {}):
+            if not (suspected or published or any(offered)):
+                raise
+            listing.warnings.append(
+                f"nothing is measured, since Prometheus cannot be read: {error}"
+            )
     in_order = sorted(profiles, key=lambda profile: profile.measured_at)
     cpu_flops = {each.node: each.matmul_flops for each in in_order if each.device_type == "cpu"}
     marks = {

@@ -1,17 +1,25 @@
 """What Prometheus knows of a job's ranks and of the nodes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from paceline_cli import scraping
 from paceline_cli.cluster import Cluster
+from paceline_core.api import node_summary
+from paceline_core.api.node_summary import NodeSummary
+from paceline_core.kube import ApiError, path
 from paceline_core.measurements import NodeMeasurement, RankMeasurement, best_links
 from paceline_core.pods import Json
+from paceline_core.prometheus import PrometheusError
 from paceline_core.readings import workers
 from paceline_core.readings.nodes import NodeReader
 from paceline_scheduler.model import records
 from paceline_scheduler.model.accelerators.inventory import Inventory
 from paceline_scheduler.model.accelerators.ratings import Ratings
 from paceline_scheduler.model.accelerators.record import Accelerator
+
+_FRESH_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -44,12 +52,37 @@ def selector(job: Json) -> str:
 async def ranks(cluster: Cluster, job: Json) -> list[RankMeasurement]:
     """Of the present attempt only."""
     pods = {each["pod"] for each in job.get("status", {}).get("attempt", {}).get("workers", ())}
-    return await workers.ranks(cluster.query, selector(job), pods)
+    try:
+        return await workers.ranks(cluster.query, selector(job), pods)
+    except PrometheusError:
+        with suppress(ApiError):
+            if (scraped := await scraping.ranks(cluster, job)) is not None:
+                return scraped
+        raise
 
 
 async def nodes(cluster: Cluster) -> list[Node]:
     """The nodes whose agents report, with only the GPUs that those see."""
     return describe({}, await agents(cluster), Ratings())
+
+
+async def known_nodes(cluster: Cluster) -> list[Node]:
+    """The same, or else as the scheduler last knew them."""
+    try:
+        return await nodes(cluster)
+    except PrometheusError:
+        known = await summary(cluster)
+        return describe({}, known.measured if known else {}, Ratings())
+
+
+async def summary(cluster: Cluster) -> NodeSummary | None:
+    """The scheduler's, if the user may read it and it is current."""
+    with suppress(ApiError):
+        own = path("configmaps", cluster.home, node_summary.CONFIG_MAP)
+        found = node_summary.read(await cluster.kube.find(own))
+        if found and cluster.kube.clock.now() - found.at < _FRESH_SECONDS:
+            return found
+    return None
 
 
 async def agents(cluster: Cluster) -> dict[str, NodeMeasurement]:

@@ -1,11 +1,11 @@
-"""One HTML page on a job or a sweep, with plots inline. It loads nothing and runs no script."""
+"""The page on a job or a sweep: its loss, its time and its speed."""
 
 import math
-from collections.abc import Mapping, Sequence
-from html import escape
+from collections.abc import Mapping
 
-from paceline_cli import explain, outcome, readings, views
+from paceline_cli import explain, outcome, page, readings, views
 from paceline_cli.cluster import Cluster
+from paceline_cli.page import Series
 from paceline_cli.ranking import BY_LOSS, Ranking
 from paceline_core.api.status import TrainingJobStatus
 from paceline_core.contract import sweep, worker
@@ -14,22 +14,7 @@ from paceline_core.pods import Json
 from paceline_core.prometheus import PrometheusError, read_samples
 from paceline_core.times import parse_time
 
-Series = Mapping[str, Sequence[tuple[float, float]]]
-"""Seconds since the job was created, and values, by legend."""
-
-_POINTS, _MAX_LINES = 400, 8
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555", "#8c564b"]
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
-dt { font-weight: 600 } dd { margin: 0 0 .6em; white-space: pre-wrap; overflow-wrap: anywhere }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1.5em }
-figure { margin: 0 } figcaption { font-weight: 600 }
-table { border-collapse: collapse; margin-bottom: 1.5em }
-th, td { text-align: left; padding: .2em 1.5em .2em 0; border-bottom: 1px solid #ddd }
-main:has(> :only-child) { grid-template-columns: minmax(0, 640px) }
-small { margin-right: 1em; white-space: nowrap }
-svg text { font-size: 11px; fill: #555 } polyline { fill: none; stroke-width: 1.5 }
-"""
+_POINTS = 400
 
 
 async def build(cluster: Cluster, job: Json) -> str:
@@ -52,7 +37,7 @@ async def build(cluster: Cluster, job: Json) -> str:
     if steps:
         found.append(outcome.saving(*steps, status.progress.step if status.progress else None))
     found += await explain.explain(cluster, job)
-    return page(job["metadata"]["name"], found + notes, plots)
+    return page.render(job["metadata"]["name"], found + notes, plots)
 
 
 async def build_sweep(cluster: Cluster, name: str, ranking: Ranking) -> str:
@@ -63,12 +48,14 @@ async def build_sweep(cluster: Cluster, name: str, ranking: Ranking) -> str:
     unranked = ranking.value(jobs[0]) is None
     found = [explain.Finding(topic, "no job has ended with one" if unranked else best)]
     try:
-        losses = {j["metadata"]["name"]: await _losses(cluster, j) for j in jobs[:_MAX_LINES]}
+        losses = {j["metadata"]["name"]: await _losses(cluster, j) for j in jobs[: page.MAX_LINES]}
     except PrometheusError as error:
         losses = {}
         found.append(explain.Finding("Plots", f"Prometheus cannot be read: {error}"))
-    which = f"the first {_MAX_LINES} jobs" if jobs[_MAX_LINES:] else "each job"
-    return page(name, found, {f"Loss of {which}, since it began to train": losses}, rows)
+    which = f"the first {page.MAX_LINES} jobs" if jobs[page.MAX_LINES :] else "each job"
+    return page.render(
+        name, found, {f"Loss of {which}, since it began to train": losses}, {"Jobs": rows}
+    )
 
 
 def _row(job: Json, ranking: Ranking) -> dict[str, str]:
@@ -134,32 +121,6 @@ async def _live_steps(cluster: Cluster, job: Json) -> tuple[float, float] | None
     return (steps[0].value, even) if even else None
 
 
-def page(
-    name: str,
-    findings: Sequence[explain.Finding],
-    plots: Mapping[str, Series],
-    rows: Sequence[Mapping[str, str]] = (),
-) -> str:
-    facts = "".join(f"<dt>{escape(f.topic)}</dt><dd>{escape(f.text)}</dd>" for f in findings)
-    figures = "".join(_figure(title, series) for title, series in plots.items())
-    nothing = (
-        "<p>There are no plots: the script reported nothing, or Prometheus no longer has it.</p>"
-    )
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(name)}</title>'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<style>{_STYLE}</style><h1>{escape(name)}</h1><dl>{facts}</dl>"
-        f"{_table(rows) if rows else ''}<main>{figures or nothing}</main></html>\n"
-    )
-
-
-def _table(rows: Sequence[Mapping[str, str]]) -> str:
-    """Each row has its cells by heading."""
-    headings = "".join(f"<th>{escape(heading)}</th>" for heading in rows[0])
-    cells = ("".join(f"<td>{escape(cell)}</td>" for cell in row.values()) for row in rows)
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in (headings, *cells))}</table>"
-
-
 def _queries(mine: str, window: int) -> dict[str, str]:
     queries = {
         "Step": f"max({worker.STEP}{{{mine}}} > 0)",  # it is 0 while an attempt starts
@@ -177,38 +138,3 @@ def _queries(mine: str, window: int) -> dict[str, str]:
 
 def _legend(labels: Mapping[str, str]) -> str:
     return f"{labels['rank']} on {labels.get('node')}" if "rank" in labels else ""
-
-
-def _figure(title: str, series: Series) -> str:
-    finite = {name: [p for p in points if math.isfinite(p[1])] for name, points in series.items()}
-    if not (points := [point for line in finite.values() for point in line]):
-        return ""
-    right = max(x for x, _ in points) or 1
-    low, high = min(0, *(y for _, y in points)), max(y for _, y in points)
-    high = high if high > low else low + 1
-    parts = []
-    for part in (0, 0.5, 1):
-        y, x = 150 - 140 * part, 50 + 280 * part
-        parts.append(f'<line x1="50" x2="330" y1="{y}" y2="{y}" stroke="#ddd"/>')
-        parts.append(
-            f'<text x="46" y="{y + 4}" text-anchor="end">{low + (high - low) * part:.3g}</text>'
-        )
-        parts.append(
-            f'<text x="{x}" y="168" text-anchor="middle">{views.duration(right * part)}</text>'
-        )
-    keys = []
-    for n, (name, line) in enumerate(finite.items()):
-        colour = _COLOURS[n] if n < _MAX_LINES else "#ccc"
-        xy = (
-            f"{50 + 280 * x / right:.1f},{150 - 140 * (y - low) / (high - low):.1f}"
-            for x, y in line
-        )
-        parts.append(f'<polyline stroke="{colour}" points="{" ".join(xy)}"/>')
-        if name and n < _MAX_LINES:
-            keys.append(f'<small style="color:{colour}">{escape(name)}</small> ')
-    if len(finite) > _MAX_LINES:
-        keys.append(f"<small>and {len(finite) - _MAX_LINES} more</small>")
-    svg = (
-        f'<svg viewBox="0 0 350 175" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    )
-    return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(keys)}</figure>"

@@ -1,34 +1,44 @@
-"""Device hours by team, namespace and model, from Prometheus and from the operator's record."""
+"""Device hours from the scheduler's record: the cluster's, or the copies in a team's namespaces."""
 
 import csv
-import dataclasses
 import io
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from paceline_cli import durations
+from paceline_cli import durations, quota
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_core.api import usage_record
-from paceline_core.api.usage_record import COUNTERS, LABELS, Seconds, UsageRecord
+from paceline_core.api.usage_record import Entry, Row, UsageRecord, Use
+from paceline_core.contract import control
 from paceline_core.kube import ApiError, path
 from paceline_core.prometheus import PrometheusError, read_samples
 from paceline_core.times import format_time, parse_time
 
+Line = dict[str, str | float]
+"""A row's keys, and then its hours."""
+
 _LONGEST_DAYS = 731
+_STALE_SECONDS = 600
+_SCHEDULER = 'job="paceline-scheduler"'
+_COUNTERS = {
+    "held": control.TEAM_HELD,
+    "borrowed": control.TEAM_BORROWED,
+    "computing": control.TEAM_COMPUTING,
+    "unmeasured": control.TEAM_UNMEASURED,
+}
 
 
-@dataclass(frozen=True)
-class Use:
-    team: str
-    namespace: str
-    model: str
-    device_hours: float
-    borrowed_hours: float
-    computing_hours: float
-    unmeasured_hours: float
-    """Held by pods that do not report how much they compute."""
+@dataclass
+class Usage:
+    start: float
+    end: float
+    entries: list[Entry] = field(default_factory=list)
+    record: UsageRecord | None = None
+    """The cluster's, if the user may read it."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def period(since: str, until: str | None, now: float) -> tuple[float, float]:
@@ -38,91 +48,123 @@ def period(since: str, until: str | None, now: float) -> tuple[float, float]:
     return start, end
 
 
-async def read(
-    cluster: Cluster, start: float, end: float, now: float, namespace: str | None
-) -> tuple[list[Use], list[str]]:
-    """Also the warnings. Prometheus is the more exact, where it reaches back far enough."""
-    warnings: list[str] = []
+def read_keys(text: str) -> list[str]:
+    keys = [word.strip().lower() for word in text.split(",")]
+    if not set(keys) <= set(Row._fields):
+        raise CliError(f"--by takes some of {', '.join(Row._fields)}, with commas, not {text!r}")
+    # Two namespaces may have jobs of one name.
+    return list(dict.fromkeys(each for k in keys for each in (*["namespace"] * (k == "job"), k)))
+
+
+async def read(cluster: Cluster, start: float, end: float, namespace: str | None) -> Usage:
+    usage = Usage(start, end)
     try:
-        if await _reaches(cluster, start):
-            return _uses(namespace, await _increase(cluster, start, end)), warnings
-        record = await _record(cluster, warnings)
-        since = min(max(start, record.since), end) if record else end
-        parts = [await _increase(cluster, start, since)]
-        if record:
-            record = record.advance(await usage_record.read_counters(cluster.query), now)
-    except PrometheusError as error:
-        if (record := await _record(cluster, [])) is None:
+        usage.record = await _stored(cluster, cluster.home, usage_record.CONFIG_MAP)
+    except ApiError as error:
+        if error.status != 403:
             raise
-        warnings.append(f"hours after {format_time(record.through)} may be missing: {error}")
-        since, parts = record.since, []
-    if since > start:
-        warnings.append(
-            f"usage is on record from {format_time(record.since)}, and Prometheus does not "
-            f"reach back to {format_time(start)}, so earlier hours may be missing"
-            if record
-            else f"Prometheus does not reach back to {format_time(start)}, so hours may be missing"
-        )
-    return _uses(namespace, *parts, record.between(start, end) if record else {}), warnings
+        if not os.environ.get("PACELINE_PROMETHEUS_URL"):
+            await _read_copies(cluster, usage, namespace)
+            return usage
+        usage.warnings.append(f"only Prometheus is read: {error}")
+    await _read_whole(cluster, usage)
+    if namespace:
+        usage.entries = [each for each in usage.entries if each[0].namespace == namespace]
+    return usage
 
 
-async def _reaches(cluster: Cluster, start: float) -> bool:
-    up = f"up{{{usage_record.SCHEDULER}}}"
-    return bool(await cluster.prometheus.ask("query", query=up, time=f"{start:.3f}"))
+async def _read_whole(cluster: Cluster, usage: Usage) -> None:
+    """Prometheus may know of the time before the record began."""
+    record, start, end = usage.record, usage.start, usage.end
+    recorded = min(record.since, end) if record else end
+    if recorded - start >= 1:
+        try:
+            usage.entries += await _from_prometheus(cluster, start, recorded)
+            up = f"up{{{_SCHEDULER}}}"
+            reaches = bool(await cluster.prometheus.ask("query", query=up, time=f"{start:.3f}"))
+        except PrometheusError:
+            if record is None:
+                raise
+            reaches = False
+        if not reaches:
+            began = f"usage is on record from {format_time(record.since)}, and " if record else ""
+            usage.warnings.append(
+                f"{began}Prometheus does not reach back to {format_time(start)}, so earlier hours "
+                "may be missing"
+            )
+    if record:
+        earlier = any(use.held for _, use in usage.entries)
+        usage.entries += record.between(start, end)
+        if start < record.detailed_since and (earlier or record.since < record.detailed_since):
+            usage.warnings.append(
+                f"before {format_time(record.detailed_since)}, users, jobs, capacity, and idle and "
+                "waited hours are not known"
+            )
+        if record.through < end - _STALE_SECONDS:
+            usage.warnings.append(f"nothing is on record after {format_time(record.through)}")
 
 
-async def _record(cluster: Cluster, warnings: list[str]) -> UsageRecord | None:
+async def _read_copies(cluster: Cluster, usage: Usage, only: str | None) -> None:
+    team = None if only else await quota.read(cluster)
+    for namespace in team.namespaces if team else [cluster.namespace]:
+        try:
+            record = await _stored(cluster, namespace, usage_record.COPY)
+        except ApiError as error:
+            if error.status != 403 or namespace == cluster.namespace:
+                raise
+            usage.warnings.append(f"the namespace {namespace} is left out: you may not read it")
+        else:
+            usage.entries += record.between(usage.start, usage.end) if record else ()
+
+
+async def _stored(cluster: Cluster, namespace: str, name: str) -> UsageRecord | None:
     try:
-        own = path("configmaps", cluster.home, usage_record.CONFIG_MAP)
-        return usage_record.read(await cluster.kube.find(own))
-    except (ApiError, ValueError) as error:
-        warnings.append(f"cannot read the ConfigMap {usage_record.CONFIG_MAP}: {error}")
-        return None
+        return usage_record.read(await cluster.kube.find(path("configmaps", namespace, name)))
+    except ValueError as error:
+        raise CliError(f"the ConfigMap {name} in {namespace} is damaged: {error}") from None
 
 
-async def _increase(cluster: Cluster, start: float, end: float) -> Seconds:
-    seconds: Seconds = {}
-    for column, counter in enumerate(COUNTERS if end - start >= 1 else ()):
-        series = f"{counter}{{{usage_record.SCHEDULER}}}[{int(end - start)}s]"
-        query = f"sum by ({', '.join(LABELS)}) (increase({series}))"
+async def _from_prometheus(cluster: Cluster, start: float, end: float) -> list[Entry]:
+    entries = []
+    for column, counter in _COUNTERS.items():
+        series = f"{counter}{{{_SCHEDULER}}}[{int(end - start)}s]"
+        query = f"sum by (team, namespace, model) (increase({series}))"
         answer = await cluster.prometheus.ask("query", query=query, time=f"{end:.3f}")
         for each in read_samples(answer):
-            seconds.setdefault(usage_record.row_of(each), [0.0] * len(COUNTERS))[column] = (
-                each.value
-            )
-    return seconds
+            row = Row(*(each.labels.get(key, "") for key in Row._fields))
+            entries.append((row, Use(**{column: each.value})))
+    return entries
 
 
-def _uses(only: str | None, *parts: Seconds) -> list[Use]:
-    found = []
-    for row, seconds in usage_record.total(parts).items():
-        team, namespace, model = row.split("/", 2)
-        use = Use(team, namespace, model, *(round(each / 3600, 4) for each in seconds))
-        if use.device_hours and only in (None, "", namespace):
-            found.append(use)
-    return sorted(found, key=dataclasses.astuple)
+def lines(entries: Sequence[Entry], keys: Sequence[str]) -> list[Line]:
+    """Only a model has a capacity."""
+    by_model = list(keys) == ["model"] and any(use.capacity for _, use in entries)
+    columns = [each for each in Use._fields if by_model or each != "capacity"]
+    grouped = ((Row(**{key: getattr(row, key) for key in keys}), use) for row, use in entries)
+    found: list[Line] = []
+    for row, use in usage_record.total(grouped).items():
+        hours = {_hours(each): round(getattr(use, each) / 3600, 4) for each in columns}
+        if any(hours.values()):
+            found.append({**{key: getattr(row, key) for key in keys}, **hours})
+    return sorted(found, key=lambda line: [str(line[key]) for key in keys])
 
 
-def rows(found: Sequence[Use]) -> list[dict[str, str]]:
-    return [
-        {
-            "TEAM": each.team or "-",
-            "NAMESPACE": each.namespace,
-            "MODEL": each.model,
-            "DEVICE HOURS": f"{each.device_hours:.2f}",
-            "BORROWED": f"{each.borrowed_hours:.2f}",
-            "COMPUTING": f"{each.computing_hours:.2f}",
-            "UNMEASURED": f"{each.unmeasured_hours:.2f}",
-        }
-        for each in found
-    ]
+def _hours(column: str) -> str:
+    return "device_hours" if column == "held" else f"{column}_hours"
 
 
-def as_csv(found: Sequence[Use]) -> str:
+def cells(line: Line) -> dict[str, str]:
+    def heading(key: str) -> str:
+        return "DEVICE HOURS" if key == "device_hours" else key.removesuffix("_hours").upper()
+
+    return {heading(k): v or "-" if isinstance(v, str) else f"{v:.2f}" for k, v in line.items()}
+
+
+def as_csv(found: Sequence[Line], keys: Sequence[str]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(field.name for field in dataclasses.fields(Use))
-    writer.writerows(map(_cell, dataclasses.astuple(each)) for each in found)
+    writer.writerow(found[0] if found else [*keys, *map(_hours, Use._fields[:-1])])
+    writer.writerows(map(_cell, line.values()) for line in found)
     return text.getvalue().removesuffix("\n")
 
 

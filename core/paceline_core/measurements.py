@@ -50,6 +50,8 @@ class NodeMeasurement:
     bandwidth_from: dict[str, float] = field(default_factory=dict)
     round_trip: float | None = None
     gpus: Telemetry = field(default_factory=Telemetry)
+    gpus_idle: float | None = None
+    """The part of its GPUs' time in which they run no kernel."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +75,8 @@ class WorkerMeasurement:
     balanced: float | None = None
     computing: float | None = None
     """The part of the time in which its ranks compute."""
+    loading: float | None = None
+    """That in which they wait for data."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from paceline_core.prometheus import Prometheus, Source
 from paceline_operator.cluster import measurements
 from paceline_operator.cluster.controller import Controller, Indices
 from paceline_operator.cluster.metrics import OperatorCollector
-from paceline_operator.cluster.usage_keeper import UsageKeeper
 from paceline_operator.planning.quota import PriorityClass
 
 
@@ -93,8 +92,6 @@ class Replica:
                 tasks.create_task(controller.run(self._indexed))
                 if source := settings.source:
                     prometheus = Prometheus(session, source)
-                    usage = UsageKeeper(self._kube, settings.namespace, prometheus)
-                    tasks.create_task(usage.run(source.poll_seconds))
                     await measurements.follow(prometheus, source.poll_seconds, controller.hear)
         finally:
             REGISTRY.unregister(collector)

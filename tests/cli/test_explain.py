@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from paceline_cli import explain, report, views
+from paceline_cli import explain, page, views
 from paceline_cli.readings import Node
 from paceline_core.measurements import RankMeasurement
 from paceline_scheduler.model.accelerators.record import Accelerator
@@ -56,7 +56,7 @@ def test_a_users_text_stays_text_on_a_page_and_a_terminal():
     series = {text: [(0, 1), (1, math.nan), (2, -1)]}
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
-    parser.feed(report.page(text, [explain.Finding(text, text)], {text: series, "empty": {}}))
+    parser.feed(page.render(text, [explain.Finding(text, text)], {text: series, "empty": {}}))
     assert "script" not in tags and tags.count("polyline") == 1
     console = Console(width=200, record=True)
     console.print(views.nodes([Node("a", accelerators=(Accelerator(model=text),))]))

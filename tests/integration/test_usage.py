@@ -1,83 +1,89 @@
-"""The record of usage, from the scheduler's counters through a real Prometheus to the command."""
+"""The record of usage, and what a user with only the chart's roles sees of it."""
 
-import asyncio
 import json
-from contextlib import contextmanager
+from pathlib import Path
 
-import aiohttp
-from prometheus_client import CollectorRegistry, Counter, start_http_server
+import pytest
 
 from lab.api import Api
-from lab.control_plane import free_ports
-from lab.paths import BIN, NAMESPACE
-from lab.shell import spawn
-from paceline_core.api import usage_record
-from paceline_core.contract import control
-from paceline_core.kube import connect
-from paceline_core.prometheus import Prometheus, PrometheusError, Source
-from paceline_operator.cluster.usage_keeper import UsageKeeper
-from tests.support import eventually, need_programs
+from lab.paths import NAMESPACE
+from paceline_core.api import API_VERSION, usage_record
+from paceline_core.contract import gang
+from tests.integration.space import SCHEDULER_FLAGS
+from tests.support import eventually
 
 
-@contextmanager
-def new_installation(folder):
-    """A scheduler's counter at 0 and an empty Prometheus, as an upgrade leaves them."""
-    folder.mkdir()
-    registry, (port,) = CollectorRegistry(), free_ports(1)
-    held = Counter(control.TEAM_HELD, "", usage_record.LABELS, registry=registry)
-    server, _ = start_http_server(0, "127.0.0.1", registry)
-    target = {"targets": [f"127.0.0.1:{server.server_port}"]}
-    job = {"job_name": "paceline-scheduler", "scrape_interval": "200ms", "static_configs": [target]}
-    (folder / "config").write_text(json.dumps({"scrape_configs": [job]}))
-    flags = [f"--config.file={folder}/config", f"--storage.tsdb.path={folder}/data"]
-    flags += [f"--web.listen-address=127.0.0.1:{port}"]
-    process = spawn([BIN / "prometheus", *flags], folder / "log")
+def lines(command, *words, **env):
+    return json.JSONDecoder().raw_decode(command("usage", "-ojson", *words, **env))[0]
+
+
+def test_usage_outlives_the_scheduler_and_takes_over_the_first_format(
+    plane, services, command, space
+):
+    home, old = Api(plane, NAMESPACE), Path(__file__).parents[1] / "core" / usage_record.FIRST_KEY
+    services.stop("scheduler")
+    home.delete("configmaps", fieldSelector=f"metadata.name={usage_record.CONFIG_MAP}")
+    data = {usage_record.FIRST_KEY: old.read_text()}
+    home.create("configmaps", {"metadata": {"name": usage_record.CONFIG_MAP}, "data": data})
+    services.start("scheduler", *SCHEDULER_FLAGS)
+    space.node("a")
+    space.apply(workers=1)
+    space.running(1)
+    (before,) = eventually(lambda: lines(command, "--by=job"))
+    assert (before["namespace"], before["job"]) == (space.name, "job")
+    assert list(home.get(f"configmaps/{usage_record.CONFIG_MAP}")["data"]) == [usage_record.KEY]
+    services.stop("scheduler")
     try:
-        yield held.labels("vision", "cv", "H100"), f"http://127.0.0.1:{port}"
+        assert lines(command)[0]["device_hours"] >= before["device_hours"]
+        march = "--namespace=cv", "--since=2026-03-01", "--until=2026-03-02"
+        assert lines(command, *march)[0]["device_hours"] == round(7260 / 3600, 4)
     finally:
-        process.kill()
-        process.wait()
-        server.shutdown()
-        server.server_close()
+        services.start("scheduler", *SCHEDULER_FLAGS)
 
 
-async def record_as_a_new_operator(url):
-    async with connect("test") as kube, aiohttp.ClientSession() as session:
-        try:
-            await UsageKeeper(kube, NAMESPACE, Prometheus(session, Source(url))).update()
-        except PrometheusError:
-            return False
-    return True
+@pytest.fixture
+def member(plane, space):
+    """The variables of a user who was added as the manual says, in a team of one GPU."""
+    name, account = space.name, f"--serviceaccount={space.name}:default"
+    plane.kubectl("create", "rolebinding", name, "--clusterrole=edit", account, "-n", name)
+    plane.kubectl("create", "clusterrolebinding", name, "--clusterrole=paceline-nodes", account)
+    token = plane.kubectl("create", "token", "default", "-n", name).strip()
+    spec = {"namespaces": [name, "absent"], "guaranteed": [{"model": "T4", "count": 1}]}
+    team = {"apiVersion": API_VERSION, "kind": "TeamQuota", "metadata": {"name": name}}
+    space.api.create("teamquotas", team | {"spec": spec})
+    yield {"KUBECONFIG": str(plane.write_kubeconfig(name, token))}
+    space.api.delete(f"teamquotas/{name}")
+    eventually(
+        lambda: not space.api.items("configmaps", fieldSelector="metadata.name=paceline-team")
+    )
 
 
-def test_usage_survives_the_loss_of_every_process(plane, command, tmp_path, monkeypatch):
-    need_programs("prometheus")
-    token = plane.kubectl("create", "token", "paceline-operator", f"--namespace={NAMESPACE}")
-    monkeypatch.setenv("KUBECONFIG", str(plane.write_kubeconfig("keeper", token.strip())))
+def test_a_user_sees_their_own_team_and_the_nodes_and_no_other_team(plane, command, space, member):
+    node, others = space.node("a", gpus=3), Api(plane, "default")
+    own = space.manifest("own", workers=1)
+    own["metadata"]["annotations"] = {gang.USER: "student"}
+    space.api.create("trainingjobs", own)
+    space.apply("large", workers=4)
+    others.create("trainingjobs", space.manifest("secret-project", workers=1))
+    try:
+        eventually(lambda: lines(command, "--namespace=default", "--by=job"))
 
-    def stored():
-        return Api(plane, NAMESPACE).get(f"configmaps/{usage_record.CONFIG_MAP}")
+        def seen():
+            found = lines(command, "--by=team,job,user", **member)
+            assert [(each["job"], each["user"]) for each in found] == [
+                ("large", ""),
+                ("own", "student"),
+            ]
+            return found
 
-    def record(url, seconds):
-        def probe():
-            assert asyncio.run(record_as_a_new_operator(url))
-            spans = usage_record.read(stored()).spans
-            return sum(span.seconds["vision/cv/H100"][0] for span in spans) == seconds
-
-        eventually(probe)
-
-    def usage(url):
-        return command("usage", "--namespace=cv", "-ocsv", PACELINE_PROMETHEUS_URL=url)
-
-    with new_installation(tmp_path / "before") as (held, url):
-        record(url, 0)
-        held.inc(7200)
-        record(url, 7200)
-    assert "vision,cv,H100,2.0," in (said := usage(url)) and "hours after" in said
-    with new_installation(tmp_path / "after") as (held, url):
-        held.inc(1800)
-        eventually(lambda: "vision,cv,H100,2.5," in usage(url))
-        record(url, 9000)
-        before = stored()
-        record(url, 9000)
-        assert stored() == before and "vision,cv,H100,2.5," in usage(url)
+        large, own = eventually(seen)
+        assert large["waited_hours"] > large["device_hours"] == 0 < own["device_hours"]
+        assert own["team"] == space.name
+        eventually(lambda: "Held: 1 Tesla T4 (0 borrowed)" in command("quota", **member))
+        listed = command("nodes", "-ojson", **member)
+        (found,) = (n for n in json.JSONDecoder().raw_decode(listed)[0] if n["name"] == node)
+        assert found["free_gpus"] == {"nvidia.com/gpu": 1} and "secret" not in listed
+        assert "forbidden" in command("usage", "--namespace=default", code=2, **member)
+    finally:
+        others.delete("trainingjobs/secret-project")
+        others.delete("pods", gracePeriodSeconds="0", labelSelector=f"{gang.JOB}=secret-project")

@@ -49,7 +49,6 @@ rules:
     resources: [configmaps]
     resourceNames: [paceline-suspect-nodes]
     verbs: [list, watch, update]
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-usage], verbs: [get, patch]}
 ---
 {{ include "paceline.budget" $me }}
 ---

@@ -50,6 +50,9 @@ rules:
   # Each namespace's part of the queue, for `paceline queue`. Creating cannot be limited by name.
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-queue], verbs: [list, watch, patch, delete]}
+  # What each namespace may know of its team and its usage.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-team], verbs: [list, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-namespace-usage], verbs: [patch]}
   # For gangs that take their size from their Job.
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
   # Before 1.34 that role lacks these, and a refusal would hide that they are not served.
@@ -68,7 +71,10 @@ rules:
     resources: [leases]
     resourceNames: [paceline-planner, paceline-kube-scheduler]
     verbs: [get, update]
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [paceline-workloads], verbs: [get, patch]}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [paceline-workloads, paceline-usage, paceline-nodes]
+    verbs: [get, patch]
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [paceline-device-profiles, paceline-suspect-nodes]

@@ -16,3 +16,15 @@ rules:
   - apiGroups: [paceline.dev]
     resources: [trainingjobs, trainingjobs/scale]
     verbs: [create, update, patch, delete, deletecollection]
+---
+{{- /* For `paceline nodes`. It shows nobody's jobs or usage. */}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" (list . "nodes") }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [paceline-nodes, paceline-device-profiles]
+    verbs: [get]

@@ -23,6 +23,7 @@ def shell(
     project: Annotated[Path | None, Option(help="The folder to send. Default: this one.")] = None,
     empty: Annotated[bool, Option("--empty", help="Send no folder.")] = False,
     image: Text = None,
+    time: Text = None,
     requirements: Text = None,
     include: Texts = None,
     gpus: Annotated[Count, Option(min=0)] = None,

@@ -1,143 +1,136 @@
-"""Device time by team, namespace and model, kept in a ConfigMap so that it outlives Prometheus.
+"""Device time by team, namespace, user, job and model, kept in a ConfigMap by the scheduler.
 
-It holds the scheduler's counters as last read, beside the spans that their growth has filled. So
-whoever reads the counters next, after whatever restart, adds each second once.
+The whole record is in Paceline's namespace. Each other namespace has a copy of its own rows.
 """
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
-from paceline_core.contract import control
 from paceline_core.pods import Json
-from paceline_core.prometheus import Ask, Sample
 from paceline_core.times import format_time
 
-CONFIG_MAP, KEY = "paceline-usage", "usage.v1.json"
-LABELS = ("team", "namespace", "model")
-COUNTERS = (
-    control.TEAM_HELD,
-    control.TEAM_BORROWED,
-    control.TEAM_COMPUTING,
-    control.TEAM_UNMEASURED,
-)
-SCHEDULER = 'job="paceline-scheduler"'
-Seconds = dict[str, list[float]]
-"""By `team/namespace/model`, a figure for each of the counters."""
+CONFIG_MAP, COPY = "paceline-usage", "paceline-namespace-usage"
+KEY, FIRST_KEY = "usage.v2.json", "usage.v1.json"
 
 _DAY = 86400
 # From each age on, spans that share so much of a timestamp are merged.
 _COARSENING = ((62 * _DAY, "YYYY-MM"), (3 * _DAY, "YYYY-MM-DD"), (3600, "YYYY-MM-DDTHH"))
 _MAX_BYTES = 900 << 10
-# A counter that comes back after it is forgotten would be added whole.
-_FORGET_SECONDS = 7 * _DAY
+
+
+class Row(NamedTuple):
+    """Capacity is recorded under a model alone."""
+
+    team: str = ""
+    namespace: str = ""
+    user: str = ""
+    job: str = ""
+    model: str = ""
+
+
+class Use(NamedTuple):
+    """In device seconds. `borrowed` to `idle` are each a part of `held`."""
+
+    held: float = 0
+    borrowed: float = 0
+    computing: float = 0
+    unmeasured: float = 0
+    idle: float = 0
+    waited: float = 0
+    capacity: float = 0
+
+    def times(self, factor: float) -> "Use":
+        return Use(*(factor * each for each in self))
+
+
+Entry = tuple[Row, Use]
 
 
 class Span(NamedTuple):
     start: float
     end: float
-    seconds: Seconds
-
-
-class Counter(NamedTuple):
-    value: float
-    missing_since: float | None = None
+    entries: list[Entry]
 
 
 class UsageRecord(BaseModel, frozen=True):
     since: float
+    detailed_since: float
+    """Before it, only the first four figures are known, and no user or job."""
     through: float
-    counters: dict[str, Counter] = {}
     spans: list[Span] = []
 
-    @classmethod
-    def begin(cls, readings: Sequence[Sequence[Sample]], now: float) -> Self:
-        """What the counters hold already is of unknown times."""
-        empty = cls(since=now, through=now)
-        return empty.advance(readings, now).model_copy(update={"spans": []})
+    def extended(self, spans: Iterable[Span]) -> Self:
+        """One that it already has counts once, as after a write whose answer was lost."""
+        new = [span for span in spans if span.end > self.through]
+        through = max((span.end for span in new), default=self.through)
+        return self.model_copy(update={"through": through, "spans": [*self.spans, *new]})
 
-    def advance(self, readings: Sequence[Sequence[Sample]], now: float) -> Self:
-        counters = {
-            key: Counter(each.value, each.missing_since or now)
-            for key, each in self.counters.items()
-            if now - (each.missing_since or now) < _FORGET_SECONDS
-        }
-        grown: Seconds = defaultdict(_zeros)
-        for column, samples in enumerate(readings):
-            for sample in samples:
-                row = row_of(sample)
-                key = _key(column, sample.labels.get("instance", ""), row)
-                before = counters.get(key, Counter(0)).value
-                # A slight fall is a Prometheus replica that lags, and a deep one a restart.
-                before = 0 if sample.value < before / 2 else before
-                counters[key] = Counter(max(before, sample.value))
-                if sample.value > before:
-                    grown[row][column] += sample.value - before
-        now = max(now, self.through)
-        new = [Span(self.through, now, total([grown]))] if grown else []
-        changes = {"through": now, "counters": counters, "spans": [*self.spans, *new]}
-        return self.model_copy(update=changes)
-
-    def between(self, start: float, end: float) -> Seconds:
+    def between(self, start: float, end: float) -> Iterator[Entry]:
         """A span that lies partly outside counts in proportion."""
-        return total(
-            {row: [part * each for each in figures] for row, figures in span.seconds.items()}
+        for span in self.spans:
+            if part := _part_within(span, start, end):
+                yield from ((row, use.times(part)) for row, use in span.entries)
+
+    def of_namespace(self, namespace: str) -> Self:
+        spans = (
+            span._replace(entries=[each for each in span.entries if each[0].namespace == namespace])
             for span in self.spans
-            if (part := _part_within(span, start, end))
         )
+        return self.model_copy(update={"spans": [span for span in spans if span.entries]})
 
     def compact(self) -> Self:
-        """Older spans are coarser. Should it still not fit, all are, and at last the oldest go."""
-        record, haste = self, 1
-        while True:
-            record = record.model_copy(update={"spans": _merged(record, haste)})
-            if len(record.model_dump_json()) <= _MAX_BYTES or not record.spans:
-                return record
-            if (haste := 2 * haste) > 64:
-                oldest, *rest = record.spans
-                record = record.model_copy(update={"since": oldest.end, "spans": rest})
+        """Older spans are coarser. Should it still not fit, it gives up the least that will do."""
+        for record in self._ever_smaller():
+            if len(record.model_dump_json().encode()) <= _MAX_BYTES:
+                break
+        return record
+
+    def _ever_smaller(self) -> Iterator[Self]:
+        spans = self.spans
+        for haste in (1, 4):
+            spans = _merged(spans, self.through, haste)
+            yield self.model_copy(update={"spans": spans})
+        for eighths in range(1, 9):
+            oldest = len(spans) * eighths // 8
+            spans = [*map(_without_jobs, spans[:oldest]), *spans[oldest:]]
+            yield self.model_copy(update={"spans": spans})
+        for haste in (16, 64):
+            spans = _merged(spans, self.through, haste)
+            yield self.model_copy(update={"spans": spans})
+        for count, gone in enumerate(spans, 1):
+            yield self.model_copy(update={"since": gone.end, "spans": spans[count:]})
+
+
+class _FirstFormat(BaseModel):
+    since: float
+    through: float
+    spans: list[tuple[float, float, dict[str, tuple[float, float, float, float]]]] = []
 
 
 def read(config_map: Json | None) -> UsageRecord | None:
     """Raises ValueError if it is damaged."""
-    text = ((config_map or {}).get("data") or {}).get(KEY)
-    return None if text is None else UsageRecord.model_validate_json(text)
-
-
-async def read_counters(ask: Ask) -> list[list[Sample]]:
-    """All as of one moment, and with the last values of a scheduler that has just gone."""
-    by = ", ".join(["instance", *LABELS])
-    queries = (
-        f"label_replace(max by ({by}) (last_over_time({name}{{{SCHEDULER}}}[10m])),"
-        f' "counter", "{name}", "", "")'
-        for name in COUNTERS
+    data = (config_map or {}).get("data") or {}
+    if KEY in data:
+        return UsageRecord.model_validate_json(data[KEY])
+    if FIRST_KEY not in data:
+        return None
+    old, spans = _FirstFormat.model_validate_json(data[FIRST_KEY]), []
+    for start, end, rows in old.spans:
+        named = ((name.split("/", 2), Use(*figures)) for name, figures in rows.items())
+        spans.append(Span(start, end, [(Row(t, n, model=m), use) for (t, n, m), use in named]))
+    return UsageRecord(
+        since=old.since, detailed_since=old.through, through=old.through, spans=spans
     )
-    samples = await ask(" or ".join(queries))
-    return [[each for each in samples if each.labels.get("counter") == name] for name in COUNTERS]
 
 
-def row_of(sample: Sample) -> str:
-    return "/".join(sample.labels.get(label, "") for label in LABELS)
-
-
-def _zeros() -> list[float]:
-    return [0.0] * len(COUNTERS)
-
-
-def _key(*parts: object) -> str:
-    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
-
-
-def total(parts: Iterable[Mapping[str, Sequence[float]]]) -> Seconds:
-    found: Seconds = {}
-    for part in parts:
-        for row, figures in part.items():
-            pairs = zip(found.get(row) or _zeros(), figures, strict=True)
-            found[row] = [round(old + new, 2) for old, new in pairs]
+def total(entries: Iterable[Entry]) -> dict[Row, Use]:
+    found: dict[Row, Use] = {}
+    for row, use in entries:
+        pairs = zip(found.get(row, Use()), use, strict=True)
+        found[row] = Use(*(round(old + new, 3) for old, new in pairs))
     return found
 
 
@@ -148,11 +141,20 @@ def _part_within(span: Span, start: float, end: float) -> float:
     return overlap / (span.end - span.start) if overlap > 0 else 0
 
 
-def _merged(record: UsageRecord, haste: int) -> list[Span]:
+def _without_jobs(span: Span) -> Span:
+    entries = total((row._replace(job=""), use) for row, use in span.entries)
+    return span._replace(entries=list(entries.items()))
+
+
+def _merged(spans: list[Span], now: float, haste: int) -> list[Span]:
     def period(span: Span) -> object:
-        age = (record.through - span.end) * haste
+        age = (now - span.end) * haste
         lengths = (len(shared) for least, shared in _COARSENING if age >= least)
         return format_time(span.end)[: next(lengths, None)]
 
-    groups = (list(group) for _, group in groupby(record.spans, period))
-    return [Span(g[0].start, g[-1].end, total(each.seconds for each in g)) for g in groups]
+    def joined(group: list[Span]) -> Span:
+        entries = total(entry for span in group for entry in span.entries)
+        return Span(group[0].start, group[-1].end, list(entries.items()))
+
+    groups = (list(group) for _, group in groupby(spans, period))
+    return [joined(group) if group[1:] else group[0] for group in groups]

@@ -21,6 +21,8 @@ QUERIES = {
     "busy_cores": f"max by (node) (irate({node.CPU_BUSY}{_AGENTS}[5m]))",
     "rdma": f"sum by (node) ({node.RDMA_SPEED}{_AGENTS})",
     "round_trip": f"quantile by (node) (0.5, {node.LINK_ROUND_TRIP}{_AGENTS})",
+    # A figure of 0 would be taken for none.
+    "gpus_idle": f"clamp(1 - avg by (node) ({node.GPU_UTILISATION}{_AGENTS}), 1e-6, 1)",
     "bandwidth": f"max by (node, peer) ({node.LINK_BANDWIDTH}{_AGENTS})",
 }
 # Long enough to even out the agent's own probes, or else between the last two scrapes.

@@ -27,10 +27,11 @@ QUERIES = {
     for combine, metrics in (("sum", _SUMS), ("max", _GAUGES))
     for field, metric in metrics.items()
 }
-QUERIES["computing"] = (
-    f"avg by (namespace, pod) (rate({worker.TIME}"
-    f'{{job="paceline-worker",phase="{worker.Phase.COMPUTE}"}}[2m]))'
-)
+QUERIES |= {
+    field: f"avg by (namespace, pod) (rate({worker.TIME}"
+    f'{{job="paceline-worker",phase="{phase}"}}[2m]))'
+    for field, phase in (("computing", worker.Phase.COMPUTE), ("loading", worker.Phase.LOADING))
+}
 # The figures come from users' code, and some end up in a job's status as whole numbers.
 _LARGEST = 1e15
 
