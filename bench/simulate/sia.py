@@ -6,6 +6,9 @@ Sia, which profiles, it is told every job's true speeds.
 """
 
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,11 +80,23 @@ def allocate(
     of_job = sparse.kron(sparse.eye(len(sizes)), np.ones((1, len(gpus))))
     of_kind = sparse.kron(sizes[None, :], sparse.eye(len(gpus)))
     limits = np.concatenate([np.ones(len(sizes)), gpus])
-    solved = optimize.milp(
-        cost.ravel(),
-        constraints=optimize.LinearConstraint(sparse.vstack([of_job, of_kind]), ub=limits),
-        integrality=1,
-        bounds=optimize.Bounds(0, runs.ravel()),
-        options={"presolve": False},  # with it, HiGHS sometimes prints among our results
-    )
+    with _stdout_to_stderr():
+        solved = optimize.milp(
+            cost.ravel(),
+            constraints=optimize.LinearConstraint(sparse.vstack([of_job, of_kind]), ub=limits),
+            integrality=1,
+            bounds=optimize.Bounds(0, runs.ravel()),
+        )
     return {int(j): int(k) for j, k in np.argwhere(solved.x.reshape(goodput.shape) > 0.5)}
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """HiGHS sometimes prints a line of its own, which would spoil our JSON."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
