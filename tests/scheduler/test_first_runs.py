@@ -1,5 +1,6 @@
 """A job that has not run is placed by its word, its script's past and its time limit."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.queue import forecast
 from paceline_scheduler.queue.decisions import Start
 from tests.scheduler.build import gang_of
-from tests.scheduler.cluster import Cluster, worker
+from tests.scheduler.cluster import TIME, Cluster, worker
 from tests.scheduler.test_queue import FOUR, HOUR, names
 from tests.scheduler.test_teams import cycle_of, decide
 from tests.scheduler.world import World
@@ -83,3 +84,25 @@ def test_time_limits_let_a_job_backfill_and_give_an_expected_start(limit, starts
     cycle = cycle_of(FOUR, [], holder, large, small)
     assert names(cycle.decide(), Start) == starts
     assert dict(forecast.expected_starts(cycle))["large"] == pytest.approx(HOUR)
+
+
+def test_a_finished_run_informs_the_next_with_other_arguments():
+    def submitted(name, **options):
+        body = worker(name, 0, 1, **options)
+        notes = {contract.WORKLOAD: name, contract.SCRIPT: "train", contract.BALANCES: "true"}
+        body["metadata"]["annotations"] |= notes | {contract.WORLD_SIZE: "1"}
+        return body
+
+    cluster = Cluster()
+    cluster.node("a")
+    plan = {contract.PLANNED_NODE: "a", contract.PLANNED_AT: TIME}
+    first = submitted("first", on="a")
+    first["metadata"]["annotations"] |= plan
+    cluster.add(first)
+    summary = {"paceline": 1, "outcome": "finished", "step": 50, "step_seconds": 7, "world_size": 1}
+    state = {"terminated": {"exitCode": 0, "message": json.dumps(summary)}}
+    status = {"phase": "Succeeded", "containerStatuses": [{"name": "trainer", "state": state}]}
+    cluster.add(first | {"status": status}, submitted("second"))
+    cluster.cycle()
+    reason = cluster.note("second-0", contract.PLACEMENT)
+    assert "7 s per step" in reason and "the same script with other arguments" in reason

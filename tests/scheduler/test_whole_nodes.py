@@ -98,6 +98,14 @@ def test_what_an_exchange_took_is_learned_apart_for_one_node_and_for_several():
     assert steps == pytest.approx((0.011, 0.05))
 
 
+def test_a_job_that_waits_for_data_on_one_node_is_not_predicted_faster_on_several():
+    ledger, gang = ledger_of(NODES), gang_of(size=4, workload=Workload(gradient_bytes=1e6))
+    report = RunReport(step_seconds=2, global_batch=4, speeds=dict.fromkeys(range(4), 1))
+    gang = replace(gang, workload=learn(ledger, gang, "aaaa", report))
+    spread = dict.fromkeys(ledger.hosts.values(), 2)
+    assert CostModel(gang, ledger.survey).predict(spread).step == pytest.approx(2)
+
+
 def on_trial(model="P100", left=9 * HOUR, memory=16e9, others=()):
     nodes = {"v": {"gpus": 1, "gpu_memory": 16e9}}
     nodes["p"] = {"gpus": 1, "model": model, "gpu_memory": memory}

@@ -85,10 +85,10 @@ def _with_exchange(
     if not (exchange := model.exchange(route)):
         return known
     shown = max(step_seconds - compute, 0)
-    if gang.demand.gpus:
+    if gang.demand.gpus and route.per_byte:
         models = model.models(workers)
         # One model's figure is the best guess for another. A mix also loses time to its shares.
-        keys = [(route.kind, models), *([route.kind] if len(models) == 1 else [])]
+        keys = [route.kind(models), *([route.kind()] if len(models) == 1 else [])]
         older = [each for each in known.exchanges.items() if each[0] not in keys]
         newer = [(key, min(shown, _SECONDS[1])) for key in keys]
         known = replace(known, exchanges=dict((older + newer)[-_MAX_ROUTES:]))

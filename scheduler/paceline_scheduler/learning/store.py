@@ -6,14 +6,13 @@ It is kept by namespace, and bounded for each, so that no one can spoil or crowd
 import logging
 import math
 import threading
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Annotated
 
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
-from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.model.workload import RouteKind, Workload
 
 FORMAT = 1
 KEY = f"workloads.v{FORMAT}.json"
@@ -47,7 +46,7 @@ class _Entry(BaseModel):
     """When it ran out of memory on each model."""
     slowed_on: dict[str, float] = Field({}, exclude=True)
     """Not stored, since it holds only for minutes."""
-    exchanges: dict[Hashable, float] = Field({}, exclude=True)
+    exchanges: dict[RouteKind, float] = Field({}, exclude=True)
     """Not stored either: `exchange_factor` serves until a run has reported again."""
 
 

@@ -1,9 +1,9 @@
 """What is known of a kind of work: first its hints, then what its runs showed."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
-from typing import Self
+from typing import NamedTuple, Self
 
 from paceline_scheduler.model.accelerators import ratings
 
@@ -15,6 +15,15 @@ _STEP_SECONDS = 1.0
 _GRADIENT_BYTES = 100 << 20
 # A smaller model is taken to compute less in proportion, down to this.
 _SHORTEST_STEP_SECONDS = 0.25
+
+
+class RouteKind(NamedTuple):
+    """Equal for placements on which an exchange takes about as long."""
+
+    spans_nodes: bool
+    slowness: int
+    models: frozenset[str] = frozenset()
+    """Empty for any."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +39,8 @@ class Workload:
     """The state that its workers divide between them."""
     exchange_factor: float = 1.0
     """How much of the predicted exchange really shows: overlap hides some, overheads add."""
-    exchanges: Mapping[Hashable, float] = field(default_factory=dict)
-    """The seconds that really showed, by kind of route and GPU models. They replace that guess."""
+    exchanges: Mapping[RouteKind, float] = field(default_factory=dict)
+    """The seconds that a step really took beyond its compute. They replace that guess."""
     balanced: bool = False
     total_steps: int | None = None
     resumes: bool = False

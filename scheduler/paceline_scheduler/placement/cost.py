@@ -1,11 +1,11 @@
 """Predicts a step's time on a set of nodes: compute, then the gradient exchange."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from paceline_scheduler.model.records import Gang
-from paceline_scheduler.model.workload import CPU
+from paceline_scheduler.model.workload import CPU, RouteKind
 from paceline_scheduler.placement import cores
 from paceline_scheduler.placement.ledger import Host
 from paceline_scheduler.placement.profiles import Survey
@@ -45,10 +45,8 @@ class Route(NamedTuple):
     narrowest: str
     spans_nodes: bool
 
-    @property
-    def kind(self) -> Hashable:
-        """Equal for routes on which an exchange takes about as long."""
-        return self.spans_nodes, self.per_byte and round(math.log(self.per_byte) * PER_LINK_GRADE)
+    def kind(self, models: frozenset[str] = frozenset()) -> RouteKind:
+        return RouteKind(self.spans_nodes, round(math.log(self.per_byte) * PER_LINK_GRADE), models)
 
 
 class CostModel:
@@ -124,15 +122,17 @@ class CostModel:
 
     def shown(self, route: Route, hosts: Iterable[Host], compute: float) -> float:
         """The seconds that the exchange adds to a step."""
-        if measured := self.gang.workload.exchanges:
-            kind = route.kind
-            if (
-                seconds := measured.get((kind, self.models(hosts)), measured.get(kind))
-            ) is not None:
-                return seconds
+        known, least = self.gang.workload, 0.0
+        if known.exchanges and route.per_byte:
+            for kind in (route.kind(self.models(hosts)), route.kind()):
+                if kind in known.exchanges:
+                    return known.exchanges[kind]
+            # Whatever it was that showed on a faster route, loading data say, shows here too.
+            faster = (k for k in known.exchanges if not k.models and k.slowness <= kind.slowness)
+            least = max(map(known.exchanges.__getitem__, faster), default=0)
         exchange = self.exchange(route)
         # An exchange that was hidden on a fast link does not stay hidden on any slower one.
-        return max(exchange * self.gang.workload.exchange_factor, exchange - BACKWARD * compute)
+        return max(least, exchange * known.exchange_factor, exchange - BACKWARD * compute)
 
     def models(self, hosts: Iterable[Host]) -> frozenset[str]:
         return frozenset(host.model_for(self.gang) for host in hosts)
