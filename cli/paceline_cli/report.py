@@ -21,6 +21,7 @@ async def build(cluster: Cluster, job: Json) -> str:
     status = TrainingJobStatus.model_validate(job.get("status", {}))
     (began, end), mine = _life(cluster, job), readings.selector(job)
     notes: list[explain.Finding] = []
+    plots: dict[str, Series] | None
     try:
         plots, phases = (
             await _plots(cluster, mine, began, end),
@@ -28,7 +29,7 @@ async def build(cluster: Cluster, job: Json) -> str:
         )
         steps = await _live_steps(cluster, job) if status.state == "Running" else None
     except PrometheusError as error:
-        plots, phases, steps = {}, {}, None
+        plots, phases, steps = None, {}, None
         notes.append(explain.Finding("Plots", f"Prometheus cannot be read: {error}"))
     for past in reversed(status.history or []):
         if not steps and past.step_seconds and past.even_step_seconds:
@@ -53,9 +54,8 @@ async def build_sweep(cluster: Cluster, name: str, ranking: Ranking) -> str:
         losses = {}
         found.append(explain.Finding("Plots", f"Prometheus cannot be read: {error}"))
     which = f"the first {page.MAX_LINES} jobs" if jobs[page.MAX_LINES :] else "each job"
-    return page.render(
-        name, found, {f"Loss of {which}, since it began to train": losses}, {"Jobs": rows}
-    )
+    plots = {f"Loss of {which}, since it began to train": losses} if losses else None
+    return page.render(name, found, plots, {"Jobs": rows})
 
 
 def _row(job: Json, ranking: Ranking) -> dict[str, str]:

@@ -75,6 +75,14 @@ def test_it_goes_on_where_it_broke(remote):
     assert arrived(remote) == FILES
 
 
+def test_a_file_that_changed_during_a_break_is_fetched_afresh(remote):
+    with pytest.raises(CliError):
+        copy(remote, around="exec stdbuf -o0 head -c 1000 < <({} 2>/dev/null)")
+    (remote / "model/weights.bin").write_bytes(newer := os.urandom(3 << 20))
+    copy(remote)
+    assert arrived(remote) == FILES | {"model/weights.bin": newer}
+
+
 def test_a_file_that_keeps_changing_is_named_and_the_rest_arrive(remote):
     _, left = copy(remote, around=f"echo more >> {remote}/empty; {{}}")
     assert left == {"empty": "it is still being written"}

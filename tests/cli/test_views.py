@@ -1,6 +1,8 @@
 import pytest
 
-from paceline_cli import output, ranking, views
+from paceline_cli import output, ranking, scraping, views
+from paceline_core.contract import worker
+from paceline_core.measurements import RankMeasurement
 
 
 @pytest.mark.parametrize(
@@ -25,3 +27,14 @@ def test_a_jobs_loss_is_that_of_the_last_attempt_that_trained():
     trained, diverged, never_started = {"step": 5, "loss": 0}, {"step": 9}, {}
     assert ranking.BY_LOSS.value({"status": {"history": [trained, never_started]}}) == 0
     assert ranking.BY_LOSS.value({"status": {"history": [trained, diverged]}}) is None
+
+
+def test_a_workers_own_figures_are_read_as_far_as_they_make_sense():
+    text = f"""{worker.SHARE}{{rank="1"}} 0.5
+{worker.SPEED}{{rank="1"}} NaN
+{worker.SHARE}{{rank="x"}} 1
+{worker.TIME}{{rank="1",phase="loading"}} 3
+{worker.TIME}{{rank="1",phase="compute"}} 1
+{worker.TIME}{{rank="1",phase="node"}} 9
+"""
+    assert scraping.read(text, "a") == [RankMeasurement(1, "a", 0.5, compute=0.25, loading=0.75)]

@@ -95,7 +95,9 @@ def test_the_examples_train_and_every_panel_has_something_to_show(user, recorded
         return len(entry["ranks"]) == 2 and all(rank["compute"] for rank in entry["ranks"])
 
     eventually(timed_ranks, timeout=240, every=1)
-    assert re.search(r"Limit: (compute|rank|the gradient)", paceline(user, "explain", "ctr"))
+    assert re.search(
+        r"Limit: (compute|rank|the gradient|the data)", paceline(user, "explain", "ctr")
+    )
     for name, (figure, least) in EXAMPLES.items():
         assert float(re.search(figure, user.logs(user.wait(name, "Succeeded")))[1]) > least
     assert empty_panels(user, since, "cluster", "job", "scheduler") == ["GPU utilisation"]

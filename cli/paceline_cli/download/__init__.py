@@ -1,6 +1,7 @@
 """Brings home what jobs wrote in their checkpoint folders."""
 
 import asyncio
+import shutil
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -74,6 +75,8 @@ async def copy(
     for path, why in refused.items():
         if _matches(path, only):
             output.tell(f"warning: {path} is left out: {why}")
+    if folder and not only:  # parts of files that have since changed or gone
+        shutil.rmtree(folder / transfer.PARTIAL, ignore_errors=True)
     left |= {file.path: "it is still being written" for file in changed}
     return [file for file in files if file.path not in left], left
 

@@ -69,7 +69,8 @@ def reader_pod(job: Json) -> Json:
     template = job["spec"]["template"]["spec"]
     trainer = pods.trainer_of(template)
     # A ResourceQuota may insist on a limit for the CPU, and then the job has one too.
-    limits = {"memory": "256Mi", **({"cpu": "1"} if pods.cpu_limit_of(trainer) else {})}
+    cores = min(1, pods.cpu_limit_of(trainer))
+    limits = {"memory": "256Mi", **({"cpu": f"{max(cores, 0.01):g}"} if cores else {})}
     container: Json = {
         "name": "reader",
         **{k: trainer[k] for k in ("image", "imagePullPolicy", "securityContext") if k in trainer},

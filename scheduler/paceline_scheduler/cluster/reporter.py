@@ -1,4 +1,4 @@
-"""Tells what a cycle found: the TeamQuotas' status, the queue's listings and the teams' metrics."""
+"""Tells what a cycle found: the TeamQuotas' status, the queue's listings, and usage."""
 
 import asyncio
 import logging
@@ -27,8 +27,9 @@ _log = logging.getLogger(__name__)
 _DRIFT, _DRIFT_SECONDS = 0.05, 30
 _REFUSED_SECONDS = 60
 _FRESH_SECONDS = 300
-# Forecasts take at most this part of a core, since they share the interpreter with the planner.
-_FORECAST_LOAD = 0.05
+# Forecasts and accounting share the interpreter with the planner, so each gets this part of a core.
+_LOAD = 0.05
+_LONGEST_PAUSE = 30
 
 
 class Findings(NamedTuple):
@@ -58,7 +59,8 @@ class Reporter:
         self._latest: asyncio.Queue[Findings] = asyncio.Queue(1)
         self._reported: float | None = None
         self._starts: dict[str, float] = {}
-        self._next_forecast = 0.0
+        self._next_forecast = self._next_count = 0.0
+        self._counted: float | None = None
         self._refused: dict[str, float] = {}
         """By what was to be written, when to try again."""
 
@@ -94,9 +96,7 @@ class Reporter:
         workers = (worker.pod for group in groups.values() for worker in group.workers)
         bound = [pod for pod in (*workers, *view.ordinary) if pod.node and not pod.ended]
         metrics.set_idle_gpus(usage.idle_gpus(cycle.ledger, bound, view.working_gpus))
-        queued = ((wait.gang, groups[wait.gang.name].workers[0].pod) for wait in waits)
-        others = *accounting.waited(quotas, queued), *accounting.capacity(quotas)
-        self._meter.count([*_held(view, quotas, bound, now), *others], seconds)
+        self._count(findings, quotas, bound, now)
         self._remember(view, quotas, seconds)
         self._forecast(cycle, now)
         texts = dict.fromkeys(view.listings, "") | listings.listings(
@@ -106,6 +106,16 @@ class Reporter:
             self._statuses(view, quotas, waits, now),
             {ns: text for ns, text in texts.items() if text != view.listings.get(ns)},
         )
+
+    def _count(self, findings: Findings, quotas: Quotas, bound: Sequence[Pod], now: float) -> None:
+        if now < self._next_count:
+            return
+        view, _, groups, waits = findings
+        seconds, self._counted, began = now - (self._counted or now), now, time.thread_time()
+        queued = ((wait.gang, groups[wait.gang.name].workers[0].pod) for wait in waits)
+        others = *accounting.waited(quotas, queued), *accounting.capacity(quotas)
+        self._meter.count([*_held(view, quotas, bound, now), *others], seconds)
+        self._next_count = now + min((time.thread_time() - began) / _LOAD, _LONGEST_PAUSE)
 
     def _remember(self, view: ClusterView, quotas: Quotas, seconds: float) -> None:
         stored = {each.team.name: each.status.recently_borrowed or 0 for each in view.team_quotas}
@@ -119,7 +129,7 @@ class Reporter:
         for name, seconds in forecast.expected_starts(cycle):
             near = abs(told.get(name, 0) - now - seconds) < max(_DRIFT_SECONDS, _DRIFT * seconds)
             self._starts[name] = told[name] if near else now + seconds
-        self._next_forecast = now + (time.thread_time() - began) / _FORECAST_LOAD
+        self._next_forecast = now + (time.thread_time() - began) / _LOAD
 
     def _statuses(
         self, view: ClusterView, quotas: Quotas, waits: Mapping[Wait, str], now: float
