@@ -61,6 +61,12 @@ def test_a_gang_that_may_not_be_stopped_is_not_moved_aside(small):
     assert not evicted(world) and nodes_of(world, "talker") == {"a", "b"}
 
 
+def test_nobody_is_moved_onto_a_node_that_it_avoids():
+    world = world_of(talker(), *singles(avoided=("a",)))
+    world.settle()
+    assert nodes_of(world, "talker") == {"a"} and nodes_of(world, "s3") == {"b"}
+
+
 def test_nobody_is_moved_for_a_gang_that_would_gain_less_than_that_costs():
     world = world_of(talker(steps=200), *singles())
     world.settle()

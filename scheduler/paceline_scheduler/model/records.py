@@ -246,6 +246,13 @@ class RunningGang(Gang):
     budgets: tuple["DisruptionBudget", ...] = ()
     """Each once for every worker that it covers."""
 
+    def as_mover(self) -> Self:
+        """The gang, which may stay on a node that it avoids but never moves to one."""
+        if not self.avoided:
+            return self
+        own = {booking.node for booking in self.bookings}
+        return replace(self, barred=frozenset(self.avoided) - own, avoided=())
+
 
 @dataclass(frozen=True, slots=True)
 class DisruptionBudget:

@@ -128,7 +128,8 @@ class Scattered:
                 on_node[node].append(tenant)
 
         def ways(model: str, workers: int) -> list[tuple[Host, list[RunningGang]]]:
-            hosts = (h for h in self._ledger.eligible(gang).values() if h.model_for(gang) == model)
+            usable = (h for n, h in self._ledger.eligible(gang).items() if n not in gang.avoided)
+            hosts = (h for h in usable if h.model_for(gang) == model)
             every = ((h, _in_the_way(gang, h, workers, on_node[h.node.name])) for h in hosts)
             possible = [(host, found) for host, found in every if found is not None]
             return sorted(possible, key=lambda way: price(way[1]))
@@ -161,7 +162,8 @@ class Scattered:
                 if not (before := steps[tenant]):
                     break
                 model = ledger.hosts[before.slowest].model_for(tenant)
-                found = quotas.place(replace(tenant.first(len(tenant.bookings)), only_model=model))
+                mover = tenant.as_mover().first(len(tenant.bookings))
+                found = quotas.place(replace(mover, only_model=model))
                 if not found or found.prediction.step > TIE * before.step:
                     break
                 ledger.book(kept := found.bookings(tenant))

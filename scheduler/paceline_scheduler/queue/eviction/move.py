@@ -68,7 +68,7 @@ def _to_whole_nodes(occupancy: Occupancy, awards: Awards) -> list[Evict]:
         if len(set(nodes)) < 2 or gang.name in awards.displaced or not policy.may_move(gang, now):
             continue
         if present := predict(occupancy.ledger, gang):
-            scattered = Scattered(occupancy, _as_mover(gang), nodes, present.step)
+            scattered = Scattered(occupancy, gang.as_mover(), nodes, present.step)
             if scattered.layouts:
                 hopeful[gang] = scattered, present.step
     for gang in _a_few(list(hopeful), policy, now):
@@ -110,7 +110,7 @@ def _on_free_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang])
     for gang in occupancy.running:
         if not policy.may_move(gang, now) or standing(gang, policy) >= first:
             continue
-        if (needs := (mover := _as_mover(gang)).needs) not in best_free:
+        if (needs := (mover := gang.as_mover()).needs) not in best_free:
             best_free[needs] = _best_free(ledger, mover)
         if best_free[needs] and (present := predict(ledger, gang)):
             model = CostModel(gang, ledger.survey)
@@ -162,7 +162,7 @@ def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
     for gang in _a_few(hopeful, policy, now):
         # As it would be served on its return: before any room is reserved.
         with quotas.without(gang.bookings), ledger.without(occupancy.reserved_for_later):
-            free = quotas.place(mover := _as_mover(gang))
+            free = quotas.place(mover := gang.as_mover())
             versions = reclaim.worth_trying(occupancy, mover, free)
             found = reclaim.find(occupancy, versions, occupancy.running, free) if versions else None
         yield gang, found.placement if found else None
@@ -170,20 +170,12 @@ def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
 
 def _best_room(quotas: Quotas, gang: RunningGang) -> Placement | None:
     with quotas.without(gang.bookings):
-        return quotas.place(_as_mover(gang))
+        return quotas.place(gang.as_mover())
 
 
 def _a_few(hopeful: Sequence[RunningGang], policy: Policy, now: float) -> list[RunningGang]:
     tried = random.Random(now).sample(hopeful, min(_TRIES, len(hopeful)))
     return sorted(tried, key=lambda gang: rank(gang, policy))
-
-
-def _as_mover(gang: RunningGang) -> RunningGang:
-    """The gang, which may stay on a node that it avoids but never moves to one."""
-    if not gang.avoided:
-        return gang
-    own = {booking.node for booking in gang.bookings}
-    return replace(gang, barred=frozenset(gang.avoided) - own, avoided=())
 
 
 def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:

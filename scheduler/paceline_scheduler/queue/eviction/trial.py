@@ -27,7 +27,7 @@ _TRIES = 4
 def eviction(occupancy: Occupancy) -> Evict | None:
     """To be asked only while no gang waits, or the one on trial could not get its room back."""
     for gang, model, present in islice(_hopeful(occupancy), _TRIES):
-        there = replace(gang.first(len(gang.bookings)), only_model=model)
+        there = replace(gang.as_mover().first(len(gang.bookings)), only_model=model)
         with occupancy.quotas.without(gang.bookings):
             found = occupancy.quotas.place(there)
         if found and _pays(occupancy, gang, present, found.prediction.step):

@@ -25,7 +25,7 @@ def eviction(occupancy: Occupancy) -> Evict | None:
         if not present or seconds_left(ledger, gang) <= policy.payback_seconds:
             continue
         with occupancy.quotas.without(gang.bookings):
-            found = occupancy.quotas.place(gang)
+            found = occupancy.quotas.place(gang.as_mover())
         if found and found.prediction.step <= TIE * present.step:
             kept = found.bookings(gang)
             if len(devices_of(ledger, kept)) == 1:
