@@ -212,25 +212,35 @@ def _advance(
         withdrawn = _disrupted(draft, reasons.WITHDRAWN, seen.give_way)
         return _conclude(job, draft, attempt, withdrawn, seen, now)
     attempt = attempt_state.describe(draft, attempt, pods, spec)
-    found = judge.judge(attempt, pods, seen.lost_nodes, job, now)
-    trouble_time = (attempt.trouble_time or draft.now) if found.troubled else None
-    attempt = draft.update_attempt(attempt, trouble_time=trouble_time)
-    if not (found.verdict or found.troubled):
-        limit = job.policy.progress_deadline_seconds
-        stalled = progress.watch(draft, attempt, pods, seen.live, limit, now)
-        looks = filter(None, (found.look_again_at, stalled.look_again_at))
-        found = replace(stalled, look_again_at=min(looks, default=None))
-    if not found.verdict:
-        current, workers = draft.status.attempt or attempt, list(pods.values())
-        idle = time_limits.watch_idle(
-            draft, current, spec, workers, seen.idle_nodes, seen.team, now
-        )
-        found = idle if idle.verdict else found
+    found = _judge(job, spec, draft, attempt, pods, seen, now)
     if found.verdict:
         return _conclude(job, draft, draft.status.attempt or attempt, found.verdict, seen, now)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
     spare = sizing.next_spare(draft.status, spec, pods)
     return Plan(draft.status, add_spare=spare, delete=stale, look_again_at=found.look_again_at)
+
+
+def _judge(
+    job: Job,
+    spec: TrainingJobSpec,
+    draft: StatusDraft,
+    attempt: Attempt,
+    pods: Mapping[int, Pod],
+    seen: Observed,
+    now: float,
+) -> judge.Judgement:
+    """By the pods, and then by the steps and the GPUs of an attempt in which nothing has failed."""
+    found = judge.judge(attempt, pods, seen.lost_nodes, job, now)
+    trouble_time = (attempt.trouble_time or draft.now) if found.troubled else None
+    attempt = draft.update_attempt(attempt, trouble_time=trouble_time)
+    if found.verdict or found.troubled:
+        return found
+    limit = job.policy.progress_deadline_seconds
+    stalled = progress.watch(draft, attempt, pods, seen.live, limit, now)
+    attempt, workers = draft.status.attempt or attempt, list(pods.values())
+    idle = time_limits.watch_idle(draft, attempt, spec, workers, seen.idle_nodes, seen.team, now)
+    looks = filter(None, (found.look_again_at, stalled.look_again_at))
+    return judge.Judgement(stalled.verdict or idle, look_again_at=min(looks, default=None))
 
 
 def _create(

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from paceline_core import pods
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
-from paceline_core.api.status import Attempt, TrainingJobStatus
+from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict
 from paceline_core.times import parse_time
 from paceline_operator.model import reasons
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
 from paceline_operator.model.team import Team
 from paceline_operator.verdicts.blame import Cause
-from paceline_operator.verdicts.judge import Judgement
 
 
 class Deadline(NamedTuple):
@@ -49,7 +48,7 @@ def watch_idle(
     idle_nodes: Container[str],
     team: Team,
     now: float,
-) -> Judgement:
+) -> Verdict | None:
     """An agent cannot tell whose GPU works, so a job is idle only if all of its nodes are."""
     watched = team.idle_seconds and pods.gpus_of(spec.template.spec.trainer.to_json())
     placed = [pod for pod in workers if pod.node]
@@ -58,9 +57,9 @@ def watch_idle(
     if since != attempt.idle_time:
         draft.update_attempt(attempt, idle_time=since)
     if since is None or now < parse_time(since) + (team.idle_seconds or 0):
-        return Judgement()  # each reading brings a look
+        return None  # each reading brings a look
     message = (
         f"its GPUs were idle for the {team.idle_seconds} s after which the team {team.name}"
         " has jobs suspended"
     )
-    return Judgement(Cause("Disrupted", reasons.IDLE, message).verdict(now))
+    return Cause("Disrupted", reasons.IDLE, message).verdict(now)
