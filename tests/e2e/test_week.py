@@ -29,6 +29,7 @@ folder = pathlib.Path(os.environ["PACELINE_CHECKPOINT_DIR"], "model")
 folder.mkdir(parents=True)
 (folder / "result.json").write_text(json.dumps(accuracy))
 (folder / "weights").write_bytes(bytes(range(256)) * 40_000)
+print("trained with", sys.argv[2])
 """
 STARVED = """
 import time, torch, paceline
@@ -189,6 +190,19 @@ def test_a_users_week(lab, student, tmp_path):
         ]
     finally:
         admin.kubectl("delete", "teamquota", "lab-team")
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("simulation")
+def test_the_manuals_python_client_fetches_the_best_run(student):
+    (example,) = (each for each in manual.blocks("python") if "Client(" in each)
+    (student.folder.parent / "use.py").write_text(
+        example.replace("vision", student.admin.namespace)
+    )
+    assert "'accuracy': 0.8003, 'loss': 0.5} trained with 0.003" in student.run("python ../use.py")
+    assert json.loads((student.folder / "best/model/result.json").read_text()) == pytest.approx(
+        0.8003
+    )
 
 
 @pytest.mark.long
