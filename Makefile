@@ -26,7 +26,7 @@ test: $(VENV)/lab.done
 	$(PY) -m pytest tests/e2e
 
 # These suites run the real trainers. With them, the two halves take about as long.
-INTEGRATION := tests/integration tests/sharded tests/trainers tests/unmodified
+INTEGRATION := tests/integration tests/lending tests/sharded tests/trainers tests/unmodified
 
 test-units: check setup
 	$(PY) -m pytest $(addprefix --ignore=,tests/e2e $(INTEGRATION))
@@ -43,7 +43,7 @@ test-long: setup test-oldest test-newest test-older-kubernetes
 test-oldest test-newest: test-%: | $(PY)
 	@$(PYTHON) -m venv build/$*
 	build/$*/bin/pip install --quiet --upgrade --requirement requirements/$*.txt ./runtime
-	build/$*/bin/python -m pytest tests/runtime tests/sharded tests/trainers
+	build/$*/bin/python -m pytest tests/runtime tests/lending tests/sharded tests/trainers
 
 test-older-kubernetes: export LAB_KUBERNETES = 1.33
 test-older-kubernetes: $(VENV)/dev.done

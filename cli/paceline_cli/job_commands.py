@@ -49,7 +49,7 @@ def submit(
     ] = None,
     beside: Annotated[list[Path] | None, Option("--with", help="A file for the script.")] = None,
     balance: Annotated[
-        bool | None, Option(help="Give an unedited trainer's ranks shares by speed.")
+        bool | None, Option(help="Give an unedited script's ranks shares by speed.")
     ] = None,
     sweep: Annotated[Texts, Option(metavar="NAME=A,B,...", help="A job for each value.")] = None,
     name: Annotated[Text, Option(help="Default: the script's or folder's, with a suffix.")] = None,

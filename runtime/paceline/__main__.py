@@ -1,6 +1,7 @@
-"""`torchrun -m paceline train.py ARGS`: an unedited script's trainer, with shares by speed."""
+"""`torchrun -m paceline train.py ARGS`: an unedited script, with its work divided by speed."""
 
 import argparse
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -8,29 +9,68 @@ from pathlib import Path
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from paceline.common.log import logger
-from paceline.reporting import process
+from paceline.reporting import process, verdict
 from paceline.trainers import run, unedited
+from paceline_core.contract import env
+
+_UPDATES_TO_CHECK = 30
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("torchrun -m paceline", description=__doc__)
     parser.add_argument(
-        "script", type=Path, help="one that uses a Trainer, Lightning or Accelerate"
+        "--check",
+        action="store_true",
+        help="run a few steps, say whether and how its work can move, and exit with 0 if it can",
     )
+    parser.add_argument("script", type=Path, help="one that trains on several ranks")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
-    script = parser.parse_args(sys.argv[1:2]).script
-    if not script.is_file():
-        parser.error(f"there is no file {script}")
-    sys.argv, sys.path[0] = sys.argv[1:], str(script.resolve().parent)
+    own = next((n for n, word in enumerate(sys.argv) if n and not word.startswith("-")), None)
+    options = parser.parse_args(sys.argv[1 : own and own + 1])
+    if not options.script.is_file():
+        parser.error(f"there is no file {options.script}")
+    sys.argv, sys.path[0] = sys.argv[own:], str(options.script.resolve().parent)
     unedited.watch_imports()
     # By the first update it is clear, and a long job should not learn of it only at its end.
     register_optimizer_step_post_hook(_say_if_nothing_is_taken_over)
+    if options.check:
+        _check()
+    else:
+        _run()
+
+
+def _run() -> None:
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit:
         _say_if_nothing_is_taken_over()
         raise
     _say_if_nothing_is_taken_over()
+
+
+def _check() -> None:
+    """The script is left at the first update after the verdict, which all ranks have by then."""
+    os.environ.pop(env.CHECKPOINT_DIR, None)
+    found: list[bool] = []
+    updates = iter(range(_UPDATES_TO_CHECK))
+
+    def end_once_known(*_: object) -> None:
+        if found or next(updates, None) is None:
+            raise SystemExit
+
+    verdict.listeners.append(found.append)
+    register_optimizer_step_post_hook(end_once_known)
+    try:
+        _run()
+    except SystemExit as end:
+        if end.code:
+            raise
+    will = bool(found and found[-1])
+    if process.current().rank == 0:
+        doubt = "" if found else ": no way to move its work was found in its first steps"
+        print(f"paceline: {sys.argv[0]} will {'' if will else 'not '}balance{doubt}", flush=True)
+    process.current().ranks = ()  # A few steps have no shares to sum up.
+    sys.exit(int(not will))
 
 
 def _say_if_nothing_is_taken_over(*_: object) -> None:
@@ -40,8 +80,8 @@ def _say_if_nothing_is_taken_over(*_: object) -> None:
     progress = process.current()
     if progress.rank == 0 and progress.global_batch is None:  # Or the script has called `prepare`.
         logger.warning(
-            "took over nothing, so the shares are even: the script trains with no Hugging Face "
-            "Trainer, Lightning Trainer or Accelerator. For a DDP script, add paceline.prepare."
+            "took over nothing, so the shares are even: the script has no model under DDP or "
+            "FSDP2 on several ranks. For a script of one process, add paceline.prepare."
         )
 
 

@@ -14,8 +14,6 @@ from paceline.sampling.divider import Sharing, Weight
 from paceline.trainers import prepared_loaders
 from paceline.trainers.run import leave_alone
 from paceline.trainers.script_loop import NAME, ScriptLoop
-from paceline.trainers.stand_in import replaced
-from paceline.training.waiting import OwnCollectives
 
 __all__ = ["Accelerator"]
 
@@ -82,12 +80,13 @@ class Accelerator(_Stock):  # type: ignore[misc]
     def gather(self, tensor: Any) -> Any:
         """In a training step the ranks may give different numbers of rows."""
         parts = self._script_loop and self._script_loop.run.parts
-        if not (parts and parts.current.is_active and self.num_processes > 1):
+        if (
+            not (parts and parts.current.is_active)
+            or parts.current.is_stock
+            or self.num_processes == 1
+        ):
             return super().gather(tensor)
-        with replaced(parts.loop.session.part(OwnCollectives), on_gather=None):
-            if parts.current.is_stock:
-                return super().gather(tensor)
-            return recursively_apply(self._gather_rows, tensor, error_on_other_type=True)
+        return recursively_apply(self._gather_rows, tensor, error_on_other_type=True)
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         loop = self._script_loop

@@ -174,18 +174,6 @@ def test_evaluation_counts_every_sample_once_and_no_step():
         assert rank.value[1] == 0
 
 
-def batch_norm():
-    return with_paceline(fit, model=lambda: mlp(nn.BatchNorm1d(8)), batch_size=47)[0]
-
-
-def test_batch_norm_is_flagged_never_gets_one_sample_and_ends_the_same_everywhere():
-    ranks = run(3, batch_norm)
-    assert ranks[0].logged("BatchNorm normalises over each rank's share")
-    assert ranks[0].value["1.running_mean"].any()
-    for rank in ranks[1:]:
-        torch.testing.assert_close(rank.value, ranks[0].value, rtol=0, atol=0)
-
-
 def drifting(cause):
     rank = paceline.init().rank
     drift.PERIOD = 30

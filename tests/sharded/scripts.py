@@ -110,7 +110,7 @@ def train(sharding, recipe, *, folder=None, fault=None, use=True, **saving):
     for _ in epochs:
         for x, y, _ in loader:
             step += 1
-            shares.add(len(x))
+            shares.add(loader.shares if use else len(x))
             if step >= recipe.thaw_at > 0:
                 model.requires_grad_(True)
             if recipe.hold_gradients and sharding == "fsdp":

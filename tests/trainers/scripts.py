@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import paceline
 from paceline.balance.balancer import Balancer
+from paceline.balance.pacing import Pacing
 from paceline.balance.shares import proportional
+from paceline.lending import transfer
 from paceline.reporting import process
 from paceline.training.current_batch import CurrentBatch
 from tests.runtime.ranks import launch, run
@@ -30,7 +32,7 @@ SAMPLES, BATCH, EPOCHS = 70, 4, 3
 
 EVERY_RANK = -1
 
-_begin = CurrentBatch.begin
+_begin, _imported = CurrentBatch.begin, transfer.imported
 
 
 @dataclass
@@ -40,9 +42,15 @@ class Trained:
     """Of each step that Paceline divided."""
     extra: Any = None
     progress: dict = field(default_factory=dict)
+    lent: int = 0
+    """The calls in which rows went between this rank and another."""
 
     @property
     def moved(self):
+        return self.dealt or self.lent > 0
+
+    @property
+    def dealt(self):
         return any(len(set(shares)) > 1 for shares in self.shares)
 
 
@@ -64,7 +72,7 @@ def train(script, use, *args, fault=None, **options):
 
     A `fault` is a rank, a step, and the signal that the rank sends itself in that step.
     """
-    seen, observed = [], itertools.count()
+    seen, (observed, lent, plans) = [], (itertools.count(start) for start in (0, 0, -8))
 
     def observe(self, seconds, *, room=None):
         if (step := next(observed)) >= 4 and self.follow_speed:
@@ -72,13 +80,23 @@ def train(script, use, *args, fault=None, **options):
             weights = [dice.random() ** 2 + 0.01 for _ in self.shares]
             self.shares = proportional(self.batch, weights, self._limits, least=self._least)
 
+    def without_stragglers(self, shares):
+        return (
+            (0, *shares[1:-1], shares[0] + shares[-1]) if max(next(plans), 0) % 4 == 3 else shares
+        )
+
     def begin(self, part):
         seen.append(part.shares)
         _begin(self, part)
         if fault and fault[0] in (dist.get_rank(), EVERY_RANK) and fault[1] == len(seen):
             os.kill(os.getpid(), fault[2])
 
-    Balancer.observe, CurrentBatch.begin = observe, begin
+    def imported(*args):
+        next(lent)
+        return _imported(*args)
+
+    Balancer.observe, CurrentBatch.begin, transfer.imported = observe, begin, imported
+    Pacing._without_stragglers = without_stragglers
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     model, extra = script(use, *args, **options)
@@ -86,7 +104,8 @@ def train(script, use, *args, fault=None, **options):
     parameters = nn.utils.parameters_to_vector(whole).detach()
     names = "step", "total_steps", "saved_step", "resumed_step", "global_batch", "balanced", "ranks"
     names += "sharded_bytes", "loss"
-    return Trained(parameters, seen, extra, {n: getattr(process.current(), n) for n in names})
+    progress = {name: getattr(process.current(), name) for name in names}
+    return Trained(parameters, seen, extra, progress, next(lent))
 
 
 def both(script, *args, **options):

@@ -1,5 +1,6 @@
 """Accelerate's own features, under shares that move."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -107,9 +108,8 @@ def test_a_script_that_saves_resumes_looks_or_zips_by_itself(tmp_path):
     first, _ = on_ranks(2, own_ways, tmp_path)
     for stock, ours in first.value:
         assert_same(stock, ours)
-    assert [ours.moved for _, ours in first.value] == [True, True, True, False]
+    assert all(ours.lent for _, ours in first.value)
     assert_same(first.value[0][0], first.value[1][1])
-    assert len(first.logged("trains on several loaders at once")) == 1
 
 
 def test_a_script_that_loads_the_same_start_each_time_keeps_what_it_has_done_since(tmp_path):
@@ -138,3 +138,37 @@ def test_a_dispatched_stream_resumes_and_is_padded_as_before(tmp_path):
     job, options = (3, train, accelerated, True), {"folder": tmp_path, "data": Rows}
     on_ranks(*job, fault=terminate_at(9), must_succeed=False, **options)
     assert_same(stock, on_ranks(*job, **options)[0].value)
+
+
+class Jittered(Points):
+    def __getitem__(self, index):
+        x, y, _ = super().__getitem__(index)
+        return x + torch.rand(1 + index % 2).sum(), y, index
+
+
+def noisy(use, workers):
+    """The loader and the loop draw from one generator, as in a diffusion model's script."""
+    import accelerate
+
+    accelerator = paceline.accelerate.Accelerator() if use else accelerate.Accelerator()
+    loader = DataLoader(Jittered(SAMPLES), BATCH, shuffle=True, num_workers=workers)
+    model, optimizer, loader = accelerator.prepare(model := mlp(), adamw(model), loader)
+    for _ in range(2):
+        for x, y, _ in loader:
+            accelerator.backward(mean(model(x + torch.randn_like(x)), y))
+            optimizer.step()
+            optimizer.zero_grad()
+    return model, None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_augmentation_and_noise_are_the_stock_runs(workers):
+    stock, ours = on_ranks(2, both, noisy, workers)[0].value
+    assert ours.lent
+    assert_same(stock, ours)
+
+
+def test_a_stop_keeps_the_augmentation_of_the_batch_that_was_loaded_early(tmp_path):
+    stock = on_ranks(2, train, noisy, False, 0)[0].value
+    on_ranks(2, train, noisy, True, 0, folder=tmp_path, fault=terminate_at(4), must_succeed=False)
+    assert_same(stock, on_ranks(2, train, noisy, True, 0, folder=tmp_path)[0].value)

@@ -81,12 +81,6 @@ def normalised(model):
     return DistributedDataParallel(nn.Sequential(norm, model))
 
 
-def with_a_penalty(model):
-    model.register_forward_hook(lambda *_: PENALTY.append(model[0].weight.square().sum()))
-    return DistributedDataParallel(model)
-
-
-PENALTY = []
 MOVING = {
     "accumulation under no_sync": {"accumulate": 2},
     "a sampler of its own": {"loader": own_sampler},
@@ -105,84 +99,65 @@ MOVING = {
         "wrap": lambda m: torch.compile(DistributedDataParallel(m), backend="eager")
     },
     "a sum": {"loss": functools.partial(F.cross_entropy, reduction="sum")},
-    "a sum over a fixed size": {"loss": lambda out, y: (out[:, 0] - y).square().sum() / BATCH},
-    "a sum over the batch's length": {"loss": lambda out, y: (out[:, 0] - y).abs().sum() / len(y)},
-    "two means": {"loss": lambda out, y: mean(out, y) + 0.1 * F.mse_loss(out[:, 0], y.double())},
-    "label smoothing": {"loss": functools.partial(F.cross_entropy, label_smoothing=0.1)},
-    "a penalty on the weights": {
-        "wrap": with_a_penalty,
-        "loss": lambda out, y: mean(out, y) + 0.01 * PENALTY.pop(),
-    },
-    "the mean of a sum": {"loss": lambda out, y: out.square().sum().mean()},
+    "a mean by class": {"loss": lambda out, y: F.cross_entropy(out, y, torch.arange(1.0, 4))},
+    "a contrastive loss": {"loss": lambda out, y: mean(out @ out.T, torch.arange(len(y)))},
+    "a compiled loss": {"loss": torch.compile(mean, backend="aot_eager")},
+    "a loss that gathers": {"loss": gathering},
+    "BatchNorm": {"wrap": normalised},
     "a long epoch": {"loader": in_short_windows},
 }
-EVEN = {
-    "is not a plain mean": {"loss": lambda out, y: F.cross_entropy(out, y, torch.arange(1.0, 4))},
-    "not a plain mean over": {"loss": lambda out, y: mean(out / out.std().item(), y)},
-    "goes through sqrt": {"loss": lambda out, y: mean(out, y).sqrt()},
-    "goes through mm": {"loss": lambda out, y: mean(out @ out.T, torch.arange(len(y)))},
-    "goes through mean": {"loss": lambda out, y: mean(out - out.detach().mean(0), y)},
-    "goes through native_batch_norm": {"wrap": normalised},
-    "torch.compile or a custom": {"loss": torch.compile(mean, backend="aot_eager")},
-    "gathers a row for each sample": {"loss": gathering},
-}
 
 
-def every_case(cases):
-    return {name: both(ddp, **options) for name, options in globals()[cases].items()}
+def every_case():
+    return {name: both(ddp, **options) for name, options in MOVING.items()}
 
 
-def test_these_scripts_give_ddps_result_under_moving_shares():
-    first, *_ = ranks = on_ranks(3, every_case, "MOVING")
+def test_these_scripts_keep_their_batches_lend_rows_and_give_ddps_result():
+    first, *_ = ranks = on_ranks(3, every_case)
     assert not first.logged("stay even")
     for rank in ranks:
         for name, (stock, ours) in rank.value.items():
-            assert ours.moved, name
+            assert ours.lent and not ours.dealt, name
             assert ours.parameters.allclose(stock.parameters, rtol=0, atol=1e-9), name
-
-
-def test_a_loss_that_uneven_shares_would_change_keeps_them_even_and_says_so_once():
-    first, *_ = on_ranks(3, every_case, "EVEN")
-    told = first.logged("so the shares stay even")
-    for (cause, (stock, ours)), line in zip(first.value.items(), told, strict=True):
-        assert cause in line and not ours.moved and not ours.progress["balanced"]
-        assert_same(stock, ours)
 
 
 def test_ranks_with_unequal_batches_are_weighed_alike_as_ddp_does():
     assert_same(*on_ranks(3, both, ddp, loader=unequal_batches)[0].value)
 
 
-def mean_and_sum(logits, y):
-    return mean(logits, y) + logits.square().sum()
+def test_with_balance_off_or_a_weight_no_row_is_lent():
+    held = on_ranks(2, train, ddp, True, options={"balance": False})[0].value
+    stock, dealt = on_ranks(2, both, ddp, options={"weight": samples_in})[0].value
+    assert not held.moved and dealt.dealt and not dealt.lent
+    assert_same(stock, dealt)
 
 
-def divided_early(logits, y):
-    return (F.cross_entropy(logits, y, reduction="none") / len(y)).sum()
+class Prefetching(DataLoader):
+    def __iter__(self):
+        return iter_ahead(super().__iter__())
 
 
-@pytest.mark.parametrize(
-    ("loss", "fault"),
-    [(mean_and_sum, "adds a sum over samples to a mean"), (divided_early, "is neither a mean")],
-)
-def test_what_only_uneven_shares_show_is_refused_before_the_first_uneven_update(loss, fault):
-    for rank in on_ranks(3, train, ddp, True, loss=loss, must_succeed=False):
-        assert f"the loss {fault}" in rank.error
+def with_any_loader(use):
+    points, model = Points(SAMPLES), DistributedDataParallel(mlp())
+    loader = Prefetching(points, BATCH, sampler=DistributedSampler(points))
+    if use:
+        assert paceline.prepare(model, loader) == (model, loader)
+    optimizer = adamw(model)
+    for x, y, _ in itertools.chain(loader, loader):
+        mean(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, None
 
 
-def coupled_from_step(first):
-    steps = itertools.count(1)
-
-    def loss(logits, y):
-        return mean(logits, y) + (logits.mean(0).square().sum() if next(steps) >= first else 0)
-
-    return train(ddp, True, loss=loss)
+def test_a_loader_that_cannot_be_taken_over_is_left_as_it_is_and_rows_are_lent():
+    first, _ = on_ranks(2, both, with_any_loader)
+    assert_same(*first.value)
+    assert first.value[1].lent and first.logged("cannot be checkpointed: Prefetching has its own")
 
 
-def test_a_term_that_starts_late_brings_back_even_shares_and_names_the_step():
-    first, _ = on_ranks(2, coupled_from_step, 12)
-    assert first.logged("From step 9, the result may differ")
-    assert first.value.moved and set(first.value.shares[18:]) <= {(4, 4), (3, 3)}
+def samples_in(batch):
+    return len(batch[0])
 
 
 def by_hand(use, *, kind):
@@ -227,10 +202,8 @@ def test_loops_that_steer_ddp_by_hand():
     first, _ = on_ranks(2, every_kind)
     for stock, ours in first.value:
         assert_same(stock, ours)
-    assert [ours.moved for _, ours in first.value] == [True, True, False, False, False]
-    assert first.logged("averaged evenly by a DDP of the script's own")
-    assert first.logged("a batch has several backward passes")
-    assert first.logged("not seen to come from the tensors of the batch drawn last")
+        assert ours.lent
+    assert not first.logged("stay even")
 
 
 def options_kept_and_refused():

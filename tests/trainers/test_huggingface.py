@@ -51,6 +51,20 @@ class Contrasting(Classifier):
         return {"loss": F.cross_entropy(z @ z.T, torch.arange(len(z)).roll(1))}
 
 
+class Calling(Classifier):
+    """As a detector divides by the boxes of all ranks."""
+
+    def forward(self, x, labels):
+        torch.distributed.all_reduce(count := labels.sum() + 1)
+        return {"loss": F.cross_entropy(self.layers(x), labels, reduction="sum") / count}
+
+
+class Normalising(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(nn.BatchNorm1d(8))
+
+
 class Tagger(nn.Module):
     """Its loss is its own mean over tokens."""
 
@@ -104,6 +118,9 @@ def lora():
 CLASSIFYING = {"model": Classifier, "data": points, "collate": None}
 SPLIT = {"accelerator_config": {"split_batches": True}, "dataloader_drop_last": True}
 STREAMING = {"data": stream, "max_steps": 14, "per_device_train_batch_size": 3}
+WHOLE = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4, "num_train_epochs": 5}
+DEALT = "any loss, one sample at a time", "one sample at a time", "whole micro-batches of any loss"
+DEALT += "split batches", "in-batch negatives"
 MOVING = {
     "a mean over samples": CLASSIFYING,
     "a sum over samples": CLASSIFYING | {"model": Summing},
@@ -116,6 +133,16 @@ MOVING = {
     "max_steps and workers": {"max_steps": 12, "dataloader_num_workers": 1},
     "a dispatched stream": STREAMING | {"collate": equally_long},
     "a stream for each rank": STREAMING | {"accelerator_config": {"dispatch_batches": False}},
+    "its own loader": {"kind": lambda: samples_for_itself()},
+    "the root of a loss": CLASSIFYING | {"kind": lambda: with_own_loss(lambda _, x, __: x.sqrt())},
+    "a router": {"model": lambda: with_a_router()},
+    "its own mean over tokens": {"model": Tagger},
+    "in-batch negatives": CLASSIFYING | SPLIT | {"model": Contrasting},
+    "each rank's count of tokens": {"average_tokens_across_devices": False},
+    "other samples on each rank": {"data": lambda: texts()[torch.distributed.get_rank() :: 2]},
+    "whole micro-batches of any loss": CLASSIFYING | WHOLE | {"model": Contrasting},
+    "micro-batches that call their peers": CLASSIFYING | WHOLE | {"model": Calling},
+    "micro-batches with BatchNorm": CLASSIFYING | WHOLE | {"model": Normalising},
 }
 
 
@@ -125,11 +152,11 @@ def every_case(folder):
 
 def test_these_trainers_give_the_stock_result_under_moving_shares(tmp_path):
     first, _ = on_ranks(2, every_case, tmp_path)
-    assert not first.logged("stay even") and not first.logged("keeps its even shares")
+    assert not first.logged("stay even")
     for name, (stock, ours) in first.value.items():
-        assert ours.moved, name
+        assert ours.moved and ours.dealt == (name in DEALT), name
         assert ours.parameters.allclose(stock.parameters, rtol=0, atol=1e-6), name
-        for key in ("loss", "eval_loss", "step"):
+        for key in ("loss", "eval_loss", "step", "train_loss", "total_flos"):
             logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
             assert logs[1] == pytest.approx(logs[0], rel=1e-3), (name, key)
 
@@ -182,36 +209,11 @@ def samples_for_itself():
     return subclass(get_train_dataloader=lambda self: Trainer.get_train_dataloader(self))
 
 
-def left_even(folder):
-    cases = [
-        {"kind": samples_for_itself},
-        {"kind": lambda: with_own_loss(lambda self, loss, _: loss.sqrt()), **CLASSIFYING},
-        {"model": with_a_router},
-        {"model": Tagger},
-        CLASSIFYING | SPLIT | {"model": Contrasting},
-        {"average_tokens_across_devices": False},
-        {"data": lambda: texts()[torch.distributed.get_rank() :: 2]},
-    ]
-    return [both(trainer, folder, **options) for options in cases]
-
-
 def with_a_router():
     model = llama()
     plain = model.loss_function
     model.loss_function = lambda logits, **rest: plain(logits, **rest) + logits.square().mean()
     return model
-
-
-def test_what_cannot_be_exact_stays_even_with_one_message(tmp_path):
-    first, _ = on_ranks(2, left_even, tmp_path)
-    causes = ["samples for itself", "goes through sqrt", "a term for each pass", "not a plain mean"]
-    causes += "goes through mm", "average_tokens_across_devices is off", "hold other samples"
-    told = [line for line in first.log if "stay even" in line or "its even shares" in line]
-    for (stock, ours), cause, line in zip(first.value, causes, told, strict=True):
-        assert cause in line and not ours.moved
-        assert ours.progress["step"] == stock.extra[-1]["step"]
-        assert_same(stock, ours, 1e-6)
-    assert not [*tmp_path.rglob("checkpoint-*")]
 
 
 def across_formats(folder):

@@ -55,12 +55,14 @@ def left_alone(folder):
     return both(lightning, folder, manual=True), both(lightning, folder, data=two_loaders)
 
 
-def test_what_cannot_be_exact_is_left_to_ddp_with_one_message(tmp_path):
+def test_a_loop_that_cannot_be_taken_over_keeps_its_loader(tmp_path):
     first, _ = on_ranks(2, left_alone, tmp_path)
-    causes, told = ("steps its optimisers itself", "several loaders"), first.logged("even shares")
+    causes, told = ("steps its optimisers itself", "several loaders"), first.logged("own loader")
     for (stock, ours), cause, line in zip(first.value, causes, told, strict=True):
         assert cause in line and not ours.shares and ours.progress["step"]
         assert_same(stock, ours)
+    assert [ours.moved for _, ours in first.value] == [False, True]
+    assert len(first.logged("runs backward inside its own call, so the shares stay even")) == 1
 
 
 def saving(folder, **when):

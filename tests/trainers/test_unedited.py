@@ -22,7 +22,7 @@ STOCK = {
 }
 
 
-def torchrun(folder, *command, seconds=200):
+def torchrun(folder, *command, seconds=200, code=0):
     """What it printed, and the job's summary."""
     message = folder / "message"
     variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", env.TERMINATION_LOG: message}
@@ -38,7 +38,7 @@ def torchrun(folder, *command, seconds=200):
         text=True,
         timeout=seconds,
     )
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == code, done.stdout
     return done.stdout, parse_summary(message.read_text()) if message.exists() else None
 
 
@@ -103,3 +103,60 @@ def test_a_script_runs_as_it_would_have_and_hears_that_nothing_was_taken_over(tm
     assert done.stdout == f"__main__ ['{tmp_path.name}/a script.py', '--help', '-m', '--']\n"
     assert done.returncode == 3 and "took over nothing" in done.stderr
     assert "there is no file absent.py" in alone(tmp_path, "absent.py").stderr
+
+
+SLOWED = """
+import os, sys, time, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+way, rows = sys.argv[1], []
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        rows.append(len(x))
+        time.sleep(len(x) * (0.02 if int(os.environ["RANK"]) else 0.002))
+        return super().forward(x - x.mean(0) if way == "coupled" else x)
+
+torch.manual_seed(0)
+net = Net(4, 4)
+if way == "fabric":
+    import lightning
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, plugins=[TorchElasticEnvironment()])
+    fabric.launch()
+    model = fabric.setup(net)
+else:
+    dist.init_process_group("gloo")
+    model = fully_shard(net) if way == "fsdp2" else torch.nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for step in range(16):
+    model(torch.randn(8, 4)).std().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+if dist.get_rank():
+    print(f"the slow rank ended with {min(rows[-2:])} rows", flush=True)
+dist.barrier()
+"""
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp2", pytest.param("fabric", marks=pytest.mark.long)])
+def test_a_script_with_no_loader_lends_rows_and_ends_with_a_line_on_its_shares(tmp_path, way):
+    (tmp_path / "train.py").write_text(SLOWED)
+    printed, summary = torchrun(tmp_path, "-m", "paceline", "train.py", way)
+    assert int(re.search(r"the slow rank ended with (\d+) rows", printed)[1]) < 8
+    assert len(re.findall(r"the run ended with shares of \d+%, \d+%. A step took", printed)) == 1
+    assert summary.balanced and summary.step == 16
+
+
+@pytest.mark.parametrize(
+    ("way", "code", "told"),
+    [
+        ("ddp", 0, r"(?s)gives the whole call's numbers within \de-\d+.*train.py will balance"),
+        ("coupled", 1, r"(?s)computes with a statistic of its batch.*train.py will not balance"),
+    ],
+    ids=["ddp", "coupled"],
+)
+def test_a_check_runs_a_few_steps_and_its_exit_code_is_the_answer(tmp_path, way, code, told):
+    (tmp_path / "train.py").write_text(SLOWED)
+    printed, _ = torchrun(tmp_path, "-m", "paceline", "--check", "train.py", way, code=code)
+    assert re.search(told, printed) and "the slow rank ended" not in printed

@@ -1,5 +1,8 @@
 """Environment variables that a launcher sets for a worker, beside torch.distributed's own."""
 
+BATCH_NORM = "PACELINE_BATCH_NORM"
+"""`exact`, or `local` for the statistics of whatever rows a rank computes together."""
+
 BACKEND = "PACELINE_BACKEND"
 """`auto`, `nccl`, `gloo` or `mpi`."""
 

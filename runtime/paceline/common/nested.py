@@ -8,7 +8,9 @@ from torch import Tensor
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Tensor) or type(value) in (int, float, bool):  # The usual ones, quickly.
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from leaves(item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -3,16 +3,22 @@
 Neither is imported unless the script has done so, since that takes seconds.
 """
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from paceline.common.attributes import replaced
 from paceline.compat.libraries import require_of_torch
 
 WAITING_METHODS = "unshard", "wait_for_unshard", "post_backward", "finalize_backward"
 """Those of a parameter group in which training's stream may wait for other ranks."""
+
+SWAPPED = "_parameters", "_flat_weights", "_flat_weight_refs"
+"""The attributes of a module that change whenever FSDP gathers it."""
 
 
 class Chunk(NamedTuple):
@@ -39,6 +45,11 @@ def is_distributed(tensor: object) -> bool:
 
 def shards(model: nn.Module) -> bool:
     return any(map(is_unit, model.modules()))
+
+
+def roots_of(model: nn.Module) -> list[nn.Module]:
+    """The outermost units."""
+    return [model] if is_unit(model) else [r for part in model.children() for r in roots_of(part)]
 
 
 def local(tensor: Any) -> Tensor:
@@ -98,6 +109,38 @@ def sharded_parameters(group: Any) -> list[Tensor]:
 def gathered_parameters(group: Any) -> list[Tensor]:
     """They are made by its first gather, and stay the same objects."""
     return [each._unsharded_param for each in group.fsdp_params if "_unsharded_param" in vars(each)]
+
+
+def computed_with(module: nn.Module, root: nn.Module) -> list[Tensor]:
+    """A module's parameters as its last forward pass saw them, which under FSDP is gathered."""
+    gathered = {
+        each.sharded_param: each._unsharded_param
+        for group in groups_of(root)
+        for each in group.fsdp_params
+        if "_unsharded_param" in vars(each)
+    }
+    return [gathered.get(parameter, parameter) for parameter in module.parameters()]
+
+
+def waits_inside(group: Any, inside: Callable[[], Any]) -> dict[str, Callable[..., Any]]:
+    """Its `WAITING_METHODS`, each made to run inside a context."""
+
+    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with inside():
+                return method(*args, **kwargs)
+
+        return call
+
+    return {name: wrapped(getattr(group, name)) for name in WAITING_METHODS}
+
+
+@contextlib.contextmanager
+def waiting_inside(model: nn.Module, inside: Callable[[], Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as changes:
+        for group in groups_of(model):
+            changes.enter_context(replaced(group, **waits_inside(group, inside)))
+        yield
 
 
 def is_tensor_parallel(group: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import GradBucket, HashStore, PrefixStore, Store, TCPStore
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.utils import _to_kwargs
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
@@ -34,11 +34,14 @@ def check_torch() -> None:
         autograd.Variable._execution_engine.queue_callback
         distributed.ProcessGroup._get_backend distributed.ProcessGroup._device_types
         nn.parallel.DistributedDataParallel._active_ddp_module
-        _ops.OpOverload ops.aten.add.Tensor._schema""",
+        _ops.OpOverload ops.aten.add.Tensor._schema _C._dynamo.eval_frame.set_eval_frame
+        nn.Module._call_impl nn.Module._compiled_call_impl _C._is_fwd_grad_enabled
+        _C._len_torch_function_stack overrides._pop_mode overrides._push_mode""",
     )
     with torch.inference_mode(False), torch.enable_grad():
         mean = torch.zeros(1, device="cpu", requires_grad=True).mean()
-    require_of_torch(mean.grad_fn, "_input_metadata")
+    require_of_torch(mean, "_backward_hooks grad_fn._set_sequence_nr")
+    require_of_torch(torch.nn.Module(), "_forward_hooks _forward_pre_hooks")
 
 
 def urgent_nccl_options(timeout: timedelta) -> Any:
@@ -84,6 +87,19 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def in_autograd_function() -> bool:
+    """Whether this is the forward pass of one. Unlike `no_grad`, it turns off forward mode too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def leave_function_mode(mode: object) -> None:
+    """Also from under modes that were entered later."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for each in reversed(stack):
+        if each is not mode:
+            torch.overrides._push_mode(each)
+
+
 def backward_fills_grads() -> bool:
     """From a hook: false under `torch.autograd.grad`, and `backward` with `inputs`."""
     return bool(torch.autograd._is_checkpoint_valid())
@@ -96,14 +112,9 @@ def backward_will_reach(parameter: Tensor) -> bool:
     return bool(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node))
 
 
-def output_shape(node: Node, number: int) -> Sequence[int]:
-    """Of what the operation gave in the forward pass."""
-    return node._input_metadata[number].shape  # type: ignore[no-any-return]
-
-
-def saved(node: Node, name: str) -> Any:
-    """An argument that the operation keeps for its backward pass, or None."""
-    return getattr(node, f"_saved_{name}", None)
+def batch_counters(model: torch.nn.Module) -> list[Tensor]:
+    layers = (layer for layer in model.modules() if isinstance(layer, BatchNorm))
+    return [layer.num_batches_tracked for layer in layers if layer.num_batches_tracked is not None]
 
 
 @contextlib.contextmanager
@@ -187,7 +198,8 @@ def ddp_settings(ddp: Any) -> DDPSettings:
         return ddp._paceline_settings  # type: ignore[no-any-return]
     require_of_torch(
         ddp,
-        "_delay_all_reduce_params _get_ddp_logging_data _remove_autograd_hooks _use_python_reducer",
+        """_delay_all_reduce_params _get_ddp_logging_data _join_config.enable _pre_forward
+        _remove_autograd_hooks _use_python_reducer""",
     )
     unusual = {
         "mixed_precision": ddp.mixed_precision is not None,
@@ -206,6 +218,15 @@ def ddp_settings(ddp: Any) -> DDPSettings:
         vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers", True)),
         unusual,
     )
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether the script is inside `join`, where ranks may have different numbers of batches."""
+    return bool(ddp._join_config.enable)
+
+
+DDP_WAITS_IN = "_pre_forward"
+"""The method in which DDP waits for rank 0's buffers."""
 
 
 def drop_reducer(ddp: Any) -> None:

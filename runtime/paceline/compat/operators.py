@@ -1,13 +1,22 @@
-"""Watching the operators that torch runs, below autograd."""
+"""Getting between a script and torch: at a module's call, and at each operator below autograd."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch._guards import CompileContext
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch import Tensor, nn
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
+
+CALL = "_compiled_call_impl"
+"""The attribute that a module calls, if it has one, in place of its hooks and `forward`."""
+
+unwatched = _disable_current_modes
 
 
 class Operator(NamedTuple):
@@ -15,54 +24,96 @@ class Operator(NamedTuple):
 
     name: str
     arguments: dict[str, Any]
-    """By name, with the defaults."""
+    """By name, without those that keep their defaults."""
     written: list[Tensor]
-    """The arguments that it changes."""
-    pointwise: bool = False
-    is_view: bool = False
+    makes_memory: bool
+    reduces: bool
+    is_random: bool
+    calls_peers: bool
 
 
 class OperatorWatcher(TorchDispatchMode):
-    """Sees each operator that this thread runs. What torch.compile has fused is not seen."""
+    """Inside, each operator goes through `run`, in backward too."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._watching = False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def start(self) -> None:
-        self._watching = True
-        TorchDispatchMode.__enter__(self)
-
-    def stop(self) -> None:
-        """Under a later mode, or from another thread, it can only fall silent."""
-        if self._watching and _get_current_dispatch_mode() is self:
-            TorchDispatchMode.__exit__(self, None, None, None)
-        self._watching = False
-
-    def after_operator(self, operator: Operator, result: Any) -> None:
-        pass
+    def run(self, operator: Operator, plain: Callable[[], Any]) -> Any:
+        """`plain` runs it, on what `operator.arguments` then holds."""
+        return plain()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # While torch.compile is at work, its tensors are stand-ins.
-        if self._watching and CompileContext.try_get() is None:
-            self.after_operator(_operator(func, args, kwargs or {}), result)
-        return result
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **(kwargs or {}))
+        declared = func._schema.arguments
+        placed = [each.name for each in declared[: len(args)]]
+        given = dict(zip(placed, args, strict=True)) | (kwargs or {})
+        written = [*tensors_in([given.get(each.name) for each in declared if each.is_write])]
+        name = func.overloadpacket.__name__
+        shares = name != "lift_fresh" and (func.is_view or name.startswith(("_unsafe", "unsafe")))
+        operator = Operator(
+            name,
+            given,
+            [] if torch.Tag.inplace_view in func.tags else written,
+            makes_memory=not (shares or written),
+            reduces=torch.Tag.reduction in func.tags or "_loss" in name or "entropy" in name,
+            is_random=torch.Tag.nondeterministic_seeded in func.tags,
+            calls_peers="c10d" in func.namespace,
+        )
+        return self.run(
+            operator, lambda: func(*map(given.get, placed), **{n: given[n] for n in kwargs or ()})
+        )
 
 
-def _operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Operator:
-    if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
-        return Operator(f"the operator {func}", {"all": (args, kwargs)}, [])
-    declared, tags, name = func._schema.arguments, func.tags, func.overloadpacket.__name__
-    given = {each.name: each.default_value for each in declared}
-    given |= {each.name: value for each, value in zip(declared, args, strict=False)} | kwargs
-    written = [given[each.name] for each in declared if each.is_write]
-    undeclared = name.startswith(("_unsafe_view", "unsafe_split"))
-    is_view = func.is_view or torch.Tag.inplace_view in tags or undeclared
-    return Operator(name, given, [*tensors_in(written)], torch.Tag.pointwise in tags, is_view)
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    return vars(module).get(CALL) or module._call_impl
+
+
+def uncompiled(around: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+    """`around(call, args, kwargs)`, which torch.compile skips while it still compiles `call`."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
+        try:
+            inner = functools.partial(_compiled, compiler, call) if compiler else call
+            return around(inner, args, kwargs)
+        finally:
+            torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+
+    return torch.compiler.disable(entry, recursive=False)  # type: ignore[no-any-return]
+
+
+def _compiled(compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(None)
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks)
+
+
+def run_last(node: Any) -> None:
+    """Autograd turns to this node only when no other is ready."""
+    node._set_sequence_nr(0)
+
+
+@contextlib.contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Those allow neither `autograd.grad` nor two calls of a module in one backward pass."""
+    plain = checkpoint.CheckpointFunction.apply
+
+    def apply(function: Any, keeps_random: bool, *args: Any) -> Any:
+        if not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            return plain(function, keeps_random, *args)  # type: ignore[no-untyped-call]
+        options: Any = {"use_reentrant": False, "preserve_rng_state": keeps_random}
+        return checkpoint.checkpoint(function, *args, **options)
+
+    stand_in = type("CheckpointFunction", (), {"apply": staticmethod(apply)})
+    with replaced(checkpoint, CheckpointFunction=stand_in):
+        yield

@@ -41,7 +41,7 @@ class FullySharded:
         """Of the running backward pass."""
         self._weighed: set[Tensor] = set()
         self._announcing = False
-        self.watcher: Watcher | None = None
+        self.watchers: list[Watcher] = []
         _start_alike(model, session)
         self._buffers = Buffers(model, session.peers)
         for number, group in enumerate(self._groups):
@@ -59,11 +59,12 @@ class FullySharded:
         self._buffers.share_all(src)
 
     def _forward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.watcher and torch.is_grad_enabled()):
+        if not (self.watchers and torch.is_grad_enabled()):
             return run(*args, **kwargs)
-        with self.watcher.before_forward((args, kwargs)):
+        (watcher,) = self.watchers
+        with watcher.before_forward((args, kwargs)):
             output = run(*args, **kwargs)
-        self.watcher.after_forward((args, kwargs), output)
+        watcher.after_forward((args, kwargs), output)
         return output
 
     def _take_over(self, number: int, group: Any) -> None:
@@ -81,16 +82,9 @@ class FullySharded:
         announcing = _Collective(all_gather, functools.partial(self._announce, number))
         fsdp2.set_collectives(group, announcing, reduce_scatter)
         if device.is_async or not tuned:
-            for name in fsdp2.WAITING_METHODS:
-                setattr(group, name, self._paused(getattr(group, name)))
+            pause = functools.partial(self._clock.pause, exchange=True)
+            vars(group).update(fsdp2.waits_inside(group, pause))
         group.wait_for_unshard = functools.partial(self._weigh, group, group.wait_for_unshard)
-
-    def _paused(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self._clock.pause(exchange=True):
-                return method(*args, **kwargs)
-
-        return call
 
     def _weigh(self, group: Any, wait: Callable[[], None]) -> None:
         """Called once a group is gathered. The script may have thawed a parameter."""
@@ -105,7 +99,9 @@ class FullySharded:
                     parameter.register_hook(self._on_gradient)
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-    def _on_gradient(self, gradient: Tensor) -> Tensor | None:
+    def _on_gradient(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not internals.backward_fills_grads():
+            return None
         if self._factor is None:
             self._factor = self._batch.gradient_weight() * self._session.peers.size
             internals.after_backward(functools.partial(setattr, self, "_factor", None))
@@ -115,16 +111,16 @@ class FullySharded:
 
     def _all_gather(self, comm: communicator.Communicator, stock: Any, **call: Any) -> Any:
         """FSDP has put this rank's shard in its place in the output."""
-        if call["group"].size() != comm.transport.size:  # After `reshard_after_forward=n`.
-            return self._paused(stock)(**call)
         with self._clock.pause(exchange=True):
+            if call["group"].size() != comm.transport.size:  # After `reshard_after_forward=n`.
+                return stock(**call)
             return comm.all_gather(call["output_tensor"].detach())
 
     def _reduce_scatter(self, comm: communicator.Communicator, stock: Any, **call: Any) -> Any:
         output, op = call["output_tensor"], call["op"]
-        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-            return self._paused(stock)(**call)
         with self._clock.pause(exchange=True):
+            if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+                return stock(**call)
             summed = comm.reduce_scatter(call["input_tensor"], into=output)
         if op == dist.ReduceOp.AVG:
             torch.div(summed, comm.transport.size, out=output)

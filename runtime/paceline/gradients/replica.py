@@ -76,7 +76,7 @@ class Replica:
         self._exchange, self._all_used = exchange, not exchange.find_unused_parameters
         self.exchanges = self.generation = 0
         """Counts of the backward passes that were exchanged, and of the changes to `trained`."""
-        self.watcher: Watcher | None = None
+        self.watchers: list[Watcher] = []
         self._trained = TrainedSet(model, session)
         self._accumulation = Accumulation()
         self._quiet = False
@@ -157,7 +157,7 @@ class Replica:
         for rival in self._rivals:
             rival.active = False
 
-    def _wants_exchange(self) -> bool:
+    def wants_exchange(self) -> bool:
         """Scripts for DDP also set its flag themselves."""
         return not self._quiet and vars(self._model).get("require_backward_grad_sync", True)
 
@@ -192,16 +192,19 @@ class Replica:
             self.before_step()
         if not self.active:
             self._activate()
-        return self.watcher.before_forward(inputs) if self.watcher else contextlib.nullcontext()
+        watching = contextlib.ExitStack()
+        for watcher in self.watchers:
+            watching.enter_context(watcher.before_forward(inputs))
+        return watching if self.watchers else contextlib.nullcontext()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_forward(self, inputs: Any, output: Any) -> None:
         if self._pass:
             return
-        if self.watcher:
-            self.watcher.after_forward(inputs, output)
+        for watcher in self.watchers:
+            watcher.after_forward(inputs, output)
         # As under DDP, the forward pass decides whether its backward pass exchanges.
-        self._asked_to_exchange = self._asked_to_exchange or self._wants_exchange()
+        self._asked_to_exchange = self._asked_to_exchange or self.wants_exchange()
         if self._accumulation.weight is not None:
             self._accumulation.make_ready_for(self._batch.weight())
         for node in {tensor.grad_fn for tensor in tensors_in(output)}:
@@ -227,7 +230,7 @@ class Replica:
     def _begin(self, *, outermost: bool) -> _Pass:
         asked, self._asked_to_exchange = self._asked_to_exchange, None
         weight = self._accumulation.begin_pass(self._batch.gradient_weight())
-        self._pass = _Pass(self._wants_exchange() if asked is None else asked, outermost)
+        self._pass = _Pass(self.wants_exchange() if asked is None else asked, outermost)
         self._call_back(self._pass)
         # A quiet pass needs no more calls. And the script's own hooks must come before a send.
         if self._first_pass or not self._pass.exchanges:

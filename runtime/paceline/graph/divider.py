@@ -56,6 +56,10 @@ class GroupDivider:
         self._recent: Floats = np.zeros(session.peers.size)
         self.shares: Shares = ()
 
+    @property
+    def computed(self) -> Shares:
+        return self.shares
+
     def weight(self, part: Part) -> float:
         return part.shares[self._rank]
 

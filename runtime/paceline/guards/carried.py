@@ -43,14 +43,15 @@ class CarriedState(StepParticipant):
         self._steps = 0
         self._first: dict[int, Tensor] = {}
         self._first = {id(tensor): tensor for _, tensor in self._attributes()}
-        strategy.watcher = self
+        strategy.watchers.append(self)
 
     def after_step(self, step: int) -> None:
         if self._latest:
             self._earlier, self._latest = self._latest, set()
         self._steps += 1
         if self._rebalancing.is_disabled or self._steps == _STEPS:
-            self._strategy.watcher, self._first = None, {}
+            self._strategy.watchers = [w for w in self._strategy.watchers if w is not self]
+            self._first = {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:

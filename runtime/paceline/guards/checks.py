@@ -54,6 +54,13 @@ def _check_model(model: nn.Module, *, again: bool) -> None:
             )
 
 
+def check_reduction(model: nn.Module) -> None:
+    """That its own DDP or FSDP adds up the gradients of all ranks, and does no more."""
+    if wrapper := ddp.within(model):
+        ddp.check(wrapper)
+    _check_sharding(model)
+
+
 def _check_sharding(model: nn.Module) -> None:
     groups = fsdp2.groups_of(model)
     for group in groups:

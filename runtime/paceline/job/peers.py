@@ -86,9 +86,12 @@ class Peers:
 
     def from_first(self, value: T) -> T:
         """Rank 0's value, on every rank."""
+        return self.from_rank(0, value)
+
+    def from_rank(self, source: int, value: T) -> T:
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._group)
+            dist.broadcast_object_list(box, src=source, group=self._group)
         return box[0]
 
     def swap(self, parcels: list[T]) -> list[T]:

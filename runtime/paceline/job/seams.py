@@ -64,12 +64,24 @@ class DataSource(Source, Protocol):
         """`held` were taken but not trained on, so they are part of what is left."""
 
 
+@runtime_checkable
+class Preloading(Protocol):
+    """A source that may load a batch one step early."""
+
+    preloaded_from: dict[str, Any] | None
+    """The random state in which it did. A resumed pass loads its first batch in it."""
+
+
 class WorkDivider(Protocol):
     """Deals out each batch, and learns from how long the ranks took."""
 
     @property
     def shares(self) -> Shares:
         """How much of a full batch each rank takes."""
+
+    @property
+    def computed(self) -> Shares:
+        """How much of it each rank computes, once rows have been lent."""
 
     @property
     def weighs_by_shares(self) -> bool:

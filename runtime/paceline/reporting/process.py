@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from paceline.common.log import logger
 from paceline.hardware import devices
-from paceline.reporting import metrics
+from paceline.reporting import metrics, verdict
 from paceline.reporting.progress import Progress
 from paceline.reporting.summary import SummaryFile, summarise
 from paceline.startup import world
@@ -69,6 +69,7 @@ def current() -> Progress:
         _progress = _locate()
         if port and _progress.local_rank == 0:
             metrics.serve(_progress, port)
+        atexit.register(verdict.sum_up, _progress)
         if _summary:
             atexit.register(_summary.write_at_exit, _progress)
     return _progress

@@ -66,6 +66,8 @@ class Progress:
     resumable: bool | None = None
     last_step_time: float | None = None
     step_seconds: float | None = None
+    even_seconds: float | None = None
+    """The same, when the shares were last even."""
     global_batch: int | None = None
     gradient_bytes: int | None = None
     gathered_bytes: int | None = None
@@ -105,6 +107,8 @@ class Progress:
         elif self._stepped_at is not None and self.step is not None and step > self.step:
             self._recent.append((now - self._stepped_at) / (step - self.step))
             self.step_seconds = statistics.median(self._recent)
+            if len({rank.share for rank in self.ranks}) == 1:
+                self.even_seconds = statistics.median([*self._recent][-5:])
         self._was_tuning = self.tuning
         self.step, self._stepped_at, self.last_step_time = step, now, time.time()
 

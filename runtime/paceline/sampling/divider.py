@@ -36,8 +36,13 @@ class Sharing:
     """The largest share of this rank."""
     piece: int | None = None
     """If set, a share is cut into pieces of at most so many samples. `UNLIMITED` is what fits."""
-    lockstep: bool = False
-    """Whether all ranks must have the same number of pieces."""
+    whole_pieces: bool = False
+    """Whether pieces are the script's own micro-batches, which are dealt whole."""
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the script has said that its loss is a mean, so that samples can be dealt."""
+        return not self.whole_pieces and bool(self.weight or self.piece or not self.converted)
 
 
 class SampleDivider:
@@ -45,7 +50,11 @@ class SampleDivider:
 
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
         self._rank, self._progress, self._rules = session.peers.rank, session.progress, rules
-        self._follow_speed = rules.follow_speed
+        self._follow_speed = rules.follow_speed and rules.is_declared
+        self._lockstep = rules.whole_pieces
+        """Whether all ranks must have the same number of pieces."""
+        self._unit = 1
+        """The samples that the balancer counts as one."""
         self.weighs_by_shares = rules.weight is None and not may_drop
         self._held = False
         self._memory = Memory(device, sharers=session.world.local_size)
@@ -60,21 +69,31 @@ class SampleDivider:
 
     @property
     def shares(self) -> Shares:
-        return self._balancer.shares if self._balancer else ()
+        return self._samples(self._balancer.shares) if self._balancer else ()
+
+    @property
+    def computed(self) -> Shares:
+        return self.shares
+
+    def follow_speed(self) -> None:
+        """Collective. Whole pieces have been seen to need nothing of their rank or its peers."""
+        self._follow_speed, self._lockstep = True, False
+        if self._balancer:
+            self._balancer.follow_speed = True
 
     def stop_rebalancing(self) -> None:
         if self._held:
             return
         self._held, self._follow_speed, self._progress.balanced = True, False, False
         if self._balancer and self._rules.converted:
-            self._start(self._balancer.batch, None)
+            self._start(sum(self.shares), None)
         elif self._balancer:
             self._balancer.follow_speed = False
 
     def deal(self, size: int, stock: Shares | None = None) -> Deal:
         """The first size asked for counts as that of a full batch."""
         # A batch sampler need not state its size, and its first batch may be an unusual one.
-        if self._balancer is None or size >= 2 * self._balancer.batch:
+        if self._balancer is None or size >= 2 * sum(self.shares):
             self._start(size, self.shares if all(self.shares) else None)
         shares = stock if stock and self._keeps(stock) else self._cut(size)
         pieces = self._pieces(shares, as_stock=shares == stock or len(set(shares)) == 1)
@@ -103,7 +122,8 @@ class SampleDivider:
     ) -> tuple[Sequence[float], Sequence[float]]:
         balancer = self._balancer
         assert balancer is not None
-        if (as_if_full := balancer.as_full_batch(shares, seconds)) is not None:
+        units = tuple(share // self._unit for share in shares)
+        if (as_if_full := balancer.as_full_batch(units, seconds)) is not None:
             balancer.observe(as_if_full, room=room)
         if self._rank in balancer.short_of_memory and not self._told_of_memory:
             self._told_of_memory = True
@@ -112,12 +132,16 @@ class SampleDivider:
                 *(self._rank, room[self._rank]),
             )
         estimate = balancer.estimate
-        speeds = estimate.samples / estimate.seconds if estimate else np.array(shares) / seconds
+        speeds = np.array(shares) / seconds
+        if estimate:
+            speeds = estimate.samples * self._unit / estimate.seconds
         return [share / balancer.batch for share in balancer.shares], speeds.tolist()
 
     def _start(self, size: int, known: Shares | None) -> None:
+        piece = self._rules.piece if self._rules.whole_pieces else None
+        self._unit = piece if piece and not size % piece else 1
         self._balancer = Balancer(
-            size,
+            size // self._unit,
             limits=self._limits,
             weights=known or self._start_weights,
             least=self._rules.least,
@@ -128,25 +152,34 @@ class SampleDivider:
     def _keeps(self, stock: Shares) -> bool:
         """DDP weighs ranks alike, so moving samples between unequal batches would reweigh them."""
         even = len(set(self.shares)) == 1
-        return len(stock) == len(self.shares) and (even or len(set(stock)) > 1)
+        ragged = self._rules.whole_pieces and (
+            self._unit != self._rules.piece or stock[0] % self._unit
+        )
+        fixed = not (self._rules.is_declared or self._follow_speed)
+        return len(stock) == len(self.shares) and bool(
+            even or fixed or ragged or len(set(stock)) > 1
+        )
+
+    def _samples(self, units: Shares) -> Shares:
+        return tuple(count * self._unit for count in units)
 
     def _cut(self, size: int) -> Shares:
         assert self._balancer is not None
         if self._held and size < self._balancer.batch and not self._rules.converted:
             ends = [min(end, size) for end in accumulate(self.shares, initial=0)]
             return tuple(end - start for start, end in pairwise(ends))
-        return self._balancer.cut(size)
+        if size % self._unit:
+            return evenly(size, len(self.shares))
+        return self._samples(self._balancer.cut(size // self._unit))
 
     def _pieces(self, shares: Shares, *, as_stock: bool) -> Shares | None:
         rules, share = self._rules, shares[self._rank]
         if rules.piece is None:
             return None
-        if as_stock and rules.converted and rules.piece != UNLIMITED:
+        if rules.whole_pieces or (as_stock and rules.converted and rules.piece != UNLIMITED):
             # The script's own micro-batches, of which only the last is short.
-            starts = range(0, max(shares) if rules.lockstep else max(share, 1), rules.piece)
+            starts = range(0, max(shares) if self._lockstep else max(share, 1), rules.piece)
             return tuple(min(max(share - start, 0), rules.piece) for start in starts)
-        if rules.lockstep:
-            return evenly(share, -(-max(shares) // rules.piece))
         # A size that the script has stated is known to fit.
         piece = self._room if rules.piece == UNLIMITED else rules.piece
         return evenly(share, -(-max(share, 1) // piece))

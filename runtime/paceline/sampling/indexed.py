@@ -33,9 +33,22 @@ class _Feed:
 
 
 class IndexedSource:
-    def __init__(self, loader: DataLoader[Any], peers: Peers, deal: Dealer, order: Order) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        peers: Peers,
+        deal: Dealer,
+        order: Order,
+        *,
+        preloads: bool = False,
+    ) -> None:
         self._rank, self._deal, self._order = peers.rank, deal, order
         self._depth = max(peers.gather(loader.num_workers * (loader.prefetch_factor or 0)))
+        self._preloads = preloads and not self._depth  # Workers draw from their own generators.
+        self._depth += self._preloads
+        self._preloaded: Part | None = None
+        self.preloaded_from: randomness.State | None = None
+        """The random state in which the next batch was loaded, or is to be after a resume."""
         self._planned: deque[tuple[Indices, Deal]] = deque()
         self._feed = _Feed()
         self._collate = Counting(loader.collate_fn)
@@ -56,6 +69,8 @@ class IndexedSource:
         # Workers of different ranks must not draw the same augmentations.
         resumed = bool(saved or skip)
         self._seeds.manual_seed(randomness.derive_seed(self._order.seed, self._rank, resumed))
+        if self._order.seed_source is not None and not resumed:
+            self._seeds.set_state(self._order.seed_source)
 
     def has_next(self) -> bool:
         while len(self._planned) <= self._depth and (indices := self._order.next()):
@@ -65,7 +80,13 @@ class IndexedSource:
         return bool(self._planned)
 
     def take(self) -> Part:
-        return self._load(self._batches(), *self._planned.popleft())
+        planned = self._planned.popleft()
+        part = self._preloaded or self._load_as_before(*planned)
+        self._preloaded = self.preloaded_from = None
+        if self._preloads and self._planned:
+            self.preloaded_from = randomness.capture(())
+            self._preloaded = self._load(self._batches(), *self._planned[0])
+        return part
 
     def take_later(self, loading: Executor) -> Part:
         indices, deal = self._planned.popleft()
@@ -73,13 +94,20 @@ class IndexedSource:
         return Part(batch, deal.shares, indices)
 
     def end(self) -> None:
-        self._loaded = None
+        self._loaded = self._preloaded = self.preloaded_from = None
         self._planned.clear()
         self._feed.queue.clear()
 
     def state(self, held: Sequence[Part] = ()) -> OrderState:
         planned = [indices for indices, _ in self._planned]
         return self._order.state([part.origin for part in held] + planned)
+
+    def _load_as_before(self, indices: Indices, deal: Deal) -> Part:
+        if self.preloaded_from is None:
+            return self._load(self._batches(), indices, deal)
+        with randomness.kept(()):
+            randomness.restore(self.preloaded_from, ())
+            return self._load(self._batches(), indices, deal)
 
     def _own_pieces(self, indices: Indices, deal: Deal) -> list[Indices]:
         return deal.in_pieces(deal.samples_of(self._rank, indices))

@@ -63,19 +63,28 @@ class OrderState(TypedDict):
 
 class Order:
     def __init__(
-        self, loader: DataLoader[Any], peers: Peers, *, per_rank: bool = False, accumulated: int = 1
+        self,
+        loader: DataLoader[Any],
+        peers: Peers,
+        *,
+        per_rank: bool = False,
+        accumulated: int = 1,
+        as_stock: bool = False,
     ) -> None:
         """Collective. A batch is `accumulated` of the sampler's in a row."""
         self._loader, self._peers = loader, peers
         self._per_rank, self._accumulated = per_rank, accumulated
         self._draws = per_rank or peers.rank == 0
-        self._seeded_alike = _seeded_alike(peers) if per_rank else []
+        self._seeded_alike = _seeded_alike(peers) if per_rank and not as_stock else []
         self._generators = randomness.generators_of(loader)
         self._ahead: deque[Indices] = deque()
         self._exhausted = True
         self._begun = False
         self.seed = 0
         """The seed that the script's loader would have given its workers."""
+        self.seed_source: torch.Tensor | None = None
+        """In a stock run's fresh epoch, the state of the generator that gave that seed."""
+        self._as_stock = as_stock
         self._batches: Iterator[Indices] = iter(())
         """Only of a rank that draws."""
         self._start: dict[str, Any] = {}
@@ -125,6 +134,8 @@ class Order:
         self._drawn = 0
         self._batches = iter(loader.batch_sampler)
         if not self._start["again"]:
+            if self._as_stock:
+                self.seed_source = (loader.generator or torch.default_generator).get_state()
             self.seed = draw_seed(loader.generator)
             if loader.num_workers:
                 self._batches = iter(loader.batch_sampler)
@@ -133,7 +144,7 @@ class Order:
             self._batches = _gathered(self._batches, self._peers)
 
     def _draw_alike(self) -> None:
-        """Under even shares, generators that were seeded alike would have stayed alike."""
+        """Had no samples been dealt, generators that were seeded alike would have stayed so."""
         if self._seeded_alike:
             own = randomness.capture(())
             first = self._peers.from_first({name: own[name] for name in self._seeded_alike})

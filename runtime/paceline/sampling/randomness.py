@@ -19,6 +19,9 @@ State = dict[str, Any]
 GLOBAL = "python", "numpy", "torch"
 """The host's global generators, by their names in a `State`."""
 
+PRELOAD = "preload"
+"""A saved `State` may have another under this name, in which the next batch was loaded."""
+
 
 def generators_of(loader: DataLoader[Any]) -> list[torch.Generator]:
     """The torch generators that decide the loader's order, beside the global one."""
@@ -51,6 +54,8 @@ def presumed(theirs: State, own_then: State, own_now: State) -> State:
 
     A stream of its own that has moved on cannot be followed. It is marked, to be seeded afresh.
     """
+    # Only a rank itself knows the state in which it loaded its next batch.
+    theirs = {name: state for name, state in theirs.items() if name != PRELOAD}
     alike = [name for name in theirs if _is_same(theirs[name], own_then[name])]
     moved = [name for name in theirs if not _is_same(own_now[name], own_then[name])]
     stale = [name for name in moved if name not in alike]
@@ -86,6 +91,19 @@ def kept(generators: Sequence[torch.Generator]) -> Iterator[None]:
         yield
     finally:
         restore(before, generators)
+
+
+@contextlib.contextmanager
+def aside(*occasion: int) -> Iterator[None]:
+    """Inside, torch draws from another stream. Ranks whose own were alike stay so."""
+    host, gpu = torch.get_rng_state(), devices.gpu_random_state()
+    torch.default_generator.manual_seed(seed := derive_seed(torch.initial_seed(), *occasion))
+    devices.seed_gpu(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(host)
+        devices.set_gpu_random_state(gpu)
 
 
 def seed_all(seed: int) -> None:

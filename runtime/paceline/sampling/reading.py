@@ -1,6 +1,6 @@
 """What a loader's batches are to a step, and the source that reads them so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -26,6 +26,10 @@ class Reading:
     """Rank 0 alone reads a stream, and takes a batch for each of so many ranks in turn."""
     accumulated: int = 1
     """A step takes so many batches in a row."""
+    as_stock: bool = field(default=False, compare=False)
+    """Each rank draws the random numbers that it would have. Not so if samples are dealt."""
+    preloads: bool = field(default=False, compare=False)
+    """A batch is loaded before the one before it is trained on, as Accelerate does."""
 
     def full_batch(self, loader: DataLoader[Any], ranks: int) -> int | None:
         """The samples in a step, if the loader says."""
@@ -42,8 +46,15 @@ def open_source(
 ) -> DataSource:
     """Collective. `ahead` asks for one that can be drawn from ahead of training."""
     if not isinstance(loader.dataset, IterableDataset):
-        order = Order(loader, peers, per_rank=reading.per_rank, accumulated=reading.accumulated)
-        return IndexedSource(loader, peers, deal, order)
+        as_stock = reading.as_stock and reading.per_rank
+        order = Order(
+            loader,
+            peers,
+            per_rank=reading.per_rank,
+            accumulated=reading.accumulated,
+            as_stock=as_stock,
+        )
+        return IndexedSource(loader, peers, deal, order, preloads=as_stock and reading.preloads)
     if reading != Reading():
         return OwnStreams(loader, peers, deal, reading.accumulated, reading.dispatched_to)
     if shards.is_sharded(loader.dataset) and not ahead:

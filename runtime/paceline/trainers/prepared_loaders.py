@@ -11,12 +11,12 @@ from accelerate.utils import synchronize_rng_states
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.common.attributes import replaced
 from paceline.compat import libraries
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers import resizing
 from paceline.trainers.run import Run, lone_process
-from paceline.trainers.stand_in import replaced
 
 _NEEDS = "_custom_objects _dataloaders _models _optimizers _schedulers"
 _REPLICATED = DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU
@@ -92,7 +92,7 @@ def reading_of(run: Run, loader: Any, accumulated: int = 1) -> tuple[DataLoader[
     if isinstance(loader, DataLoaderDispatcher):
         return base, Reading(dispatched_to=run.ranks, accumulated=accumulated)
     per_rank = not isinstance(base.batch_sampler, resizing.EarlierRanks)
-    return base, Reading(per_rank=per_rank, accumulated=accumulated)
+    return base, Reading(per_rank=per_rank, accumulated=accumulated, preloads=accumulated == 1)
 
 
 def begin_epoch(loader: Any, epoch: int) -> None:

@@ -29,8 +29,8 @@ from paceline.sampling.divider import Sharing
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers.journal import Journal
+from paceline.training import stock_loop
 from paceline.training.assembly import Assembly
-from paceline.training.converted import ConvertedBatch
 from paceline.training.loop import Loop
 
 VERSION = 1
@@ -79,10 +79,13 @@ class Outcomes:
 outcomes = Outcomes()
 
 
-def leave_alone(trainer: str, reason: object) -> None:
+def leave_alone(trainer: str, reason: object, models: Iterable[nn.Module] = ()) -> None:
+    """The rows of `models` can still be lent."""
     outcomes.told += 1
+    for model in models:
+        stock_loop.follow(model)
     if libraries.is_first_rank():
-        logger.warning("%s keeps its even shares and its own saves: %s", trainer, reason)
+        logger.warning("%s keeps its own loader and its own saves: %s", trainer, reason)
 
 
 def lone_process(processes: int) -> str | None:
@@ -193,11 +196,6 @@ class Run:
             logger.info("took over the loader and the gradient exchange of %s", self._trainer)
         self.parts = Assembly(self.session, models, loader, reading, rules, Exchange())
         self.loop.checkpointed = True
-
-    def watch_loss(self) -> None:
-        """For a trainer that leaves the loss to the script."""
-        if self.parts and isinstance(self.parts.current, ConvertedBatch):
-            self.parts.current.watch_loss()
 
     def begin(
         self, step: int, optimisers: Sequence[Optimizer], write: Write | None, alone: Alone

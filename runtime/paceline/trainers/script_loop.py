@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline.checkpoints.format import CheckpointError
+from paceline.common.attributes import replaced
 from paceline.compat import fsdp2
 from paceline.gradients import ddp
 from paceline.job.updates import Updates
@@ -28,7 +29,7 @@ from paceline.reporting import process
 from paceline.sampling.divider import Sharing
 from paceline.trainers import prepared_loaders
 from paceline.trainers.run import Alone, Run, leave_alone
-from paceline.trainers.stand_in import Attributes, iterating_as, replaced
+from paceline.trainers.stand_in import Attributes, iterating_as
 from paceline_core.contract import env
 
 NAME = "Accelerate"
@@ -73,7 +74,7 @@ class ScriptLoop:
 
     def leave_alone(self, reason: str) -> None:
         if not self._left_alone:
-            leave_alone(NAME, reason)
+            leave_alone(NAME, reason, [] if self.run.parts else self._trained())
         self._left_alone, self._checkpoint = True, None
         self.run.leave()
 
@@ -121,7 +122,6 @@ class ScriptLoop:
         if run.ranks == run.peers.size and not run.saved:
             prepared_loaders.keep_global_batch(run, loader, self._accelerator)
         run.take_over(self._trained(), *prepared_loaders.reading_of(run, loader), self._rules)
-        run.watch_loss()
         self._training = loader
         return True
 

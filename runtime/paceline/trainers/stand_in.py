@@ -1,6 +1,5 @@
 """Changing how one object of another library behaves, and nothing else about it."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -31,17 +30,3 @@ class Attributes:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self._owner, name, value)
-
-
-@contextlib.contextmanager
-def replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    """Inside, this one object has these attributes or methods."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(before)

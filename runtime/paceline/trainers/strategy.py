@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from paceline.common.attributes import replaced
 from paceline.compat import libraries
 from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.trainers import resizing
 from paceline.trainers.run import Alone, Run, leave_alone
-from paceline.trainers.stand_in import iterating_as, replaced
+from paceline.trainers.stand_in import iterating_as
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -153,7 +154,7 @@ class Balancing(_Base):  # type: ignore[misc]
 
     def _leave_alone(self, reason: str) -> None:
         self._left_alone = True
-        leave_alone(_NAME, reason)
+        leave_alone(_NAME, reason, [self.model] if self._run and self._balance else [])
         if self._run:
             self._run.leave()
         callbacks = self._trainer.callbacks
@@ -183,7 +184,6 @@ class Balancing(_Base):  # type: ignore[misc]
             trainer.fit_loop.epoch_loop.batch_progress,
         )
         if not run.running:
-            run.watch_loss()
             run.begin(progress.total.ready, trainer.optimizers, self._write, self._alone(run))
             report(total_steps=_total_batches(trainer))
         run.loop.between_steps()

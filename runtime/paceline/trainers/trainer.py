@@ -5,7 +5,6 @@ batches, it gets this rank's share of them all.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,21 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from paceline.balance.shares import UNLIMITED
 from paceline.checkpoints.format import CheckpointError
+from paceline.common.attributes import replaced
 from paceline.compat import fsdp2, libraries
-from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
 from paceline.trainers.run import Alone, Run, leave_alone
-from paceline.trainers.stand_in import Attributes, replaced
+from paceline.trainers.stand_in import Attributes
 from paceline.trainers.trainer_step import Stepper
-from paceline.training.converted import ConvertedBatch
+from paceline.training import stock_loop
 
 _NAME = "the Trainer"
+_FINE_ENOUGH = 4
+"""With so many accumulated batches, dealing them beats lending their rows."""
+
 _NEEDS = "_get_num_items_in_batch _get_output_dir _load_best_model _load_rng_state _save_checkpoint"
 
 
@@ -39,7 +40,11 @@ def train(
     searching = (args[0] if args else kwargs.get("trial")) is not None
     if reason := "it is in a search" if searching else _obstacle(trainer):
         _leave_alone(trainer, reason, reporter)
-        return stock(resume, *args, **kwargs)
+        trainer.add_callback(lender := _Lender(trainer))
+        try:
+            return stock(resume, *args, **kwargs)
+        finally:
+            trainer.pop_callback(lender)
     with contextlib.ExitStack() as changes:
         takeover = _Takeover(trainer, reporter, changes)
         return stock(takeover.checkpoint(resume), *args, **kwargs)
@@ -75,6 +80,16 @@ def _leave_alone(trainer: Any, reason: str, reporter: type) -> None:
         trainer.add_callback(reporter)
 
 
+class _Lender(TrainerCallback):  # type: ignore[misc]
+    """Whatever the loader, rows can be lent once the Trainer has wrapped its model."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        stock_loop.follow(self._trainer.model_wrapped)
+
+
 class _Takeover(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, reporter: type, changes: contextlib.ExitStack) -> None:
         """What it changes of the trainer is undone by `changes`."""
@@ -87,8 +102,6 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         self._resumed_ranks = self._epoch = self._position = 0
         self._batches: Iterator[Any] = iter(())
         self._begun = False
-        self._losses: list[Any] = []
-        """Of this step's passes, where no `Stepper` reports them."""
         trainer.add_callback(self)
         changes.callback(trainer.pop_callback, self)
         changes.callback(self._run.leave)
@@ -112,15 +125,16 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         trainer, run, models = self._trainer, self._run, [self._trainer.model_wrapped]
         if reason := prepared_loaders.obstacle(run, models, self._loader):
             _leave_alone(trainer, reason, self._reporter)
+            stock_loop.follow(trainer.model_wrapped)
             return
         loader, reading = prepared_loaders.reading_of(run, self._loader, self._accumulated)
-        run.take_over(models, loader, reading, self._sharing())
-        assert run.parts is not None
-        if isinstance(run.parts.current, ConvertedBatch):
-            self._stepper = Stepper(trainer, run.parts.current)
-            self._replace(trainer, training_step=self._stepper.training_step)
-        else:
-            self._replace(trainer, training_step=self._noting_loss(trainer.training_step))
+        piece = args.per_device_train_batch_size
+        piece //= run.peers.size if trainer.accelerator.split_batches else 1
+        run.take_over(
+            models, loader, reading, Sharing(converted=True, piece=piece, whole_pieces=True)
+        )
+        self._stepper = Stepper(trainer, run, piece, may_deal=self._may_deal(piece))
+        self._replace(trainer, training_step=self._stepper.training_step)
         self._find_place(state.global_step)
         self._replace(
             trainer,
@@ -135,10 +149,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         run.session.progress.total_steps = state.max_steps
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self._losses:
-            report(loss=sum(self._losses))
-            self._losses.clear()
-        if self._run.running:
+        if self._run.running and self._stepper:
+            self._stepper.end_step()
             self._run.loop.between_steps()
             self._run.loop.end_step()
 
@@ -154,13 +166,6 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
     def _replace(self, owner: object, **attributes: Any) -> None:
         self._changes.enter_context(replaced(owner, **attributes))
 
-    def _noting_loss(self, training_step: Callable[..., Any]) -> Callable[..., Any]:
-        def step(*args: Any, **kwargs: Any) -> Any:
-            self._losses.append((loss := training_step(*args, **kwargs)).detach())
-            return loss
-
-        return step
-
     def _get_train_dataloader(self) -> Any:
         run, self._loader = self._run, self._get_loader()
         accelerator = self._trainer.accelerator
@@ -169,20 +174,15 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             run.say_resized(self._resumed_ranks, None)
         return self._loader
 
-    def _sharing(self) -> Sharing:
-        """Code of a subclass may call the other ranks in each piece, as TRL's does. FSDP does."""
-        trainer, ranks = self._trainer, self._run.peers.size
-        piece = trainer.args.per_device_train_batch_size
-        if trainer.accelerator.split_batches:
-            piece //= ranks
+    def _may_deal(self, piece: int) -> bool:
+        """Whether there are enough micro-batches, and only the model's code runs in them."""
+        trainer = self._trainer
         own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
-        if not (own or trainer.compute_loss_func or fsdp2.shards(trainer.model_wrapped)):
-            return Sharing(converted=True, piece=piece)
-        # With this many pieces at most, no rank has an empty one or one that is too large.
-        even = -(-self._run.ranks * self._accumulated // ranks)
-        count = even * min(math.isqrt(piece - 1) + 1, ranks)
-        most = count * piece if ranks > 1 else UNLIMITED
-        return Sharing(converted=True, piece=piece, lockstep=True, least=count, most=most)
+        return (
+            not (own or trainer.compute_loss_func or fsdp2.shards(trainer.model_wrapped))
+            and trainer.args.average_tokens_across_devices
+            and self._accumulated >= min(max(piece, 2), _FINE_ENOUGH)
+        )
 
     def _find_place(self, step: int) -> None:
         batches, saved = length(self._loader), self._run.saved
@@ -209,9 +209,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         if batches := length(self._loader):  # transformers 4 miscounts them after a resume.
             done = (self._run.loop.position - 1) * self._accumulated
             passes = min(self._accumulated, batches - done)
-        if self._stepper:
-            return self._stepper.batch_samples(pieces, passes, device)
-        return pieces.batches, trainer._get_num_items_in_batch(pieces.batches, device)
+        assert self._stepper is not None
+        return self._stepper.batch_samples(pieces, passes, device)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._save(*args, **kwargs)

@@ -1,19 +1,65 @@
-"""Making the trainers that an unedited script imports into Paceline's, as it imports them."""
+"""Finding the models and the trainers of an unedited script, as it imports and makes them."""
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from paceline.trainers.run import leave_alone, lone_process
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline.trainers.run import leave_alone, lone_process, outcomes
 from paceline.trainers.stand_in import twin
+from paceline.training import stock_loop
 
 
 def watch_imports() -> None:
     sys.meta_path.insert(0, _AfterImport())
+    _watch_ddp()
+    _watch_fsdp()
+
+
+def _watch_ddp() -> None:
+    make = DistributedDataParallel.__init__
+
+    @functools.wraps(make)
+    def make_and_follow(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        make(model, *args, **kwargs)  # type: ignore[arg-type]
+        _follow(model)
+
+    DistributedDataParallel.__init__ = make_and_follow  # type: ignore[method-assign,assignment]
+
+
+def _follow(model: nn.Module) -> None:
+    outcomes.told += stock_loop.follow(model)
+
+
+def _watch_fsdp() -> None:
+    """Only its first call shows which unit is the outermost. All ranks make that call together."""
+    fully_shard = fsdp.fully_shard
+    waiting: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def on_first_call(root: nn.Module, _: object) -> None:
+        for unit in root.modules():
+            if unit in waiting:
+                waiting.pop(unit).remove()
+        _follow(root)
+
+    @functools.wraps(fully_shard)
+    def shard_and_watch(unit: Any, *args: Any, **kwargs: Any) -> Any:
+        sharded = fully_shard(unit, *args, **kwargs)
+        if isinstance(unit, nn.Module):
+            waiting[unit] = unit.register_forward_pre_hook(on_first_call, prepend=True)
+        return sharded
+
+    fsdp.fully_shard = shard_and_watch  # type: ignore[assignment]
 
 
 def _accelerate(module: Any) -> None:

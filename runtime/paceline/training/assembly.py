@@ -3,7 +3,7 @@
 import os
 import socket
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader
 from paceline.common.log import logger
 from paceline.compat import fsdp2
 from paceline.compat.internals import BatchNorm
-from paceline.gradients import ddp
+from paceline.gradients import batch_norm, ddp
 from paceline.gradients.alone import Alone
 from paceline.gradients.ddp import Exchange
 from paceline.gradients.replication import start_alike
+from paceline.gradients.whole_batch_norm import WholeBatchNorm
+from paceline.guards.coupling import CouplingGuard
 from paceline.guards.drift import DriftCheck
 from paceline.guards.rebalancing import Rebalancing
 from paceline.guards.variables import make_alike
@@ -25,17 +27,22 @@ from paceline.hardware.clock import Clock
 from paceline.job import sharded
 from paceline.job.seams import GradientStrategy, Source, StepParticipant
 from paceline.job.session import Session
+from paceline.job.waiting import OwnCollectives
+from paceline.lending.divider import LendingDivider
+from paceline.lending.lender import release
+from paceline.reporting import verdict
 from paceline.reporting.progress import gradient_bytes
 from paceline.sampling.collation import may_drop
-from paceline.sampling.divider import SampleDivider, Sharing
+from paceline.sampling.divider import Sharing
 from paceline.sampling.reading import Reading, open_source
 from paceline.training.converted import ConvertedBatch
 from paceline.training.current_batch import CurrentBatch
 from paceline.training.loop import Loop
 from paceline.training.step_stats import StepStatsExchange
-from paceline.training.waiting import Gathers, OwnCollectives
 from paceline.training.watchdog import watch
 from paceline_core.contract import env
+
+_Root = tuple[nn.Module, Callable[[], bool]]
 
 
 class Latest:
@@ -59,43 +66,59 @@ class Assembly:
     ) -> None:
         self._session, peers = session, session.peers
         whole = models[0] if len(models) == 1 else nn.ModuleList(models)
-        norms = [m for m in whole.modules() if isinstance(m, BatchNorm) and peers.size > 1]
-        if norms:  # BatchNorm refuses a batch of one.
-            synchronised = any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
-            follow_speed = rules.follow_speed and not synchronised
-            rules = replace(rules, least=max(rules.least, 2), follow_speed=follow_speed)
+        norms = [m for m in whole.modules() if isinstance(m, BatchNorm)]
+        norms = norms if rules.is_declared and peers.size > 1 else []
+        rules, held = _with_batch_norm(rules, norms)
         device = device_of(whole, session)
         start_reporting(session, whole, device, rules.follow_speed)
-        self._divider = SampleDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
+        self._rules, self._roots = rules, list[_Root]()
+        self.divider = LendingDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
         if batch := reading.full_batch(loader, peers.size):
-            self._divider.deal(batch)
-        self.rebalancing = Rebalancing(peers.rank, converted=rules.converted)
-        stats = StepStatsExchange(session, Clock(device), self._divider)
+            self.divider.deal(batch)
+        deals = rules.is_declared and rules.follow_speed and peers.size > 1
+        self.rebalancing = Rebalancing(session.progress, converted=rules.converted, deals=deals)
+        stats = StepStatsExchange(session, Clock(device), self.divider)
         self.current = CurrentBatch(stats)
         if rules.converted and peers.size > 1:
             self.current = ConvertedBatch(stats, self.rebalancing, rules)
+        self._coupling = CouplingGuard(self.current, peers.rank)
         self._participants: list[StepParticipant] = [self.rebalancing]
+        if deals:
+            self._participants.append(self._coupling)
+        if held:
+            verdict.holds(session.progress, *held)
+        elif norms and batch_norm.is_exact() and not rules.converted:
+            self._participants.append(WholeBatchNorm(whole, peers, self.current, stats.clock))
         source = self._open(whole, loader, reading)
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
-        if isinstance(self.current, ConvertedBatch):
-            self._participants += (
-                self.current.loss,
-                Gathers(session, self.current, self.rebalancing),
-            )
         self.loop = Loop(whole, loader, self.current, source, gradients)
         self.loop.converted = rules.converted
         self.loop.participants += self._participants
         session.part(Latest).loop = weakref.ref(self.loop)
         watch(self.loop)
         if peers.rank == 0:
-            _announce(peers.size, batch, rules, norms)
+            logger.info(
+                "global batch %s, %s",
+                batch or "as the batch sampler gives it",
+                f"divided between {peers.size} ranks" if peers.size > 1 else "on one process",
+            )
+        if not (rules.is_declared or rules.whole_pieces):
+            self.lend()
+
+    def lend(self) -> None:
+        """Collective. From now on, slow ranks lend rows inside the models' calls."""
+        if self._rules.follow_speed and isinstance(self.current, ConvertedBatch):
+            self.current.lending = lending = self.divider.lend(self.current.stats.clock)
+            for root in self._roots:
+                lending.follow(*root)
 
     def read(self, loader: DataLoader[Any], reading: Reading) -> None:
         """Collective. Later passes are over this loader."""
         self.loop.change_loader(loader, self._open(self.loop.model, loader, reading))
 
     def _open(self, model: nn.Module, loader: DataLoader[Any], reading: Reading) -> Source:
-        ahead, deal = bool(sharded.within(model)), self._divider.deal
+        ahead, deal = bool(sharded.within(model)), self.divider.deal
+        reading = replace(reading, as_stock=not self._rules.is_declared)
         source = open_source(loader, self._session.peers, deal, reading, ahead=ahead)
         return sharded.supplied(model, source, self.current, self.current.stats.clock)
 
@@ -110,11 +133,16 @@ class Assembly:
         from paceline.guards.unsharded import UnshardedGuard
         from paceline.guards.updates import UpdateGuard
 
+        release(session, model)
         if fsdp2.shards(model):
             session.part(OwnCollectives)
             fsdp = FullySharded(model, session, batch=current, clock=current.stats.clock)
-            carried = CarriedState(model, fsdp, current, peers, self.rebalancing)
-            self._participants += UnshardedGuard(session, current), carried
+            self._participants.append(UnshardedGuard(session, current))
+            if rules.is_declared:
+                self._participants.append(
+                    CarriedState(model, fsdp, current, peers, self.rebalancing)
+                )
+            self._roots += ((root, lambda: True) for root in fsdp2.roots_of(model))
             return fsdp
         if wrapper := ddp.within(model):
             model, exchange = wrapper, ddp.take_over(wrapper, exchange)
@@ -129,11 +157,13 @@ class Assembly:
         updates = UpdateGuard(
             session, replica, current, drift, self.rebalancing if rules.converted else None
         )
-        self._participants += (
-            drift,
-            updates,
-            CarriedState(model, replica, current, peers, self.rebalancing),
-        )
+        self._participants += drift, updates
+        if rules.is_declared:
+            self._participants.append(
+                CarriedState(model, replica, current, peers, self.rebalancing)
+            )
+        self._coupling.replicas.append(replica)
+        self._roots.append((model, replica.wants_exchange))
         return replica
 
 
@@ -184,23 +214,20 @@ def start_reporting(
     progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
 
 
-def _announce(ranks: int, batch: int | None, rules: Sharing, norms: list[BatchNorm]) -> None:
-    shares = "in shares that follow their speed" if rules.follow_speed else "in even shares"
-    if rules.follow_speed and rules.converted and not rules.weight:
-        shares = "in even shares, which follow their speed if the loss is seen to be safe"
-    logger.info(
-        "global batch %s, %s",
-        batch or "as the batch sampler gives it",
-        f"divided between {ranks} ranks {shares}" if ranks > 1 else "on one process",
-    )
+def _with_batch_norm(rules: Sharing, norms: list[BatchNorm]) -> tuple[Sharing, tuple[str, ...]]:
+    """The rules for dealing samples to such layers, and why and how to if they must stay even."""
+    held: tuple[str, ...] = ()
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in norms):
-        logger.warning(
-            "SyncBatchNorm makes the ranks wait for each other in every layer and weighs them "
-            "alike, so shares stay even. GroupNorm or LayerNorm would let them follow speed."
+        held = "SyncBatchNorm weighs all ranks alike", "Plain BatchNorm lets them follow speed."
+    elif norms and batch_norm.is_exact() and rules.converted and rules.follow_speed:
+        held = (
+            "BatchNorm needs each rank's own batch",
+            f"Pass no weight, or set {batch_norm.LOCAL}.",
         )
-    elif norms and (rules.weight or not rules.converted):  # Or the shares stay even.
-        logger.warning(
-            "BatchNorm normalises over each rank's share rather than the global batch, so the "
-            "result differs from that of %s. GroupNorm and LayerNorm are exact.",
-            "even shares" if rules.converted else "one process",
+    elif norms and batch_norm.is_exact() and rules.piece and not rules.converted:
+        raise ValueError(
+            "BatchNorm needs the whole batch at once, so leave pieces out. For each piece's own "
+            f"statistics, set {batch_norm.LOCAL}."
         )
+    least = max(rules.least, 2 if norms else 1)  # By itself it refuses a batch of one.
+    return replace(rules, least=least, follow_speed=rules.follow_speed and not held), held

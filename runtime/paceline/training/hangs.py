@@ -20,7 +20,7 @@ _FRAMES = 12
 _SECONDS_TO_READ = 2.0
 _PACKAGE = Path(__file__).parents[1]
 _WAITS_IN = tuple(
-    str(_PACKAGE / name) for name in ("collectives", "job/peers.py", "training/waiting.py")
+    str(_PACKAGE / name) for name in ("collectives", "job/peers.py", "job/waiting.py")
 )
 
 

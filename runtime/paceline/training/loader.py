@@ -85,8 +85,8 @@ class Loader(_Wrapper):
 
     @property
     def shares(self) -> Shares:
-        """The samples that each rank is to take from a full batch."""
-        return self._loop.shares
+        """The samples that each rank is to compute of a full batch."""
+        return self._loop.computed
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but it starts where a checkpoint left off, and reports progress."""

@@ -23,6 +23,7 @@ from paceline.job.seams import (
     DataSource,
     GradientStrategy,
     Part,
+    Preloading,
     Request,
     Scattered,
     Source,
@@ -100,6 +101,10 @@ class Loop:
     @property
     def shares(self) -> Shares:
         return self._stats.divider.shares
+
+    @property
+    def computed(self) -> Shares:
+        return self._stats.divider.computed
 
     @property
     def can_be_resumed(self) -> bool:
@@ -235,7 +240,10 @@ class Loop:
 
     def place(self) -> DataPlace:
         """This rank's part of where a later run would go on."""
-        return self._place(self._source.state() if self._open else None)
+        place = self._place(self._source.state() if self._open else None)
+        if isinstance(self._source, Preloading) and self._source.preloaded_from:
+            place["random"][0][randomness.PRELOAD] = self._source.preloaded_from
+        return place
 
     def place_before_step(self) -> DataPlace | None:
         """The same, with the batch in hand given back. None if that is not possible."""
@@ -294,6 +302,10 @@ class Loop:
         if saved:
             self._saved, self.step = None, saved["step"]
             self._restore_random(saved["random"])
+            if isinstance(self._source, Preloading) and self.peers.rank < len(saved["random"]):
+                self._source.preloaded_from = saved["random"][self.peers.rank].get(
+                    randomness.PRELOAD
+                )
         # A save before a pass's first batch may be of a look, which then draws the same again.
         again = saved if self.position else None
         self._open = _OpenPass(self.step, self.position, again, self._trace())

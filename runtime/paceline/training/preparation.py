@@ -21,8 +21,8 @@ from paceline.job.session import Session
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import samplers_of
+from paceline.training import stock_loop
 from paceline.training.assembly import Assembly, Latest
-from paceline.training.converted import ConvertedBatch
 from paceline.training.loader import Loader, SplitLoader
 
 Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
@@ -60,7 +60,6 @@ def prepare(
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     checks.check_models(models)
     _check_undivided(loader)
-    checks.check_loader(loader)
     check_wire_dtype(wire_dtype)
     if max_samples is not None:
         check_whole("max_samples", max_samples, 1)
@@ -73,7 +72,14 @@ def prepare(
             "batches. In place of wire_dtype, give MixedPrecisionPolicy a reduce_dtype."
         )
     session = sessions.current()
-    reading = _reading(loader, session, wrapped=fully_sharded or any(map(ddp.within, models)))
+    wrapped = fully_sharded or any(map(ddp.within, models))
+    try:
+        checks.check_loader(loader)
+        reading = _reading(loader, session, wrapped=wrapped)
+    except (TypeError, ValueError) as error:
+        if not wrapped or weight or pieces or wire_dtype:
+            raise
+        return model, _lending_only(models if balance else [], loader, error)
     limit = max_samples or UNLIMITED
     rules = Sharing(
         weight,
@@ -84,9 +90,17 @@ def prepare(
     )
     exchange = ddp.Exchange(find_unused_parameters, wire_dtype)
     parts = Assembly(session, models, loader, reading, rules, exchange)
-    if isinstance(parts.current, ConvertedBatch) and not pieces:
-        parts.current.watch_loss()
     return model, Loader(parts.loop, reading, models if pieces else None)
+
+
+def _lending_only(models: list[nn.Module], loader: Any, cause: Exception) -> Any:
+    """Lending needs nothing of a loader. Only checkpoints do."""
+    if sessions.current().peers.rank == 0:
+        reason = str(cause).partition(". ")[0]
+        logger.warning("the loader is returned as it is, and cannot be checkpointed: %s", reason)
+    for model in models:
+        stock_loop.follow(model)
+    return loader
 
 
 def split(loader: DataLoader[Any]) -> SplitLoader:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from paceline.hardware.devices import Mark
 from paceline.job.session import Session
+from paceline.job.waiting import OwnCollectives
 from paceline.reporting import process
 from paceline.reporting.progress import Hang
 from paceline.reporting.summary import is_lost_peer
 from paceline.training.hangs import Board, Sighting, sight_main_thread
 from paceline.training.loop import Loop
-from paceline.training.waiting import OwnCollectives
 
 TICK_SECONDS = 1.0
 SECONDS_TO_SUSPECT = 30.0

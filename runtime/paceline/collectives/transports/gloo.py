@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence, Set
-from contextlib import suppress
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
@@ -23,11 +23,10 @@ class Gloo(Transport):
     def __init__(self, timeout: timedelta) -> None:
         if not dist.is_gloo_available():
             raise RuntimeError("this torch was built without Gloo; install an official build")
-        others = _threads()
         # Sharing DDP's group from another thread would interleave its calls with ours.
-        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+        with calming_new_threads():
+            self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
         self.rank, self.size = self._group.rank(), self._group.size()
-        calm_network_threads(others)
 
     def close(self) -> None:
         dist.destroy_process_group(self._group)
@@ -57,6 +56,13 @@ class Gloo(Transport):
 
 def _threads() -> set[Path]:
     return set(Path("/proc/self/task").glob("*"))
+
+
+@contextmanager
+def calming_new_threads() -> Iterator[None]:
+    others = _threads()
+    yield
+    calm_network_threads(others)
 
 
 def calm_network_threads(except_for: Set[Path] = frozenset()) -> None:

@@ -1,0 +1,121 @@
+"""Stopping a script whose loss is declared a mean over samples, but compares them.
+
+Each rank would compare only its own share. Such a loss has a second derivative that joins two
+samples' outputs, which a mean has not. Terms that are detached do not show.
+"""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from paceline.common.nested import tensors_in
+from paceline.compat import internals
+from paceline.job.seams import DrawnBatch, Request, StepParticipant
+
+if TYPE_CHECKING:  # Importing it loads torch.compile, which takes seconds.
+    from paceline.gradients.replica import Replica
+
+_MOST_VALUES = 1 << 24
+"""In one output. The check holds several copies of it."""
+
+
+class CouplingGuard(StepParticipant):
+    """Looks at the losses of steps 1, 2, 4, 8 and so on, since a term may start late."""
+
+    def __init__(self, batch: DrawnBatch, rank: int) -> None:
+        self._batch, self._rank = batch, rank
+        self.replicas: list[Replica] = []
+        self._outputs: list[Tensor] = []
+        self._watch: _Backwards | None = None
+        self._steps = self._checked_at = 0
+
+    def before_step(self, request: Request) -> None:
+        self._steps += 1
+        # A share of one sample shows nothing, so each check has a second chance.
+        again = (self._steps - 1).bit_count() == 1 and self._checked_at < self._steps - 1
+        is_due = again or self._steps.bit_count() == 1
+        for replica in self.replicas if is_due else ():
+            replica.watchers.append(self)
+
+    def before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def after_forward(self, inputs: Any, output: Any) -> None:
+        self._outputs += (t for t in tensors_in(output) if t.requires_grad and t.ndim)
+        if self._watch is None and self._batch.is_active:
+            self._watch = _Backwards(self).__enter__()  # type: ignore[no-untyped-call]
+
+    def before_update(self, optimiser: Optimizer) -> None:
+        self._stop_watching()
+
+    def between_steps(self) -> None:
+        self._stop_watching()
+        for replica in self.replicas:
+            replica.watchers = [watcher for watcher in replica.watchers if watcher is not self]
+
+    leave_pass = between_steps
+
+    def check(self, loss: Tensor) -> None:
+        outputs, self._outputs = self._outputs, []
+        samples = self._batch.shares[self._rank]
+        if not samples == self._batch.at_once > 1:
+            return
+        since = f" It did not in step {self._checked_at}." if self._checked_at else ""
+        self._checked_at = self._steps
+        if joins_samples(loss, outputs, samples):
+            raise RuntimeError(
+                "the loss compares the samples of a batch, or is a function of their mean, and "
+                "each rank has only its share. Use a mean of one term for each sample. Or wrap "
+                "the model in DDP, give the loader a DistributedSampler and pass no weight: each "
+                "rank then keeps a whole batch. A script that gathers all ranks' outputs itself "
+                f"passes balance=False.{since}"
+            )
+
+    def _stop_watching(self) -> None:
+        self._outputs = []
+        if self._watch:
+            internals.leave_function_mode(self._watch)
+            self._watch = None
+
+
+def joins_samples(loss: Tensor, outputs: list[Tensor], samples: int) -> bool:
+    """An output may have several rows for each sample, in any order."""
+    rowed = [
+        output
+        for output in outputs
+        if not len(output) % samples and samples not in output.shape[1:]
+        if 0 < output.numel() <= _MOST_VALUES and output.is_floating_point()
+    ]
+    if not rowed or loss.numel() != 1:
+        return False
+    generator = torch.Generator(rowed[0].device).manual_seed(0)
+    try:
+        slopes = torch.autograd.grad(loss, rowed, create_graph=True, allow_unused=True)
+        ends = [slope[0] for slope in slopes if slope is not None and slope.requires_grad]
+        if not ends:
+            return False
+        mixes = [torch.empty_like(end).normal_(generator=generator) for end in ends]
+        curves = torch.autograd.grad(ends, rowed, mixes, retain_graph=True, allow_unused=True)
+    except RuntimeError:  # Not every operator has a second derivative.
+        return False
+    touched = (
+        curve.nan_to_num().reshape(len(curve), -1).any(1) for curve in curves if curve is not None
+    )
+    return any(int(rows.sum()) > len(rows) // samples for rows in touched)
+
+
+class _Backwards(TorchFunctionMode):
+    """Nothing but the call itself knows which tensor is the loss."""
+
+    def __init__(self, guard: CouplingGuard) -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward:
+            torch.compiler.disable(self._guard.check)(args[0])
+        return func(*args, **(kwargs or {}))

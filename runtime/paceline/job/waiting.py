@@ -1,0 +1,64 @@
+"""Leaving out of a step's compute the time that the script waits in collectives of its own.
+
+A quick rank would otherwise look as slow as the one that it waits for.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from paceline.compat import internals
+from paceline.job.session import Session
+
+
+class OwnCollectives:
+    """A part of the session. From now on, torch.distributed's calls pause the running clock."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._listeners: list[weakref.WeakMethod[Callable[[object], None]]] = []
+        """Each is told the group of any call that starts, in any thread."""
+        self.on_error: Callable[[RuntimeError], None] | None = None
+        """Sees what any call raises, in any thread."""
+        self._plain = {
+            (o, name): vars(o)[name] for o, name in internals.calls_that_wait_for_peers()
+        }
+        for owner, name in self._plain:
+            setattr(owner, name, self._pausing(name != "wait", getattr(owner, name)))
+
+    def listen(self, method: Callable[[object], None]) -> None:
+        """For as long as its object lives."""
+        self._listeners = [
+            *(each for each in self._listeners if each()),
+            weakref.WeakMethod(method),
+        ]
+
+    def close(self) -> None:
+        for (owner, name), method in self._plain.items():
+            setattr(owner, name, method)
+
+    def _pausing(self, starts: bool, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            clock = self._session.clock
+            for listener in self._listeners if starts else ():
+                if tell := listener():
+                    tell(args[0])
+            try:
+                # What other threads and backward's hooks send travels beside the compute.
+                if (
+                    clock is None
+                    or clock.thread != threading.get_ident()
+                    or internals.in_backward()
+                ):
+                    return method(*args, **kwargs)
+                with clock.pause():
+                    return method(*args, **kwargs)
+            except RuntimeError as error:
+                if self.on_error:
+                    self.on_error(error)
+                raise
+
+        return call

@@ -1,0 +1,202 @@
+"""The proof that a module treats rows apart: whole and in pieces, it gives the same numbers.
+
+Outputs and gradients are both compared. What is inconclusive counts as failed.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from paceline.compat import operators
+from paceline.lending import joining
+from paceline.lending.calls import Call, Flat, RowsMixError, UnfitError
+from paceline.lending.dry_run import DryRun, Result, Traits
+from paceline.lending.joining import Rule, Rules, Stacked, Summed
+
+_FLOAT32 = torch.finfo(torch.float32).eps
+_TENSOR_FLOAT32 = 2.0**-10
+_ROUNDINGS = 32
+_MOST_SINGLE_ROWS = 7
+_MIXES = "does not treat its rows apart"
+
+Agree = Callable[[bool], bool]
+"""Makes one answer of the answers of all ranks that compare together."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    rules: Rules
+    least: int
+    """The fewest rows of a piece. Some modules squeeze a single row away."""
+    normalises: bool
+    """Whether it has a BatchNorm in training."""
+    splits: bool
+    """Whether the outputs of merged calls can be told apart again."""
+    difference: float
+    branches: bool = False
+    """Whether its rows may decide which parameters it uses."""
+
+
+def distance(one: Tensor | None, other: Tensor | None, floor: float = 0.0) -> float:
+    """Relative to their size, or to `floor` if that is larger. None stands for zeros."""
+    if one is None or other is None:
+        given = other if one is None else one
+        return 0.0 if given is None else distance(given, torch.zeros_like(given), floor)
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return math.inf
+    if torch.equal(one, other):
+        return 0.0
+    if not (one.is_floating_point() or one.is_complex()):
+        return math.inf
+    wide = torch.promote_types(one.dtype, torch.float32)
+    both_infinite = one.isinf() & (one == other)
+    one, other = (tensor.to(wide).masked_fill(both_infinite, 0) for tensor in (one, other))
+    size = max(float(one.norm()), float(other.norm()), floor, 1e-300)
+    apart = float((one - other).norm()) / size
+    return apart if math.isfinite(apart) else math.inf
+
+
+def farthest(ones: Sequence[Tensor], others: Sequence[Tensor]) -> float:
+    return max(map(distance, ones, others), default=0.0) if len(ones) == len(others) else math.inf
+
+
+def noise(traits: Traits, device: torch.device) -> float:
+    """How far rounding can carry a gradient, or an output whose kernels follow its shape."""
+    on_gpu = device.type != "cpu" and traits.epsilon >= _FLOAT32
+    return math.sqrt(max(traits.epsilon, _TENSOR_FLOAT32 if on_gpu else 0))
+
+
+def prove(run: DryRun, call: Call, known: Proof | None, agree: Agree) -> Proof:
+    """Raises `UnfitError`. A proof that is `known` can only be narrowed."""
+    if call.rows == 1:  # It moves whole, so it need only leave no trace.
+        run.both_ways(call, [1], lambda outputs: outputs[0])
+        return Proof((), 1, bool(run.traits.statistics), splits=False, difference=0.0)
+    if not known:
+        run.refuse_pooling(call)
+    if not known or known.least == 1:
+        try:
+            return _at_each_draw(run, call, 1, known, agree)
+        except UnfitError as error:
+            if known or call.rows < 4 or isinstance(error, RowsMixError):
+                raise
+    if call.rows < 4:
+        raise UnfitError("cannot take a single row")
+    return _at_each_draw(run, call, 2, known, agree)
+
+
+def check_divisible(call: Call) -> None:
+    """An index past a piece's end would kill a process on a GPU."""
+    shared = [t for t, rows in zip(call.tensors, call.has_rows, strict=True) if t.ndim and not rows]
+    if call.rows > 1 and any(t.dtype in (torch.int32, torch.int64) for t in shared):
+        raise UnfitError("takes integers that have no row for each sample")
+
+
+def _at_each_draw(run: DryRun, call: Call, least: int, known: Proof | None, agree: Agree) -> Proof:
+    run.draw = 0.5
+    proof = _Comparison(run, call, least, known, agree).proof()
+    for draw in (0.001, 0.999) if run.traits.tosses else ():
+        run.draw = draw
+        proof = _Comparison(run, call, least, proof, agree).proof()
+    return proof
+
+
+def _sizes(rows: int, least: int, *, singly: bool) -> list[int]:
+    """Unequal, and odd where they can be, since a module may pair its rows."""
+    if least > 1:
+        return [3, rows - 3] if rows > 4 else [2, 2]
+    if singly:  # Those are the likeliest to take another branch, or to show a wrong divisor.
+        return [1] * (singles := min(rows - 1, _MOST_SINGLE_ROWS)) + [rows - singles]
+    return [1, (rows - 1) // 3, rows - 1 - (rows - 1) // 3] if rows > 6 else [1, rows - 1]
+
+
+class _Comparison:
+    def __init__(
+        self, run: DryRun, call: Call, least: int, known: Proof | None, agree: Agree
+    ) -> None:
+        self._run, self._call, self._least, self._known = run, call, least, known
+        self._agree = agree
+        self._rules: list[list[Rule]] = []
+        self._splits = True
+        run.traits = replace(run.traits, statistics=[], tosses=False)
+        self._whole = run.both_ways(call, [call.rows], lambda outputs: outputs[0])
+        self._tosses = run.traits.tosses
+        has_totals = any(not tensor.ndim for tensor in self._whole.output.tensors)
+        self._sizes = _sizes(call.rows, least, singly=run.traits.branches or has_totals)
+        self._pieces = call.parts(self._sizes)
+        self._device = next(iter(self._whole.output.tensors), call.tensors[0]).device
+
+    def proof(self) -> Proof:
+        pieced = self._run.both_ways(self._call, self._sizes, self._join)
+        self._run.traits.tosses = self._tosses
+        apart = farthest(self._whole.output.tensors, pieced.output.tensors)
+        is_rounding = self._agree(apart <= self._rounding())
+        if not (is_rounding or self._agree(all([*map(self._ignores_others, (0, -1))]))):
+            raise RowsMixError(f"{_MIXES}: its output differs by {apart:.0e}")
+        apart = max(apart, self._gradients_apart(pieced))
+        if not self._agree(apart <= noise(self._run.traits, self._device)):
+            raise RowsMixError(f"{_MIXES}: its gradient differs by {apart:.0e}")
+        normalises = bool(self._run.traits.statistics)
+        return Proof(
+            self._rules, self._least, normalises, self._splits, apart, self._run.traits.branches
+        )
+
+    def _rounding(self) -> float:
+        return _ROUNDINGS * min(self._run.traits.epsilon, _FLOAT32)
+
+    def _join(self, outputs: list[Flat]) -> Flat:
+        whole = self._whole.output
+        with operators.unwatched():
+            if alike := all(output.skeleton == whole.skeleton for output in outputs):
+                columns = zip(*(output.tensors for output in outputs), strict=True)
+                self._rules = [self._fitting(*column) for column in enumerate(columns)]
+            if not self._agree(alike and all(self._rules)):
+                dims = {tuple(t.ndim for t in output.tensors) for output in (whole, *outputs)}
+                raise (RowsMixError if len(dims) == 1 else UnfitError)(
+                    f"{_MIXES}: its pieces do not add up to its output"
+                )
+        return joining.join([rules[:1] for rules in self._rules], self._pieces, outputs)
+
+    @torch.no_grad()
+    def _fitting(self, number: int, values: Sequence[Tensor]) -> list[Rule]:
+        whole, traits = self._whole.output.tensors[number], self._run.traits
+        known = self._known.rules if self._known else ()
+        offered = joining.candidates(self._call, traits.ignored, whole, values[0])
+        found = []
+        for rule in known[number] if number < len(known) else offered:
+            # A loss in a coarse type could hide a term, and nothing else would show it.
+            limit = noise(traits, self._device) if isinstance(rule, Stacked) else self._rounding()
+            with contextlib.suppress(joining.UndecidedError):
+                if distance(whole, joining.joined([rule], self._pieces, values)) <= limit:
+                    found.append(rule)
+        first = found[0] if found else Summed()
+        self._splits &= isinstance(first, Stacked) and all(
+            value.shape[first.dim] * self._call.rows == whole.shape[first.dim] * size
+            and not whole.shape[first.dim] % self._call.rows
+            for value, size in zip(values, self._sizes, strict=True)
+        )
+        return found
+
+    def _ignores_others(self, row: int) -> bool:
+        """Kernels follow shapes. But at one shape, a row's bits cannot depend on the other rows."""
+        copies = self._call.with_rows(
+            self._call.rows, lambda _, tensor: torch.empty_like(tensor).copy_(tensor[row].detach())
+        )
+        output, rows = self._run.forward(copies), self._call.rows
+        if not self._splits or output.skeleton != self._whole.output.skeleton:
+            return False
+        one, other = (
+            joining.split(self._rules, flat, [1] * rows)[row]
+            for flat in (self._whole.output, output)
+        )
+        return all(map(torch.equal, one.tensors, other.tensors))
+
+    def _gradients_apart(self, pieced: Result) -> float:
+        whole = self._whole.gradients
+        # Some gradients are zero but for rounding, such as that of a bias before a softmax.
+        floor = 0.01 * max((float(g.norm()) for g in whole if g is not None), default=0.0)
+        pairs = zip(whole, pieced.gradients, strict=True)
+        return max((distance(one, other, floor) for one, other in pairs), default=0.0)

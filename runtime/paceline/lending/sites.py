@@ -1,0 +1,239 @@
+"""Finding the modules at whose calls rows can be lent.
+
+The search starts at the whole model. A module that fails its proof gives way to its children, so a
+loss, a collective or some state inside the model stays with the owner of the rows.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.common.attributes import replaced
+from paceline.common.nested import tensors_in
+from paceline.compat import fsdp2, operators
+from paceline.gradients import batch_norm
+from paceline.hardware.devices import Device
+from paceline.job.peers import Peers
+from paceline.lending import comparison
+from paceline.lending.calls import Call, UnfitError
+from paceline.lending.comparison import Proof
+from paceline.lending.dry_run import DryRun, sketch
+from paceline.lending.links import pack, unpack
+from paceline.lending.transfer import Proven
+
+_SMALLEST_PART = 0.02
+"""Of the model's parameters. A smaller module is not worth its messages."""
+
+_LARGE_ROW_BYTES = 16 << 10
+_SETTINGS = frozenset({bool, int, float, str})
+
+
+class Site:
+    """A module, and the kinds of its calls that have been compared."""
+
+    def __init__(self, name: str, module: nn.Module, root: nn.Module, device: Device) -> None:
+        self.name, self.module, self.root, self._device = name, module, root, device
+        # torch.compile goes straight to a part's `forward`, which without hooks is all of its call.
+        is_bare = name and not any(operators.forward_hooks(module))
+        self.entry = "forward" if is_bare else operators.CALL
+        self.call = module.forward if is_bare else operators.call_of(module)
+        self.is_sharded = fsdp2.shards(module)
+        self.merges, self._is_under_fsdp = self.is_sharded, fsdp2.shards(root)
+        self.was_called = self.is_due = self.rechecks = False
+        self.probe: Call | None = None
+        """A call that awaits its comparison."""
+        self.fault: str | None = None
+        """What a call of the script's own has shown against it."""
+        self.kinds = 0
+        self._proofs: dict[Hashable, Proof | None] = {}
+        self._modules = [*module.modules()]
+
+    @property
+    def has_proof(self) -> bool:
+        return any(self._proofs.values())
+
+    def look(self, args: Any, kwargs: Any) -> Proven | None:
+        """At each call. One of a new kind is kept as the probe."""
+        self.was_called = True
+        try:
+            call = Call.of(args, kwargs, self._device.place)
+        except UnfitError as error:
+            self.fault = self.fault if self.has_proof else str(error)
+            return None
+        proof = self._proofs.get(key := self._key(call))
+        if not self.probe and (key not in self._proofs or (proof and self.is_due)):
+            self.probe, self.rechecks, self.is_due = call.detached(), bool(proof), False
+        return Proven(call, proof) if proof else None
+
+    @contextlib.contextmanager
+    def watching_hooks(self) -> Iterator[None]:
+        """In a call of the script's own, since a hook that keeps tensors would keep a probe's."""
+        hooks = [
+            (table, key, hook)
+            for module in self._modules
+            for table in operators.forward_hooks(module)
+            for key, hook in table.items()
+            if not getattr(hook, "__module__", "").startswith("torch.distributed")
+        ]
+        for table, key, hook in hooks:
+            table[key] = self._watched(hook)
+        try:
+            yield
+        finally:
+            for table, key, hook in hooks:
+                if key in table:
+                    table[key] = hook
+
+    def compare(self, peers: Peers, source: int, prover: int, enter: Callable[..., Any]) -> Proof:
+        """Collective, on the probe of rank `source`. `enter` calls the root as the script has."""
+        sent = peers.from_rank(source, pack((self.probe, self.rechecks), self._device))
+        call, self.rechecks = unpack(sent, self._device)
+        key, self.probe = self._key(call), None
+        known = self._proofs.get(key)
+        self.kinds += known is None
+        self._proofs[key] = None
+        run = DryRun(self.module, self._caller(enter), self.root, self._device.place)
+        fault, sample, proof = None, [], None
+        try:
+            sample = [] if known else self._sample(run, call)
+            if self._is_under_fsdp or peers.rank == prover:
+                proof = self._prove(run, call, known, peers)
+        except UnfitError as error:
+            fault = error
+        own = fault, sample, comparison.noise(run.traits, self._device.place), proof
+        faults, samples, noises, proofs = zip(*peers.gather(own), strict=True)
+        if fault := next(filter(None, faults), None):
+            if isinstance(fault, NotFiniteError):  # The next batch may tell more.
+                self._proofs.pop(key)
+            raise fault
+        if any(comparison.farthest(samples[0], other) > max(noises) for other in samples):
+            raise UnfitError("is not the same function on all ranks")
+        proven: Proof = proofs[prover]
+        self._proofs[key], self.merges = proven, self.merges or proven.normalises
+        return proven
+
+    def children(self, *, only_backbone: bool) -> list[tuple[str, nn.Module]]:
+        least = _size(self.module) / 2 if only_backbone else _SMALLEST_PART * _size(self.root)
+        return [
+            (name, child) for name, child in _parts(self.name, self.module) if _size(child) > least
+        ]
+
+    def _key(self, call: Call) -> Hashable:
+        """A script may switch a term on through any attribute, or add a hook."""
+        settings = [v for m in self._modules for v in vars(m).values() if type(v) in _SETTINGS]
+        hooks = frozenset(
+            (
+                id(table),
+                getattr(hook, "__code__", type(hook)),
+            )  # Some add the same one again and again.
+            for module in self._modules
+            for table in operators.forward_hooks(module)
+            for hook in table.values()
+        )
+        return call.kind, hash(tuple(settings)), hooks
+
+    def _caller(self, enter: Callable[..., Any]) -> Callable[..., Any]:
+        if self.module is self.root or not self._is_under_fsdp:
+            return self.call
+
+        def inside_root(*args: Any, **kwargs: Any) -> Any:
+            """FSDP gathers the root's parameters only for its own call."""
+            with replaced(self.root, forward=lambda *_, **__: self.call(*args, **kwargs)):
+                return enter()
+
+        return inside_root
+
+    def _sample(self, run: DryRun, call: Call) -> list[torch.Tensor]:
+        """What this rank makes of two rows. Ranks with other weights or buffers would differ."""
+        plain = (p for p in self.module.parameters() if not fsdp2.is_distributed(p))
+        if any(map(operators.has_gradient_hooks, plain)):
+            raise UnfitError("has a hook on a parameter's gradient")
+        comparison.check_divisible(call)
+        few = call.part(0, min(call.rows, 2))
+        outputs = run.forward(few).tensors
+        if any(tensor.isnan().any() for tensor in outputs if tensor.ndim):
+            raise NotFiniteError("gives NaN")
+        if sum(tensor.nbytes for tensor in outputs) > few.rows * _LARGE_ROW_BYTES:
+            has_loss = any(t.is_floating_point() and not t.ndim for t in outputs)
+            if has_loss and self.children(only_backbone=True):
+                raise LargeOutputError("returns large outputs beside its loss")
+            if len(self._modules) == 1 and self.module is not self.root:
+                raise UnfitError("has outputs that are too large to send")
+        return [sketch(t.nan_to_num(0, 0, 0)).cpu() for t in outputs if t.is_floating_point()]
+
+    def _prove(self, run: DryRun, call: Call, known: Proof | None, peers: Peers) -> Proof:
+        def agree(own: bool) -> bool:
+            return all(peers.gather(own)) if self._is_under_fsdp else own
+
+        if known and call.rows > 2 * known.least and self.rechecks:
+            with contextlib.suppress(UnfitError):  # A few rows will do to see that it still holds.
+                comparison.prove(run, call.part(0, 2 * known.least), known, agree)
+                return known
+        proof = comparison.prove(run, call, known, agree)
+        if proof.normalises and not batch_norm.is_exact():
+            return replace(proof, normalises=False, least=2)
+        if proof.normalises and self.is_sharded:
+            raise UnfitError("has a BatchNorm under FSDP")
+        if (proof.normalises or self.is_sharded) and not proof.splits:
+            raise UnfitError("needs all its rows in one call, and returns more than rows")
+        return proof
+
+    def _watched(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def watched(module: nn.Module, *given: Any) -> Any:
+            held = [*given, *tensors_in(given)]
+            before = [*map(sys.getrefcount, held)]
+            with _Made() as made:
+                result = hook(module, *given)
+            after = [*map(sys.getrefcount, held)]
+            if result is None and (made.tensors or any(map(int.__gt__, after, before))):
+                self.fault = "has a hook that keeps tensors"
+            return result
+
+        return watched  # type: ignore[no-any-return]
+
+
+class LargeOutputError(UnfitError):
+    """Logits can be gigabytes. The backbone's outputs are small, and it does most of the work."""
+
+
+class NotFiniteError(UnfitError):
+    pass
+
+
+class _Made(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {*map(id, tensors_in((args, kwargs)))}
+        self.tensors.update((id(t), t) for t in tensors_in(result) if id(t) not in given)
+        return result
+
+
+def first_sites(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Lightning runs a whole training step as its module's call, and that logs."""
+    if hasattr(module, "training_step"):
+        least = _SMALLEST_PART * _size(module)
+        return [(name, part) for name, part in _parts("", module) if _size(part) > least]
+    return [("", module)]
+
+
+def _parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _parts(f"{path}.{name}", child)
+        elif not isinstance(child, nn.Embedding):  # It has parameters, but next to no work.
+            yield f"{path}.{name}".lstrip("."), child
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,46 @@
+"""Telling whether a run's work can move: once, when that is known, and again at the run's end."""
+
+from collections.abc import Callable
+
+from paceline.common.log import logger
+from paceline.reporting.progress import Progress
+
+listeners: list[Callable[[bool], None]] = []
+
+
+def moves(progress: Progress, way: str) -> None:
+    if progress.rank == 0:
+        logger.info("%s", way)
+    _settle(progress, balanced=True)
+
+
+def holds(progress: Progress, reason: str, remedy: str = "", outcome: str = "stay even") -> None:
+    if progress.rank == 0:
+        logger.warning("%s, so the shares %s%s", reason, outcome, remedy and f". {remedy}")
+    _settle(progress, balanced=False)
+
+
+def _settle(progress: Progress, *, balanced: bool) -> None:
+    progress.balanced = balanced
+    for listener in listeners:
+        listener(balanced)
+
+
+def sum_up(progress: Progress) -> None:
+    if progress.rank or len(progress.ranks) < 2:
+        return
+    shares, even, now = (
+        [r.share for r in progress.ranks],
+        progress.even_seconds,
+        progress.step_seconds,
+    )
+    if len(set(shares)) == 1:
+        logger.info("the run ended with even shares")
+        return
+    listed = ", ".join(f"{share:.0%}" for share in shares)
+    told = listed if len(shares) <= 8 else f"{min(shares):.1%} to {max(shares):.1%}"
+    saved = ""
+    if even and now:
+        change = f"{abs(1 - now / even):.0%} {'less' if now <= even else 'more'}"
+        saved = f". A step took {now:.3g} s, {change} than the {even:.3g} s of its last even ones"
+    logger.info("the run ended with shares of %s%s", told, saved)
