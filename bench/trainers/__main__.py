@@ -1,8 +1,9 @@
-"""The four ways in against their libraries' stock DDP, on three ranks under CPU quotas.
+"""The ways in against their libraries' stock DDP, on three ranks under CPU quotas.
 
 `python -m bench.trainers` runs every case; name some to run only those.
 """
 
+import functools
 from typing import Any
 
 from bench.harness import Result, chosen_cases, paired, publish
@@ -10,6 +11,11 @@ from bench.ranks import Node, cluster
 from bench.trainers import EVEN_CORES, UNEVEN_CORES, WAYS
 
 LINK = 1e9
+_LENDING = {
+    "unedited_ddp": ("a CNN with its own loader, mixup and a contrastive loss", 0.5),
+    "batch_norm": ("a small ResNet with the stock statistics", 0.4),
+    "small_micro_batch": ("SFTTrainer at 2 samples per device and 8 accumulated batches", 0.45),
+}
 
 
 def uneven(samples: dict[str, Any]) -> list[Result]:
@@ -38,6 +44,20 @@ def even(samples: dict[str, Any]) -> list[Result]:
     return results
 
 
+def lent(key: str, about: str, least: float, samples: dict[str, Any]) -> list[Result]:
+    saved = 1 - paired(samples["script"]["paceline"], samples["script"]["stock_best"])
+    return [Result(f"{key}_time_saved", saved, f"{about}, against {_peers(samples)[1][2]}", least)]
+
+
+def proof(seconds: dict[str, Any]) -> list[Result]:
+    part = sum(seconds["comparisons"]) / seconds["job"]
+    return [
+        Result(
+            "proof_cost", part, "of a five-minute DDP job, on 0.8, 0.4 and 0.2 core", at_most=0.01
+        )
+    ]
+
+
 def stream(rows: dict[str, int]) -> list[Result]:
     case = "rows read by all ranks over rows trained on"
     return [Result("stream_rows_read", rows["read"] / rows["trained"], case, at_most=1.1)]
@@ -50,7 +70,8 @@ def _peers(samples: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 
 def main() -> None:
-    judges: dict[str, Any] = {"uneven": uneven, "even": even, "stream": stream}
+    judges: dict[str, Any] = {"uneven": uneven, "even": even, "stream": stream, "proof": proof}
+    judges |= {key: functools.partial(lent, key, *rest) for key, rest in _LENDING.items()}
     samples, results = {}, []
     for case in chosen_cases(__doc__, judges):
         print(f"Running the {case} case", flush=True)

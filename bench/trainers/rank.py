@@ -1,5 +1,6 @@
 """One rank of the trainers' benchmark."""
 
+import contextlib
 import functools
 import gc
 import logging
@@ -8,7 +9,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import datasets
@@ -20,9 +21,10 @@ import paceline
 from bench.harness import fastest, interleave
 from bench.language import BATCH, TOKENS, VOCABULARY, llama
 from bench.ranks import limit_own_cpu, pin, report
-from bench.trainers import EVEN_CORES, UNEVEN_CORES, WAYS
+from bench.trainers import EVEN_CORES, UNEVEN_CORES, unedited
 from bench.trainers.scripts import SCRIPTS, Job
 from paceline.collectives.transports.gloo import calm_network_threads
+from paceline.lending.search import Search
 from paceline.reporting import process
 
 SETTLE_STEPS = 24
@@ -31,6 +33,9 @@ SETTLE_STEPS = 24
 _STOCK_SETTLE_STEPS = 2
 _BUCKET_MBS = None, 1, 4
 _SHARDS, _ROWS_A_SHARD = 12, 70
+_JOB_SECONDS = 300
+
+Script = Callable[[Job], None]
 
 
 class Contender:
@@ -38,7 +43,7 @@ class Contender:
 
     def __init__(
         self,
-        script: Callable[[Job], None],
+        script: Script,
         *,
         with_paceline: bool,
         steps: int,
@@ -70,7 +75,7 @@ class Contender:
         self._go.put(None)
         self._thread.join()
 
-    def _run(self, script: Callable[[Job], None], job: Job) -> None:
+    def _run(self, script: Script, job: Job) -> None:
         try:
             script(job)
         except BaseException as error:
@@ -85,9 +90,9 @@ class Contender:
             raise error
 
 
-def best_bucket(rounds: int) -> int | None:
-    """In MiB. Every library puts this model in the same DDP, so one search serves them all."""
-    make = functools.partial(Contender, SCRIPTS["ddp"], with_paceline=False, steps=1, rounds=rounds)
+def best_bucket(script: Script, rounds: int) -> int | None:
+    """In MiB."""
+    make = functools.partial(Contender, script, with_paceline=False, steps=1, rounds=rounds)
     contenders = {mb: make(bucket_mb=mb) for mb in _BUCKET_MBS}
     best = fastest({mb: contender.epoch for mb, contender in contenders.items()}, rounds=rounds)
     for contender in contenders.values():
@@ -95,12 +100,15 @@ def best_bucket(rounds: int) -> int | None:
     return best
 
 
-def against_stock(cores: float, *, steps: int, rounds: int) -> dict[str, Any]:
+def against_stock(
+    scripts: Mapping[str, Script], cores: float, *, steps: int, rounds: int
+) -> dict[str, Any]:
+    """The scripts put one model in the same DDP, so the last one's search serves them all."""
     limit_own_cpu(cores)
-    bucket_mb = best_bucket(rounds)
+    bucket_mb = best_bucket([*scripts.values()][-1], rounds)
     found: dict[str, Any] = {"bucket_mb": bucket_mb}
-    for way in WAYS:
-        make = functools.partial(Contender, SCRIPTS[way], steps=steps, rounds=rounds)
+    for way, script in scripts.items():
+        make = functools.partial(Contender, script, steps=steps, rounds=rounds)
         contenders = {"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}
         if bucket_mb:
             contenders["stock_best"] = make(with_paceline=False, bucket_mb=bucket_mb)
@@ -111,6 +119,29 @@ def against_stock(cores: float, *, steps: int, rounds: int) -> dict[str, Any]:
         for contender in contenders.values():
             contender.finish()
     return found
+
+
+def comparisons(cores: float) -> dict[str, Any]:
+    """How long each took in one job. All ranks wait for one, so the longest wait is its cost."""
+    compare, seconds = Search.go_on, []
+
+    def timed(*args: Any) -> None:
+        start = time.perf_counter()
+        compare(*args)
+        seconds.append(time.perf_counter() - start)
+
+    def end_when_due() -> None:
+        dist.all_reduce(elapsed := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
+        if elapsed >= _JOB_SECONDS:
+            raise TimeoutError
+
+    Search.go_on = timed  # type: ignore[method-assign,assignment]
+    limit_own_cpu(cores)
+    start = time.perf_counter()
+    with contextlib.suppress(TimeoutError):
+        SCRIPTS["ddp"](Job(True, sys.maxsize, 4, end_when_due, None))
+    dist.all_reduce(longest := torch.tensor(seconds), dist.ReduceOp.MAX)
+    return {"comparisons": longest.tolist(), "job": time.perf_counter() - start}
 
 
 def stream() -> dict[str, int]:
@@ -144,9 +175,14 @@ if __name__ == "__main__":
     calm_network_threads()  # The peers' too, as Paceline does its own.
     llama()
     gc.freeze()  # One collection of all that is imported would take seconds under a quota.
+    uneven = functools.partial(against_stock, cores=UNEVEN_CORES[rank], rounds=5)
     cases: dict[str, Callable[[], Any]] = {
-        "uneven": lambda: against_stock(UNEVEN_CORES[rank], steps=3, rounds=5),
-        "even": lambda: against_stock(EVEN_CORES, steps=2, rounds=21),
+        "uneven": lambda: uneven(SCRIPTS, steps=3),
+        "even": lambda: against_stock(SCRIPTS, EVEN_CORES, steps=2, rounds=21),
+        "unedited_ddp": lambda: uneven({"script": unedited.contrastive}, steps=8),
+        "batch_norm": lambda: uneven({"script": unedited.batch_norm}, steps=8),
+        "small_micro_batch": lambda: uneven({"script": unedited.supervised}, steps=2),
+        "proof": lambda: comparisons(UNEVEN_CORES[rank]),
         "stream": stream,
     }
     report(cases[sys.argv[1]]())

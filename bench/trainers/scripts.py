@@ -84,13 +84,17 @@ def accelerated(job: Job) -> None:
     job.pause()
 
 
-def huggingface(job: Job) -> None:
+def pausing(job: Job) -> Any:
     class Pausing(transformers.TrainerCallback):  # type: ignore[misc]
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
             job.pause()
 
         on_train_end = on_epoch_begin
 
+    return Pausing()
+
+
+def huggingface(job: Job) -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -103,7 +107,7 @@ def huggingface(job: Job) -> None:
             disable_tqdm=True,
         )
         trainer = transformers.Trainer(
-            llama(), arguments, train_dataset=job.data(), callbacks=[Pausing()]
+            llama(), arguments, train_dataset=job.data(), callbacks=[pausing(job)]
         )
         trainer.remove_callback(transformers.PrinterCallback)
         (prepare_trainer(trainer) if job.with_paceline else trainer).train()
