@@ -100,6 +100,29 @@ def test_the_rows_that_stay_need_not_use_every_parameter():
     assert on_ranks(2, compared, experts, loader=for_both_experts)[0].value
 
 
+class Packed(nn.Linear):
+    reads_hints = False
+
+    def forward(self, x, cu_seq_lens_q=None, max_length_q=None):
+        return super().forward(x) * (max_length_q if self.reads_hints and max_length_q else 1)
+
+
+def with_hints(model, batches, step, loss_of):
+    x, _ = next(batches)
+    z = model(x, cu_seq_lens_q=torch.arange(7 + step), max_length_q=2 + step)
+    (loss := loss_of(z, x, step)).backward()
+    return loss
+
+
+def packed():
+    kinds_of = Packed, type("Reading", (Packed,), {"reads_hints": True})
+    return [compared(functools.partial(kind, 6, 6), loop=with_hints) for kind in kinds_of]
+
+
+def test_pieces_of_a_packed_batch_go_without_its_hints_if_that_changes_nothing():
+    assert on_ranks(2, packed)[0].value == [True, False]
+
+
 def one_row():
     return kinds.drawn(1)
 

@@ -14,6 +14,9 @@ from paceline.gradients.checksums import checksum
 
 _MOST_SKELETON_BYTES = 1 << 16
 
+_LAYOUT = "cu_seq_lens_", "max_length_"
+"""transformers' hints on where a whole batch's packed sequences begin. Pieces go without."""
+
 
 class UnfitError(Exception):
     """Why a module's rows cannot move. Its text follows the module's name."""
@@ -88,25 +91,26 @@ class Call:
     has_rows: tuple[bool, ...]
     rows: int
     autocast: torch.dtype | None
+    layout: dict[str, Any]
+    """The comparison shows whether the module does without."""
 
     @classmethod
     def of(cls, args: Any, kwargs: Any, device: torch.device) -> Self:
-        skeleton, tensors = flatten((args, kwargs))
+        layout = {name: value for name, value in kwargs.items() if name.startswith(_LAYOUT)}
+        skeleton, tensors = flatten((args, {n: v for n, v in kwargs.items() if n not in layout}))
         rows = next((len(tensor) for tensor in tensors if tensor.ndim), 0)
         if not rows or len(skeleton) > _MOST_SKELETON_BYTES:
             raise UnfitError("takes its samples in something other than tensors")
         casts = torch.is_autocast_enabled(device.type)
         has_rows = tuple(tensor.shape[:1] == (rows,) for tensor in tensors)
         dtype = torch.get_autocast_dtype(device.type) if casts else None
-        return cls(skeleton, tensors, has_rows, rows, dtype)
+        return cls(skeleton, tensors, has_rows, rows, dtype, layout)
 
     @property
     def kind(self) -> Hashable:
         """All but sizes and values. A proof holds for the calls of one kind."""
         tensors = tuple((t.dtype, t.ndim, t.requires_grad) for t in self.tensors)
-        if self.rows == 1:  # It moves whole, and a packed one has other lengths each time.
-            return tensors
-        return self.skeleton, self.has_rows, self.autocast, tensors
+        return self.skeleton, self.has_rows, self.autocast, tensors, self.rows == 1, (*self.layout,)
 
     def shape(self) -> str:
         """Equal for calls that can be merged into one."""
@@ -119,7 +123,7 @@ class Call:
     def with_rows(self, rows: int, change: Callable[[int, Tensor], Tensor]) -> Self:
         pairs = enumerate(zip(self.tensors, self.has_rows, strict=True))
         tensors = [change(n, tensor) if has_rows else tensor for n, (tensor, has_rows) in pairs]
-        return replace(self, tensors=tensors, rows=rows)
+        return replace(self, tensors=tensors, rows=rows, layout={})
 
     def part(self, start: int, stop: int) -> Self:
         whole = (start, stop) == (0, self.rows)
@@ -142,7 +146,7 @@ class Call:
 
     def arguments(self) -> tuple[Any, Any]:
         args, kwargs = Flat(self.skeleton, self.tensors).build()
-        return args, kwargs
+        return args, kwargs | self.layout
 
     def casting(self, device: torch.device, *, cache: bool | None = None) -> torch.autocast:
         return torch.autocast(device.type, self.autocast, self.autocast is not None, cache)
