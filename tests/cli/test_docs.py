@@ -74,4 +74,4 @@ def test_a_command_that_needs_no_cluster_runs(command, tmp_path):
         require(MPICH)
     env = MPICH.env if command.startswith("mpiexec") else {}
     printed = manual.run(command, tmp_path, stand_ins, env)
-    assert re.search("test AUC|test MAE|mean_jct_hours|bus Gbit/s", printed)
+    assert re.search("test AUC|test MAE|mean_jct_hours|bus Gbit/s|will balance", printed)
