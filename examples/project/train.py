@@ -18,7 +18,8 @@ print("A token for the Hub is", "set." if os.environ.get("HF_TOKEN") else "not s
 torch.manual_seed(0)
 arguments = TrainingArguments(
     "output",
-    per_device_train_batch_size=16,
+    per_device_train_batch_size=4,
+    gradient_accumulation_steps=4,
     learning_rate=options.lr,
     max_steps=options.steps,
     logging_steps=10,

@@ -61,6 +61,7 @@ def test_the_agents_find_the_differences_by_measuring(lab):
 def test_a_job_with_large_gradients_avoids_slow_and_far(lab, user):
     wait_until_measured(lab, STANDARD)
     assert nodes_chosen(user, "apart", affinity=one_a_node("apart")) == {"fast", "medium"}
+    wait_until_measured(lab, STANDARD)  # Or the nodes of that job may still look busy.
     assert nodes_chosen(user, "free") <= {"fast", "medium"}
 
 
