@@ -21,6 +21,9 @@ CHECKPOINT_DIR = "PACELINE_CHECKPOINT_DIR"
 CHECKPOINT_MOUNT = "/paceline/checkpoints"
 """Where the claim that holds that folder is mounted."""
 
+HANDED_ON = "PACELINE_HANDED_ON"
+"""`1` when the checkpoint folder was handed on on purpose, so another job's save may be resumed."""
+
 AFTER_DIR = "PACELINE_AFTER_DIR"
 """From `paceline submit --after`: the other job's checkpoint folder, to read."""
 
