@@ -12,7 +12,7 @@ import pytest
 
 from paceline_cli import local
 from paceline_cli.errors import CliError
-from paceline_cli.submit import SubmitOptions, archive, manifest, manifests, project, sweep
+from paceline_cli.submit import SubmitOptions, archive, manifest, manifests, project, script, sweep
 from paceline_cli.submit.options import with_defaults
 
 OPTIONS = SubmitOptions(image="image", entry="train.py")
@@ -157,9 +157,9 @@ def test_a_shell_script_runs_under_the_shell_that_it_names(tmp_path, name, text,
 
 @pytest.mark.parametrize(("text", "named"), [(b"echo\r\n", "line ends"), (b"echo", "--balance")])
 def test_a_shell_script_that_cannot_work_is_refused(tmp_path, text, named):
-    script = write(tmp_path, {"run.sh": text}) / "run.sh"
+    file = write(tmp_path, {"run.sh": text}) / "run.sh"
     with pytest.raises(CliError, match=named):
-        manifest([script], [], SubmitOptions(image="image", balance=True))
+        manifest([file], [], SubmitOptions(image="image", balance=True))
 
 
 @pytest.mark.parametrize(
@@ -182,12 +182,15 @@ def test_a_project_that_cannot_be_sent_is_refused(tmp_path, monkeypatch, files, 
         project.read(write(tmp_path, files), OPTIONS.model_copy(update={"entry": entry}))
 
 
-def test_a_file_beside_a_script_keeps_its_folder(tmp_path):
-    write(tmp_path, {"train.py": b"", "models/net.py": b""})
-    job = manifest([tmp_path / "train.py", tmp_path / "models/net.py"], [], OPTIONS)
-    (volume,) = job["spec"]["template"]["spec"]["volumes"]
-    paths = [item["path"] for item in volume["downwardAPI"]["items"]]
-    assert paths == ["train.py", "models/net.py"]
+def test_a_script_arrives_with_only_the_files_that_are_named(tmp_path):
+    files = {"train.py": b"", "models/net.py": b"\xff"}
+    folder = write(tmp_path / "mine", files | {"other.py": b"", "../far.py": b"far"})
+    (folder / "link.py").symlink_to("../far.py")
+    code = script.read([folder / name for name in (*files, "../far.py", "link.py")])
+    arrived = contents(unpacked(code, tmp_path / "pod"))
+    assert arrived == files | {"far.py": b"far", "link.py": b"far"}
+    with pytest.raises(CliError, match=r"two files would land as far\.py"):
+        script.read([folder / "train.py", tmp_path / "far.py", tmp_path / "far.py"])
 
 
 def test_flags_win_over_the_projects_defaults(tmp_path):

@@ -29,8 +29,6 @@ def test_several_gpus_get_torchrun():
     ("data", "options", "named"),
     [
         (None, {}, "cannot read"),
-        (b"\xff\xfe", {}, "not UTF-8"),
-        (b"#" * (submit.MAX_BYTES + 1), {}, "200 KiB"),
         (b"", {"env": ["A"]}, "NAME=VALUE"),
         (b"", {"env": ["RANK=1"]}, "RANK"),
         (b"", {"gpu_model": "T4"}, "needs --gpus"),

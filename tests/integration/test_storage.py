@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -68,8 +69,9 @@ def test_a_namespace_keeps_no_more_than_its_limit(command, space, tmp_path):
     limit("1.5Mi")
     command(*words)
     command(*words)
+    write(tmp_path, {"train.py": random.Random(1).randbytes(600_000)})
     said = command("submit", tmp_path / "train.py", "--image=i", "--sweep=a=1,2,3", code=2)
-    assert "keeps 1.0 MiB" in said and "would add 0.6 MiB" in said and "may keep 1.5 MiB" in said
+    assert re.search(r"keeps 1\.[01] MiB.* would add 0\.6 MiB.* may keep 1\.5 MiB", said)
     limit("plenty")
     assert "'plenty' is not a quantity" in command(*words, code=2)
     assert len(space.api.items("trainingjobs")) == 2

@@ -13,7 +13,7 @@ from paceline_cli.submit.plan import Plan
 from paceline_core.contract import env
 
 _KEPT_SECONDS = 600
-_EMPTY = Code(title="", target=(), trainer={"volumeMounts": []}, volumes=())
+_EMPTY = Code(trainer={"volumeMounts": []}, volumes=())
 
 
 def plan(folder: Path | None, options: SubmitOptions, idle_seconds: float) -> Plan:

@@ -2,6 +2,5 @@
 
 from paceline_cli.submit.manifests import manifest
 from paceline_cli.submit.options import SubmitOptions
-from paceline_cli.submit.script import MAX_BYTES
 
-__all__ = ["MAX_BYTES", "SubmitOptions", "manifest"]
+__all__ = ["SubmitOptions", "manifest"]

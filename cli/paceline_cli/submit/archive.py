@@ -42,13 +42,21 @@ class _Slice(NamedTuple):
     """A run of slices that is too long is cut before the one of the lowest rank."""
 
 
-def pack(folder: Path, files: Mapping[Path, int]) -> list[Part]:
+def pack(sources: Mapping[Path, Path]) -> list[Part]:
+    """`sources` has the file, link or empty folder for each path of the project."""
+    try:
+        return _pack(sources, {path: file.lstat().st_size for path, file in sources.items()})
+    except OSError as error:
+        raise CliError(f"cannot read {error.filename}: {error.strerror or error}") from None
+
+
+def _pack(sources: Mapping[Path, Path], files: Mapping[Path, int]) -> list[Part]:
     if sum(files.values()) > MAX_BYTES:
         raise too_large(f"holds more than {MAX_BYTES >> 20} MiB. {_largest(files)}")
     large: list[_Slice] = []
     small: list[_Slice] = []
     for path in sorted(files):
-        (large if files[path] >= _LARGE_BYTES else small).extend(_slices(folder, path))
+        (large if files[path] >= _LARGE_BYTES else small).extend(_slices(sources[path], path))
     small.append(_Slice(bytes(2 * tarfile.BLOCKSIZE), 0, b"\xff" * 33))  # a tar file's end
     parts = [
         Part(gzip.compress(b"".join(each.data for each in run), 6, mtime=0), slices is large)
@@ -61,11 +69,8 @@ def pack(folder: Path, files: Mapping[Path, int]) -> list[Part]:
     return parts
 
 
-def _slices(folder: Path, path: Path) -> Iterator[_Slice]:
-    try:
-        entry = _entry(folder / path, path.as_posix())
-    except OSError as error:
-        raise CliError(f"cannot read {folder / path}: {error.strerror or error}") from None
+def _slices(file: Path, path: Path) -> Iterator[_Slice]:
+    entry = _entry(file, path.as_posix())
     for start in range(0, len(entry), _SLICE_BYTES):
         data = entry[start : start + _SLICE_BYTES]
         rank = hashlib.sha256(b"%d %s" % (start, bytes(path))).digest()

@@ -1,7 +1,7 @@
 """How a job gets the user's code."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from paceline_core.pods import Json
 
@@ -10,9 +10,9 @@ from paceline_core.pods import Json
 class Code:
     """The script to run, and what a pod needs in order to have it."""
 
-    title: str
+    title: str = ""
     """What a job's default name is made from."""
-    target: Sequence[str]
+    target: Sequence[str] = ()
     """What follows `python`: a path, or `-m` and a module."""
     shell: Sequence[str] = ()
     """For a shell script, what takes the place of `python`."""
@@ -21,7 +21,6 @@ class Code:
     trainer: Json
     """Fields of the trainer container."""
     volumes: Sequence[Json]
-    annotations: dict[str, str] = field(default_factory=dict)
     unpacker: Json | None = None
     """Fields of an init container."""
     config_maps: Sequence[Json] = ()

@@ -27,7 +27,6 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
     if options.gpu_model and not options.gpus:
         raise CliError("--gpu-model needs --gpus, to say how many each worker gets")
     name = {"name": options.name} if options.name else {"generateName": f"{stem(code)}-"}
-    notes = _present(annotations=code.annotations)
     spec = _present(
         workers=options.workers,
         minWorkers=options.min_workers,
@@ -42,7 +41,7 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
         runPolicy=_present(
             backoffLimit=options.retries, timeLimitSeconds=_time_limit(options.time)
         ),
-        template=_present(spec=_pod(code, arguments, options), metadata=notes),
+        template={"spec": _pod(code, arguments, options)},
     )
     metadata = name | _present(labels=options.queue and {kueue.QUEUE: options.queue})
     made = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}

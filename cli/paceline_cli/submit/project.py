@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from paceline_cli import output
@@ -20,34 +21,40 @@ def read(folder: Path, options: SubmitOptions, *, runs_entry: bool = True) -> Co
     if runs_entry and not options.entry:
         raise CliError(f"{folder} is a folder: say which script in it to run, with --entry")
     chosen = selection.select(folder, options.include)
-    files = chosen.sizes
     target = _target(folder, chosen, options.entry) if runs_entry and options.entry else []
-    wanted = options.requirements
-    install = [_sent(folder, chosen, wanted, "--requirements"), _VENV] if wanted else []
+    wanted = options.requirements and _sent(folder, chosen, options.requirements, "--requirements")
     for note in chosen.notes():
         output.tell(note)
-    _warn_of_links(folder, files)
-    packed = archive.pack(folder, files)
-    digests = ",".join(parts.digest(part.data) for part in packed)
-    stored = {each["metadata"]["name"]: each for each in map(parts.config_map, packed)}
-    # The volume's name tells the operator that other code is another workload.
-    mounts = [{"name": f"project-{parts.digest(digests.encode())}", "mountPath": _FOLDER}]
-    mounts += [{"name": "venv", "mountPath": _VENV}] if install else []
-    sources = [{"configMap": {"name": name}} for name in stored]
-    words = ["python", "-I", "-c", inspect.getsource(unpack), _PARTS, digests, *install]
-    return Code(
+    _warn_of_links(folder, chosen.sizes)
+    return replace(
+        packed({path: folder / path for path in chosen.sizes}, _FOLDER, wanted),
         title=folder.resolve().name,
         target=target,
         shell=shell.interpreter(folder / target[0]) if len(target) == 1 else (),
+    )
+
+
+def packed(sources: Mapping[Path, Path], folder: str, requirements: str | None = None) -> Code:
+    """The files as they arrive in the pod's `folder`, with nothing to run yet."""
+    pieces = archive.pack(sources)
+    digests = ",".join(parts.digest(part.data) for part in pieces)
+    stored = {each["metadata"]["name"]: each for each in map(parts.config_map, pieces)}
+    install = [requirements, _VENV] if requirements else []
+    # The volume's name tells the operator that other code is another workload.
+    mounts = [{"name": f"project-{parts.digest(digests.encode())}", "mountPath": folder}]
+    mounts += [{"name": "venv", "mountPath": _VENV}] if install else []
+    maps = [{"configMap": {"name": name}} for name in stored]
+    words = ["python", "-I", "-c", inspect.getsource(unpack), _PARTS, digests, *install]
+    return Code(
         activator=f"{_VENV}/bin/{unpack.ACTIVATOR}" if install else None,
-        trainer={"workingDir": _FOLDER, "volumeMounts": mounts},
+        trainer={"workingDir": folder, "volumeMounts": mounts},
         volumes=[
             *({"name": mount["name"], "emptyDir": {}} for mount in mounts),
-            {"name": _PARTS_VOLUME, "projected": {"sources": sources}},
+            {"name": _PARTS_VOLUME, "projected": {"sources": maps}},
         ],
         unpacker={
             "command": [literal(word) for word in words],
-            "workingDir": _FOLDER,
+            "workingDir": folder,
             "volumeMounts": [*mounts, {"name": _PARTS_VOLUME, "mountPath": _PARTS}],
         },
         config_maps=list(stored.values()),

@@ -10,7 +10,6 @@ from paceline_core.pods import Json
 from paceline_operator.model.job import digest
 
 _LAUNCHERS = ("paceline", "torch.distributed.run", "torch.distributed.launch")
-_ANNOTATION = re.compile(r"metadata\.annotations\['(.*)'\]")
 
 
 def name(spec: TrainingJobSpec) -> str:
@@ -56,7 +55,7 @@ def _sources(template: Json, words: list[str]) -> list[object]:
     text = " ".join([*words, *(each.get("value", "") for each in variables)])
     mounts = [each for each in _dicts(trainer.get("volumeMounts")) if _is_used(each, text, folder)]
     volumes = [
-        _contents(volume, template)
+        [volume]
         for volume in _dicts(template["spec"].get("volumes"))
         if any(mount.get("name") == volume.get("name") for mount in mounts)
     ]
@@ -68,19 +67,6 @@ def _is_used(mount: Json, text: str, folder: object) -> bool:
     root = posixpath.normpath(str(mount.get("mountPath")))
     scripts = re.findall(r"\S+\.(?:py|sh)\b", text)
     return any(f"{path}/".startswith(f"{root}/") for path in (folder, *scripts))
-
-
-def _contents(volume: Json, template: Json) -> object:
-    """A script that travels in annotations is known by its text, and any other by its volume."""
-    notes = template.get("metadata", {}).get("annotations", {})
-    return [volume, *(notes.get(key) for key in _ANNOTATION.findall(_field_paths(volume)))]
-
-
-def _field_paths(volume: Json) -> str:
-    source = volume.get("downwardAPI")
-    items = _dicts(source.get("items")) if isinstance(source, dict) else []
-    references = _dicts([item.get("fieldRef") for item in items])
-    return "\n".join(str(each.get("fieldPath")) for each in references)
 
 
 def _dicts(listed: object) -> list[Json]:

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 _ALL = path(PLURAL, group=API_VERSION)
 RESYNC_SECONDS = 120
 PAGE_SIZE = 50
-"""For lists of jobs and pods, each of which may carry a script of 200 KiB."""
+"""For lists of jobs and pods, each of which may be hundreds of KiB."""
 
 
 @dataclass

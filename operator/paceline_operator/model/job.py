@@ -18,7 +18,7 @@ from paceline_core.contract import gang, kueue, submission
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
 
-# A script travels in the pods' annotations, and the jobs of a sweep all have the same.
+# Annotations may hold a whole script, and the jobs of a sweep all have the same.
 _POD_METADATA: WeakValueDictionary[bytes, PodMetadata] = WeakValueDictionary()
 _FOR_KUEUE = kueue.QUEUE, kueue.PRIORITY_CLASS, kueue.MAX_SECONDS
 
