@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from paceline_core.contract.gang import GPU_RESOURCE
@@ -10,7 +11,7 @@ from paceline_scheduler.model.accelerators.record import Accelerator
 from paceline_scheduler.model.resources import Resources
 from paceline_scheduler.model.rules import NodeRules, PodSelector, Selector, Taint
 from paceline_scheduler.model.topology import PodTerm, TopologyRules
-from paceline_scheduler.model.workload import Workload
+from paceline_scheduler.model.workload import CPU, Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,11 @@ class Demand:
         return frozenset(pod.requests.items()), self.rules, self.topology, apart
 
 
+def _key(*parts: Hashable) -> Hashable:
+    """A frozenset keeps its hash, where a tuple would hash all the rules at every look-up."""
+    return frozenset({parts})
+
+
 class Role(NamedTuple):
     """Those workers of a gang that are alike, as a gang of their own."""
 
@@ -99,7 +105,7 @@ class Role(NamedTuple):
     workers: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Gang:
     """Workers that start together or not at all: what they need, and what is known of the work."""
 
@@ -172,6 +178,8 @@ class Gang:
 
     def first(self, workers: int) -> Self:
         """The gang at exactly this size."""
+        if self.size == self.min_size == workers and not self.demands:
+            return self
         demands = self.demands[:workers]
         lead = max(demands, key=lambda demand: demand.gpus, default=self.demand)
         return replace(self, size=workers, min_size=workers, demand=lead, demands=demands)
@@ -190,18 +198,38 @@ class Gang:
         """It has several GPUs, and forbids mixing models outright."""
         return self.demand.devices.mix == "never" and self.size * self.demand.gpus > 1
 
-    @property
+    @cached_property
     def eligibility(self) -> Hashable:
         """Equal for gangs that may use the same nodes, whatever is on them."""
         demand = self.demand
         gpus = demand.gpu_resource if demand.gpus else None
         devices = demand.devices, self.workload.too_small, self.needs_equal_gpus, self.only_model
-        return demand.rules, gpus, devices, self.models, self.barred
+        return _key(demand.rules, gpus, devices, self.models, self.barred)
 
-    @property
+    @cached_property
     def needs(self) -> Hashable:
         """Equal for gangs of which as many workers would fit, if no pod had anti-affinity."""
-        return self.eligibility, tuple(self.demand.footprint.requests.items()), self.mixes
+        return _key(self.eligibility, tuple(self.demand.footprint.requests.items()), self.mixes)
+
+    @cached_property
+    def best_step(self) -> float | None:
+        """Seconds of compute in a step at full size, on the best device that it has run on."""
+        demand, seconds = self.demand, self.workload.seconds
+        suited = (each for model, each in seconds.items() if (model == CPU) != bool(demand.gpus))
+        best = min(suited, default=None)
+        devices = self.size * (demand.gpus or demand.footprint.threads or 1)
+        return None if best is None else best / devices
+
+    @cached_property
+    def cache(self) -> dict[type, Any]:
+        """Figures that others derive from this record, by their type."""
+        return {}
+
+    def progressed(self, service_seconds: float, steps_left: float | None) -> Self:
+        """The gang later in its run. It keeps what is cached, so that must not depend on these."""
+        later = object.__new__(type(self))
+        vars(later).update(vars(self), service_seconds=service_seconds, steps_left=steps_left)
+        return later
 
     def unbarred(self) -> Self:
         """The gang with its barred nodes as a last resort."""
@@ -218,7 +246,7 @@ class Gang:
         return {each.name: getattr(self, each.name) for each in fields(Gang)}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class WaitingGang(Gang):
     """A gang in the queue. It holds no room."""
 
@@ -228,7 +256,7 @@ class WaitingGang(Gang):
     """For each worker, the node that it was stopped to move to."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class RunningGang(Gang):
     """A gang that was released, and holds room whether or not its pods have started."""
 

@@ -1,8 +1,8 @@
 """What is known of a kind of work: first its hints, then what its runs showed."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
 from typing import NamedTuple, Self
 
 from paceline_scheduler.model.accelerators import ratings
@@ -80,8 +80,9 @@ class Workload:
         """`typical` is the rating of the device that a hint speaks of, in GPUs or in cores."""
         if model in self.seconds:
             return self.seconds[model]
-        known = [s * rating(m) for m, s in self.seconds.items() if CPU not in (m, model)]
+        known = (s * rating(m) for m, s in self.seconds.items() if CPU not in (m, model))
+        if logs := list(map(math.log, known)):
+            return math.exp(math.fsum(logs) / len(logs)) / rating(model)
         guess = _STEP_SECONDS * min(1, self.exchanged_bytes / _GRADIENT_BYTES)
         hint = self.hinted_seconds or max(guess, _SHORTEST_STEP_SECONDS)
-        work = geometric_mean(known) if known else hint * typical
-        return work / rating(model)
+        return hint * typical / rating(model)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.model.workload import CPU, RouteKind
 from paceline_scheduler.placement import cores
+from paceline_scheduler.placement.estimates import Prediction, estimates_of
 from paceline_scheduler.placement.ledger import Host
 from paceline_scheduler.placement.profiles import Survey
 
@@ -20,21 +21,6 @@ _SHORT_OF_MEMORY = 0.5
 _MEMORY_ERRORS = 0.5
 # Links within a quarter of each other count as alike.
 PER_LINK_GRADE = 1 / math.log(1.25)
-
-
-class Prediction(NamedTuple):
-    """The seconds of one training step, and what limits it."""
-
-    compute: float
-    exchange: float
-    slowest: str
-    """The node whose workers compute slowest."""
-    narrowest: str
-    """The link that bounds the exchange, in words."""
-
-    @property
-    def step(self) -> float:
-        return self.compute + self.exchange
 
 
 class Route(NamedTuple):
@@ -56,8 +42,8 @@ class CostModel:
         self.gang, self.survey = gang, survey
         self._memory = gang.demand.footprint.requests.get("memory", 0)
         self._slowed = gang.workload.slowed_on
-        self._seconds: dict[str, float] = {}
-        self._work: dict[str, float] = {}
+        estimates = estimates_of(gang, survey)
+        self._seconds, self._work = estimates.seconds, estimates.work
 
     def seconds_on(self, model: str) -> float:
         if model not in self._seconds:

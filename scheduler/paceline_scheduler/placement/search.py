@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.model.workload import CPU
-from paceline_scheduler.placement.cost import PER_LINK_GRADE, CostModel, Prediction
+from paceline_scheduler.placement.cost import PER_LINK_GRADE, CostModel
+from paceline_scheduler.placement.estimates import Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
 
 # Predictions this close are a tie, which goes to more workers, and then to better packing.

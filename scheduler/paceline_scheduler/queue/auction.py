@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.estimates import estimates_of
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Order, remaining
 
-_SWEEPS = 12
+_SWEEPS, _SETTLED = 12, 1e-3
 
 _Floats = NDArray[np.float64]
 
@@ -32,6 +33,8 @@ class Awards:
     """The running gangs that did not win the model that they are on, with that model."""
     bidders: dict[str, Sequence[Gang]] = field(default_factory=dict)
     """The gangs of the same auction."""
+    values: dict[tuple[Gang, tuple[str, ...]], list[float]] = field(default_factory=dict)
+    """What each bidder would give for a GPU of each of these models."""
 
     def outbid(self, gang: Gang) -> bool:
         return self.models.get(gang.name, "") is None
@@ -61,7 +64,7 @@ def award_on_return(occupancy: Occupancy, awards: Awards, gang: RunningGang) -> 
     """The model that a running gang would win, were it in the queue again."""
     if gang.name not in awards.bidders:
         return None
-    again = Awards()
+    again = Awards(values=awards.values)
     others = (each for each in awards.bidders[gang.name] if each.name not in occupancy.started)
     bidders = [each.waiting() if each.name == gang.name else each for each in others]
     with occupancy.ledger.without([*gang.bookings, *occupancy.reserved_for_later]):
@@ -84,45 +87,63 @@ class _Auctioneer:
     def sell(self, resource: str, gangs: Sequence[Gang]) -> None:
         supply, homes = self._unclaimed(resource).copy(), {}
         for gang in gangs:
-            if isinstance(gang, RunningGang) and (held := self._held(resource, gang.bookings)):
-                supply.update(held)
-                homes[gang.name] = held.most_common(1)[0][0]
-        models = sorted(+supply)
+            if isinstance(gang, RunningGang) and (held := self._held_by(gang)):
+                homes[gang.name] = next(iter(held))
+                for model, count in held.items():
+                    supply[model] += count
+        models = tuple(sorted(+supply))
         if len(models) < 2:
             return
         room = np.array([supply[model] for model in models])
         sizes = np.array([gang.size * gang.demand.gpus for gang in gangs])
-        values = np.array([self._values(gang, models, homes.get(gang.name)) for gang in gangs])
+        known = self._awards.values
+        for gang in gangs:
+            if (gang, models) not in known:
+                known[gang, models] = self._values(gang, models, homes.get(gang.name))
+        values = np.array([known[gang, models] for gang in gangs])
         values *= sizes[:, None] <= room
         if not (prices := _clearing_prices(values, sizes, room)).any():
             return
         won = _allot(values, prices, sizes, room)
         for index in np.flatnonzero(values.any(axis=1)).tolist():
             self._awards.bidders[name := gangs[index].name] = gangs
-            self._awards.models[name] = model = models[won[index]] if index in won else None
-            if (home := homes.get(name)) and home != model:
+            self._awards.models[name] = award = models[won[index]] if index in won else None
+            if (home := homes.get(name)) and home != award:
                 self._awards.displaced[name] = home
 
     def _values(self, gang: Gang, models: Sequence[str], home: str | None) -> list[float]:
-        layouts, cost = self._layouts.of(gang), CostModel(gang, self._ledger.survey)
-        gpus = gang.size * gang.demand.gpus
-        restart, moving = self._policy.restart_seconds, self._policy.payback_seconds
+        policy, steps = self._policy, estimates_of(gang, self._ledger.survey).packed_steps
+        gpus, steps_left = gang.size * gang.demand.gpus, gang.steps_left or 0
+        restart, moving = policy.restart_seconds, policy.payback_seconds
         if isinstance(gang, RunningGang):
             moving += gang.unsaved_seconds
-
-        def value(model: str) -> float:
-            step = cost.seconds_on(model) / gpus
-            if (layout := layouts.get(model)) and gpus > 1:
-                step += cost.shown(layout.route, layout.workers, step)
-            seconds = (gang.steps_left or 0) * step
-            if model == home:
-                return self._policy.min_speedup / (gpus * (seconds + 1))
-            return 1 / (gpus * (seconds + moving + 1)) if layout else 0
-
         # As in the queue, a gang counts as shorter the older it is, so that none starves.
         left = (remaining(gang) or 0) + restart
-        aged = max(restart, left - self._policy.ageing * max(0, self._now - gang.queued_at))
-        return [value(model) * left / aged for model in models]
+        aged = max(restart, left - policy.ageing * max(0, self._now - gang.queued_at))
+        values = []
+        for model in models:
+            step, fits = steps.get(model) or steps.setdefault(model, self._packed(gang, model))
+            if model == home:
+                value = policy.min_speedup / (gpus * (steps_left * step + 1))
+            else:
+                value = fits / (gpus * (steps_left * step + moving + 1))
+            values.append(value * left / aged)
+        return values
+
+    def _packed(self, gang: Gang, model: str) -> tuple[float, bool]:
+        """The step on the fewest nodes of the model, and whether there are such nodes."""
+        cost, gpus = CostModel(gang, self._ledger.survey), gang.size * gang.demand.gpus
+        step = cost.seconds_on(model) / gpus
+        if (layout := self._layouts.of(gang).get(model)) and gpus > 1:
+            step += cost.shown(layout.route, layout.workers, step)
+        return step, layout is not None
+
+    def _held_by(self, gang: RunningGang) -> dict[str, int]:
+        """By model, the most first."""
+        estimates = estimates_of(gang, self._ledger.survey)
+        if estimates.held is None:
+            estimates.held = dict(self._held(gang.demand.gpu_resource, gang.bookings).most_common())
+        return estimates.held
 
     def _unclaimed(self, resource: str) -> Counter[str]:
         if resource not in self._free:
@@ -140,22 +161,22 @@ class _Auctioneer:
 
 def _clearing_prices(values: _Floats, sizes: NDArray[np.int_], room: NDArray[np.int_]) -> _Floats:
     """Each model's in turn, set between the last bid that fits and the first that does not."""
-    prices = np.zeros(len(room))
+    prices, by_model = [0.0] * len(room), values.T.copy()
+    gains = by_model.copy()
     for _ in range(_SWEEPS):
-        before = prices.copy()
-        for model, gpus in enumerate(room):
-            gains = values - prices
-            gains[:, model] = 0
-            bids = values[:, model] - gains.max(axis=1)
-            order = np.argsort(-bids, kind="stable")
-            fitting = int(np.searchsorted(sizes[order].cumsum(), gpus, "right"))
-            contested = fitting < len(order) and bids[order[fitting]] > 0
-            prices[model] = (
-                bids[order[max(0, fitting - 1) : fitting + 1]].mean() if contested else 0
-            )
-        if np.allclose(before, prices, rtol=1e-3, atol=0):
+        settled = True
+        for model, gpus in enumerate(room.tolist()):
+            gains[model] = 0
+            bids = by_model[model] - np.maximum.reduce(gains)
+            order = (-bids).argsort(kind="stable")
+            fitting, price = int(sizes[order].cumsum().searchsorted(gpus, "right")), 0.0
+            if fitting < len(order) and (refused := bids.item(order[fitting])) > 0:
+                price = (bids.item(order[max(0, fitting - 1)]) + refused) / 2
+            settled &= abs(prices[model] - price) <= _SETTLED * price
+            prices[model], gains[model] = price, by_model[model] - price
+        if settled:
             break
-    return prices
+    return np.array(prices)
 
 
 def _allot(

@@ -113,6 +113,8 @@ class Occupancy:
         return FairShares(quotas.ledger, list(self.running))
 
     def fit(self, gang: Gang) -> Placement | None:
+        if not self.quotas.teams:
+            return self._fit_as_it_is(gang)
         return fastest(map(self._fit_as_it_is, self.quotas.within_limit(gang)))
 
     def fit_on(self, gang: Gang, nodes: Sequence[str]) -> Placement | None:
@@ -296,5 +298,6 @@ class Occupancy:
         return placement if in_time else None
 
     def _outranked(self, gang: Gang) -> int:
-        count = bisect_left(self._lesser, gang.priority, key=lambda pod: pod.priority)
-        return count if gang.may_preempt else 0
+        if not (self._lesser and gang.may_preempt):
+            return 0
+        return bisect_left(self._lesser, gang.priority, key=lambda pod: pod.priority)

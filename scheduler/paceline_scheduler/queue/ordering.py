@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from itertools import groupby
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
-from paceline_scheduler.model.workload import CPU
 from paceline_scheduler.placement.ledger import Ledger
 
-# The attempt is a label that anyone can write, and must not overflow a power.
+# The attempt is a label that anyone can write, and may be any size.
 _MOST_ATTEMPTS = 32
 
 
@@ -58,13 +58,21 @@ class Policy:
 
     def yields_from(self, gang: RunningGang) -> float:
         """When the gang may first be stopped for one of its own priority."""
-        first = self.restarts_before_yield * self.restart_seconds
-        grown = first * self.backoff ** min(gang.attempt, _MOST_ATTEMPTS)
-        return gang.released_at + max(first, min(grown, self.longest_backoff_seconds))
+        return gang.released_at + self._backoffs[min(gang.attempt, _MOST_ATTEMPTS)]
 
     def moves_from(self, gang: RunningGang) -> float:
-        settled = gang.released_at + self.restarts_before_move * self.restart_seconds
-        return max(settled, self.yields_from(gang))
+        return gang.released_at + self.seconds_before_move(gang.attempt)
+
+    def seconds_before_move(self, attempt: int) -> float:
+        settled = self.restarts_before_move * self.restart_seconds
+        return max(settled, self._backoffs[min(attempt, _MOST_ATTEMPTS)])
+
+    @cached_property
+    def _backoffs(self) -> list[float]:
+        """By attempt, how long a gang is left to run."""
+        first = self.restarts_before_yield * self.restart_seconds
+        grown = (first * self.backoff**attempt for attempt in range(_MOST_ATTEMPTS + 1))
+        return [max(first, min(each, self.longest_backoff_seconds)) for each in grown]
 
     def pays(self, gang: Gang, present: float, better: float, lost: float, *, sure: bool) -> bool:
         """Whether the better step is worth a restart, and the `lost` seconds of work."""
@@ -81,22 +89,16 @@ class Policy:
 
 def remaining(gang: Gang) -> float | None:
     """Seconds of compute left at full size on the best device that it has run on."""
-    if gang.steps_left is None or not gang.workload.seconds:
-        return None
-    demand, seconds = gang.demand, gang.workload.seconds
-    if CPU in seconds:
-        on_gpus = (value for model, value in seconds.items() if model != CPU)
-        best = min(on_gpus, default=None) if demand.gpus else seconds[CPU]
-    else:
-        best = min(seconds.values()) if demand.gpus else None
-    devices = gang.size * (demand.gpus or demand.footprint.threads or 1)
-    return None if best is None else gang.steps_left * best / devices
+    steps, step = gang.steps_left, gang.best_step
+    return None if steps is None or step is None else steps * step
 
 
 def known_length(gang: Gang) -> float:
     """The seconds that it needs at best, or that its time limit leaves. Infinite if unknown."""
     known = remaining(gang)
-    return min(math.inf if known is None else known, gang.seconds_allowed)
+    if gang.time_limit is None:
+        return math.inf if known is None else known
+    return gang.seconds_allowed if known is None else min(known, gang.seconds_allowed)
 
 
 def length(gang: Gang) -> float:

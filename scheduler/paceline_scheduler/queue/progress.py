@@ -1,23 +1,27 @@
 """Predictions for a running gang, on the nodes that it has."""
 
 import math
+from collections import Counter
 
 from paceline_scheduler.model.records import Gang, RunningGang
-from paceline_scheduler.placement.cost import CostModel, Prediction
-from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.estimates import Prediction, estimates_of
+from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue.ordering import remaining
 
 
 def predict(ledger: Ledger, gang: RunningGang) -> Prediction | None:
     """The step where the gang runs now. None if one of its nodes has gone."""
+    estimates = estimates_of(gang, ledger.survey)
+    if estimates.present:
+        return estimates.present
     if not gang.bookings or any(booking.node not in ledger.hosts for booking in gang.bookings):
         return None
-    workers: dict[Host, int] = {}
-    for booking in gang.bookings:
-        workers[ledger.hosts[booking.node]] = workers.get(ledger.hosts[booking.node], 0) + 1
+    workers = Counter(ledger.hosts[booking.node] for booking in gang.bookings)
     model = CostModel(gang, ledger.survey)
-    if gang.demand.gpus:
-        return model.predict(workers)
+    if gang.demand.gpus:  # its GPUs are its own, whatever else runs
+        estimates.present = model.predict(workers)
+        return estimates.present
     with ledger.without(gang.bookings):  # or its threads would be their own rivals
         return model.predict(workers)
 

@@ -7,7 +7,7 @@ set of models that some guarantee names is a pool, and wider guarantees get only
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -40,14 +40,16 @@ def devices_of(ledger: Ledger, bookings: Iterable[Booking]) -> Devices:
     for node, pod in bookings:
         if (host := ledger.hosts.get(node)) is None:
             continue
-        gpus = host.profile.gpus
-        asked = [resource for resource in gpus if resource in pod.requests]
-        if len(asked) > 1:
+        gpus, requests = host.profile.gpus, pod.requests
+        asked: Collection[str] = gpus
+        if len(gpus) > 1 and len(asked := [each for each in gpus if each in requests]) > 1:
             # A claimed device is booked in every set that contains it. The narrowest says most.
             narrowest = max(asked, key=lambda r: (pod.requests[r], -gpus[r].count))
             asked = list(filter(vendor_of, asked)) or [narrowest]
         for resource in asked:
-            held[gpus[resource].name] += pod.requests[resource]
+            if resource in requests:
+                name = gpus[resource].name
+                held[name] = held.get(name, 0) + requests[resource]
     return held
 
 
@@ -66,6 +68,8 @@ class Quotas:
         self._surplus: dict[str, dict[_Pool, int]] = {}
         """By team, what the others leave of each pool's surplus."""
         self._unused: dict[str, Devices] = {}
+        self._matching: dict[str, frozenset[str]] = {}
+        """By the words of an allotment, the models that have them."""
         self.reserved_guarantee: dict[str, Devices] = {}
         """By team, what is kept for a gang that waits for its teammates to end."""
         self.reserved_limit: dict[str, Devices] = {}
@@ -91,7 +95,9 @@ class Quotas:
         return total
 
     def models(self, allotment: Allotment) -> frozenset[str]:
-        return frozenset(filter(allotment.matches, self.capacity))
+        if (words := allotment.model) not in self._matching:
+            self._matching[words] = frozenset(filter(allotment.matches, self.capacity))
+        return self._matching[words]
 
     def count(self, models: Iterable[str]) -> int:
         return sum(self.capacity[model] for model in models)
@@ -144,7 +150,10 @@ class Quotas:
 
     def borrowed(self, team: Team) -> Devices:
         used = self.used[team.name]
-        return used - self._covered(team, used)
+        covered = self._covered(team, used)
+        return Devices(
+            {m: beyond for m, n in used.items() if (beyond := n - covered.get(m, 0)) > 0}
+        )
 
     def borrowed_speed(self, team: Team) -> float:
         """In V100s."""
@@ -160,8 +169,8 @@ class Quotas:
         if team.name not in self._unused:
             most = sum(each.count for each in team.guaranteed)
             models = {m for grant in self._grants.get(team.name, ()) for m, _ in grant.sources}
-            room = {m: self._also_covered(team, Devices({m: most})) for m in models}
-            self._unused[team.name] = +Devices(room)
+            room = {m: n for m in models if (n := self._also_covered(team, {m: most})) > 0}
+            self._unused[team.name] = Devices(room)
         return self._unused[team.name]
 
     def within_limit(self, gang: G) -> list[G]:
@@ -195,19 +204,21 @@ class Quotas:
 
         With `in_part`, also one that holds guaranteed devices beside borrowed ones.
         """
-        left: dict[str, tuple[Devices, int]] = {}
+        left: dict[str, tuple[Mapping[str, int], int]] = {}
         chosen = []
         for tenant in tenants:
             team = self._holder(tenant)
             if team.guaranteed:
                 if team.name not in left:
-                    used = self.used[team.name]
-                    left[team.name] = used, self._covered(team, used).total()
+                    whole = self.used[team.name]
+                    left[team.name] = whole, self._count_covered(team, whole)
                 used, before = left[team.name]
-                held = devices_of(self.ledger, tenant.bookings)
-                if held and used.total() == before:
+                if sum(used.values()) == before:  # it borrows nothing, so only cores can go
+                    chosen += [] if devices_of(self.ledger, tenant.bookings) else [tenant]
                     continue
-                after = self._covered(team, used := used - held).total()
+                held = devices_of(self.ledger, tenant.bookings)
+                used = {model: max(0, n - held.get(model, 0)) for model, n in used.items()}
+                after = self._count_covered(team, used)
                 if after < before and not (in_part and before - after < held.total()):
                     continue
                 left[team.name] = used, after
@@ -248,13 +259,17 @@ class Quotas:
             )
         return sorted(grants, key=lambda grant: len(grant.sources))
 
-    def _also_covered(self, team: Team, more: Devices) -> int:
+    def _also_covered(self, team: Team, more: Mapping[str, int]) -> int:
         used = self.used[team.name]
-        return self._covered(team, used + more).total() - self._covered(team, used).total()
+        after = {**used, **{model: used.get(model, 0) + n for model, n in more.items()}}
+        return self._count_covered(team, after) - self._count_covered(team, used)
 
-    def _covered(self, team: Team, used: Devices) -> Devices:
+    def _count_covered(self, team: Team, used: Mapping[str, int]) -> int:
+        return sum(self._covered(team, used).values())
+
+    def _covered(self, team: Team, used: Mapping[str, int]) -> dict[str, int]:
         if not team.guaranteed:
-            return Devices()
+            return {}
         if not self._surplus:
             self._divide_surplus()
         return _cover(self._grants[team.name], used, dict(self._surplus[team.name]))
@@ -268,13 +283,16 @@ class Quotas:
         self._surplus = {name: {p: left[p] + own[p] for p in left} for name, own in taken.items()}
 
 
-def _cover(grants: Iterable[_Grant], used: Devices, surplus: dict[_Pool, int]) -> Devices:
-    """Takes from `surplus`."""
-    covered = Devices()
+def _cover(
+    grants: Iterable[_Grant], used: Mapping[str, int], surplus: dict[_Pool, int]
+) -> dict[str, int]:
+    """The devices in use that the grants cover, by model. They are taken from `surplus`."""
+    covered: dict[str, int] = {}
     for left, sources in grants:
         for model, pools in sources:
-            count = min(left, used[model] - covered[model], *(surplus[pool] for pool in pools))
-            covered[model] += count
+            before = covered.get(model, 0)
+            count = min(left, used.get(model, 0) - before, *map(surplus.__getitem__, pools))
+            covered[model] = before + count
             left -= count
             for pool in pools:
                 surplus[pool] -= count

@@ -32,6 +32,8 @@ class Shapes:
         while self._unread:
             self._index(self._unread.pop().footprint)
         pod = gang.demand.footprint
+        if not pod.anti_affinity and not self._selectors:
+            return gang.needs
         repels = tuple(s for s in pod.anti_affinity if not self._labels.isdisjoint(_keys(s)))
         repelled_by = frozenset(
             selector

@@ -33,19 +33,23 @@ def evictions(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> 
     """The first move that pays. `blocked` are the gangs that wait for room."""
     if occupancy.now < occupancy.cooldowns.next_move:
         return []
-    if faster := unbalanced.eviction(occupancy) or _to_better_room(occupancy, awards, blocked):
+    if faster := unbalanced.eviction(occupancy):
         return [faster]
-    if together := _to_whole_nodes(occupancy, awards):
-        return together
-    return [tried] if not blocked and (tried := trial.eviction(occupancy)) else []
-
-
-def _to_better_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> Evict | None:
-    for gang, better in chain(
+    movable = [g for g in occupancy.running if occupancy.policy.may_move(g, occupancy.now)]
+    offers = chain(
         _on_won_model(occupancy, awards),
-        _on_free_room(occupancy, awards, blocked),
-        _on_guarantee(occupancy, blocked),
-    ):
+        _on_free_room(occupancy, awards, movable, blocked),
+        _on_guarantee(occupancy, movable, blocked),
+    )
+    if faster := _to_better_room(occupancy, offers):
+        return [faster]
+    if together := _to_whole_nodes(occupancy, awards, movable):
+        return together
+    return [tried] if not blocked and (tried := trial.eviction(occupancy, movable)) else []
+
+
+def _to_better_room(occupancy: Occupancy, offers: _Offers) -> Evict | None:
+    for gang, better in offers:
         if not better or not (present := predict(occupancy.ledger, gang)):
             continue
         hosts = occupancy.ledger.hosts
@@ -58,14 +62,16 @@ def _to_better_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang
     return None
 
 
-def _to_whole_nodes(occupancy: Occupancy, awards: Awards) -> list[Evict]:
+def _to_whole_nodes(
+    occupancy: Occupancy, awards: Awards, movable: Sequence[RunningGang]
+) -> list[Evict]:
     """A scattered gang, and the smaller ones with which it changes places."""
     policy, now = occupancy.policy, occupancy.now
     hopeful: dict[RunningGang, tuple[Scattered, float]] = {}
-    for gang in occupancy.running:
+    for gang in (each for each in movable if len(each.bookings) > 1):
         nodes = [booking.node for booking in gang.bookings]
         # A gang that has lost its model in the auction is about to leave in any case.
-        if len(set(nodes)) < 2 or gang.name in awards.displaced or not policy.may_move(gang, now):
+        if len(set(nodes)) < 2 or gang.name in awards.displaced:
             continue
         if present := predict(occupancy.ledger, gang):
             scattered = Scattered(occupancy, gang.as_mover(), nodes, present.step)
@@ -101,20 +107,22 @@ def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
             yield gang, better
 
 
-def _on_free_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> _Offers:
+def _on_free_room(
+    occupancy: Occupancy, awards: Awards, movable: Sequence[RunningGang], blocked: Sequence[Gang]
+) -> _Offers:
     ledger, policy, now = occupancy.ledger, occupancy.policy, occupancy.now
     # A gang that is behind a waiting one would lose its room altogether.
     first = min((standing(gang, policy) for gang in blocked), default=(math.inf, 0))
     best_free: dict[Hashable, list[Host]] = {}
     hopeful: list[RunningGang] = []
-    for gang in occupancy.running:
-        if not policy.may_move(gang, now) or standing(gang, policy) >= first:
+    for gang in movable:
+        if (hosts := best_free.get((mover := gang.as_mover()).needs)) is None:
+            hosts = best_free[mover.needs] = _best_free(ledger, mover)
+        if not hosts or (blocked and standing(gang, policy) >= first):
             continue
-        if (needs := (mover := gang.as_mover()).needs) not in best_free:
-            best_free[needs] = _best_free(ledger, mover)
-        if best_free[needs] and (present := predict(ledger, gang)):
+        if present := predict(ledger, gang):
             model = CostModel(gang, ledger.survey)
-            at_best = 1 / (gang.size * max(map(model.rate, best_free[needs])))
+            at_best = 1 / (gang.size * max(map(model.rate, hosts)))
             if len(gang.bookings) < gang.size or _pays(
                 gang,
                 policy,
@@ -129,7 +137,9 @@ def _on_free_room(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang])
         yield gang, _best_room(occupancy.quotas, replace(gang, only_model=won or ""))
 
 
-def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
+def _on_guarantee(
+    occupancy: Occupancy, movable: Sequence[RunningGang], blocked: Sequence[Gang]
+) -> _Offers:
     """Offers of a team's own devices, which others have borrowed."""
     quotas, policy, now = occupancy.quotas, occupancy.policy, occupancy.now
     ledger, hopeful, borrowed = quotas.ledger, [], cache(quotas.borrowed)
@@ -140,9 +150,9 @@ def _on_guarantee(occupancy: Occupancy, blocked: Sequence[Gang]) -> _Offers:
     for waiter in (each for each in blocked if each.demand.gpus):
         name, place = quotas.team(waiter.namespace).name, standing(waiter, policy)
         first[name] = min(place, first.get(name, place))
-    for gang in occupancy.running:
+    for gang in movable:
         team = quotas.team(gang.namespace)
-        if not (team.guaranteed and gang.demand.gpus and policy.may_move(gang, now)):
+        if not (team.guaranteed and gang.demand.gpus):
             continue
         if team.name in first and standing(gang, policy) >= first[team.name]:
             continue

@@ -7,7 +7,6 @@ memory are guaranteed to nobody, so whoever holds only those may be evicted too.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang
@@ -87,7 +86,7 @@ def find(
 
 
 def _evictable(occupancy: Occupancy, team: Team, tenants: Sequence[Tenant]) -> list[Tenant]:
-    quotas, borrows = occupancy.quotas, cache(occupancy.quotas.borrowed)
+    quotas, borrows = occupancy.quotas, dict[str, bool]()
 
     def may_go(tenant: Tenant) -> bool:
         if (other := quotas.team(tenant.namespace)) is team:
@@ -97,7 +96,9 @@ def _evictable(occupancy: Occupancy, team: Team, tenants: Sequence[Tenant]) -> l
             has_gpus = bool(devices_of(quotas.ledger, tenant.bookings))
         else:
             stays, has_gpus = occupancy.cooldowns.is_pinned(tenant), tenant.demand.gpus > 0
-        return not stays and (not has_gpus or bool(borrows(other)))
+        if other.name not in borrows:
+            borrows[other.name] = bool(quotas.borrowed(other))
+        return not stays and (not has_gpus or borrows[other.name])
 
     return list(filter(may_go, tenants))
 

@@ -4,13 +4,14 @@ A rating says little of one workload. Once both models are measured, a move take
 that is faster.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
 
 from paceline_scheduler.model.records import RunningGang
-from paceline_scheduler.placement.cost import CostModel, Prediction
+from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.estimates import Prediction
 from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.queue.decisions import MOVED, Evict
 from paceline_scheduler.queue.occupancy import Occupancy
@@ -24,9 +25,9 @@ _EXPECTED_GAIN = 0.05
 _TRIES = 4
 
 
-def eviction(occupancy: Occupancy) -> Evict | None:
+def eviction(occupancy: Occupancy, movable: Sequence[RunningGang]) -> Evict | None:
     """To be asked only while no gang waits, or the one on trial could not get its room back."""
-    for gang, model, present in islice(_hopeful(occupancy), _TRIES):
+    for gang, model, present in islice(_hopeful(occupancy, movable), _TRIES):
         there = replace(gang.as_mover().first(len(gang.bookings)), only_model=model)
         with occupancy.quotas.without(gang.bookings):
             found = occupancy.quotas.place(there)
@@ -36,34 +37,44 @@ def eviction(occupancy: Occupancy) -> Evict | None:
     return None
 
 
-def _hopeful(occupancy: Occupancy) -> Iterator[tuple[RunningGang, str, Prediction]]:
-    ledger, policy = occupancy.ledger, occupancy.policy
+def _hopeful(
+    occupancy: Occupancy, movable: Sequence[RunningGang]
+) -> Iterator[tuple[RunningGang, str, Prediction]]:
+    ledger = occupancy.ledger
     idle = cache(ledger.free_gpus)
-    for gang in occupancy.running:
-        untried = ledger.survey.ratings.keys() - gang.workload.seconds.keys()
-        if not (untried and gang.demand.gpus and policy.may_move(gang, occupancy.now)):
+    for gang in (each for each in movable if each.demand.gpus):
+        free, gpus = idle(gang.demand.gpu_resource), gang.gpus(len(gang.bookings))
+        untried = [
+            model
+            for model in ledger.survey.ratings
+            if model not in gang.workload.seconds
+            and free.get(model, 0) >= gpus
+            and (gang.job, model) not in occupancy.cooldowns.trials
+        ]
+        if not (untried and remaining(gang) and (present := predict(ledger, gang))):
             continue
-        if not (remaining(gang) and is_simple(ledger, gang) and (present := predict(ledger, gang))):
-            continue
-        cost, gpus = CostModel(gang, ledger.survey), gang.gpus(len(gang.bookings))
-        memory = min(ledger.hosts[node].gpu_for(gang).memory for node, _ in gang.bookings)
+        cost = CostModel(gang, ledger.survey)
         for model in sorted(sorted(untried), key=cost.seconds_on):
-            if (
-                (gang.job, model) not in occupancy.cooldowns.trials
-                and idle(gang.demand.gpu_resource)[model] >= gpus
-                and _pays(occupancy, gang, present, cost.seconds_on(model) / gpus)
-                and (layout := occupancy.layouts.of(gang.first(len(gang.bookings))).get(model))
-                # On a smaller GPU it might run out of memory, and that spends one of its retries.
-                and all(host.gpu_for(gang).memory >= 0.98 * memory for host in layout.workers)
-            ):
+            worthwhile = _pays(occupancy, gang, present, cost.seconds_on(model) / gpus)
+            if worthwhile and is_simple(ledger, gang) and _has_memory(occupancy, gang, model):
                 yield gang, model, present
+
+
+def _has_memory(occupancy: Occupancy, gang: RunningGang, model: str) -> bool:
+    """On a smaller GPU it might run out of memory, and that spends one of its retries."""
+    if not (layout := occupancy.layouts.of(gang.first(len(gang.bookings))).get(model)):
+        return False
+    memory = min(occupancy.ledger.hosts[node].gpu_for(gang).memory for node, _ in gang.bookings)
+    return all(host.gpu_for(gang).memory >= 0.98 * memory for host in layout.workers)
 
 
 def _pays(occupancy: Occupancy, gang: RunningGang, present: Prediction, step: float) -> bool:
     """A trial that fails costs two restarts, and the slower steps until the gang may move back."""
+    if step > _DOUBT * present.step:
+        return False
     policy = occupancy.policy
-    stay = policy.moves_from(replace(gang, attempt=gang.attempt + 1, released_at=0))
+    stay = policy.seconds_before_move(gang.attempt + 1)
     slower = max(0, 1 - present.step / step)
     cost = 2 * policy.restart_seconds + gang.unsaved_seconds + stay * slower
     gain = _EXPECTED_GAIN * (gang.steps_left or 0) * present.step
-    return step <= _DOUBT * present.step and gain >= cost
+    return gain >= cost
