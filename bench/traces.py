@@ -91,7 +91,10 @@ def main() -> None:
         sys.exit("Set PACELINE_DATA to a folder that holds Gavel's files: see CONTRIBUTING.md.")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # nothing here is timed
         started = {run: pool.submit(_replay, folder, run) for run in runs_of(traces)}
-        figures = {run: each.result() for run, each in started.items()}
+        figures = {}
+        for run, each in started.items():
+            figures[run] = found = each.result()
+            print(*run, f"mean {found[_MEAN]:.2f} h, p99 {found[_P99]:.1f} h", flush=True)
     samples = [{**run._asdict(), **each} for run, each in figures.items()]
     publish("traces", results_of(figures), {"runs": samples})
 

@@ -57,6 +57,17 @@ def test_the_fast_gpu_goes_to_the_gang_that_gains_most_though_another_is_first()
     assert (placed, evicted) == ({"little": {"slow"}, "much": {"fast"}}, [])
 
 
+def test_a_short_gang_that_would_gain_little_leaves_the_fast_gpu_to_a_much_longer_one():
+    """On the slow GPU the short one ends 1,700 s later. The long one would lose 7,400 s there."""
+    placed, _ = settle(NODES, gang("short", 1.2, steps=10_000), gang("long", 9, steps=900_000))
+    assert placed == {"short": {"slow"}, "long": {"fast"}}
+
+
+def test_of_two_gangs_that_gain_alike_the_shorter_gets_the_fast_gpu():
+    placed, _ = settle(NODES, gang("long", 3, steps=40_000), gang("short", 3, steps=10_000))
+    assert placed == {"short": {"fast"}, "long": {"slow"}}
+
+
 def test_running_gangs_change_places_once():
     placed, evicted = settle(NODES, gang("little", 1.2, on=["fast"]), gang("much", 9, on=["slow"]))
     assert (placed, evicted) == ({"little": {"slow"}, "much": {"fast"}}, ["much", "little"])

@@ -1,10 +1,12 @@
 """Divides GPUs of several models among gangs, so that the fast ones go where they gain most.
 
-A gang values a GPU by the part of its remaining work that the GPU does in a second. So short gangs
-bid high for all models, and each bids highest for those that suit it. A model's price rises until
-no more is asked of it than there is, and each gang takes what is worth most above its price.
+A gang values a GPU by its speed there, as a part of its best, over the root of the GPU time that it
+still needs. So short gangs bid high for all models, and each bids highest for those that suit it.
+A model's price rises until no more is asked of it than there is, and each gang takes what is worth
+most above its price.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -120,14 +122,16 @@ class _Auctioneer:
         # As in the queue, a gang counts as shorter the older it is, so that none starves.
         left = (remaining(gang) or 0) + restart
         aged = max(restart, left - policy.ageing * max(0, self._now - gang.queued_at))
-        values = []
+        # Without the root, a short gang would take the fast GPUs for the slightest gain, and a long
+        # one would lose on slow ones many times what that saves.
+        urgency, values = 1 / math.sqrt(gpus * aged), []
         for model in models:
             step, fits = steps.get(model) or steps.setdefault(model, self._packed(gang, model))
             if model == home:
-                value = policy.min_speedup / (gpus * (steps_left * step + 1))
+                speed = policy.min_speedup * left / (steps_left * step + 1)
             else:
-                value = fits / (gpus * (steps_left * step + moving + 1))
-            values.append(value * left / aged)
+                speed = fits * left / (steps_left * step + moving + 1)
+            values.append(speed * urgency)
         return values
 
     def _packed(self, gang: Gang, model: str) -> tuple[float, bool]:
