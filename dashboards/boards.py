@@ -119,8 +119,10 @@ def job() -> Dashboard:
             lines("Lanes", "none", by_rank(graph.LANES)),
         ],
     }
-    namespaces = f"label_values({control.ATTEMPT}, namespace)"
-    jobs = f'label_values({control.ATTEMPT}{{namespace="$namespace"}}, training_job)'
+    # The operator knows a job before it runs. Of other controllers' jobs, only the workers speak.
+    either = f'__name__=~"{control.ATTEMPT}|{worker.STEP}"'
+    namespaces = f"label_values({{{either}}}, namespace)"
+    jobs = f'label_values({{{either},namespace="$namespace"}}, training_job)'
     return rows(board("Job", namespace=namespaces, job=jobs), contents)
 
 

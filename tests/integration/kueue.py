@@ -15,6 +15,7 @@ from tests.support import eventually
 
 PREFIX = "kueue.x-k8s.io/"
 GATE, MANAGED = f"{PREFIX}admission", f"{PREFIX}managed"
+WORKLOADS = "workloads.kueue.x-k8s.io"
 
 
 class Webhook(BaseHTTPRequestHandler):
@@ -68,6 +69,41 @@ class Kueue:
                 )
             except RefusedError as error:
                 assert error.status == 404
+
+
+class Workloads:
+    def __init__(self, plane, namespace):
+        self._plane, self._scope = plane, f"--namespace={namespace}"
+
+    def create(self, name):
+        body = {"apiVersion": f"{PREFIX}v1beta1", "kind": "Workload", "metadata": {"name": name}}
+        self._plane.kubectl("create", self._scope, "--filename=-", stdin=json.dumps(body))
+
+    def names(self):
+        found = self._plane.kubectl("get", WORKLOADS, self._scope, "-ojson")
+        return {each["metadata"]["name"] for each in json.loads(found)["items"]}
+
+
+@contextmanager
+def workloads(plane, space):
+    """Kueue's Workloads, with no fields, and only in the older of their two versions."""
+    version = {"name": "v1beta1", "served": True, "storage": True}
+    spec = {
+        "group": PREFIX.rstrip("/"),
+        "scope": "Namespaced",
+        "names": {"plural": "workloads", "kind": "Workload"},
+        "versions": [version | {"schema": {"openAPIV3Schema": {"type": "object"}}}],
+    }
+    kind = "CustomResourceDefinition"
+    body = {"apiVersion": "apiextensions.k8s.io/v1", "kind": kind, "spec": spec}
+    plane.kubectl(
+        "create", "--filename=-", stdin=json.dumps(body | {"metadata": {"name": WORKLOADS}})
+    )
+    try:
+        plane.kubectl("wait", "--for=condition=Established", kind, WORKLOADS)
+        yield Workloads(plane, space.name)
+    finally:
+        plane.kubectl("delete", kind, WORKLOADS)
 
 
 @contextmanager

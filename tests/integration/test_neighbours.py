@@ -50,6 +50,22 @@ def test_a_job_that_kueue_deactivates_is_suspended(plane, space):
         assert space.job()["spec"]["runPolicy"]["suspend"] and not space.pods(attempt=1)
 
 
+def test_the_workload_of_a_lost_nodes_attempt_is_deleted_once_the_survivor_has_ended(plane, space):
+    lost, _ = space.node("a"), space.node("b")
+    with kueue.stand_in(plane, space) as stand_in, kueue.workloads(plane, space) as workloads:
+        queued(space)
+        _, group = stand_in.admit(made(space, 0))
+        workloads.create(group)
+        workloads.create("another")
+        (survivor,) = (pod for pod in space.running(2) if pod["spec"]["nodeName"] != lost)
+        unknown = {"conditions": [{"type": "Ready", "status": "Unknown"}]}
+        space.api.patch(f"nodes/{lost}/status", {"status": unknown})
+        eventually(lambda: all("deletionTimestamp" in p["metadata"] for p in space.pods(attempt=0)))
+        assert workloads.names() == {group, "another"}
+        space.exit(survivor, 143)
+        eventually(lambda: workloads.names() == {"another"})
+
+
 def test_a_job_says_so_if_kueue_does_not_take_it(space):
     queued(space)
     space.condition("Created", saying="the quota of the queue research does not apply")

@@ -10,6 +10,8 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards.boards import render
 from lab.paths import CHART
+from lab.shell import run
+from tests.support import promtool
 
 SHIPPED = {file.name: file.read_text() for file in CHART.glob("dashboards/*.json")}
 
@@ -38,6 +40,26 @@ def test_grafanas_models_read_it_whole_and_its_variables_exist(name):
 def test_each_panel_has_an_id_of_its_own(name):
     ids = [panel["id"] for panel in json.loads(SHIPPED[name])["panels"]]
     assert all(ids) and len(set(ids)) == len(ids)
+
+
+def test_the_job_dashboard_lists_jobs_that_wait_and_those_of_other_controllers(tmp_path):
+    series = [
+        'paceline_trainingjob_attempt{namespace="a",training_job="waits"}',
+        'paceline_job_step{namespace="a",training_job="trainjob"}',
+        'paceline_job_step{namespace="b",training_job="elsewhere"}',
+    ]
+    listed = {"namespace": ["a", "b"], "training_job": ["waits", "trainjob"]}
+    checks = []
+    for variable in json.loads(SHIPPED["job.json"])["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        samples = [{"labels": f'{{{label}="{each}"}}', "value": 1} for each in listed.pop(label)]
+        query = f"group by ({label}) ({selector.replace('$namespace', 'a')})"
+        checks.append({"expr": query, "exp_samples": samples})
+    case = {"input_series": [{"series": s, "values": "0"} for s in series], "interval": "1m"}
+    (tmp_path / "test.json").write_text(
+        json.dumps({"tests": [case | {"promql_expr_test": checks}]})
+    )
+    assert not listed and "SUCCESS" in run(promtool(), "test", "rules", tmp_path / "test.json")
 
 
 def test_colours_are_scaled_from_zero_and_only_the_loss_may_be_negative():
