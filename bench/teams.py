@@ -53,7 +53,7 @@ def measure(
         Team(name, (name,), tuple(Allotment(count, model) for model, count in part.items()))
         for name, part in owned.items()
     ]
-    with ProcessPoolExecutor() as pool:  # nothing here is timed
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # nothing here is timed
         together = pool.submit(teams.replay, [*chain(*jobs.values())], whole, PER_NODE, quotas)
         apart = {n: pool.submit(teams.replay, jobs[n], owned[n], PER_NODE, ()) for n in owned}
         ours, seen = together.result()

@@ -71,7 +71,9 @@ class _Planned:
                 self._learn(cluster, job)
             gang = self.gangs[job.name]
             steps_left = job.steps_left if gang.workload.total_steps else None
-            self.gangs[job.name] = gang.progressed(job.service, steps_left)
+            self.gangs[job.name] = gang.progressed(
+                steps_left=steps_left, service_seconds=job.service
+            )
 
     def start(self, cluster: Cluster, gang: Gang, placement: Placement) -> None:
         job, bookings = cluster.active[gang.name], placement.bookings(gang)

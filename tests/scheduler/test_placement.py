@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline_scheduler.model.workload import Workload
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.search import place
 from paceline_scheduler.queue import explain
 from tests.scheduler.build import GIGABIT, LAB, gang_of, ledger_of
@@ -206,7 +206,7 @@ def test_the_search_comes_close_to_trying_every_set(nodes, size, gradients, bala
     ledger = ledger_of({f"n{i}": node for i, node in enumerate(nodes)}, across_racks=5 * GIGABIT)
     workload = Workload(gradient_bytes=gradients, balanced=balanced)
     gang = gang_of(size=size, gpus=int("gpus" in nodes[0]), workload=workload)
-    footprint, model = gang.demand.footprint, CostModel(gang, ledger.survey)
+    footprint, model = gang.demand.footprint, StepPredictor(gang, ledger.survey)
     every = map(Counter, combinations_with_replacement(ledger.hosts.values(), size))
     steps = {
         tuple(sorted(host.node.name for host in choice.elements())): model.predict(choice).step

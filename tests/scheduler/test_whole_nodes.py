@@ -6,7 +6,7 @@ import pytest
 
 from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.model.workload import Workload
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.queue.decisions import Wait, WaitReason
 from tests.scheduler.build import GIGABIT, gang_of, ledger_of
 from tests.scheduler.test_queue import HOUR
@@ -99,7 +99,7 @@ def test_what_an_exchange_took_is_learned_apart_for_one_node_and_for_several():
     for nodes, seconds in (("aaaa", 0.011), ("aabb", 0.05)):
         report = RunReport(step_seconds=seconds, global_batch=1, speeds=dict.fromkeys(range(4), 25))
         gang = replace(gang, workload=learn(ledger, gang, nodes, report))
-    model, (a, b) = CostModel(gang, ledger.survey), ledger.hosts.values()
+    model, (a, b) = StepPredictor(gang, ledger.survey), ledger.hosts.values()
     steps = model.predict({b: 4}).step, model.predict({a: 1, b: 3}).step
     assert steps == pytest.approx((0.011, 0.05))
 
@@ -109,7 +109,7 @@ def test_a_job_that_waits_for_data_on_one_node_is_not_predicted_faster_on_severa
     report = RunReport(step_seconds=2, global_batch=4, speeds=dict.fromkeys(range(4), 1))
     gang = replace(gang, workload=learn(ledger, gang, "aaaa", report))
     spread = dict.fromkeys(ledger.hosts.values(), 2)
-    assert CostModel(gang, ledger.survey).predict(spread).step == pytest.approx(2)
+    assert StepPredictor(gang, ledger.survey).predict(spread).step == pytest.approx(2)
 
 
 def on_trial(model="P100", left=9 * HOUR, memory=16e9, others=()):

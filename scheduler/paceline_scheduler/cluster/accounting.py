@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from paceline_core.api.usage_record import Entry, Row, Use
 from paceline_core.contract.gang import JOB
 from paceline_core.measurements import PodKey, WorkerMeasurement
-from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.objects import WatchedPod
 from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.queue.quotas import Quotas, devices_of
 
@@ -16,12 +16,12 @@ _SILENT = WorkerMeasurement()
 
 def held(
     quotas: Quotas,
-    pods: Iterable[Pod],
+    pods: Iterable[WatchedPod],
     live: Mapping[PodKey, WorkerMeasurement],
     idle: Mapping[str, float],
 ) -> Iterator[Entry]:
     """`pods` are bound. `idle` has, by node, the part of its GPUs' time in which none works."""
-    by_node: defaultdict[str, list[tuple[Pod, str, int]]] = defaultdict(list)
+    by_node: defaultdict[str, list[tuple[WatchedPod, str, int]]] = defaultdict(list)
     for pod in pods:
         node = pod.node or ""
         for model, count in devices_of(quotas.ledger, [Booking(node, pod.footprint)]).items():
@@ -65,7 +65,7 @@ def divide(working: float, counts: Sequence[int], said: Sequence[WorkerMeasureme
     ]
 
 
-def waited(quotas: Quotas, waiting: Iterable[tuple[Gang, Pod]]) -> Iterator[Entry]:
+def waited(quotas: Quotas, waiting: Iterable[tuple[Gang, WatchedPod]]) -> Iterator[Entry]:
     """A gang's devices are shared evenly between the models that it could use."""
     known: dict[Hashable, set[str]] = {}
     for gang, pod in waiting:
@@ -88,7 +88,7 @@ def _offered(quotas: Quotas, node: str) -> int:
     return sum(most.values())
 
 
-def _row(quotas: Quotas, pod: Pod, model: str) -> Row:
+def _row(quotas: Quotas, pod: WatchedPod, model: str) -> Row:
     team, member = quotas.team(pod.namespace), pod.member
     return Row(
         team=team.name if team in quotas.teams else "",

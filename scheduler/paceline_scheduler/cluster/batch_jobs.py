@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paceline_core.contract import gang
 from paceline_core.pods import Json
-from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.objects import WatchedPod
 
 
 class BatchJob(NamedTuple):
@@ -23,7 +23,7 @@ def read_job(body: Json) -> BatchJob | None:
     return BatchJob(body["metadata"]["uid"], min(parallelism, spec.get("completions", parallelism)))
 
 
-def with_size(pod: Pod, job: BatchJob | None) -> Pod:
+def with_size(pod: WatchedPod, job: BatchJob | None) -> WatchedPod:
     if (member := pod.member) is None or not member.owning_job:
         return pod
     if job is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline_core.kube import Kube, path
 from paceline_core.mirror import Mirror
-from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.objects import WatchedPod
 from paceline_scheduler.model.dra import records, supply
 from paceline_scheduler.model.dra.supply import Consumer, PodDevices, Supply
 from paceline_scheduler.model.records import Node
@@ -31,7 +31,7 @@ class DeviceWatches:
         self.rules: Mirror[records.TaintRule] = watch("devicetaintrules", records.read_taint_rule)
         self.mirrors = self.slices, self.classes, self.claims, self.rules
 
-    def count(self, nodes: Sequence[Node], pods: Iterable[Pod]) -> Callable[[], Supply]:
+    def count(self, nodes: Sequence[Node], pods: Iterable[WatchedPod]) -> Callable[[], Supply]:
         """Copies what the watches show. What it returns is slow, and may run in another thread."""
         if self.claims.absent:
             return partial(Supply, nodes, {pod.uid: _UNSERVED for pod in pods if pod.claims})
@@ -51,7 +51,7 @@ class DeviceWatches:
         )
 
 
-def with_devices(pod: Pod, devices: PodDevices | None) -> Pod:
+def with_devices(pod: WatchedPod, devices: PodDevices | None) -> WatchedPod:
     """`devices` is None if the pod had no claim when they were last counted, or was not there."""
     if devices is None and not pod.claims:
         return pod

@@ -13,7 +13,7 @@ from paceline_scheduler.cluster import metrics, objects
 from paceline_scheduler.cluster.avoidance import Avoidance
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model.records import Booking, Gang
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.search import place
 
 _MAX_SCORE = 10
@@ -47,7 +47,7 @@ class Extender:
 
     async def prioritize(self, pod: Json, offered: list[str]) -> list[Json]:
         ledger = await self._state.ledger(offered)
-        model = CostModel(_alone(pod), ledger.survey)
+        model = StepPredictor(_alone(pod), ledger.survey)
         rates = {name: model.rate(ledger.hosts[name]) for name in offered if name in ledger.hosts}
         best = max(rates.values(), default=1)
         return [{"Host": n, "Score": round(_MAX_SCORE * rates.get(n, 0) / best)} for n in offered]

@@ -83,7 +83,7 @@ class Membership:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Pod:
+class WatchedPod:
     """A pod that holds room on a node, or belongs to a gang."""
 
     uid: str
@@ -108,7 +108,7 @@ class Pod:
 class GangPod(NamedTuple):
     """A pod that is known to belong to a gang."""
 
-    pod: Pod
+    pod: WatchedPod
     member: Membership
 
     @property
@@ -150,7 +150,7 @@ def read_budget(body: Json) -> DisruptionBudget | None:
     return DisruptionBudget(body["metadata"]["namespace"], rules.read_selector(selector), allowed)
 
 
-def read_pod(body: Json) -> Pod | None:
+def read_pod(body: Json) -> WatchedPod | None:
     """None for a pod that holds nothing and is in no gang."""
     metadata, spec = body["metadata"], body["spec"]
     phase, node = body.get("status", {}).get("phase"), spec.get("nodeName")
@@ -158,7 +158,7 @@ def read_pod(body: Json) -> Pod | None:
     if not in_gang and (node is None or phase in ("Succeeded", "Failed")):
         return None
     footprint = read_footprint(body, worker=in_gang)
-    return Pod(
+    return WatchedPod(
         uid=metadata["uid"],
         namespace=footprint.namespace,
         name=metadata["name"],

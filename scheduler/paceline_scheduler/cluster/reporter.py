@@ -13,7 +13,7 @@ from paceline_core.api.usage_record import Entry
 from paceline_core.kube import ApiError, Kube, path
 from paceline_scheduler.cluster import accounting, listings, metrics, teams, usage
 from paceline_scheduler.cluster.gangs import PodGroup
-from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.objects import WatchedPod
 from paceline_scheduler.cluster.publisher import Publisher
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.model.records import Gang
@@ -107,7 +107,9 @@ class Reporter:
             {ns: text for ns, text in texts.items() if text != view.listings.get(ns)},
         )
 
-    def _count(self, findings: Findings, quotas: Quotas, bound: Sequence[Pod], now: float) -> None:
+    def _count(
+        self, findings: Findings, quotas: Quotas, bound: Sequence[WatchedPod], now: float
+    ) -> None:
         if now < self._next_count:
             return
         view, _, groups, waits = findings
@@ -177,7 +179,9 @@ class Reporter:
                 self._refused[what] = now + _REFUSED_SECONDS
 
 
-def _held(view: ClusterView, quotas: Quotas, bound: Sequence[Pod], now: float) -> list[Entry]:
+def _held(
+    view: ClusterView, quotas: Quotas, bound: Sequence[WatchedPod], now: float
+) -> list[Entry]:
     """Also exports the jobs' utilisation, where their nodes' agents report any."""
     idle = {
         name: each.gpus_idle

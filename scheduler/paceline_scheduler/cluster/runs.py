@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import PodKey, WorkerMeasurement
@@ -17,6 +18,7 @@ from paceline_scheduler.placement.ledger import Ledger
 _STEPS_TO_SETTLE = 10
 
 LiveReports = Mapping[PodKey, WorkerMeasurement]
+G = TypeVar("G", bound=Gang)
 
 
 def recall_waiting(
@@ -25,7 +27,7 @@ def recall_waiting(
     """With what earlier runs showed."""
     workload = _recall(first, store, now)
     steps_left = workload.total_steps if gang.steps_left is None else gang.steps_left
-    return replace(gang, workload=workload, steps_left=steps_left, resumable=workload.resumes)
+    return _updated(gang, workload, workload.resumes, steps_left=steps_left)
 
 
 def recall_running(
@@ -47,14 +49,17 @@ def recall_running(
         if saved and report.step_seconds:
             unsaved = max(0, report.step - saved) * report.step_seconds
             resumable = workload.resumes or report.resumable
-    return replace(
-        gang,
-        workload=workload,
-        steps_left=steps_left,
-        service_seconds=gang.service_seconds + ran,
-        unsaved_seconds=unsaved,
-        resumable=resumable,
-    )
+    seconds = {"service_seconds": gang.service_seconds + ran, "unsaved_seconds": unsaved}
+    return _updated(gang, workload, resumable, steps_left=steps_left, **seconds)
+
+
+def _updated(gang: G, workload: Workload, resumable: bool, **progress: float | None) -> G:
+    """While only its progress changes, the last cycle's record serves, with its cache."""
+    last: G | None = gang.cache.get(Gang)
+    if last is None or last.resumable != resumable or last.workload != workload:
+        last = replace(gang, workload=workload, resumable=resumable)
+    gang.cache[Gang] = updated = last.progressed(**progress)
+    return updated
 
 
 def learn_from_running(

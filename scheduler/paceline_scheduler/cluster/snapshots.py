@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paceline_scheduler.cluster import gangs, runs
 from paceline_scheduler.cluster.avoidance import Avoidance
 from paceline_scheduler.cluster.gangs import PodGroup
-from paceline_scheduler.cluster.objects import GangPod, Pod
+from paceline_scheduler.cluster.objects import GangPod, WatchedPod
 from paceline_scheduler.cluster.state import ClusterView
 from paceline_scheduler.cluster.volumes import Volumes
 from paceline_scheduler.learning.store import WorkloadStore
@@ -153,7 +153,7 @@ def _ordinary(
     teams = (each.team for each in view.team_quotas if each.team.guaranteed)
     reclaiming = any(not wanting.isdisjoint(team.namespaces) for team in teams)
 
-    def matters(pod: Pod) -> bool:
+    def matters(pod: WatchedPod) -> bool:
         if pod.priority < highest:
             return True
         profile = view.survey.profiles.get(pod.node or "") if wanting else None

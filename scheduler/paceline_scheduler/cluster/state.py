@@ -17,7 +17,7 @@ from paceline_core.mirror import Mirror
 from paceline_scheduler.cluster import batch_jobs, objects
 from paceline_scheduler.cluster.dra import DeviceWatches, with_devices
 from paceline_scheduler.cluster.measurements import Measurements
-from paceline_scheduler.cluster.objects import GangPod, Pod
+from paceline_scheduler.cluster.objects import GangPod, WatchedPod
 from paceline_scheduler.cluster.teams import TeamQuota, read_team_quota
 from paceline_scheduler.cluster.volumes import Volumes, read_claim, read_storage_class, read_volume
 from paceline_scheduler.model.dra.supply import Supply
@@ -51,7 +51,7 @@ class ClusterView:
     ended: Mapping[str, Sequence[GangPod]]
     """Gangs as they were when a worker left a summary. Each is in one view only."""
     budgets: Sequence[DisruptionBudget]
-    ordinary: Sequence[Pod]
+    ordinary: Sequence[WatchedPod]
     """The bound pods in no gang that could be evicted. Paceline's own are not among them."""
     volumes: Volumes
     live: Mapping[PodKey, WorkerMeasurement]
@@ -125,7 +125,7 @@ class ClusterState:
         self.devices = DeviceWatches(kube, self._devices_changed)
         self._supply, self._supply_is_old = Supply((), {}), True
         self._volumes: Volumes | None = None
-        self._ordinary: dict[str, Pod] = {}
+        self._ordinary: dict[str, WatchedPod] = {}
         self.ended: dict[str, list[GangPod]] = {}
         """Gangs as they were when a worker left a summary, until it is learned from."""
         self.pending: set[str] = set()
@@ -176,7 +176,7 @@ class ClusterState:
                 self._assumed[uid] = plan
             self._pod_changed(pod, pod)
 
-    def with_devices(self, pod: Pod) -> Pod:
+    def with_devices(self, pod: WatchedPod) -> WatchedPod:
         return with_devices(pod, self._supply.pods.get(pod.uid))
 
     def forget_assumptions(self) -> None:
@@ -292,7 +292,7 @@ class ClusterState:
     def _resurvey(self, old: object, new: object) -> None:
         self.measurements_changed()
 
-    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+    def _pod_changed(self, old: WatchedPod | None, new: WatchedPod | None) -> None:
         self.changed.set()
         if _claim_state(old) != _claim_state(new) or (
             old and old.uid in self._supply.pods and not new
@@ -315,7 +315,7 @@ class ClusterState:
                 if len(self.ended) > _MAX_ENDED:
                     del self.ended[next(iter(self.ended))]
 
-    def _add(self, pod: Pod) -> None:
+    def _add(self, pod: WatchedPod) -> None:
         pod = self.with_devices(pod)
         if pod.member and pod.member.owning_job:
             pod = batch_jobs.with_size(pod, self.jobs.records.get(pod.member.owning_job))
@@ -338,7 +338,7 @@ class ClusterState:
             elif not (pod.member or pod.pinned or pod.namespace == self._namespace):
                 self._ordinary[pod.uid] = pod
 
-    def _remove(self, pod: Pod) -> None:
+    def _remove(self, pod: WatchedPod) -> None:
         self.bookings.pop(pod.uid, None)
         self._terminating.pop(pod.uid, None)
         self._ordinary.pop(pod.uid, None)
@@ -353,10 +353,10 @@ class ClusterState:
                 self._changed_gangs.remove(name)
 
 
-def _claim_state(pod: Pod | None) -> object:
+def _claim_state(pod: WatchedPod | None) -> object:
     """What the count of devices depends on."""
     return (pod.claims, pod.ended) if pod and pod.claims else None
 
 
-def _gang_name(pod: Pod) -> str:
+def _gang_name(pod: WatchedPod) -> str:
     return f"{pod.namespace}/{pod.member.gang if pod.member else ''}"

@@ -7,7 +7,7 @@ from prometheus_client import Counter
 
 from paceline_core.api.usage_record import Entry, Row, Span, Use, total
 from paceline_scheduler.cluster import metrics
-from paceline_scheduler.cluster.objects import Pod
+from paceline_scheduler.cluster.objects import WatchedPod
 from paceline_scheduler.model.records import Booking
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue.quotas import devices_of
@@ -57,7 +57,9 @@ def utilisation(measured: Iterable[Entry]) -> dict[tuple[str, str], float]:
     }
 
 
-def idle_gpus(ledger: Ledger, pods: Iterable[Pod], working: Mapping[str, int]) -> dict[str, int]:
+def idle_gpus(
+    ledger: Ledger, pods: Iterable[WatchedPod], working: Mapping[str, int]
+) -> dict[str, int]:
     """By node, those that these bound pods hold beyond those that work. Parts of a GPU have no
     figure of their own, so a node that offers any is left out."""
     held: defaultdict[str, list[Booking]] = defaultdict(list)

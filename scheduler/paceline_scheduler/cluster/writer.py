@@ -11,7 +11,7 @@ from paceline_core.pods import Json
 from paceline_core.times import format_time
 from paceline_scheduler.cluster.holds import TOLERATION, NodeHolds
 from paceline_scheduler.cluster.notices import Notice
-from paceline_scheduler.cluster.objects import KEEP, GangPod, Pod
+from paceline_scheduler.cluster.objects import KEEP, GangPod, WatchedPod
 from paceline_scheduler.cluster.state import ClusterState, PodPlan
 from paceline_scheduler.model import rules
 
@@ -70,7 +70,7 @@ class Writer:
         """Evict a borrower's pod. Its disruption budget must not keep another team's GPUs."""
         self._spawn(worker.pod, self._take_back(worker.pod, message, now))
 
-    def preempt(self, pod: Pod, gang: str, now: float, *, reclaims: bool) -> None:
+    def preempt(self, pod: WatchedPod, gang: str, now: float, *, reclaims: bool) -> None:
         """Evict a pod that is in no gang, and hold its node for this one."""
         if pod.node:
             self._holds.add(pod.node, gang, now)
@@ -81,11 +81,11 @@ class Writer:
         for node in self._holds.expire(self._state.nodes.records.values(), needy, now):
             self._tasks.create_task(self._holds.sync(node))
 
-    async def _preempt(self, pod: Pod, node: str, now: float, reclaims: bool) -> None:
+    async def _preempt(self, pod: WatchedPod, node: str, now: float, reclaims: bool) -> None:
         await self._holds.sync(node)
         await (self._take_back(pod, _IN_AN_OWNERS_WAY, now) if reclaims else self._evict(pod))
 
-    async def _evict_marked(self, pod: Pod, message: str) -> None:
+    async def _evict_marked(self, pod: WatchedPod, message: str) -> None:
         await self._patch(pod, {contract.EVICTED: message})
         try:
             await self._evict(pod)
@@ -94,7 +94,7 @@ class Writer:
                 await self._patch(pod, {contract.EVICTED: None})
             raise
 
-    async def _take_back(self, pod: Pod, message: str, now: float) -> None:
+    async def _take_back(self, pod: WatchedPod, message: str, now: float) -> None:
         await self._patch(pod, {contract.EVICTED: message})
         try:
             await self._evict(pod)
@@ -109,7 +109,7 @@ class Writer:
             await self._kube.delete(where, pod.uid)
 
     async def _release(
-        self, pod: Pod, annotations: Mapping[str, str | None], spec: Json, node: str
+        self, pod: WatchedPod, annotations: Mapping[str, str | None], spec: Json, node: str
     ) -> None:
         try:
             if node in self._holds:
@@ -122,7 +122,7 @@ class Writer:
             asyncio.get_running_loop().call_later(2, self._state.assume, pod.uid, None)
             raise
 
-    async def _evict(self, pod: Pod) -> None:
+    async def _evict(self, pod: WatchedPod) -> None:
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -132,13 +132,13 @@ class Writer:
         await self._kube.create(path("pods", pod.namespace, pod.name, "eviction"), eviction)
 
     async def _patch(
-        self, pod: Pod, annotations: Mapping[str, str | None], spec: Json | None = None
+        self, pod: WatchedPod, annotations: Mapping[str, str | None], spec: Json | None = None
     ) -> None:
         # With the UID, a pod that was replaced under the same name is refused and not patched.
         body = {"metadata": {"uid": pod.uid, "annotations": dict(annotations)}, "spec": spec or {}}
         await self._kube.patch(path("pods", pod.namespace, pod.name), body, STRATEGIC)
 
-    def _spawn(self, pod: Pod, write: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, pod: WatchedPod, write: Coroutine[Any, Any, None]) -> None:
         async def guarded() -> None:
             try:
                 async with self._slots:

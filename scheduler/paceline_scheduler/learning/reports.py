@@ -8,7 +8,7 @@ from statistics import median_low
 
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.model.workload import Workload
-from paceline_scheduler.placement.cost import BACKWARD, CostModel
+from paceline_scheduler.placement.cost import BACKWARD, StepPredictor
 from paceline_scheduler.placement.ledger import Host, Ledger
 
 # Reports come from users' code. These bounds keep a wild one from overflowing a prediction.
@@ -62,7 +62,7 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
         return known
     hosts = [ledger.hosts[node] for node in nodes]
     workers = Counter(hosts)
-    model = CostModel(replace(gang, workload=known), ledger.survey)
+    model = StepPredictor(replace(gang, workload=known), ledger.survey)
     if by_host := _from_speeds(model, hosts, workers, report):
         gang = replace(gang, workload=_with_speeds(model.gang, by_host))
         return _with_exchange(ledger, gang, workers, report.step_seconds)
@@ -80,7 +80,7 @@ def _with_exchange(
     ledger: Ledger, gang: Gang, workers: Mapping[Host, int], step_seconds: float
 ) -> Workload:
     """What compute does not explain of a step is the exchange."""
-    known, model = gang.workload, CostModel(gang, ledger.survey)
+    known, model = gang.workload, StepPredictor(gang, ledger.survey)
     route, compute = model.route(workers), model.predict(workers).compute
     if not (exchange := model.exchange(route)):
         return known
@@ -104,7 +104,7 @@ def _with_exchange(
 
 
 def _from_speeds(
-    model: CostModel, hosts: Sequence[Host], workers: Mapping[Host, int], report: RunReport
+    model: StepPredictor, hosts: Sequence[Host], workers: Mapping[Host, int], report: RunReport
 ) -> dict[Host, float]:
     """What one device would take for a global batch, going by each node's workers."""
     samples: dict[Host, list[float]] = {}

@@ -225,10 +225,15 @@ class Gang:
         """Figures that others derive from this record, by their type."""
         return {}
 
-    def progressed(self, service_seconds: float, steps_left: float | None) -> Self:
-        """The gang later in its run. It keeps what is cached, so that must not depend on these."""
+    def progressed(self, **progress: float | None) -> Self:
+        """The gang with other `steps_left`, `service_seconds` or `unsaved_seconds`.
+
+        The copy keeps what is cached, so nothing that is cached may depend on those.
+        """
+        if progress.items() <= vars(self).items():
+            return self
         later = object.__new__(type(self))
-        vars(later).update(vars(self), service_seconds=service_seconds, steps_left=steps_left)
+        object.__setattr__(later, "__dict__", vars(self) | progress)
         return later
 
     def unbarred(self) -> Self:

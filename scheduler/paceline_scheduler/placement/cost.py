@@ -35,7 +35,7 @@ class Route(NamedTuple):
         return RouteKind(self.spans_nodes, round(math.log(self.per_byte) * PER_LINK_GRADE), models)
 
 
-class CostModel:
+class StepPredictor:
     """For one gang. Hosts must not have the gang's own pods booked."""
 
     def __init__(self, gang: Gang, survey: Survey) -> None:

@@ -3,6 +3,7 @@
 A cycle asks for these figures many times, and a forecast plays many cycles on one survey.
 """
 
+import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ class Prediction(NamedTuple):
 class Estimates:
     """One gang's, under one survey. Each is filled in when it is first asked for."""
 
-    survey: Survey
+    survey: weakref.ref[Survey]
+    """Weak, or each gang of a long queue might keep another old survey in memory."""
     seconds: dict[str, float] = field(default_factory=dict)
     """By model, the compute of a global batch on one device."""
     work: dict[str, float] = field(default_factory=dict)
@@ -44,6 +46,6 @@ class Estimates:
 
 def estimates_of(gang: Gang, survey: Survey) -> Estimates:
     found: Estimates | None = gang.cache.get(Estimates)
-    if found is None or found.survey is not survey:
-        found = gang.cache[Estimates] = Estimates(survey)
+    if found is None or found.survey() is not survey:
+        found = gang.cache[Estimates] = Estimates(weakref.ref(survey))
     return found

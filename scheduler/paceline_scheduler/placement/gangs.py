@@ -11,7 +11,7 @@ from functools import reduce
 
 from paceline_scheduler.model.records import Booking, Gang, Role, RunningGang
 from paceline_scheduler.model.resources import largest
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.domains import Domains, attracts, is_constrained
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.room import Room
@@ -203,7 +203,7 @@ def _place_role(ledger: Ledger, gang: Gang, hosts: list[Host]) -> Sequence[str] 
         found := _one_by_one(domains, gang, Counter(map(ledger.hosts.__getitem__, allowed.nodes)))
     ):
         return found
-    fastest = sorted(hosts, key=CostModel(gang, ledger.survey).rate, reverse=True)
+    fastest = sorted(hosts, key=StepPredictor(gang, ledger.survey).rate, reverse=True)
     room = {host: host.slots(gang.demand.footprint) for host in fastest}
     return _one_by_one(Domains(ledger, gang.demand), gang, room)
 
@@ -229,4 +229,4 @@ def _predicted(ledger: Ledger, gang: Gang, nodes: dict[int, str]) -> Placement:
         for worker, name in enumerate(ordered)
         if gang.demand_of(worker).gpus or not gang.demand.gpus
     )
-    return Placement(ordered, CostModel(gang, ledger.survey).predict(computing))
+    return Placement(ordered, StepPredictor(gang, ledger.survey).predict(computing))

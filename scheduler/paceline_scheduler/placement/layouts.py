@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from paceline_scheduler.model.records import Gang
-from paceline_scheduler.placement.cost import CostModel, Route
+from paceline_scheduler.placement.cost import Route, StepPredictor
 from paceline_scheduler.placement.ledger import Host, Ledger
 
 
@@ -26,7 +26,7 @@ class Layouts:
         """By model, for those that have enough GPUs."""
         key = gang.eligibility, gang.demand.gpus, gang.demand.rdma, gang.size
         if (layouts := self._layouts.get(key)) is None:
-            cost = CostModel(gang, self._ledger.survey)
+            cost = StepPredictor(gang, self._ledger.survey)
             filled = ((model, _fill(gang, hosts)) for model, hosts in self._hosts(gang).items())
             layouts = {model: Layout(each, cost.route(each)) for model, each in filled if each}
             self._layouts[key] = layouts

@@ -154,16 +154,21 @@ class Ledger:
         return self._eligible[key]
 
     def _suiting(self, gang: Gang) -> list[str]:
-        """Where only its GPUs can rule a node out, one node answers for all with the same ones."""
-        demand, verdicts, names = gang.demand, dict[int, str](), []
-        picky = not demand.gpus or gang.barred or any(rules.choices for rules in demand.rules)
+        """One node answers for all that have the same GPUs, and the labels that the gang reads."""
+        demand, verdicts, names = gang.demand, dict[Hashable, str](), []
+        terms = [term for rules in demand.rules for choice in rules.choices for term in choice]
+        read = list({each.key for term in terms for each in term.labels})
+        by_name = gang.barred or any(term.fields for term in terms)
         for name, host in self.hosts.items():
-            if picky or host.node.taints:
+            kind: Hashable = id(host.profile.gpus.get(demand.gpu_resource))
+            if read:
+                kind = kind, *map(host.node.labels.get, read)
+            if by_name or host.node.taints:
                 objection = host.objection(gang)
-            elif (key := id(host.profile.gpus.get(demand.gpu_resource))) in verdicts:
-                objection = verdicts[key]
+            elif kind in verdicts:
+                objection = verdicts[kind]
             else:
-                objection = verdicts[key] = host.objection(gang)
+                objection = verdicts[kind] = host.objection(gang)
             if not objection:
                 names.append(name)
         return names

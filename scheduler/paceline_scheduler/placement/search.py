@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang
 from paceline_scheduler.model.workload import CPU
-from paceline_scheduler.placement.cost import PER_LINK_GRADE, CostModel
+from paceline_scheduler.placement.cost import PER_LINK_GRADE, StepPredictor
 from paceline_scheduler.placement.estimates import Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
 
@@ -71,7 +71,7 @@ def place(ledger: Ledger, gang: Gang, among: Iterable[Host] | None = None) -> Pl
 
     GPUs with memory errors are used only if the gang cannot start without them.
     """
-    model = CostModel(gang, ledger.survey)
+    model = StepPredictor(gang, ledger.survey)
     offers = _offers(model, ledger.vacant(gang) if among is None else among)
     sound = [offer for offer in offers if not offer.memory_errors]
     if len(sound) < len(offers) and (placement := _best(model, sound)):
@@ -112,7 +112,7 @@ def _sizes(gang: Gang, pool: list[Offer]) -> list[int]:
     return sorted((size for size in sizes if gang.min_size <= size <= most), reverse=True)
 
 
-def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
+def _best(model: StepPredictor, offers: list[Offer]) -> Placement | None:
     gang = model.gang
     pools = _grouped(offers, "model")
     if gang.mixes and len(pools) > 1:
@@ -141,7 +141,7 @@ def _best(model: CostModel, offers: list[Offer]) -> Placement | None:
     return Placement(_in_ring_order(best[1]), best[0], runner_up)
 
 
-def _offers(model: CostModel, hosts: Iterable[Host]) -> list[Offer]:
+def _offers(model: StepPredictor, hosts: Iterable[Host]) -> list[Offer]:
     """This loop is most of a decision's time in a large cluster, so it makes few calls."""
     demand, log, make = model.gang.demand, math.log, tuple.__new__
     footprint, gpus, rdma = demand.footprint, demand.gpus, demand.rdma
@@ -178,7 +178,7 @@ def _room(offers: Iterable[Offer], wanted: int) -> int:
     return total
 
 
-def _candidates(model: CostModel, pool: list[Offer], size: int) -> Iterator[Choice]:
+def _candidates(model: StepPredictor, pool: list[Offer], size: int) -> Iterator[Choice]:
     yield from _on_one_node(model, pool, size)
     if size == 1:
         return
@@ -194,7 +194,7 @@ def _candidates(model: CostModel, pool: list[Offer], size: int) -> Iterator[Choi
             offers = [offer for offer in offers if offer.link_grade > floor]
 
 
-def _greedy(model: CostModel, offers: list[Offer], size: int) -> Iterator[Choice]:
+def _greedy(model: StepPredictor, offers: list[Offer], size: int) -> Iterator[Choice]:
     packed = _packed(offers, size)
     yield packed
     if roomier := _no_slower_than(offers, packed):
@@ -207,7 +207,7 @@ def _greedy(model: CostModel, offers: list[Offer], size: int) -> Iterator[Choice
         yield _packed(roomiest[:size], size)
 
 
-def _on_one_node(model: CostModel, pool: list[Offer], size: int) -> Iterator[Choice]:
+def _on_one_node(model: StepPredictor, pool: list[Offer], size: int) -> Iterator[Choice]:
     """Of each of the two best grades, the tightest fit; and the best links, outside and in."""
     fitting = [offer for offer in pool if offer.slots >= size]
     if size > 1 and not model.gang.demand.gpus:  # together, they may have to share cores
@@ -222,14 +222,14 @@ def _on_one_node(model: CostModel, pool: list[Offer], size: int) -> Iterator[Cho
             yield {min(close, key=key).host: size}
 
 
-def _offers_at(model: CostModel, offers: list[Offer], workers: int) -> list[Offer]:
+def _offers_at(model: StepPredictor, offers: list[Offer], workers: int) -> list[Offer]:
     return sorted(
         Offer(-round(math.log(model.rate(offer.host, workers)) * _PER_SPEED_GRADE), *offer[1:])
         for offer in offers
     )
 
 
-def _domains(model: CostModel, pool: list[Offer], size: int) -> Iterator[list[Offer]]:
+def _domains(model: StepPredictor, pool: list[Offer], size: int) -> Iterator[list[Offer]]:
     """The whole pool, then the most promising zones, racks and fabrics that hold the gang."""
     yield pool
     zones = _grouped(pool, "zone")
@@ -285,7 +285,7 @@ def _no_slower_than(offers: list[Offer], choice: Choice) -> list[Offer]:
     return sorted(Offer(0, *offer[1:]) for offer in offers if offer.slowness <= floor)
 
 
-def _spreads(model: CostModel, offers: list[Offer], size: int) -> Iterator[Choice]:
+def _spreads(model: StepPredictor, offers: list[Offer], size: int) -> Iterator[Choice]:
     """Over the fastest nodes, then over fewer and fewer: less compute, but less to exchange."""
     count = min(size, len(offers))
     while count > 1 and _room(offers[:count], size) == size:
@@ -293,7 +293,7 @@ def _spreads(model: CostModel, offers: list[Offer], size: int) -> Iterator[Choic
         count = count * 3 // 4
 
 
-def _spread(model: CostModel, offers: list[Offer], size: int) -> Choice:
+def _spread(model: StepPredictor, offers: list[Offer], size: int) -> Choice:
     """Workers on one node share its cores, so give each to the node where it adds most."""
 
     def gain(host: Host, count: int) -> float:

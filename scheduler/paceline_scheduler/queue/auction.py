@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.estimates import estimates_of
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Order, remaining
@@ -90,7 +90,7 @@ class _Auctioneer:
         supply, homes = self._unclaimed(resource).copy(), {}
         for gang in gangs:
             if isinstance(gang, RunningGang) and (held := self._held_by(gang)):
-                homes[gang.name] = next(iter(held))
+                homes[gang.name] = max(held, key=held.__getitem__)
                 for model, count in held.items():
                     supply[model] += count
         models = tuple(sorted(+supply))
@@ -114,7 +114,7 @@ class _Auctioneer:
                 self._awards.displaced[name] = home
 
     def _values(self, gang: Gang, models: Sequence[str], home: str | None) -> list[float]:
-        policy, steps = self._policy, estimates_of(gang, self._ledger.survey).packed_steps
+        policy, steps = self._policy, self._packed_steps(gang, models)
         gpus, steps_left = gang.size * gang.demand.gpus, gang.steps_left or 0
         restart, moving = policy.restart_seconds, policy.payback_seconds
         if isinstance(gang, RunningGang):
@@ -126,7 +126,7 @@ class _Auctioneer:
         # one would lose on slow ones many times what that saves.
         urgency, values = 1 / math.sqrt(gpus * aged), []
         for model in models:
-            step, fits = steps.get(model) or steps.setdefault(model, self._packed(gang, model))
+            step, fits = steps[model]
             if model == home:
                 speed = policy.min_speedup * left / (steps_left * step + 1)
             else:
@@ -134,32 +134,36 @@ class _Auctioneer:
             values.append(speed * urgency)
         return values
 
-    def _packed(self, gang: Gang, model: str) -> tuple[float, bool]:
-        """The step on the fewest nodes of the model, and whether there are such nodes."""
-        cost, gpus = CostModel(gang, self._ledger.survey), gang.size * gang.demand.gpus
-        step = cost.seconds_on(model) / gpus
-        if (layout := self._layouts.of(gang).get(model)) and gpus > 1:
-            step += cost.shown(layout.route, layout.workers, step)
-        return step, layout is not None
+    def _packed_steps(self, gang: Gang, models: Sequence[str]) -> dict[str, tuple[float, bool]]:
+        steps = estimates_of(gang, self._ledger.survey).packed_steps
+        if not all(map(steps.__contains__, models)):
+            cost, gpus = StepPredictor(gang, self._ledger.survey), gang.size * gang.demand.gpus
+            layouts = self._layouts.of(gang)
+            for model in models:
+                step = cost.seconds_on(model) / gpus
+                if (layout := layouts.get(model)) and gpus > 1:
+                    step += cost.shown(layout.route, layout.workers, step)
+                steps[model] = step, layout is not None
+        return steps
 
     def _held_by(self, gang: RunningGang) -> dict[str, int]:
-        """By model, the most first."""
         estimates = estimates_of(gang, self._ledger.survey)
         if estimates.held is None:
-            estimates.held = dict(self._held(gang.demand.gpu_resource, gang.bookings).most_common())
+            estimates.held = self._held(gang.demand.gpu_resource, gang.bookings)
         return estimates.held
 
     def _unclaimed(self, resource: str) -> Counter[str]:
         if resource not in self._free:
-            self._free[resource] = free = self._held(resource, self._leaving)
+            self._free[resource] = free = Counter(self._held(resource, self._leaving))
             free.update(self._ledger.free_gpus(resource))
         return self._free[resource]
 
-    def _held(self, resource: str, bookings: Iterable[Booking]) -> Counter[str]:
-        held: Counter[str] = Counter()
+    def _held(self, resource: str, bookings: Iterable[Booking]) -> dict[str, int]:
+        """By model."""
+        held: dict[str, int] = {}
         for node, pod in bookings:
             if (host := self._ledger.hosts.get(node)) and (gpu := host.profile.gpus.get(resource)):
-                held[gpu.name] += pod.requests.get(resource, 0)
+                held[gpu.name] = held.get(gpu.name, 0) + pod.requests.get(resource, 0)
         return held
 
 

@@ -126,7 +126,7 @@ class _Future:
         seconds, steps = moment - self._now, gang.steps_left
         if steps and not gang.leaving:
             steps *= 1 - seconds / (self._until[gang.name] - self._now)
-        return gang.progressed(gang.service_seconds + seconds, steps)
+        return gang.progressed(steps_left=steps, service_seconds=gang.service_seconds + seconds)
 
     def _release(self, bookings: Sequence[Booking]) -> None:
         for booking in bookings:

@@ -18,7 +18,7 @@ from paceline_scheduler.model.records import (
     OrdinaryPod,
     RunningGang,
 )
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import is_simple, place_gang
 from paceline_scheduler.placement.layouts import Layouts
 from paceline_scheduler.placement.ledger import Ledger
@@ -127,7 +127,7 @@ class Occupancy:
                 for node, count in counts.items()
             ):
                 workers = {usable[node]: count for node, count in counts.items()}
-                return Placement(tuple(nodes), CostModel(gang, ledger.survey).predict(workers))
+                return Placement(tuple(nodes), StepPredictor(gang, ledger.survey).predict(workers))
         return None
 
     def held_out(self, gang: Gang) -> float:

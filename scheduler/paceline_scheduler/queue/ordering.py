@@ -2,11 +2,11 @@
 
 import heapq
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
@@ -125,17 +125,18 @@ class FairShares:
         self._ledger = ledger
         self._running = running
         self._totals: dict[str, int] = {}
-        self._used: Counter[tuple[str, str]] = Counter()
+        self._used: defaultdict[str, defaultdict[str, int]] = defaultdict(partial(defaultdict, int))
+        """By owner and resource."""
 
     def owner(self, namespace: str) -> str:
         """Namespaces with one owner have one share."""
         return namespace
 
     def add(self, namespace: str, bookings: Iterable[Booking], sign: int = 1) -> None:
-        owner = self.owner(namespace)
+        used = self._used[self.owner(namespace)]
         for _, footprint in bookings:
             for name, amount in footprint.requests.items():
-                self._used[owner, name] += sign * amount
+                used[name] += sign * amount
 
     def of(self, namespace: str) -> float:
         if not self._totals:  # counted only once two namespaces compete
@@ -144,8 +145,8 @@ class FairShares:
             self._totals = {r: sum(h.node.allocatable.get(r, 0) for h in hosts) for r in shared}
             for gang in self._running:
                 self.add(gang.namespace, gang.bookings)
-        owner = self.owner(namespace)
-        return max(self._used[owner, r] / (total or 1) for r, total in self._totals.items())
+        used = self._used[self.owner(namespace)]
+        return max(used[r] / (total or 1) for r, total in self._totals.items())
 
 
 def in_order(

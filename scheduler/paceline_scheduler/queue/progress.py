@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from paceline_scheduler.model.records import Gang, RunningGang
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.estimates import Prediction, estimates_of
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue.ordering import remaining
@@ -18,7 +18,7 @@ def predict(ledger: Ledger, gang: RunningGang) -> Prediction | None:
     if not gang.bookings or any(booking.node not in ledger.hosts for booking in gang.bookings):
         return None
     workers = Counter(ledger.hosts[booking.node] for booking in gang.bookings)
-    model = CostModel(gang, ledger.survey)
+    model = StepPredictor(gang, ledger.survey)
     if gang.demand.gpus:  # its GPUs are its own, whatever else runs
         estimates.present = model.predict(workers)
         return estimates.present

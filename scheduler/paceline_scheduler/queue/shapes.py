@@ -21,12 +21,19 @@ class Shapes:
         self._unread = list(bookings)
         self._labels: set[_Label] = {None}
         self._selectors: dict[_Label, set[PodSelector]] = {}
+        self._known: dict[Gang, Hashable] = {}
 
     def add(self, bookings: Iterable[Booking]) -> None:
         self._unread += bookings
+        self._known.clear()
 
     def of(self, gang: Gang) -> Hashable:
         """Equal for gangs whose `Room` is the same."""
+        if (shape := self._known.get(gang)) is None:
+            shape = self._known[gang] = self._work_out(gang)
+        return shape
+
+    def _work_out(self, gang: Gang) -> Hashable:
         if gang.demands:
             return tuple((self.of(role.gang), role.gang.size) for role in gang.roles)
         while self._unread:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang, RunningGang
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.placement.layouts import Layout
 from paceline_scheduler.placement.ledger import Host
@@ -52,7 +52,7 @@ class Scattered:
         hosts = {self._ledger.hosts[node] for node in nodes}
         fixed = gang.demand.gpus and gang.steps_left and gang.min_size == gang.size
         if len(hosts) > 1 and fixed and is_simple(self._ledger, gang):
-            cost = CostModel(gang, self._ledger.survey)
+            cost = StepPredictor(gang, self._ledger.survey)
             models = cost.models(hosts)
             self.layouts = {
                 model: layout

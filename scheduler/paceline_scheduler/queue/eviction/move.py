@@ -8,7 +8,7 @@ from functools import cache
 from itertools import chain, islice
 
 from paceline_scheduler.model.records import Footprint, Gang, RunningGang
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue import auction
@@ -121,7 +121,7 @@ def _on_free_room(
         if not hosts or (blocked and standing(gang, policy) >= first):
             continue
         if present := predict(ledger, gang):
-            model = CostModel(gang, ledger.survey)
+            model = StepPredictor(gang, ledger.survey)
             at_best = 1 / (gang.size * max(map(model.rate, hosts)))
             if len(gang.bookings) < gang.size or _pays(
                 gang,
@@ -160,7 +160,7 @@ def _on_guarantee(
         if len({booking.node for booking in gang.bookings}) > 1:  # fewer nodes might be faster
             room = room + devices_of(ledger, gang.bookings) - borrowed(team)
         if room:
-            cost, gpus = CostModel(gang, ledger.survey), gang.gpus(gang.size)
+            cost, gpus = StepPredictor(gang, ledger.survey), gang.gpus(gang.size)
             models = [model for model, count in room.items() if count >= gpus]
             at_best = min(map(cost.seconds_on, models), default=None)
             if len(gang.bookings) < gang.size or (
@@ -190,7 +190,7 @@ def _a_few(hopeful: Sequence[RunningGang], policy: Policy, now: float) -> list[R
 
 def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
     """For each device model, the node with room on which a worker would get the most of one."""
-    model, best = CostModel(gang, ledger.survey), dict[str, Host]()
+    model, best = StepPredictor(gang, ledger.survey), dict[str, Host]()
     # Without its labels and anti-affinity, so that the answer serves all gangs of equal needs.
     requests = Footprint(gang.demand.footprint.requests)
     for host in ledger.vacant(gang):

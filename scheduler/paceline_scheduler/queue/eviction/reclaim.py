@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang
 from paceline_scheduler.model.teams import Team
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.search import Placement
@@ -41,7 +41,7 @@ def worth_trying(occupancy: Occupancy, gang: Gang, free: Placement | None) -> li
         return versions
     if gang.demand.devices.slowest:
         return []
-    team, cost = quotas.team(gang.namespace), CostModel(gang, quotas.ledger.survey)
+    team, cost = quotas.team(gang.namespace), StepPredictor(gang, quotas.ledger.survey)
     if quotas.covers(gang, free):
         # It has what was promised, unless a faster model was promised by name.
         named = quotas.named(team)

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import islice
 
 from paceline_scheduler.model.records import RunningGang
-from paceline_scheduler.placement.cost import CostModel
+from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.estimates import Prediction
 from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.queue.decisions import MOVED, Evict
@@ -53,7 +53,7 @@ def _hopeful(
         ]
         if not (untried and remaining(gang) and (present := predict(ledger, gang))):
             continue
-        cost = CostModel(gang, ledger.survey)
+        cost = StepPredictor(gang, ledger.survey)
         for model in sorted(sorted(untried), key=cost.seconds_on):
             worthwhile = _pays(occupancy, gang, present, cost.seconds_on(model) / gpus)
             if worthwhile and is_simple(ledger, gang) and _has_memory(occupancy, gang, model):
