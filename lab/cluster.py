@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from lab import images
+from lab import images, storage
 from lab.backend import Backend
 from lab.gpus.simulation import Simulation
 from lab.kind import Kind
@@ -121,6 +121,8 @@ class Lab:
                 gpus.add()
         elif isinstance(self.backend, Namespaces):
             Simulation(self).remove()
+        objects = storage.as_list([*storage.classes(), *storage.provisioning()])
+        self.run("kubectl", "apply", "--filename=-", stdin=objects)
         self.add_claim("default", "checkpoints")
         with step("helm install paceline charts/paceline"):
             self._install_chart(brisk)

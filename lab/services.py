@@ -15,6 +15,7 @@ from urllib.request import urlopen
 
 import yaml
 
+from lab import provisioner, storage
 from lab.api import Api
 from lab.control_plane import ControlPlane, free_ports, on_loopback
 from lab.paths import BIN, CHART, NAMESPACE
@@ -58,6 +59,8 @@ class Services:
         install = ["upgrade", "--install", "paceline", str(chart), "--create-namespace"]
         self.helm(*install, "--values=-", stdin=json.dumps(_NO_PODS))
         self._plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        if "provisioner" not in self._plane.processes:
+            self._start_storage()
 
     def start(self, part: str, *flags: str, name: str | None = None, wait: bool = True) -> None:
         """`part` is `operator`, `scheduler` or `agent`."""
@@ -83,6 +86,14 @@ class Services:
             [BIN / "kube-scheduler", f"--config={file}", "--secure-port=0", *flags],
         )
         wait_until(self._kube_scheduler_leads, f"kube-scheduler; see {self.log('kube-scheduler')}")
+
+    def _start_storage(self) -> None:
+        """The lab's storage classes. Their provisioner ends with the control plane."""
+        plane = self._plane
+        plane.kubectl("apply", "--filename=-", stdin=storage.as_list(storage.classes()))
+        command = [sys.executable, "-P", provisioner.__file__, str(plane.folder / "volumes")]
+        argv = ["env", f"KUBECONFIG={plane.kubeconfig}", *command]
+        plane.processes["provisioner"] = spawn(argv, plane.folder / "provisioner.log")
 
     def stop(self, name: str, *, kill: bool = False) -> int:
         process = self.processes.pop(name)

@@ -14,10 +14,11 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 TIERS = {
     "local": r"paceline run examples/ctr|python |torchrun |mpiexec |PACELINE_ALLREDUCE=",
-    "plane": r"helm |paceline (convert|submit (train|\.)|jobs|suspend|resume|cancel|rerun)",
+    "plane": r"helm |paceline (convert|submit (train|\.)|jobs|(suspend|resume) tune|cancel|rerun)",
     "lab": r"paceline (doctor|submit examples|(top|explain|logs|report) lm)"
-    r"|kubectl (create (secret|-f)|wait|logs)",
-    "week": r"paceline (shell|download|(explain|logs) slow|quota|nodes|usage|report --cluster)"
+    r"|paceline (suspend|resume|download) lm|kubectl (create (secret|-f)|wait|logs)",
+    "week": r"paceline (shell|(explain|logs) slow|quota|nodes|usage|report --cluster)"
+    r"|paceline (download (?!lm)|delete)"
     r"|kubectl (create (cluster)?rolebinding|cordon|drain|uncordon)",
     # test_install.py installs the package and runs that job. The lab builds the same two images.
     "elsewhere": r"pip install|paceline run examples/digits|docker |REGISTRY=",

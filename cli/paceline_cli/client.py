@@ -174,26 +174,43 @@ class Client:
 
         return _job(self._run(read))
 
-    def outputs(self, name: str, only: Sequence[str] = ()) -> list[OutputFile]:
+    def outputs(
+        self, name: str, only: Sequence[str] = (), *, worker: int | None = None
+    ) -> list[OutputFile]:
         """The files that `download` would fetch."""
-        return self._download(name, None, only, sweep=False)
+        return self._download(name, None, only, worker, sweep=False)
 
-    def download(self, name: str, folder: _Path, only: Sequence[str] = ()) -> list[OutputFile]:
+    def download(
+        self, name: str, folder: _Path, only: Sequence[str] = (), *, worker: int | None = None
+    ) -> list[OutputFile]:
         """Fetch the job's outputs, or those that match a pattern. Run it again after a break."""
-        return self._download(name, folder, only, sweep=False)
+        return self._download(name, folder, only, worker, sweep=False)
 
     def download_sweep(
-        self, name: str, folder: _Path | None, only: Sequence[str] = ()
+        self,
+        name: str,
+        folder: _Path | None,
+        only: Sequence[str] = (),
+        *,
+        worker: int | None = None,
     ) -> list[OutputFile]:
         """Each job's into a subfolder of its name. With no folder, they are only listed."""
-        return self._download(name, folder, only, sweep=True)
+        return self._download(name, folder, only, worker, sweep=True)
 
     def _download(
-        self, name: str, folder: _Path | None, only: Sequence[str], *, sweep: bool
+        self,
+        name: str,
+        folder: _Path | None,
+        only: Sequence[str],
+        worker: int | None,
+        *,
+        sweep: bool,
     ) -> list[OutputFile]:
         into = None if folder is None else Path(folder)
         patterns = [only] if isinstance(only, str) else only
-        return self._run(lambda c: tidily(download.run(c, name, into, patterns, sweep=sweep)))
+        return self._run(
+            lambda c: tidily(download.run(c, name, into, patterns, sweep=sweep, worker=worker))
+        )
 
     def _run(self, act: Callable[[Cluster], Awaitable[T]]) -> T:
         return cluster.run(self.namespace, self.context, act)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
@@ -56,6 +56,11 @@ class Cluster:
         if jobs := await self.items(collection or self.jobs_path(), labelSelector=selector):
             return sorted(jobs, key=lambda job: len(job["metadata"]["name"]))  # 9 before 10
         raise CliError(f"there is no sweep {name} in the namespace {self.namespace}")
+
+    async def named(self, names: Sequence[str], sweep: str | None) -> list[Json]:
+        if bool(names) == bool(sweep):
+            raise CliError("name one or more jobs, or a sweep with --sweep")
+        return await self.sweep(sweep) if sweep else [await self.job(name) for name in names]
 
     async def set_policy(self, job: str, **fields: bool) -> Json:
         return await self.kube.patch(self.jobs_path(job), {"spec": {"runPolicy": fields}})

@@ -171,8 +171,9 @@ def logs(
     context: Context = None,
 ) -> None:
     """Show all workers' output. With --follow, exit with 1 if the job fails."""
-    from paceline_cli import logs
+    from paceline_cli import logs, outputs
     from paceline_cli.client import Client
+    from paceline_core.api.outputs import place_of
 
     name = _job_or_sweep(job, sweep)
     if sweep:
@@ -185,8 +186,9 @@ def logs(
     last = Client(namespace, context).stream_logs(
         name, logs.show, follow=follow, attempt=attempt, worker=worker, tail=tail
     )
-    if follow and last.manifest["spec"].get("checkpoint"):
-        output.tell(f"Fetch its outputs with: paceline download {name} FOLDER")
+    if follow and place_of(ended := dict(last.manifest)):
+        where = on_cluster(namespace, context, lambda cluster: outputs.describe(cluster, ended))
+        output.tell(f"Outputs: {where}")
     if follow and last.state != "Succeeded":
         raise typer.Exit(1)
 
@@ -199,11 +201,14 @@ def download(
         list[str] | None, Option(metavar="PATTERN", help="Such as 'model/*.json', or a folder.")
     ] = None,
     listed: Annotated[bool, Option("--list", help="Only list them. It takes no folder.")] = False,
+    worker: Annotated[
+        int | None, Option(min=0, metavar="N", help="Only this one's, if each has its own.")
+    ] = None,
     namespace: Namespace = None,
     context: Context = None,
     form: Output = None,
 ) -> None:
-    """Fetch what a running or ended job wrote in its checkpoint folder, or go on fetching it."""
+    """Fetch what a running or ended job wrote, or go on fetching it."""
     from rich.filesize import decimal
 
     from paceline_cli import views
@@ -214,13 +219,15 @@ def download(
         raise CliError("name a job or a sweep with --sweep, and then either a folder or --list")
     client, name, patterns = Client(namespace, context), given[0], only or ()
     if sweep:
-        files = client.download_sweep(name, None if listed else given[1], patterns)
+        files = client.download_sweep(name, None if listed else given[1], patterns, worker=worker)
     else:
         files = (
-            client.outputs(name, patterns) if listed else client.download(name, given[1], patterns)
+            client.outputs(name, patterns, worker=worker)
+            if listed
+            else client.download(name, given[1], patterns, worker=worker)
         )
     if not files:
-        show(form, files, f"{name} has written nothing in PACELINE_CHECKPOINT_DIR.")
+        show(form, files, f"{name} has written nothing that is kept.")
     elif listed:
         show(form, files, views.listing([{"SIZE": decimal(f.size), "PATH": f.path} for f in files]))
     else:

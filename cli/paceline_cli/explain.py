@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from paceline_cli import queue, readings
+from paceline_cli import outputs, queue, readings
 from paceline_cli.cluster import Cluster
 from paceline_cli.readings import Node
+from paceline_cli.workers import has_run
 from paceline_core import pods
 from paceline_core.kube import ApiError
 from paceline_core.measurements import RankMeasurement
@@ -44,10 +45,8 @@ class Finding:
 
 async def explain(cluster: Cluster, job: Json) -> list[Finding]:
     found = list(from_status(job))
-    if (checkpoint := job["spec"].get("checkpoint")) and "attempt" in job.get("status", {}):
-        name = job["metadata"]["name"]
-        where = f"the folder {checkpoint.get('path', name)} of the claim {checkpoint['claimName']}"
-        found.append(Finding("Outputs", f"in {where}; `paceline download {name} FOLDER` gets them"))
+    if has_run(job) and (where := await outputs.describe(cluster, job)):
+        found.append(Finding("Outputs", where))
     state = job.get("status", {}).get("state")
     if state == "Queued":
         found.append(Finding("Expected start", await _expected_start(cluster, job)))

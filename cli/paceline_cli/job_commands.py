@@ -1,5 +1,6 @@
 """The commands that make jobs or change them."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -65,7 +66,14 @@ def submit(
     mix: Annotated[Mix | None, Option(help="Whether the job may mix GPU models.")] = None,
     cpu: Annotated[Text, Option(help="Cores to request for each worker.")] = None,
     memory: Annotated[Text, Option(help="Memory to request for each worker.")] = None,
-    checkpoint: Annotated[Text, Option(metavar="CLAIM", help="For checkpoints.")] = None,
+    checkpoint: Annotated[
+        Text, Option(metavar="CLAIM", help="For checkpoints and outputs.")
+    ] = None,
+    output_size: Annotated[Text, Option(help="Of its own volume for those. Default: 50Gi.")] = None,
+    discard_outputs: Annotated[
+        bool | None,
+        Option("--discard-outputs/--keep-outputs", help="What it writes in its working folder."),
+    ] = None,
     after: Annotated[Text, Option(metavar="JOB", help="Start once that has succeeded.")] = None,
     env: Annotated[Texts, Option(metavar="NAME=VALUE")] = None,
     secret: Annotated[Texts, Option(metavar="NAME", help="Its keys become variables.")] = None,
@@ -127,6 +135,26 @@ def cancel(
 ) -> None:
     """End jobs for good. Their workers may save first, and their records and logs are kept."""
     _change(jobs, sweep, namespace, context, "cancelled", cancel=True)
+
+
+@app.command()
+def delete(
+    jobs: Jobs = None,
+    sweep: Sweep = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Even if outputs go with them.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+) -> None:
+    """Delete jobs. It says what goes with them, and asks first if that includes outputs."""
+    from paceline_cli import deletion
+
+    doomed = on_cluster(namespace, context, lambda c: deletion.survey(c, jobs or [], sweep))
+    output.show("\n".join(job.what_goes for job in doomed))
+    asks = not yes and any(job.loses_outputs for job in doomed)
+    if asks and not (sys.stdin.isatty() and typer.confirm("Delete the outputs too?")):
+        raise CliError("nothing was deleted. To delete the outputs too, pass --yes")
+    on_cluster(namespace, context, lambda c: deletion.delete(c, doomed))
+    output.show("\n".join(f"trainingjob/{job.name} deleted" for job in doomed))
 
 
 @app.command()

@@ -2,10 +2,11 @@
 
 import re
 
-from paceline_cli import jobfile
+from paceline_cli import jobfile, output, outputs, workers
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
 from paceline_cli.submit import creation, predecessor, project
+from paceline_core.api.outputs import place_of
 from paceline_core.contract import submission
 from paceline_core.pods import Json
 
@@ -22,9 +23,7 @@ async def change(
     cluster: Cluster, names: list[str], sweep: str | None, done: str, **policy: bool
 ) -> list[str]:
     """Set fields of the jobs' run policy. Returns a line for each job."""
-    if bool(names) == bool(sweep):
-        raise CliError("name one or more jobs, or a sweep with --sweep")
-    jobs = await cluster.sweep(sweep) if sweep else [await cluster.job(name) for name in names]
+    jobs = await cluster.named(names, sweep)
     lines = []
     for job in jobs:
         name = job["metadata"]["name"]
@@ -40,22 +39,27 @@ async def change(
                 f"`kubectl delete trainingjob {name}`"
             )
         lines.append(f"trainingjob/{name} {done}")
+        if (
+            policy.get("suspend")
+            and workers.has_run(job)
+            and not await outputs.can_save(cluster, job)
+        ):
+            output.tell(
+                f"warning: {name} has no volume to resume from. Unless it saves elsewhere, its "
+                "work so far is lost"
+            )
     return lines
 
 
 async def rerun(cluster: Cluster, old: str, name: str | None, *, resume: bool) -> Json:
     """A new job with the same spec and code. The old one keeps its record and its logs."""
     job = await cluster.job(old)
-    spec, theirs = job["spec"], job["metadata"]
+    spec, theirs, ended = job["spec"], job["metadata"], _has_ended(job)
     spec["runPolicy"] = {
         k: v for k, v in spec["runPolicy"].items() if k not in ("suspend", "cancel")
     }
-    if resume and not spec.get("checkpoint"):
-        raise CliError(f"the job {old} has no checkpoint claim, so there is nothing to resume from")
-    if resume and not _has_ended(job):
-        raise CliError(f"the job {old} still uses its checkpoints; cancel it first")
     if resume:
-        spec["checkpoint"].setdefault("path", old)
+        await _hand_on(cluster, job, ended)
     elif spec.get("checkpoint"):
         spec["checkpoint"].pop("path", None)
     if job.get("status", {}).get("attempt"):
@@ -73,6 +77,21 @@ async def rerun(cluster: Cluster, old: str, name: str | None, *, resume: bool) -
     if None in parts:
         raise CliError(f"the ConfigMaps with the code of {old} are gone; submit the project again")
     return (await creation.create(cluster, [new], list(filter(None, parts))))[0]
+
+
+async def _hand_on(cluster: Cluster, job: Json, ended: bool) -> None:
+    """Make the spec name the folder that the job has used."""
+    name, spec, place = job["metadata"]["name"], job["spec"], place_of(job)
+    claims = await outputs.claims_of(cluster, job)
+    if not (place and claims) or outputs.worker_of(claims[0]) is not None:
+        raise CliError(
+            f"the job {name} has no checkpoint folder, so there is nothing to resume from"
+        )
+    if not ended:
+        raise CliError(f"the job {name} still uses its checkpoints; cancel it first")
+    if "checkpoint" not in spec:  # the claim goes with its last job, and must not do so unasked
+        spec["runPolicy"].pop("ttlSecondsAfterFinished", None)
+    spec["checkpoint"] = {"claimName": place.claim, "path": place.folder}
 
 
 def _has_ended(job: Json) -> bool:

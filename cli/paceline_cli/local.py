@@ -76,7 +76,11 @@ def plan(job: JobFile, inherited: Mapping[str, str], port: int, folder: Path) ->
     base["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), base.get("PATH", os.defpath)])
     base.setdefault("PYTHONUNBUFFERED", "1")
     shared = dict.fromkeys(env.WORLD_SIZE_VARIABLES, str(workers))
-    shared |= {env.JOB_UID: str(uuid.uuid4()), env.ATTEMPT: "0"}
+    # The same command again is the same job, so that a run which was stopped goes on.
+    uid = uuid.uuid5(uuid.NAMESPACE_OID, ascii((job.name, trainer.words, trainer.env)))
+    shared |= {env.JOB_UID: str(uid), env.ATTEMPT: "0"}
+    if spec.checkpoint and spec.checkpoint.path:
+        shared[env.HANDED_ON] = "1"
     if spec.checkpoint:
         default = folder / spec.checkpoint.claim_name / (spec.checkpoint.path or job.name)
         shared[env.CHECKPOINT_DIR] = str(Path(base.get(env.CHECKPOINT_DIR) or default).absolute())

@@ -62,6 +62,12 @@ async def running(cluster: Cluster, job: Json) -> dict[int, Container]:
     return {index(pod): Container(cluster, pod) for pod in staying}
 
 
+def has_run(job: Json) -> bool:
+    status = job.get("status", {})
+    earlier = any("startTime" in attempt for attempt in status.get("history", ()))
+    return earlier or "releaseTime" in status.get("attempt", {})
+
+
 def check_index(job: Json, worker: int | None) -> None:
     name, workers = job["metadata"]["name"], job["spec"]["workers"]
     if worker is not None and worker >= workers:

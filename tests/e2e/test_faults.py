@@ -42,7 +42,7 @@ def test_an_unmodified_trainer_resumes_from_its_own_checkpoints_after_preemption
     command = ["python", "-c", script, "$(PACELINE_CHECKPOINT_DIR)", "300"]
     options = {"checkpoint": {"claimName": CLAIM}, "runPolicy": {"backoffLimit": 0}}
     user.apply("hf", command, 2, most_of_a_node(user), workload={"gradientSize": "1Ki"}, **options)
-    eventually(lambda: any(folder.glob("hf/checkpoint-*/trainer_state.json")), timeout=240)
+    eventually(lambda: any(folder.glob("hf-*/checkpoint-*/trainer_state.json")), timeout=240)
     fill_the_cluster(user, priorityClassName=user.add_priority_class())
     job = user.wait("hf", "Succeeded")
     assert job["status"]["attempt"]["number"] == 1

@@ -27,6 +27,8 @@ def test_a_project_goes_as_the_readme_says_though_a_worker_is_killed(lab, tmp_pa
     printed = {}
     try:
         for command in manual.commands("lab"):
+            if re.match("paceline (suspend|resume)", command):  # test_outputs.py runs these
+                continue
             output = manual.run(command, tmp_path, stand_ins, lab.environment, lab.backend.command)
             printed[" ".join(command.split()[:2])] = output
             if command.startswith("paceline submit"):
@@ -47,4 +49,5 @@ def test_a_project_goes_as_the_readme_says_though_a_worker_is_killed(lab, tmp_pa
         assert slower["share"] < faster["share"]
     report = (tmp_path / "lm.html").read_text()
     assert "as attempt 1 ended" in report and "Saved over even shares" in report
+    assert any(tmp_path.glob("results/output/*/model.safetensors"))
     assert "hunter2" not in report + str(job)

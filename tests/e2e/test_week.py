@@ -14,7 +14,7 @@ import pytest
 
 from lab import images, jobs
 from lab.paths import CHART, NAMESPACE
-from lab.user import CLAIM, User
+from lab.user import User
 from paceline_core.api import API_VERSION
 from tests import manual
 from tests.cli.test_pages import opened
@@ -22,10 +22,10 @@ from tests.e2e.test_gpus import apply, simulation  # noqa: F401
 from tests.support import eventually, free_port
 
 TRAIN = """
-import json, os, pathlib, sys, paceline
+import json, pathlib, sys, paceline
 accuracy = 1 - abs(float(sys.argv[2]) - 2) / 10
 paceline.report(step=1, loss=0.5, metrics={"accuracy": accuracy})
-folder = pathlib.Path(os.environ["PACELINE_CHECKPOINT_DIR"], "model")
+folder = pathlib.Path("model")
 folder.mkdir(parents=True)
 (folder / "result.json").write_text(json.dumps(accuracy))
 (folder / "weights").write_bytes(bytes(range(256)) * 40_000)
@@ -105,7 +105,7 @@ def student(lab, user, tmp_path):
     (tmp_path / "config").write_text(json.dumps(config))
     (folder := tmp_path / "project").mkdir()
     files = {
-        "paceline.toml": f'image = "{images.TARGETS["train"]}"\ncheckpoint = "{CLAIM}"',
+        "paceline.toml": f'image = "{images.TARGETS["train"]}"',
         ".gitignore": "bench\ncharts\nexamples\nresults\n",
         "train.py": TRAIN,
         "starved.py": STARVED,
@@ -113,7 +113,6 @@ def student(lab, user, tmp_path):
     }
     for file, text in files.items():
         (folder / file).write_text(text)
-    user.add_claim()
     yield Student(user, folder, lab.environment | {"KUBECONFIG": str(tmp_path / "config")})
     lab.run("kubectl", "delete", "clusterrolebinding", f"{name}-nodes")
 
@@ -125,7 +124,7 @@ def test_a_shell_has_the_project_and_a_download_has_what_a_job_wrote(student):
         type_and_await("exit 3\n", "")
         assert shell.wait(60) == 3
     assert not student.admin.get("trainingjobs")["items"]
-    (student.folder / "write.sh").write_text("cd /paceline/checkpoints; mkdir w; seq 999999 > w/n")
+    (student.folder / "write.sh").write_text("seq 999999 > n")
     assert "paceline download w" in student.run("paceline submit . --entry write.sh --name w -f")
     student.run("paceline download w results")
     assert (student.folder / "results/n").read_text().split() == [*map(str, range(1, 10**6))]
@@ -176,6 +175,7 @@ def test_a_users_week(lab, student, tmp_path):
             "1.0",
             "0.7",
         ]
+        assert "So are its outputs" in student.run(*of_manual("paceline delete"))
         student.run("paceline report --sweep search --highest accuracy")
         page = opened((folder / "search.html").read_text(), tmp_path / "browser")
         assert re.search(r"Highest accuracy\s+search-1, with 1: lr=2", page["text"])

@@ -27,7 +27,7 @@ def client(plane, space, monkeypatch):
 
 def test_a_sweep_is_submitted_awaited_and_ranked(client, space):
     space.node("a", gpus=2)
-    options = SubmitOptions(image="i", gpus=1, workers=1, name="s", retries=0)
+    options = SubmitOptions(image="i", gpus=1, workers=1, name="s", retries=0, discard_outputs=True)
     made = client.submit_sweep(PROJECT, {"layers": ["1,2", 3]}, ["--fast"], options)
     assert [(job.name, job.sweep, job.ended) for job in made] == [
         (name, "s", False) for name in ("s-0", "s-1")
@@ -43,7 +43,7 @@ def test_a_sweep_is_submitted_awaited_and_ranked(client, space):
     assert failed.state == "Failed" and "no data" in failed.message
     assert client.wait("s-1", timeout=60).metrics == {"f1": 0.5}
     assert [job.name for job in client.sweep("s", highest="f1")] == ["s-1", "s-0"]
-    with pytest.raises(PacelineError, match="--checkpoint CLAIM"):
+    with pytest.raises(PacelineError, match="keeps no outputs"):
         client.download("s-1", "unused")
 
 

@@ -13,6 +13,8 @@ from paceline_core.contract import sweep
 from paceline_core.contract.worker import Outcome, Summary
 from tests.support import eventually
 
+EVICTION = {"apiVersion": "policy/v1", "kind": "Eviction"}
+
 
 class Logs(BaseHTTPRequestHandler):
     """Serves `server.logs` by pod. A followed log ends with what is added until `server.exited`."""
@@ -97,6 +99,20 @@ def test_a_job_that_succeeds_keeps_its_logs_even_without_its_pods(space, command
     eventually(lambda: not space.pods())
     assert command("logs", "job") == "[0] result 0\n[1] result 1\n"
     assert command("logs", "job", "--follow").startswith("[0] result 0\n[1] result 1\n")
+
+
+def test_the_logs_of_a_job_that_has_ended_outlive_a_drain(space, command, kubelet):
+    space.apply(workers=1)
+    (pod,) = space.running(1)
+    kubelet.logs[pod["metadata"]["name"]] += ["accuracy 0.93"]
+    space.exit(pod, 0)
+    eventually(lambda: space.api.items("configmaps", labelSelector=kept_logs.LABEL))
+    space.api.create(
+        f"pods/{pod['metadata']['name']}/eviction",
+        EVICTION | {"metadata": {"name": pod["metadata"]["name"]}},
+    )
+    eventually(lambda: not space.pods())
+    assert command("logs", "job") == "[0] accuracy 0.93\n"
 
 
 def test_one_workers_last_lines_come_from_pods_and_from_what_was_kept(space, command, kubelet):

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from lab import programs
+from lab import programs, storage
 from lab.control_plane import on_loopback
 from tests import manual
 from tests.cli.test_convert import PYTORCH
@@ -33,6 +33,7 @@ def test_the_manuals_commands_and_yaml_are_accepted(tmp_path):
         (tmp_path / name).write_text(text)
     with on_loopback(tmp_path / "plane") as plane:
         env, monitors = {"KUBECONFIG": str(plane.kubeconfig)}, []
+        plane.kubectl("create", "--filename=-", stdin=storage.as_list(storage.classes()))
         for kind in ("PodMonitor", "PrometheusRule"):
             plane.kubectl("create", "--filename=-", stdin=monitoring_crd(kind))
         for command in manual.commands("plane"):

@@ -12,6 +12,7 @@ from lab.paths import CHART, ROOT
 from lab.services import Services
 from lab.shell import LabError, run, succeeds
 from tests.integration.space import Space
+from tests.operator.test_manifests import environment
 from tests.support import eventually, need_programs
 
 RELEASE = "ef26dc7"
@@ -39,8 +40,15 @@ def test_a_job_runs_on_through_an_upgrade_from_the_release(tmp_path, monkeypatch
                 start()
             plane.kubectl("create", "namespace", "team")
             space.node("a", gpus=2)
+            claim = {
+                "accessModes": ["ReadWriteMany"],
+                "resources": {"requests": {"storage": "1Gi"}},
+            }
+            space.api.create("persistentvolumeclaims", {"metadata": {"name": "c"}, "spec": claim})
             space.apply()
             pods = space.running(2)
+            space.apply("paused", checkpoint={"claimName": "c"}, runPolicy={"suspend": True})
+            space.condition("Suspended", name="paused")
             space.apply("next")
             space.condition("Scheduled", "False", name="next", saying="0 of 2")
             if reuse:
@@ -61,6 +69,9 @@ def test_a_job_runs_on_through_an_upgrade_from_the_release(tmp_path, monkeypatch
             space.condition("Succeeded")
             assert space.job()["status"]["attempt"]["number"] == 0
             space.bound(2, "next")
+            space.api.patch("trainingjobs/paused", {"spec": {"runPolicy": {"suspend": False}}})
+            resumed = eventually(lambda: space.pods("paused"))[0]
+            assert environment(resumed)["PACELINE_CHECKPOINT_DIR"] == "/paceline/checkpoints/paused"
         finally:
             services.stop_all()
 

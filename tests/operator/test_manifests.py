@@ -86,7 +86,7 @@ def test_the_users_own_settings_win():
 def test_a_checkpoint_gets_a_folder_and_time_to_save():
     volume = {"name": "data", "persistentVolumeClaim": {"claimName": "claim"}}
     pod = pod_of(checkpoint={"claimName": "claim"}, pod={"volumes": [volume]})
-    assert environment(pod)["PACELINE_CHECKPOINT_DIR"] == "/paceline/checkpoints/job"
+    assert environment(pod)["PACELINE_CHECKPOINT_DIR"] == "/paceline/checkpoints/job-20260101-uid"
     assert pod["spec"]["terminationGracePeriodSeconds"] == 300
     assert [v for v in pod["spec"]["volumes"] if "persistentVolumeClaim" in v] == [volume]
 

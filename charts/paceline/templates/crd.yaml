@@ -143,7 +143,7 @@ spec:
                       terminationGracePeriodSeconds:
                         minimum: 0
                         type: integer
-                        description: 'Time to save after SIGTERM. Default: 300 for a job with `checkpoint`,
+                        description: 'Time to save after SIGTERM. Default: 300 with `checkpoint` or `outputs`,
                           else 30.'
                     required:
                     - containers
@@ -253,7 +253,7 @@ spec:
                     minLength: 1
                     type: string
                     description: 'A folder in the claim, given to the script as PACELINE_CHECKPOINT_DIR.
-                      Default: the job''s name.'
+                      Jobs that name one folder go on from each other''s checkpoints. Default: `status.folder`.'
                     x-kubernetes-validations:
                     - message: 'path must stay inside the claim: no leading / and no ..'
                       rule: '!self.startsWith(''/'') && !(''..'' in self.split(''/''))'
@@ -261,6 +261,23 @@ spec:
                 - claimName
                 type: object
                 description: Where the script keeps its checkpoints.
+              outputs:
+                properties:
+                  mountPath:
+                    description: A folder of the trainer that is kept, in place of whatever the template
+                      mounts there. Init containers find it in PACELINE_OUTPUTS_DIR.
+                    maxLength: 255
+                    pattern: ^/[^:]+$
+                    type: string
+                  size:
+                    pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: 'Of the claim that is made for a job without `checkpoint`. Default: 50Gi.'
+                required:
+                - mountPath
+                type: object
+                description: 'What is kept across attempts and after the end: on the checkpoint claim,
+                  or else on a claim of the default StorageClass that is deleted with the job.'
               after:
                 maxLength: 63
                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
@@ -309,7 +326,8 @@ spec:
                     maximum: 316224000
                     minimum: 0
                     type: integer
-                    description: The job is deleted this long after it ends.
+                    description: The job is deleted this long after it ends, unless its outputs would
+                      go with it.
                   progressDeadlineSeconds:
                     maximum: 316224000
                     minimum: 60
@@ -370,6 +388,9 @@ spec:
             - message: checkpoint can change only while the job is suspended (runPolicy.suspend)
               rule: oldSelf.runPolicy.suspend || (has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint)
                 || self.checkpoint == oldSelf.checkpoint))
+            - message: outputs can change only while the job is suspended (runPolicy.suspend)
+              rule: oldSelf.runPolicy.suspend || (has(self.outputs) == has(oldSelf.outputs) && (!has(self.outputs)
+                || self.outputs == oldSelf.outputs))
             - message: after can change only while the job is suspended (runPolicy.suspend)
               rule: oldSelf.runPolicy.suspend || (has(self.after) == has(oldSelf.after) && (!has(self.after)
                 || self.after == oldSelf.after))
@@ -416,6 +437,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              folder:
+                type: string
+                description: The job's own folder on its claim, which no later job of this name gets.
+                  If absent, its name.
               startTime:
                 format: date-time
                 type: string

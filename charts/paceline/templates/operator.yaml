@@ -25,6 +25,9 @@ rules:
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
   # To say why a job cannot have pods, and to give the quota to the most urgent.
   - {apiGroups: [""], resources: [persistentvolumeclaims, resourcequotas], verbs: [get]}
+  # A claim of the default class for the outputs of a job that names none.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   # To start one process for each GPU that a trainer claims.
   - apiGroups: [resource.k8s.io]

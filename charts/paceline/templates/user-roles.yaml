@@ -23,6 +23,8 @@ kind: ClusterRole
 {{ include "paceline.clusterMetadata" (list . "nodes") }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  # So that `submit` can say whether a job's workers will share their outputs.
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
   - apiGroups: [""]
     resources: [configmaps]

@@ -33,7 +33,7 @@ def plan(folder: Path | None, options: SubmitOptions, idle_seconds: float) -> Pl
     # A script that is tried in the shell must not speak for the job, which could then be moved.
     silent = f"{env.METRICS_PORT}=", f"{env.TERMINATION_LOG}="
     own = {"workers": 1, "retries": 0, "balance": False, "env": (*silent, *options.env)}
-    own |= dict.fromkeys(("name", "min_workers", "after"))
+    own |= dict.fromkeys(("name", "min_workers", "after")) | {"discard_outputs": True}
     job = manifests.job(code, (), options.model_copy(update=own))
     spec = job["spec"]
     spec["runPolicy"]["ttlSecondsAfterFinished"] = _KEPT_SECONDS

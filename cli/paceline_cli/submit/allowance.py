@@ -6,7 +6,7 @@ import orjson
 
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
-from paceline_core.contract import storage, sweep
+from paceline_core.contract import storage
 from paceline_core.kube import ApiError, path
 from paceline_core.pods import Json
 from paceline_core.quantity import parse_quantity
@@ -37,8 +37,8 @@ async def check(cluster: Cluster, new: Sequence[Json], present: Mapping[str, Jso
         raise CliError(
             f"the namespace {cluster.namespace} keeps {kept / 2**20:.1f} MiB of jobs, code and "
             f"logs, this would add {wanted / 2**20:.1f} MiB, and it may keep "
-            f"{limit / 2**20:.1f} MiB. Delete jobs that you no longer need, with `kubectl delete "
-            f"trainingjob NAME` or `kubectl delete trainingjob -l {sweep.NAME}=NAME`. Or ask an "
+            f"{limit / 2**20:.1f} MiB. Delete jobs that you no longer need, with `paceline delete "
+            "NAME` or `paceline delete --sweep NAME`. Or ask an "
             f"administrator to raise the namespace's annotation {storage.LIMIT}"
         )
 

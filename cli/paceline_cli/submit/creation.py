@@ -7,7 +7,7 @@ from contextlib import suppress
 from paceline_cli import interruption
 from paceline_cli.cluster import Cluster
 from paceline_cli.errors import CliError
-from paceline_cli.submit import allowance, parts
+from paceline_cli.submit import allowance, parts, references
 from paceline_core.contract import gang, submission
 from paceline_core.kube import ApiError, path
 from paceline_core.pods import Json
@@ -20,16 +20,16 @@ _AUTHENTICATION = "authentication.k8s.io/v1"
 
 async def create(cluster: Cluster, jobs: Sequence[Json], code: Sequence[Json] = ()) -> list[Json]:
     """`code` is the ConfigMaps of their project."""
-    await _check_references(cluster, jobs[0])
+    claims = await references.check(cluster, jobs[0])
     jobs = await _signed(cluster, jobs)
     jobs, code = list(map(allowance.weighed, jobs)), list(map(allowance.weighed, code))
     present = await allowance.config_maps(cluster)
     absent = [part for part in code if part["metadata"]["name"] not in present]
     await allowance.check(cluster, [*jobs, *absent], present)
-    if len(jobs) == 1 and not code:
+    if len(jobs) == 1 and not code and not claims:
         return [await _create(cluster, jobs[0])]
     with interruption.deferred() as exit_if_interrupted:
-        return await _Submission(cluster, exit_if_interrupted).make(jobs, code, present)
+        return await _Submission(cluster, exit_if_interrupted).make(jobs, code, present, claims)
 
 
 class _Submission:
@@ -41,13 +41,18 @@ class _Submission:
         self._made: list[Json] = []
 
     async def make(
-        self, jobs: Sequence[Json], code: Sequence[Json], present: Mapping[str, Json]
+        self,
+        jobs: Sequence[Json],
+        code: Sequence[Json],
+        present: Mapping[str, Json],
+        claims: Sequence[str],
     ) -> list[Json]:
         """The jobs come first, so that no ConfigMap is ever without an owner."""
         try:
             for job in jobs:
                 self._made.append(await _create(self._cluster, self._opened(job)))
                 await self._go_on()
+            await references.share(self._cluster, claims, self._made)
             async for _ in parts.store(self._cluster, code, self._made, present):
                 await self._go_on()
             first = await self._patch(self._made[0], submission.RELEASE)
@@ -101,7 +106,7 @@ async def _create(cluster: Cluster, job: Json) -> Json:
         if error.status == 409 and (name := job["metadata"].get("name")):
             raise CliError(
                 f"the job {name} already exists in the namespace {cluster.namespace}. Choose "
-                f"another --name, or remove it with `kubectl delete trainingjob {name}`"
+                f"another --name, or remove it with `paceline delete {name}`"
             ) from None
         raise
 
@@ -118,19 +123,3 @@ async def _signed(cluster: Cluster, jobs: Sequence[Json]) -> Sequence[Json]:
         job | {"metadata": job["metadata"] | {"annotations": own}}
         for job, own in zip(jobs, notes, strict=True)
     ]
-
-
-async def _check_references(cluster: Cluster, job: Json) -> None:
-    """Without these the job would queue, get its GPUs, and only then fail to start."""
-    pod = job["spec"]["template"]["spec"]
-    sources = (each for container in pod["containers"] for each in container.get("envFrom", ()))
-    secrets = [each.get("secretRef") for each in sources]
-    claims = [each.get("persistentVolumeClaim") for each in pod.get("volumes", ())]
-    wanted = [
-        *(("Secret", each["name"]) for each in secrets if each and not each.get("optional")),
-        *(("PersistentVolumeClaim", each["claimName"]) for each in claims if each),
-    ]
-    for kind, name in wanted:
-        with suppress(ApiError):  # a user may use a Secret that they may not read
-            if await cluster.find(kind, name) is None:
-                raise CliError(f"there is no {kind} {name} in the namespace {cluster.namespace}")

@@ -31,6 +31,7 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
         workers=options.workers,
         minWorkers=options.min_workers,
         checkpoint=_present(claimName=options.checkpoint),
+        outputs=_outputs(code, options),
         after=options.after,
         devices=_present(
             model=options.gpu_model,
@@ -51,6 +52,12 @@ def job(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:
 
 def stem(code: Code) -> str:
     return re.sub(r"[^a-z0-9]+", "-", code.title.lower())[:50].strip("-") or "job"
+
+
+def _outputs(code: Code, options: SubmitOptions) -> Json:
+    if options.discard_outputs:
+        return {}
+    return _present(mountPath=code.trainer["workingDir"], size=options.output_size)
 
 
 def _pod(code: Code, arguments: Sequence[str], options: SubmitOptions) -> Json:

@@ -44,6 +44,8 @@ class SubmitOptions(BaseModel):
     cpu: str | None = None
     memory: str | None = None
     checkpoint: str | None = None
+    discard_outputs: bool = False
+    output_size: str | None = None
     after: str | None = None
     env: tuple[str, ...] = ()
     secret: tuple[str, ...] = ()

@@ -49,8 +49,8 @@ async def store(
             "name": f"paceline-holder-{digest(names.encode())}",
             "labels": {_HOLDER: VERSION},
         }
-        holder = await _add(cluster, {"metadata": metadata}, _references(jobs, API_VERSION, KIND))
-        (owner,) = _references([holder], "v1", "ConfigMap")
+        holder = await _add(cluster, {"metadata": metadata}, as_owners(jobs, API_VERSION, KIND))
+        (owner,) = as_owners([holder], "v1", "ConfigMap")
         for part in group:
             if _lacks(present.get(part["metadata"]["name"]), owner):
                 await _add(cluster, part, [owner])
@@ -65,7 +65,7 @@ def _lacks(stored: Json | None, owner: Json) -> bool:
     return bool(owners) and owner["uid"] not in owners
 
 
-def _references(owners: Iterable[Json], version: str, kind: str) -> list[Json]:
+def as_owners(owners: Iterable[Json], version: str, kind: str) -> list[Json]:
     return [
         {"apiVersion": version, "kind": kind} | {k: each["metadata"][k] for k in ("name", "uid")}
         for each in owners

@@ -30,7 +30,11 @@ def make(
         raise CliError(
             "--with goes with a script; --entry, --requirements and --include with a folder"
         )
-    options = predecessor.with_outputs(options, earlier) if earlier else options
+    options = predecessor.with_claim(options, earlier) if earlier else options
     code = project.read(source, options) if source.is_dir() else script.read([source, *beside])
     given = code, arguments, options
-    return Plan(sweep.jobs(*given, axes) if axes else [manifests.job(*given)], code.config_maps)
+    jobs = sweep.jobs(*given, axes) if axes else [manifests.job(*given)]
+    if earlier:
+        for job in jobs:
+            predecessor.add_view(job, earlier)
+    return Plan(jobs, code.config_maps)

@@ -2,17 +2,23 @@
 
 import hashlib
 import io
+import json
+import os
 import re
+import shutil
 import site
 import subprocess
 import sys
 import sysconfig
 import tarfile
+import uuid
 import venv
 from contextlib import suppress
 from pathlib import Path
 
 ACTIVATOR = "activated"
+SENT = ".paceline-sent-"
+"""Starts the name of a file that has the time of each of the project's files, by its path."""
 # A pod's spec can replace the image's PATH, but cannot add to it.
 _ACTIVATE = """
 import os, signal, sys
@@ -70,7 +76,47 @@ def add_program(file: Path, source: bytes) -> None:
     file.chmod(0o755)
 
 
+def publish(folder: Path, digests: str) -> None:
+    """Copy the project to where the outputs are kept, as other workers may be doing.
+
+    Once one copy is whole, the files are the script's, and only those that have gone are put back.
+    """
+    digest = hashlib.sha256(digests.encode()).hexdigest()
+    note, part = folder / f"{SENT}{digest[:20]}", folder / f".paceline-{uuid.uuid4()}"
+    # Other code has another time, or Python could take a stale .pyc for it.
+    time, sent = 946_684_800 + 2 * int(digest[:6], 16), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in set(folder.glob(f"{SENT}*")) - {note}:
+        with suppress(FileNotFoundError):
+            other.unlink()
+    for parent, folders, files in os.walk("."):
+        (folder / parent).mkdir(exist_ok=True)
+        for path in (Path(parent, name) for name in files + folders):
+            if path.is_symlink() or path.is_file():
+                sent.append(path.as_posix())
+                if not (note.exists() and os.path.lexists(folder / path)):
+                    copy(path, part, time)
+                    part.replace(folder / path)
+    part.write_text(json.dumps(dict.fromkeys(sent, time)))
+    part.replace(note)
+
+
+def copy(source: Path, target: Path, time: int) -> None:
+    shutil.copyfile(source, target, follow_symlinks=False)
+    with suppress(OSError):  # some file servers keep neither
+        os.utime(target, (time, time), follow_symlinks=False)
+        if not target.is_symlink():
+            shutil.copymode(source, target)
+
+
 if __name__ == "__main__":
     unpack(*sys.argv[1:3])
     if sys.argv[3:]:
         install(*sys.argv[3:])
+    if os.environ.get("PACELINE_OUTPUTS_DIR"):
+        try:
+            publish(Path(os.environ["PACELINE_OUTPUTS_DIR"]), sys.argv[2])
+        except OSError as error:
+            advice = ". If only root may write there, submit with --fs-group GID"
+            denied = isinstance(error, PermissionError)
+            sys.exit(f"cannot write to the volume for the outputs: {error}{advice * denied}")

@@ -61,8 +61,8 @@ class Checkpoint(Model):
         max_length=255,
         json_schema_extra=rules(("!self.startsWith('/') && !('..' in self.split('/'))", _OUTSIDE)),
     )
-    """A folder in the claim, given to the script as PACELINE_CHECKPOINT_DIR. Default: the job's
-    name."""
+    """A folder in the claim, given to the script as PACELINE_CHECKPOINT_DIR. Jobs that name one
+    folder go on from each other's checkpoints. Default: `status.folder`."""
 
     @field_validator("path")
     @classmethod
@@ -70,6 +70,14 @@ class Checkpoint(Model):
         if path and (path.startswith("/") or ".." in path.split("/")):
             raise ValueError(_OUTSIDE)
         return path
+
+
+class Outputs(Model):
+    mount_path: str = Field(max_length=255, pattern=r"^/[^:]+$")
+    """A folder of the trainer that is kept, in place of whatever the template mounts there. Init
+    containers find it in PACELINE_OUTPUTS_DIR."""
+    size: Quantity | None = None
+    """Of the claim that is made for a job without `checkpoint`. Default: 50Gi."""
 
 
 class RunPolicy(Model):
@@ -96,7 +104,7 @@ class RunPolicy(Model):
     """The job saves and fails once all its attempts together have held nodes for this long. Time
     in the queue does not count."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=TEN_YEARS)
-    """The job is deleted this long after it ends."""
+    """The job is deleted this long after it ends, unless its outputs would go with it."""
     progress_deadline_seconds: int | None = Field(None, ge=60, le=TEN_YEARS)
     """An attempt fails if the script has reported steps, and then reports none for this long;
     or if some workers have exited, and the rest neither exit nor report a step for this long.
@@ -123,6 +131,7 @@ _FIXED = [
     "workload",
     "devices",
     "checkpoint",
+    "outputs",
     "after",
 ]
 
@@ -167,6 +176,9 @@ class TrainingJobSpec(Model):
     """Which GPUs the job may use."""
     checkpoint: Checkpoint | None = None
     """Where the script keeps its checkpoints."""
+    outputs: Outputs | None = None
+    """What is kept across attempts and after the end: on the checkpoint claim, or else on a claim
+    of the default StorageClass that is deleted with the job."""
     after: str | None = Field(None, max_length=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
     """A job of the same namespace that must succeed first. If that fails or does not exist, this
     one fails."""

@@ -148,6 +148,9 @@ class TrainingJobStatus(Model):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """What holds of the job, and why."""
+    folder: str | None = None
+    """The job's own folder on its claim, which no later job of this name gets. If absent, its
+    name."""
     start_time: Time | None = None
     """When the job was first seen or last resumed, or its wait for `after` ended."""
     completion_time: Time | None = None

@@ -87,7 +87,7 @@ class PodSpec(_Open):
     containers: list[Container] = Field(min_length=1, max_length=64)
     """The pod's containers."""
     termination_grace_period_seconds: int | None = Field(None, ge=0)
-    """Time to save after SIGTERM. Default: 300 for a job with `checkpoint`, else 30."""
+    """Time to save after SIGTERM. Default: 300 with `checkpoint` or `outputs`, else 30."""
 
     @property
     def trainer(self) -> Container:

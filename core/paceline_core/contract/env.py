@@ -16,7 +16,7 @@ ATTEMPT = "PACELINE_ATTEMPT"
 """Counts the starts of the job's gang, from 0."""
 
 CHECKPOINT_DIR = "PACELINE_CHECKPOINT_DIR"
-"""A folder that all workers of all attempts share. Unset when the job has no `checkpoint`."""
+"""A folder that all workers of all attempts share. Unset when the job has no such claim."""
 
 CHECKPOINT_MOUNT = "/paceline/checkpoints"
 """Where the claim that holds that folder is mounted."""
@@ -24,8 +24,14 @@ CHECKPOINT_MOUNT = "/paceline/checkpoints"
 HANDED_ON = "PACELINE_HANDED_ON"
 """`1` when the checkpoint folder was handed on on purpose, so another job's save may be resumed."""
 
+OUTPUTS_DIR = "PACELINE_OUTPUTS_DIR"
+"""For init containers: the folder that the trainer will have at `outputs.mountPath`."""
+
+ATTEMPT_DIR = "PACELINE_ATTEMPT_DIR"
+"""A folder that is kept for the user, but that no other worker and no later attempt sees."""
+
 AFTER_DIR = "PACELINE_AFTER_DIR"
-"""From `paceline submit --after`: the other job's checkpoint folder, to read."""
+"""From `paceline submit --after`: the other job's outputs, to read."""
 
 METRICS_PORT = "PACELINE_METRICS_PORT"
 """Where a worker serves `/metrics`, once for all its processes. Unset means no server."""

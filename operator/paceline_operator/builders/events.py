@@ -1,6 +1,5 @@
 """The Events that a change of status deserves: one for each transition, and no more."""
 
-from paceline_core.api import API_VERSION, KIND
 from paceline_core.api.status import Condition, TrainingJobStatus
 from paceline_core.api.status import ConditionType as Type
 from paceline_core.pods import Json
@@ -23,11 +22,10 @@ def transitions(job: Job, new: TrainingJobStatus, now: float) -> list[Json]:
 
 
 def _event(job: Job, condition: Condition, now: float) -> Json:
-    about = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
     bad = condition.type in (Type.FAILED, Type.RESTARTING) or condition.reason in _TROUBLE
     return {
         "metadata": {"generateName": f"{job.service_name}."},
-        "involvedObject": {**about, "namespace": job.namespace},
+        "involvedObject": {**job.reference, "namespace": job.namespace},
         "type": "Warning" if bad else "Normal",
         "reason": condition.reason,
         "message": condition.message[:1024],

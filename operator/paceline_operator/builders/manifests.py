@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 
 from paceline_core import pods
-from paceline_core.api import API_VERSION, KIND, kept_logs
+from paceline_core.api import kept_logs, outputs
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.contract import env, gang, kueue, storage
 from paceline_core.pods import Json
-from paceline_operator.builders import launchers, workload
+from paceline_operator.builders import launchers, volumes, workload
 from paceline_operator.model.job import Job
 from paceline_operator.verdicts import bad_nodes
 
 _GRACE_SECONDS, _GRACE_SECONDS_TO_SAVE = 30, 300
 # Copied into a template from a running pod, these would make a gated pod look released.
 _RESERVED_PREFIX = "paceline.dev/"
+_PLAIN_CLAIMS = volumes.Claims()
 
 
 def companions(job: Job, spec: TrainingJobSpec, claimed_gpus: int = 0) -> list[Json]:
@@ -40,6 +41,7 @@ def pod(
     *,
     size: int = 0,
     claimed_gpus: int = 0,
+    claims: volumes.Claims = _PLAIN_CLAIMS,
 ) -> Json:
     """`size` is the gang's, if that is not the spec's."""
     spec = spec.with_claimed(claimed_gpus)
@@ -67,8 +69,9 @@ def pod(
         restartPolicy="Never",  # a rank that restarts alone never meets the others again
     )
     _add_pod_defaults(body, spec)
-    _add_volumes(body, job, spec)
-    _add_environment(body, job, spec, attempt, index, claimed_gpus)
+    _add_shared_memory(body)
+    volumes.add(body, job, spec, attempt, index, claims)
+    _add_environment(body, job, spec, attempt, index, claimed_gpus, claims)
     launchers.adapt(body, job, spec)
     metadata = {
         "name": name,
@@ -80,7 +83,9 @@ def pod(
         },
         "ownerReferences": _owner(job),
     }
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body}
+    made = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": body}
+    outputs.join_readers(made, claims.read)
+    return made
 
 
 def logs(job: Job, attempt: int, by_worker: Mapping[int, bytes]) -> Json:
@@ -105,8 +110,7 @@ def _defaults(job: Job, spec: TrainingJobSpec, claimed_gpus: int) -> Json | None
 
 
 def _owner(job: Job) -> list[Json]:
-    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
-    return [{**owner, "controller": True, "blockOwnerDeletion": True}]
+    return [{**job.reference, "controller": True, "blockOwnerDeletion": True}]
 
 
 def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, str]:
@@ -137,7 +141,7 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
 
 
 def _add_pod_defaults(body: Json, spec: TrainingJobSpec) -> None:
-    grace = _GRACE_SECONDS_TO_SAVE if spec.checkpoint else _GRACE_SECONDS
+    grace = _GRACE_SECONDS_TO_SAVE if spec.checkpoint or spec.outputs else _GRACE_SECONDS
     body.setdefault("terminationGracePeriodSeconds", grace)
     if "serviceAccountName" not in body:
         body.setdefault("automountServiceAccountToken", False)
@@ -151,25 +155,23 @@ def _add_pod_defaults(body: Json, spec: TrainingJobSpec) -> None:
     pods.trainer_of(body).setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
 
 
-def _add_volumes(body: Json, job: Job, spec: TrainingJobSpec) -> None:
+def _add_shared_memory(body: Json) -> None:
     mounts = pods.trainer_of(body).setdefault("volumeMounts", [])
-    volumes = body.setdefault("volumes", [])
+    body.setdefault("volumes", [])
     # DataLoader workers pass batches through /dev/shm, which has only 64 MB by default.
     if not body.get("hostIPC") and all(m.get("mountPath") != "/dev/shm" for m in mounts):
-        volumes.append({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}})
+        body["volumes"].append({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}})
         mounts.append({"name": "paceline-shm", "mountPath": "/dev/shm"})
-    if spec.checkpoint:
-        claim = {"claimName": spec.checkpoint.claim_name}
-        # A pod that names one claim in two volumes never starts.
-        named = (v for v in volumes if v.get("persistentVolumeClaim") == claim)
-        volume = next(named, {"name": "paceline-checkpoints", "persistentVolumeClaim": claim})
-        if volume not in volumes:
-            volumes.append(volume)
-        mounts.append({"name": volume["name"], "mountPath": env.CHECKPOINT_MOUNT})
 
 
 def _add_environment(
-    body: Json, job: Job, spec: TrainingJobSpec, attempt: int, index: int, claimed_gpus: int
+    body: Json,
+    job: Job,
+    spec: TrainingJobSpec,
+    attempt: int,
+    index: int,
+    claimed_gpus: int,
+    claims: volumes.Claims,
 ) -> None:
     trainer = pods.trainer_of(body)
     values = spec.environment(
@@ -184,8 +186,7 @@ def _add_environment(
     }
     if gpus := pods.gpus_of(trainer) + claimed_gpus:
         values[env.GPUS] = str(gpus)
-    if spec.checkpoint:
-        values[env.CHECKPOINT_DIR] = f"{env.CHECKPOINT_MOUNT}/{spec.checkpoint.path or job.name}"
+    values |= volumes.variables(job, spec, claims)
     if defaults := _defaults(job, spec, claimed_gpus):
         del values[env.THREADS]
         source = {"configMapRef": {"name": defaults["metadata"]["name"]}}

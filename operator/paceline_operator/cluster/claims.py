@@ -12,8 +12,8 @@ from paceline_core.pods import Json
 _GROUP = "resource.k8s.io/v1"
 
 
-class UncountedError(Exception):
-    """An object that the claims need does not exist."""
+class UnusableError(Exception):
+    """A claim cannot serve the job, or an object that it needs does not exist."""
 
 
 async def claimed_gpus(kube: Kube, namespace: str, spec: TrainingJobSpec) -> int:
@@ -42,7 +42,7 @@ async def _requests(kube: Kube, namespace: str, source: Json) -> list[Json]:
     if (found := await _find(kube, f"{kind.lower()}s", namespace, name)) is None:
         if await kube.find(f"/apis/{_GROUP}") is None:
             return []
-        raise UncountedError(f"the {kind} {name} does not exist")
+        raise UnusableError(f"the {kind} {name} does not exist")
     claim = found["spec"]["spec"] if template else found["spec"]
     return list(claim.get("devices", {}).get("requests", ()))
 
@@ -52,7 +52,7 @@ async def _gpus(kube: Kube, request: Json) -> int:
     for option in request.get("firstAvailable") or [request["exactly"]]:
         name = option["deviceClassName"]
         if (device_class := await _find(kube, "deviceclasses", None, name)) is None:
-            raise UncountedError(f"the DeviceClass {name} does not exist")
+            raise UnusableError(f"the DeviceClass {name} does not exist")
         # A class says which driver it is for only in its selectors.
         is_gpu = any(driver in str(device_class["spec"]) for driver in DRA_DRIVERS)
         counts.append(option.get("count", 1) if is_gpu else 0)

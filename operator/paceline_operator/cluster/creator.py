@@ -5,16 +5,17 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
 from paceline_operator.builders import manifests
-from paceline_operator.cluster import claims
+from paceline_operator.cluster import claims, volumes
 from paceline_operator.cluster.job_cache import Tracked
 from paceline_operator.model import history, obstacles, reasons
 from paceline_operator.model.job import Job
-from paceline_operator.planning import admission, quota
+from paceline_operator.planning import quota
 from paceline_operator.planning.plan import Refusal
 
 ECHO_SECONDS = 10
@@ -38,16 +39,15 @@ async def create(kube: Kube, tracked: Tracked, indices: Sequence[int]) -> None:
     ]
     if not due:
         return
-    if obstacle := await _obstacle(kube, job, spec):
-        _refuse(tracked, now, *obstacle)
-        return
-    try:
-        gpus = await claims.claimed_gpus(kube, job.namespace, spec)
-    except claims.UncountedError as why:
-        _refuse(tracked, now, reasons.CLAIM_UNUSABLE, str(why))
+    if missing := await _still_missing(kube, job):
+        _refuse(tracked, now, reasons.CANNOT_START, missing)
         return
     size = attempt.size or spec.workers
-    pods = [manifests.pod(job, spec, attempt.number, i, size=size, claimed_gpus=gpus) for i in due]
+    try:
+        pods, gpus = await _pods(kube, job, spec, attempt.number, due, size)
+    except claims.UnusableError as why:
+        _refuse(tracked, now, reasons.CLAIM_UNUSABLE, str(why))
+        return
     # One pod first: if the template is refused, the rest would be too.
     batches = [manifests.companions(job, spec, gpus), pods[:1]]
     batches += [pods[start : start + _AT_ONCE] for start in range(1, len(pods), _AT_ONCE)]
@@ -66,24 +66,21 @@ async def add_spare(kube: Kube, tracked: Tracked, index: int) -> None:
     """A refusal changes nothing: the gang goes on at its size."""
     job, now = tracked.job, kube.clock.now()
     if job.spec and (attempt := job.status.attempt) and now >= tracked.spare_at:
-        with suppress(claims.UncountedError):
-            gpus = await claims.claimed_gpus(kube, job.namespace, job.spec)
-            size = index + 1
-            body = manifests.pod(job, job.spec, attempt.number, index, size=size, claimed_gpus=gpus)
+        with suppress(claims.UnusableError):
+            (body,), _ = await _pods(kube, job, job.spec, attempt.number, [index], index + 1)
             if not await _create_one(kube, tracked, body):
                 return
         tracked.spare_at = now + SPARE_SECONDS
 
 
-async def _obstacle(kube: Kube, job: Job, spec: TrainingJobSpec) -> tuple[str, str] | None:
-    """A reason, and a message."""
-    if spec.checkpoint:
-        name = spec.checkpoint.claim_name
-        claim = await kube.find(path("persistentvolumeclaims", job.namespace, name))
-        if obstacle := admission.claim_obstacle(spec, name, claim):
-            return reasons.CLAIM_UNUSABLE, obstacle
-    missing = await _still_missing(kube, job)
-    return (reasons.CANNOT_START, missing) if missing else None
+async def _pods(
+    kube: Kube, job: Job, spec: TrainingJobSpec, attempt: int, indices: Sequence[int], size: int
+) -> tuple[list[Json], int]:
+    """Also how many GPUs each gets through resource claims."""
+    found = await volumes.prepare(kube, job, spec, indices)
+    gpus = await claims.claimed_gpus(kube, job.namespace, spec)
+    build = partial(manifests.pod, job, spec, attempt, size=size, claimed_gpus=gpus, claims=found)
+    return list(map(build, indices)), gpus
 
 
 async def _take_refusal(

@@ -1,4 +1,4 @@
-"""Copies the end of an attempt's logs before its pods go.
+"""Copies the end of an attempt's logs before its pods go, and when the job ends.
 
 A first copy is stored before any pod is deleted. The last words of the workers that were still
 running follow once they have exited. A log that cannot be read never holds up a job for long.
@@ -38,7 +38,8 @@ class LogKeeper:
         job, attempt = tracked.job, tracked.job.status.attempt
         if not attempt or not attempt.verdict or tracked.logs_kept == attempt.number:
             return
-        if not doomed and not any(pod.gone_by for pod in pods):
+        # A pod that has stopped goes without notice when its node is drained.
+        if not (doomed or job.status.completion_time or any(pod.gone_by for pod in pods)):
             return
         tracked.logs_kept = attempt.number
         if attempt.number >= history.LENGTH:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import orjson
 from pydantic import ValidationError
 
+from paceline_core.api import API_VERSION, KIND, outputs
 from paceline_core.api.base import explain
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
 from paceline_core.api.status import TrainingJobStatus
@@ -48,6 +49,18 @@ class Job:
     """Those of its own labels that its pods must carry for Kueue."""
     submission: OpenSubmission | None = None
     user: str | None = None
+    own_folder: str | None = None
+    place: outputs.Place | None = None
+    """Of its checkpoints and outputs."""
+
+    @property
+    def owns_outputs(self) -> bool:
+        """They are on a claim that is deleted with it."""
+        return bool(self.spec and self.spec.outputs and not self.spec.checkpoint)
+
+    @property
+    def reference(self) -> Json:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
 
     @property
     def service_name(self) -> str:
@@ -95,6 +108,8 @@ def read_job(body: Json) -> Job:
         kueue_labels={k: labels[k] for k in _FOR_KUEUE if k in labels},
         submission=read_submission(metadata),
         user=metadata.get("annotations", {}).get(gang.USER, "")[:200] or None,
+        own_folder=outputs.own_folder(body),
+        place=outputs.place_of(body),
     )
 
 

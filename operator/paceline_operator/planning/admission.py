@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterable
 
+from paceline_core.api import outputs
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.pods import Json
 from paceline_operator.model.job import Job
@@ -34,10 +35,8 @@ def claim_obstacle(spec: TrainingJobSpec, name: str, claim: Json | None) -> str 
     if claim is None or "deletionTimestamp" in claim["metadata"]:
         return f"the checkpoint claim {name} does not exist"
     modes = set(claim.get("status", {}).get("accessModes") or claim["spec"]["accessModes"])
-    selector = (spec.template.spec.model_extra or {}).get("nodeSelector")
-    one_node = isinstance(selector, dict) and "kubernetes.io/hostname" in selector
     enough = {"ReadWriteMany"}
-    if spec.workers == 1 or one_node:
+    if outputs.is_on_one_node(spec.to_json()):
         enough.add("ReadWriteOnce")
     if spec.workers == 1:
         enough.add("ReadWriteOncePod")
@@ -51,6 +50,6 @@ def claim_obstacle(spec: TrainingJobSpec, name: str, claim: Json | None) -> str 
 
 
 def _folder(job: Job) -> tuple[str, str] | None:
-    if job.spec is None or (checkpoint := job.spec.checkpoint) is None:
+    if job.spec is None or job.place is None:
         return None
-    return checkpoint.claim_name, posixpath.normpath(checkpoint.path or job.name)
+    return job.place.claim, posixpath.normpath(job.place.folder)

@@ -99,6 +99,8 @@ class Plan:
 
 def plan(job: Job, seen: Observed, now: float) -> Plan:
     draft = StatusDraft(job.status, now)
+    if job.status.observed_generation is None:
+        draft.update(folder=job.own_folder)
     draft.update(observed_generation=job.generation)
     _record_last_words(draft, seen)
     if job.status.completion_time:
@@ -161,7 +163,7 @@ def _grace(job: Job, status: TrainingJobStatus) -> int | None:
     verdict = status.attempt.verdict if status.attempt else None
     if verdict is None or not (verdict.outcome == "Failed" or verdict.reason in _PEER_IS_GONE):
         return None
-    saves = job.spec and job.spec.checkpoint and status.progress and verdict.reason in _PEER_EXITED
+    saves = job.place and status.progress and verdict.reason in _PEER_EXITED
     grace = _SAVING_GRACE_SECONDS if saves else _HOPELESS_GRACE_SECONDS
     own = job.spec.template.spec.termination_grace_period_seconds if job.spec else None
     return grace if own is None or own > grace else None
@@ -373,7 +375,7 @@ def _clean_up(job: Job, draft: StatusDraft, seen: Observed, now: float) -> Plan:
     ]
     times = [settled] if any(pod.has_sidecar for pod in seen.pods) else []
     ttl, expired = job.policy.ttl_seconds_after_finished, False
-    if ttl is not None:
+    if ttl is not None and not job.owns_outputs:
         times.append(ended + ttl)
         expired = now >= times[-1]
     if expired and seen.awaited:
