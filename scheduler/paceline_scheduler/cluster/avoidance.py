@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
 
 from paceline_core.api.suspects import Suspects
 from paceline_scheduler.cluster.objects import GangAnnotations
-from paceline_scheduler.model.records import Gang
-
-G = TypeVar("G", bound=Gang)
+from paceline_scheduler.model.records import AnyGang
 
 
 class Avoidance:
@@ -21,7 +18,7 @@ class Avoidance:
         # Such a node's other devices may be sound. If they are not, jobs will soon say so.
         self._avoided = tuple(sorted(suspects.keys() - self._barred))
 
-    def apply(self, gang: G, own: GangAnnotations) -> G:
+    def apply(self, gang: AnyGang, own: GangAnnotations) -> AnyGang:
         barred = [name for name, until in own.barred if self._now < until]
         avoided = [name for name, until in own.avoided if self._now < until]
         avoided += self._avoided if gang.demand.gpus else ()

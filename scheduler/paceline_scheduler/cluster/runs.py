@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import PodKey, WorkerMeasurement
@@ -10,7 +9,7 @@ from paceline_scheduler.cluster.gangs import PodGroup
 from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.learning.reports import RunReport, learn
 from paceline_scheduler.learning.store import WorkloadStore
-from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
+from paceline_scheduler.model.records import AnyGang, Booking, Gang, RunningGang, WaitingGang
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.ledger import Ledger
 
@@ -18,7 +17,6 @@ from paceline_scheduler.placement.ledger import Ledger
 _STEPS_TO_SETTLE = 10
 
 LiveReports = Mapping[PodKey, WorkerMeasurement]
-G = TypeVar("G", bound=Gang)
 
 
 def recall_waiting(
@@ -53,9 +51,11 @@ def recall_running(
     return _updated(gang, workload, resumable, steps_left=steps_left, **seconds)
 
 
-def _updated(gang: G, workload: Workload, resumable: bool, **progress: float | None) -> G:
+def _updated(
+    gang: AnyGang, workload: Workload, resumable: bool, **progress: float | None
+) -> AnyGang:
     """While only its progress changes, the last cycle's record serves, with its cache."""
-    last: G | None = gang.cache.get(Gang)
+    last: AnyGang | None = gang.cache.get(Gang)
     if last is None or last.resumable != resumable or last.workload != workload:
         last = replace(gang, workload=workload, resumable=resumable)
     gang.cache[Gang] = updated = last.progressed(**progress)

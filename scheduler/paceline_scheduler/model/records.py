@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from paceline_core.contract.gang import GPU_RESOURCE
 from paceline_scheduler.model.accelerators.record import Accelerator
@@ -184,6 +184,9 @@ class Gang:
         lead = max(demands, key=lambda demand: demand.gpus, default=self.demand)
         return replace(self, size=workers, min_size=workers, demand=lead, demands=demands)
 
+    def smallest(self) -> Self:
+        return self.first(self.min_size)
+
     @property
     def unchecked(self) -> str:
         return next((d.unchecked for d in self.demands or [self.demand] if d.unchecked), "")
@@ -279,6 +282,10 @@ class RunningGang(Gang):
     budgets: tuple["DisruptionBudget", ...] = ()
     """Each once for every worker that it covers."""
 
+    @property
+    def gpus_held(self) -> int:
+        return self.gpus(len(self.bookings))
+
     def as_mover(self) -> Self:
         """The gang, which may stay on a node that it avoids but never moves to one."""
         if not self.avoided:
@@ -316,3 +323,9 @@ class OrdinaryPod:
     @property
     def protected(self) -> bool:
         return any(budget.allowed < 1 for budget in self.budgets)
+
+
+Tenant = RunningGang | OrdinaryPod
+"""What holds room, and gives it up as a whole."""
+AnyTenant = TypeVar("AnyTenant", bound=Tenant)
+AnyGang = TypeVar("AnyGang", bound=Gang)

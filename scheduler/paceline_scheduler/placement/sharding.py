@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import replace
-from typing import TypeVar
 
-from paceline_scheduler.model.records import Gang
+from paceline_scheduler.model.records import AnyGang
 from paceline_scheduler.placement.ledger import Ledger
-
-AnyGang = TypeVar("AnyGang", bound=Gang)
 
 _FOR_STATE = 0.5
 """Of a device's memory. The rest is for activations, and for the layers that are gathered."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from paceline_core.contract.gang import JOB
-from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang
+from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang, Tenant
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.domains import Domains, is_constrained
 from paceline_scheduler.placement.gangs import is_simple
@@ -18,7 +18,6 @@ from paceline_scheduler.queue.decisions import Wait, WaitReason
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Policy
 from paceline_scheduler.queue.snapshot import Snapshot
-from paceline_scheduler.queue.victims import Tenant
 
 _NODES_NAMED = 6
 # Counts of nodes and places change with every job that ends, and each change is a write. So only

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from paceline_scheduler.model.records import Gang, WaitingGang
+from paceline_scheduler.model.records import Gang, Tenant, WaitingGang
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.admission import Admission
 from paceline_scheduler.queue.decisions import Eviction, Preempt, WaitReason
@@ -11,7 +11,6 @@ from paceline_scheduler.queue.eviction import reclaim
 from paceline_scheduler.queue.quotas import fastest
 from paceline_scheduler.queue.rivals import Rivals
 from paceline_scheduler.queue.team_heads import TeamHeads
-from paceline_scheduler.queue.victims import Tenant
 
 # Reclaiming looks at every running gang. After this many looks, the rest wait for a later cycle.
 _TENANTS_A_CYCLE = 30_000

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from paceline_scheduler.model.records import (
+    AnyTenant,
     Booking,
     DisruptionBudget,
     Gang,
     OrdinaryPod,
     RunningGang,
+    Tenant,
 )
 from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import is_simple, place_gang
@@ -32,7 +34,7 @@ from paceline_scheduler.queue.quotas import Devices, Quotas, devices_of, fastest
 from paceline_scheduler.queue.shapes import Shapes
 from paceline_scheduler.queue.snapshot import Snapshot
 from paceline_scheduler.queue.team_shares import TeamShares
-from paceline_scheduler.queue.victims import AnyTenant, Tenant, bookings_of
+from paceline_scheduler.queue.victims import bookings_of
 
 # So many gangs with roles or topology rules are examined for whether any room would serve them.
 _EXAMINED = 16
@@ -103,6 +105,11 @@ class Occupancy:
         """The room that is reserved as gangs end. Another cycle may reserve it for another gang."""
         return [booking for each in self._reservations if each.seconds for booking in each.bookings]
 
+    @property
+    def _not_in_use(self) -> list[Booking]:
+        """The room that is being left, or is only reserved."""
+        return [*self.leaving, *(b for each in self._reservations for b in each.bookings)]
+
     def shape(self, gang: Gang) -> Hashable:
         """Equal for gangs of which the same number of workers fit."""
         return self._shapes.of(gang)
@@ -161,8 +168,7 @@ class Occupancy:
             return False
         self._examined += 1
         pods = victims.preemptable(self.ledger, gang, self.ordinary)
-        reserved = (booking for each in self._reservations for booking in each.bookings)
-        with self.ledger.without([*self.leaving, *reserved]):
+        with self.ledger.without(self._not_in_use):
             return not victims.could_fit(self.ledger, gang, [*self.running, *pods])
 
     def emptied(self, gang: Gang) -> Ledger:
@@ -172,8 +178,7 @@ class Occupancy:
             self._emptied[count] = ledger = self.ledger.copy()
             still_there = set(self.ordinary)
             lesser = (pod for pod in self._lesser[:count] if pod in still_there)
-            ledger.release([*bookings_of([*self.running, *lesser]), *self.leaving])
-            ledger.release(booking for each in self._reservations for booking in each.bookings)
+            ledger.release([*bookings_of([*self.running, *lesser]), *self._not_in_use])
         return self._emptied[count]
 
     def fewest_victims(self, gang: Gang, candidates: Sequence[AnyTenant]) -> list[AnyTenant] | None:
@@ -215,7 +220,7 @@ class Occupancy:
 
     def reserve(self, gang: Gang, ending: Sequence[Tenant], seconds: float) -> None:
         with self.ledger.without([*self.leaving, *bookings_of(ending)]):
-            placement = self.quotas.place(gang.first(gang.min_size))
+            placement = self.quotas.place(gang.smallest())
         if placement:
             self.keep(placement.bookings(gang), seconds)
             nodes = set(placement.nodes)
@@ -246,7 +251,7 @@ class Occupancy:
 
     def devices_needed(self, versions: Iterable[Gang]) -> Devices:
         """The fewest devices on which one of a gang's versions starts, once all others end."""
-        least = (each.first(each.min_size) for each in versions if not self.fits_nowhere(each))
+        least = (each.smallest() for each in versions if not self.fits_nowhere(each))
         for gang in least:
             if placement := place_gang(self.emptied(gang), gang):
                 return devices_of(self.ledger, placement.bookings(gang))

@@ -11,10 +11,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from paceline_core.gpu_resources import vendor_of
-from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang
+from paceline_scheduler.model.records import (
+    AnyGang,
+    AnyTenant,
+    Booking,
+    Gang,
+    RunningGang,
+    Tenant,
+)
 from paceline_scheduler.model.teams import Allotment, Team
 from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Ledger
@@ -23,8 +30,6 @@ from paceline_scheduler.placement.search import Placement
 Devices = Counter[str]
 """By model."""
 _Pool = frozenset[str]
-G = TypeVar("G", bound=Gang)
-T = TypeVar("T", bound=RunningGang | OrdinaryPod)
 
 
 class _Grant(NamedTuple):
@@ -173,14 +178,14 @@ class Quotas:
             self._unused[team.name] = Devices(room)
         return self._unused[team.name]
 
-    def within_limit(self, gang: G) -> list[G]:
+    def within_limit(self, gang: AnyGang) -> list[AnyGang]:
         """The gang, at each size and on each set of models that its team's limit leaves."""
         team = self.team(gang.namespace)
         if not team.limit or not gang.demand.gpus:
             return [gang]
         return _held_to(gang, self._below_limit(team))
 
-    def within_guarantee(self, gang: G) -> list[G]:
+    def within_guarantee(self, gang: AnyGang) -> list[AnyGang]:
         """The gang, at each size and on each set of models that its team's guarantee leaves."""
         team = self.team(gang.namespace)
         if not gang.demand.gpus or not (unused := self.unused(team)):
@@ -199,7 +204,12 @@ class Quotas:
     def place(self, gang: Gang) -> Placement | None:
         return fastest(place_gang(self.ledger, each) for each in self.within_limit(gang))
 
-    def borrowers(self, tenants: Iterable[T], *, in_part: bool = False) -> list[T]:
+    def place_again(self, gang: RunningGang) -> Placement | None:
+        """Where a running gang would go after a restart, its own room included."""
+        with self.without(gang.bookings):
+            return self.place(gang.as_mover())
+
+    def borrowers(self, tenants: Iterable[AnyTenant], *, in_part: bool = False) -> list[AnyTenant]:
         """Those that could all go and give up only borrowed devices, the first by preference.
 
         With `in_part`, also one that holds guaranteed devices beside borrowed ones.
@@ -225,7 +235,7 @@ class Quotas:
             chosen.append(tenant)
         return chosen
 
-    def unguarded(self, waiter: Gang, tenants: list[T]) -> list[T]:
+    def unguarded(self, waiter: Gang, tenants: list[AnyTenant]) -> list[AnyTenant]:
         """Those that no guarantee keeps from the waiter's priority, in their order."""
         if not self.teams:
             return tenants
@@ -234,7 +244,7 @@ class Quotas:
         useful = (t for t in tenants if t not in own and any(n in usable for n, _ in t.bookings))
         return list(filter(own.union(self.borrowers(useful)).__contains__, tenants))
 
-    def _holder(self, tenant: RunningGang | OrdinaryPod) -> Team:
+    def _holder(self, tenant: Tenant) -> Team:
         return self.team(tenant.bookings[0].footprint.namespace)
 
     def _below_limit(self, team: Team) -> dict[str, float]:
@@ -299,7 +309,7 @@ def _cover(
     return covered
 
 
-def _held_to(gang: G, room: Mapping[str, float]) -> list[G]:
+def _held_to(gang: AnyGang, room: Mapping[str, float]) -> list[AnyGang]:
     """The largest first. Each of a version's models has room for all of it, so any mix has."""
     full = gang.gpus(gang.size)
     room = {

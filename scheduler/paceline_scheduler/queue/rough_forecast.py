@@ -94,7 +94,7 @@ class _Forecast:
         if not ending:
             return None
         with self._ledger.without(victims.bookings_of(ending)):
-            placement = self._quotas.place(gang.first(gang.min_size))
+            placement = self._quotas.place(gang.smallest())
         if placement is None:
             return None
         self._reserved_until = next(at for at, _, each in ends if each is ending[-1])

@@ -2,23 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from paceline_scheduler.model.records import (
+    AnyTenant,
     Booking,
     DisruptionBudget,
     Gang,
     OrdinaryPod,
-    RunningGang,
+    Tenant,
 )
 from paceline_scheduler.placement.domains import attracts, hinders
 from paceline_scheduler.placement.gangs import is_simple, place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
-
-Tenant = RunningGang | OrdinaryPod
-"""What holds room, and gives it up as a whole."""
-AnyTenant = TypeVar("AnyTenant", bound=Tenant)
 
 
 def preemptable(ledger: Ledger, waiter: Gang, pods: Iterable[OrdinaryPod]) -> list[OrdinaryPod]:
@@ -104,7 +100,7 @@ def first_that_suffice(
 def could_fit(ledger: Ledger, waiter: Gang, tenants: Sequence[Tenant]) -> bool:
     """Whether `waiter` would fit if all of `tenants` that it can do without were gone."""
     with ledger.without(bookings_of(_dispensable(waiter, tenants))):
-        return place_gang(ledger, waiter.first(waiter.min_size)) is not None
+        return place_gang(ledger, waiter.smallest()) is not None
 
 
 def bookings_of(tenants: Iterable[Tenant]) -> list[Booking]:
@@ -123,7 +119,7 @@ def _in_the_way(
     ledger: Ledger, waiter: Gang, tenants: Sequence[AnyTenant]
 ) -> list[AnyTenant] | None:
     """Only a placement shows that such a gang fits. Those are costly, so each try doubles."""
-    least = waiter.first(waiter.min_size)
+    least = waiter.smallest()
     demands = [role.gang.demand for role in least.roles]
 
     def hampers(booking: Booking, nodes: Sequence[str]) -> bool:

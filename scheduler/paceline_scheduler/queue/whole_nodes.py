@@ -109,12 +109,12 @@ class Scattered:
         smaller = [
             each
             for each in occupancy.running
-            if 0 < each.gpus(len(each.bookings)) < size
+            if 0 < each.gpus_held < size
             and each.priority <= gang.priority
             and occupancy.policy.may_move(each, occupancy.now)
             and is_simple(self._ledger, each)
         ]
-        smaller.sort(key=lambda each: (each.gpus(len(each.bookings)), each.unsaved_seconds))
+        smaller.sort(key=lambda each: (each.gpus_held, each.unsaved_seconds))
         allowed = victims.within_budgets(self._ledger, gang, smaller, occupancy.disruptions)
         return occupancy.quotas.unguarded(gang, allowed)
 
@@ -158,7 +158,7 @@ class Scattered:
         with quotas.without(bookings_of(tenants)):
             booked: list[Booking] = list(placement.bookings(self._gang))
             ledger.book(booked)
-            for tenant in sorted(tenants, key=lambda each: -each.gpus(len(each.bookings))):
+            for tenant in sorted(tenants, key=lambda each: -each.gpus_held):
                 if not (before := steps[tenant]):
                     break
                 model = ledger.hosts[before.slowest].model_for(tenant)

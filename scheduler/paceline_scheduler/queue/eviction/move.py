@@ -18,7 +18,7 @@ from paceline_scheduler.queue.eviction import outbid, reclaim, trial, unbalanced
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Policy, rank, standing
 from paceline_scheduler.queue.progress import predict
-from paceline_scheduler.queue.quotas import Quotas, devices_of
+from paceline_scheduler.queue.quotas import devices_of
 from paceline_scheduler.queue.victims import bookings_of
 from paceline_scheduler.queue.whole_nodes import Scattered
 
@@ -102,7 +102,7 @@ def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
     )
     for gang, winner in islice(winners, _WINNERS_TRIED):
         with occupancy.ledger.without(bookings_of(outbid.candidates(occupancy, awards, winner))):
-            better = _best_room(occupancy.quotas, winner)
+            better = occupancy.quotas.place_again(winner)
         if better and auction.award_on_return(occupancy, awards, gang) == winner.only_model:
             yield gang, better
 
@@ -134,7 +134,7 @@ def _on_free_room(
     for gang in _a_few(hopeful, policy, now):
         # On its return it would be held to the model that it wins then, whatever else is free.
         won = auction.award_on_return(occupancy, awards, gang)
-        yield gang, _best_room(occupancy.quotas, replace(gang, only_model=won or ""))
+        yield gang, occupancy.quotas.place_again(replace(gang, only_model=won or ""))
 
 
 def _on_guarantee(
@@ -176,11 +176,6 @@ def _on_guarantee(
             versions = reclaim.worth_trying(occupancy, mover, free)
             found = reclaim.find(occupancy, versions, occupancy.running, free) if versions else None
         yield gang, found.placement if found else None
-
-
-def _best_room(quotas: Quotas, gang: RunningGang) -> Placement | None:
-    with quotas.without(gang.bookings):
-        return quotas.place(gang.as_mover())
 
 
 def _a_few(hopeful: Sequence[RunningGang], policy: Policy, now: float) -> list[RunningGang]:

@@ -7,14 +7,14 @@ together. What the waiter lacks is either room on the nodes, or room under its t
 import math
 from collections.abc import Iterable, Sequence
 
-from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang, WaitingGang
+from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang, Tenant, WaitingGang
 from paceline_scheduler.queue import victims
 from paceline_scheduler.queue.auction import Awards
 from paceline_scheduler.queue.decisions import PREEMPTED, Evict, Eviction, Preempt
 from paceline_scheduler.queue.eviction import shorter
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import rank
-from paceline_scheduler.queue.victims import Tenant, bookings_of
+from paceline_scheduler.queue.victims import bookings_of
 
 _MAX_FOR_LIMIT = 64
 
@@ -72,7 +72,7 @@ def _would_reclaim(occupancy: Occupancy, gang: Gang, chosen: Sequence[Tenant]) -
         return []
     with quotas.without(bookings_of(chosen)):
         with occupancy.ledger.without(occupancy.leaving):
-            placement = quotas.place(gang.first(gang.min_size))
+            placement = quotas.place(gang.smallest())
         if placement is None or quotas.covers(gang, placement):
             return []
         taken = placement.bookings(gang)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang
+from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, Tenant
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import place_gang
@@ -18,7 +18,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.decisions import RECLAIMED, Evict
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.quotas import Quotas, devices_of
-from paceline_scheduler.queue.victims import Tenant, bookings_of, fewest
+from paceline_scheduler.queue.victims import bookings_of, fewest
 
 _WHY = "because the team that is guaranteed its devices asks for them"
 
@@ -199,7 +199,7 @@ def _keep(ledger: Ledger, gang: RunningGang) -> tuple[Booking, ...]:
 
 
 def _gpus(tenant: Tenant) -> int:
-    return tenant.gpus(len(tenant.bookings)) if isinstance(tenant, RunningGang) else 0
+    return tenant.gpus_held if isinstance(tenant, RunningGang) else 0
 
 
 def _unsaved(tenant: Tenant) -> float:

@@ -28,9 +28,8 @@ _TRIES = 4
 def eviction(occupancy: Occupancy, movable: Sequence[RunningGang]) -> Evict | None:
     """To be asked only while no gang waits, or the one on trial could not get its room back."""
     for gang, model, present in islice(_hopeful(occupancy, movable), _TRIES):
-        there = replace(gang.as_mover().first(len(gang.bookings)), only_model=model)
-        with occupancy.quotas.without(gang.bookings):
-            found = occupancy.quotas.place(there)
+        there = replace(gang.first(len(gang.bookings)), only_model=model)
+        found = occupancy.quotas.place_again(there)
         if found and _pays(occupancy, gang, present, found.prediction.step):
             why = f"to find out whether it runs faster on the {model}, which is idle"
             return Evict(gang, MOVED, why, found.bookings(gang), trying=model)
@@ -43,7 +42,7 @@ def _hopeful(
     ledger = occupancy.ledger
     idle = cache(ledger.free_gpus)
     for gang in (each for each in movable if each.demand.gpus):
-        free, gpus = idle(gang.demand.gpu_resource), gang.gpus(len(gang.bookings))
+        free, gpus = idle(gang.demand.gpu_resource), gang.gpus_held
         untried = [
             model
             for model in ledger.survey.ratings

@@ -24,8 +24,7 @@ def eviction(occupancy: Occupancy) -> Evict | None:
         present = predict(ledger, gang)
         if not present or seconds_left(ledger, gang) <= policy.payback_seconds:
             continue
-        with occupancy.quotas.without(gang.bookings):
-            found = occupancy.quotas.place(gang.as_mover())
+        found = occupancy.quotas.place_again(gang)
         if found and found.prediction.step <= TIE * present.step:
             kept = found.bookings(gang)
             if len(devices_of(ledger, kept)) == 1:
