@@ -117,3 +117,9 @@ def test_only_what_is_in_the_project_can_be_included(tmp_path, name, cause):
     (folder / "link").symlink_to(tmp_path)
     with pytest.raises(CliError, match=cause):
         select(folder, [name])
+
+
+def test_names_that_are_not_utf_8_are_ignored_or_sent_like_others(tmp_path):
+    ignored, sent = os.fsdecode(b"donn\xe9es"), os.fsdecode(b"caf\xe9.py")
+    write(tmp_path, {".gitignore": b"donn\xe9es\n", ignored: b"", sent: b""})
+    assert sorted(map(str, select(tmp_path).sizes)) == [".gitignore", sent]

@@ -56,8 +56,9 @@ class _Patterns:
 
     def ignores(self, path: Path, is_folder: bool) -> bool:
         for home, spec in reversed(self.specs):
-            name = path.relative_to(home).as_posix() + "/" * is_folder
-            if (matched := spec.check_file(name).include) is not None:
+            # As the ignore file was read, whatever the locale. Some matchers take only real text.
+            name = os.fsencode(path.relative_to(home).as_posix()).decode(errors="replace")
+            if (matched := spec.check_file(name + "/" * is_folder).include) is not None:
                 return matched
         return False
 
@@ -100,7 +101,7 @@ def _git(folder: Path, *words: str) -> str | None:
 def _read(home: Path, file: Path) -> list[tuple[Path, GitIgnoreSpec]]:
     if not file.is_file():
         return []
-    lines = file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     try:
         return [(home, GitIgnoreSpec.from_lines(lines))]
     except ValueError as error:
