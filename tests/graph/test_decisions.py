@@ -9,8 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.balance.rates import RateFit
 from paceline.graph.balance.assignment import assign, regroup
-from paceline.graph.balance.costs import GUESS, CostModel, Size, terms
+from paceline.graph.balance.costs import GUESS, Size, terms
 from paceline.graph.overlap.cache import ENTRY_BYTES, MISSING, Cache
 from paceline.graph.overlap.topology import Kind, Task, TaskTimes, schedule
 from paceline.graph.overlap.trial import Trial
@@ -96,7 +97,7 @@ def trained(model, dice, sizes, steps, factor=1.0, groups=4):
 @quick
 @given(seeds)
 def test_costs_are_learned_and_follow_a_slowdown(dice):
-    model, sizes = CostModel(), skewed(dice)
+    model, sizes = RateFit(GUESS), skewed(dice)
     assert model.rates is None
     assert trained(model, dice, sizes, 20) < 0.12
     assert trained(model, dice, sizes, 8, factor=3) < 0.15
@@ -106,7 +107,7 @@ def test_costs_are_learned_and_follow_a_slowdown(dice):
 
 def test_costs_are_learned_from_one_group_a_step():
     dice = random.Random(0)
-    assert trained(CostModel(), dice, skewed(dice), 100, groups=1) < 0.2
+    assert trained(RateFit(GUESS), dice, skewed(dice), 100, groups=1) < 0.2
 
 
 @quick
@@ -114,7 +115,7 @@ def test_costs_are_learned_from_one_group_a_step():
     st.lists(st.tuples(st.integers(0, 10**7), st.integers(0, 10**9), st.floats(0, 1e4)), max_size=9)
 )
 def test_any_times_give_costs_that_can_be_planned_with(steps):
-    model = CostModel()
+    model = RateFit(GUESS)
     for nodes, edges, taken in [(0, 0, 0.0), *steps]:
         rows = terms([(0,)], [Size(nodes, edges)], sharing=bool(nodes % 2))
         model.observe(rows, [taken])
@@ -124,7 +125,7 @@ def test_any_times_give_costs_that_can_be_planned_with(steps):
 
 
 def test_a_worker_that_once_stalled_is_tried_again():
-    model, windows, sizes = CostModel(), [(0,), (0,)], [Size(10, 10)]
+    model, windows, sizes = RateFit(GUESS), [(0,), (0,)], [Size(10, 10)]
     rows = terms(windows[:1], sizes, sharing=True)
     model.observe(rows, [50 * np.dot(rows[0], GUESS)])
     assert assign(windows, sizes, [GUESS, model.rates])[1] == []

@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 
 from torch import Tensor
 
+from paceline.balance.rates import Terms
 from paceline.gradients.buffers import Buffers
 from paceline.gradients.replication import copy_from
 from paceline.graph.balance import costs
@@ -36,7 +37,7 @@ class Team:
         self.worker = worker
         self.tallies: tuple[Tally, ...] = ()
         self._peers, self.clock, self._balance = peers, clock, balance
-        self._rates: list[costs.Terms | None] = [None] * peers.size
+        self._rates: list[Terms | None] = [None] * peers.size
         self._buffers, self._known = Buffers(worker.model, peers), set(worker.model.parameters())
         self._summing: Summing | None = None
         self._rows: Gathering | None = None

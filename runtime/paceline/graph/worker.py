@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paceline.balance.rates import RateFit, Terms
 from paceline.graph import gradients
 from paceline.graph.balance import costs
 from paceline.graph.catalogue import Catalogue, Fetcher
@@ -26,7 +27,7 @@ _CHECKED_STEPS = 3
 
 @dataclass(frozen=True)
 class _Timed:
-    groups: list[costs.Terms]
+    groups: list[Terms]
     lanes: int
     stock: bool
     tries_stock: bool
@@ -46,7 +47,7 @@ class Worker:
         cache_bytes: int,
     ) -> None:
         self.model, self.catalogue, self.device = model, catalogue, device
-        self.cache, self.costs = Cache(cache_bytes), costs.CostModel()
+        self.cache, self.costs = Cache(cache_bytes), RateFit(costs.GUESS)
         self.sharing = bool(cache_bytes) and isinstance(model, Model)
         self.lanes = lanes or 1
         """Those of the last step."""

@@ -7,7 +7,8 @@ only plain arithmetic in a fixed order, and breaks ties by rank.
 from collections import Counter
 from collections.abc import Sequence
 
-from paceline.graph.balance.costs import Size, Terms, Window
+from paceline.balance.rates import Terms
+from paceline.graph.balance.costs import Size, Window
 
 Assignment = list[list[int]]
 """For each worker, its groups by their place in the step."""
