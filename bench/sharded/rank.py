@@ -17,7 +17,7 @@ from bench.harness import interleave
 from bench.language import BATCH, llama
 from bench.ranks import limit_own_cpu, pin, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES
-from bench.trainers.rank import Contender
+from bench.trainers.contender import Contender
 from bench.trainers.scripts import Job
 from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.reporting import process

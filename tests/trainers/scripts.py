@@ -18,11 +18,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import paceline
+from paceline.balance.assignment import Rates
 from paceline.balance.balancer import Balancer
+from paceline.balance.costs import Costs
 from paceline.balance.pacing import Pacing
 from paceline.balance.shares import proportional
 from paceline.lending import transfer
 from paceline.reporting import process
+from paceline.trainers.redealing import Redealer
 from paceline.training.current_batch import CurrentBatch
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, mlp
@@ -33,6 +36,7 @@ SAMPLES, BATCH, EPOCHS = 70, 4, 3
 EVERY_RANK = -1
 
 _begin, _imported = CurrentBatch.begin, transfer.imported
+_hear, _deal = Costs.hear, Redealer.deal
 
 
 @dataclass
@@ -44,6 +48,8 @@ class Trained:
     progress: dict = field(default_factory=dict)
     lent: int = 0
     """The calls in which rows went between this rank and another."""
+    redealt: set[str] = field(default_factory=set)
+    """The units in which a Trainer's steps were dealt by their cost."""
 
     @property
     def moved(self):
@@ -51,7 +57,7 @@ class Trained:
 
     @property
     def dealt(self):
-        return any(len(set(shares)) > 1 for shares in self.shares)
+        return bool(self.redealt) or any(len(set(shares)) > 1 for shares in self.shares)
 
 
 def on_ranks(size, function, *args, folder=None, must_succeed=True, **kwargs):
@@ -72,7 +78,8 @@ def train(script, use, *args, fault=None, **options):
 
     A `fault` is a rank, a step, and the signal that the rank sends itself in that step.
     """
-    seen, (observed, lent, plans) = [], (itertools.count(start) for start in (0, 0, -8))
+    seen, dealt = [], set()
+    observed, lent, heard, plans = (itertools.count(start) for start in (0, 0, 0, -8))
 
     def observe(self, seconds, *, room=None):
         if (step := next(observed)) >= 4 and self.follow_speed:
@@ -91,21 +98,34 @@ def train(script, use, *args, fault=None, **options):
         if fault and fault[0] in (dist.get_rank(), EVERY_RANK) and fault[1] == len(seen):
             os.kill(os.getpid(), fault[2])
 
+    def hear(self, figures):
+        dice = random.Random(next(heard))
+        for own in figures:
+            own[:5] = dice.random() * 4, 1, 1, 0.01, 0
+            own[:5] /= 0.01 + dice.random() ** 2
+        _hear(self, figures)
+
+    def deal(self, units, passes):
+        if (work := _deal(self, units, passes)) is not None:
+            dealt.add(type(units).__name__)
+        return work
+
     def imported(*args):
         next(lent)
         return _imported(*args)
 
     Balancer.observe, CurrentBatch.begin, transfer.imported = observe, begin, imported
-    Pacing._without_stragglers = without_stragglers
+    Pacing._without_stragglers, Costs.hear, Redealer.deal = without_stragglers, hear, deal
+    Costs.own_rates = lambda *_: Rates(4, 1, 1, 0.01)
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     model, extra = script(use, *args, **options)
     whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
     parameters = nn.utils.parameters_to_vector(whole).detach()
     names = "step", "total_steps", "saved_step", "resumed_step", "global_batch", "balanced", "ranks"
-    names += "sharded_bytes", "loss"
+    names += "sharded_bytes", "loss", "padding_saved"
     progress = {name: getattr(process.current(), name) for name in names}
-    return Trained(parameters, seen, extra, progress, next(lent))
+    return Trained(parameters, seen, extra, progress, next(lent), dealt)
 
 
 def both(script, *args, **options):

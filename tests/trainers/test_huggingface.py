@@ -119,8 +119,12 @@ CLASSIFYING = {"model": Classifier, "data": points, "collate": None}
 SPLIT = {"accelerator_config": {"split_batches": True}, "dataloader_drop_last": True}
 STREAMING = {"data": stream, "max_steps": 14, "per_device_train_batch_size": 3}
 WHOLE = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4, "num_train_epochs": 5}
-DEALT = "any loss, one sample at a time", "one sample at a time", "whole micro-batches of any loss"
-DEALT += "split batches", "in-batch negatives"
+IN_BATCHES = "any loss, one sample at a time", "one sample at a time", "in-batch negatives"
+IN_BATCHES += ("whole micro-batches of any loss",)
+IN_ROWS = "a mean over samples", "a sum over samples", "split batches", "max_steps and workers"
+IN_ROWS += "a model that ignores the count", "checkpointing and evaluation", "a dispatched stream"
+IN_ROWS += ("a stream for each rank",)
+UNITS = {name: {"MicroBatches"} for name in IN_BATCHES} | {name: {"Rows"} for name in IN_ROWS}
 MOVING = {
     "a mean over samples": CLASSIFYING,
     "a sum over samples": CLASSIFYING | {"model": Summing},
@@ -154,7 +158,7 @@ def test_these_trainers_give_the_stock_result_under_moving_shares(tmp_path):
     first, _ = on_ranks(2, every_case, tmp_path)
     assert not first.logged("stay even")
     for name, (stock, ours) in first.value.items():
-        assert ours.moved and ours.dealt == (name in DEALT), name
+        assert ours.moved and ours.redealt == UNITS.get(name, set()), name
         assert ours.parameters.allclose(stock.parameters, rtol=0, atol=1e-6), name
         for key in ("loss", "eval_loss", "step", "train_loss", "total_flos"):
             logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
@@ -165,7 +169,7 @@ def test_a_last_step_keeps_its_short_micro_batch_on_one_process(tmp_path):
     assert_same(*on_ranks(1, both, trainer, tmp_path, **CLASSIFYING)[0].value)
 
 
-def supervised(use, folder):
+def supervised(use, folder, data=texts):
     import datasets
     import tokenizers
     import transformers
@@ -178,7 +182,7 @@ def supervised(use, folder):
     made = trl.SFTTrainer(
         lora().float(),
         arguments(folder, trl.SFTConfig, bf16=False),
-        train_dataset=datasets.Dataset.from_list(texts()),
+        train_dataset=datasets.Dataset.from_list(data()),
         processing_class=tokenizer,
     )
     return finish(made, use)

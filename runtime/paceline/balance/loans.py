@@ -3,6 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from paceline.balance.shares import Shares
@@ -46,6 +47,14 @@ def cut(rows: int, parts: Sequence[float], *, least: int, keeps: bool) -> list[i
         lent.append(size if size >= least else 0)
         left -= lent[-1]
     return [left, *lent]
+
+
+def cut_by_cost(sizes: Sequence[int], costs: Sequence[int]) -> list[int]:
+    """The rows that hold the same parts of the cost as `sizes` do of the rows."""
+    sums = [*accumulate(costs, initial=0)]
+    goals = (sums[-1] * end / len(costs) for end in accumulate(sizes, initial=0))
+    ends = [min(range(len(sums)), key=lambda end: abs(sums[end] - goal)) for goal in goals]
+    return [stop - start for start, stop in pairwise(ends)]
 
 
 class Gain:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
@@ -17,6 +18,7 @@ CALL = "_compiled_call_impl"
 """The attribute that a module calls, if it has one, in place of its hooks and `forward`."""
 
 unwatched = _disable_current_modes
+map_only = tree_map_only
 
 
 class Operator(NamedTuple):
@@ -80,6 +82,11 @@ def uncompiled(around: Callable[..., Any], call: Callable[..., Any]) -> Callable
             torch._C._dynamo.eval_frame.set_eval_frame(compiler)
 
     return torch.compiler.disable(entry, recursive=False)  # type: ignore[no-any-return]
+
+
+def is_compiled(call: Callable[..., Any]) -> bool:
+    """For one that `uncompiled` has passed on."""
+    return isinstance(call, functools.partial) and call.func is _compiled
 
 
 def _compiled(compiler: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

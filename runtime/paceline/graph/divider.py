@@ -13,6 +13,7 @@ from paceline.balance.speed import Floats
 from paceline.graph.snapshots import Group
 from paceline.graph.team import Team
 from paceline.graph.worker import Loss
+from paceline.hardware.clock import Timing
 from paceline.job.seams import Part
 from paceline.job.session import Session
 from paceline.reporting.process import report
@@ -69,12 +70,15 @@ class GroupDivider:
     def before_step(self, *, new_pass: bool) -> None:
         pass
 
-    def after_step(self, samples: int) -> int:
+    def after_step(self, part: Part) -> int:
         self._team.receive()
         return UNLIMITED
 
+    def learn(self, timing: Timing) -> Sequence[float]:
+        return ()
+
     def observe(
-        self, shares: Shares, seconds: Floats, room: Sequence[int]
+        self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
         self._recent = 0.9 * self._recent + shares
         plain = (np.array(shares) / seconds).tolist()

@@ -1,16 +1,26 @@
 """Timing steps on the device that runs them."""
 
 import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from paceline.balance.assignment import Size
 from paceline.balance.shares import Shares
 from paceline.hardware.devices import Device, Mark
 
 T = TypeVar("T")
+
+
+class _Split(NamedTuple):
+    size: Size | None
+    mark: Mark
+    exchanges: int
+    pauses: int
+    """How many the lap had by then."""
 
 
 @dataclass
@@ -25,6 +35,7 @@ class Lap:
     earlier_loads: list[tuple[Mark, Mark]] = field(default_factory=list)
     """Since the step before. A stream is read then, to learn whether it has another batch."""
     shares: Shares = ()
+    splits: list[_Split] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,8 @@ class Timing:
     paused: float
     loading: float
     earlier_loading: float
+    pieces: list[tuple[Size, float]]
+    """The compute of each piece that was marked."""
 
 
 class Clock:
@@ -68,12 +81,19 @@ class Clock:
         self.lap.loads.append((start, self.mark()))
         return result
 
+    def split(self, size: Size | None) -> None:
+        """From now on the rank computes a piece of this size, or none."""
+        if size or self.lap.splits:
+            lap = self.lap
+            lap.splits.append(_Split(size, self.mark(), len(lap.exchanges), len(lap.pauses)))
+
     def start(self) -> None:
         self.thread = threading.get_ident()
         now = self.mark()
         self.lap = Lap(now, now, earlier_loads=self.lap.loads)
 
     def stop(self, shares: Shares) -> None:
+        self.split(None)
         end = self.mark()
         self.lap.end, self.lap.shares = end, shares
         self._ended.append(self.lap)
@@ -95,11 +115,20 @@ class Clock:
             return None
         lap = self._ended[0]
         exchange, paused, loading, earlier = (
-            sum(end.since(start) for start, end in spans)
-            for spans in (lap.exchanges, lap.pauses, lap.loads, lap.earlier_loads)
+            _seconds(spans) for spans in (lap.exchanges, lap.pauses, lap.loads, lap.earlier_loads)
         )
+        pieces = []
+        for one, other in itertools.pairwise(lap.splits):
+            if one.size:
+                waits = lap.exchanges[one.exchanges : other.exchanges]
+                waits += lap.pauses[one.pauses : other.pauses]
+                pieces.append((one.size, other.mark.since(one.mark) - _seconds(waits)))
         compute = lap.end.since(lap.start) - exchange - paused
-        return Timing(lap.shares, max(compute, 1e-9), exchange, paused, loading, earlier)
+        return Timing(lap.shares, max(compute, 1e-9), exchange, paused, loading, earlier, pieces)
 
     def drop_oldest(self) -> None:
         self._ended.popleft()
+
+
+def _seconds(spans: list[tuple[Mark, Mark]]) -> float:
+    return sum(end.since(start) for start, end in spans)

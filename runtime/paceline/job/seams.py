@@ -13,8 +13,10 @@ from typing import Any, NotRequired, Protocol, TypedDict, runtime_checkable
 
 from torch.optim import Optimizer
 
+from paceline.balance.assignment import Size
 from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
+from paceline.hardware.clock import Timing
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Part:
     """Whether each rank has the samples that a converted script would have given it."""
     at_once: int = 0
     """The most samples that this rank computes together."""
+    sizes: tuple[Size, ...] = ()
+    """Of its pieces, if samples are dealt by their cost."""
 
 
 class Scattered(dict[str, dict[int, Any]]):
@@ -95,11 +99,14 @@ class WorkDivider(Protocol):
 
     def before_step(self, *, new_pass: bool) -> None: ...
 
-    def after_step(self, samples: int) -> int:
-        """This rank has computed so many together. The largest share that its memory allows."""
+    def after_step(self, part: Part) -> int:
+        """This rank has computed it. The largest share that its memory allows."""
+
+    def learn(self, timing: Timing) -> Sequence[float]:
+        """Not collective. Take this rank's times for a step. Return what to tell the others."""
 
     def observe(
-        self, shares: Shares, seconds: Floats, room: Sequence[int]
+        self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
         """Take all ranks' figures for a step. Return each one's part of the work, and its speed."""
 

@@ -14,6 +14,8 @@ from paceline.gradients.checksums import checksum
 
 _MOST_SKELETON_BYTES = 1 << 16
 
+LABELS, IGNORED = ("labels", "shift_labels"), -100
+
 _LAYOUT = "cu_seq_lens_", "max_length_"
 """transformers' hints on where a whole batch's packed sequences begin. Pieces go without."""
 
@@ -129,6 +131,10 @@ class Call:
         whole = (start, stop) == (0, self.rows)
         return self if whole else self.with_rows(stop - start, lambda _, t: t[start:stop])
 
+    def select(self, places: Sequence[int]) -> Self:
+        index = torch.tensor(places)
+        return self.with_rows(len(places), lambda _, tensor: tensor[index])
+
     def parts(self, sizes: Sequence[int]) -> list[Self]:
         return [self.part(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
@@ -147,6 +153,15 @@ class Call:
     def arguments(self) -> tuple[Any, Any]:
         args, kwargs = Flat(self.skeleton, self.tensors).build()
         return args, kwargs | self.layout
+
+    def without_labels(self) -> Self | None:
+        """With every label ignored, if it names its labels as transformers does."""
+        named = [value for name, value in self.arguments()[1].items() if name in LABELS]
+        labels = {id(t) for t in named if isinstance(t, Tensor) and t.dtype is torch.int64}
+        bare = self.with_rows(
+            self.rows, lambda _, t: torch.full_like(t, IGNORED) if id(t) in labels else t
+        )
+        return bare if labels else None
 
     def casting(self, device: torch.device, *, cache: bool | None = None) -> torch.autocast:
         return torch.autocast(device.type, self.autocast, self.autocast is not None, cache)

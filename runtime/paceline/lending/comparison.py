@@ -16,6 +16,7 @@ from paceline.lending import joining
 from paceline.lending.calls import Call, Flat, RowsMixError, UnfitError
 from paceline.lending.dry_run import DryRun, Result, Traits
 from paceline.lending.joining import Rule, Rules, Stacked, Summed
+from paceline.lending.padding import Padding
 
 _FLOAT32 = torch.finfo(torch.float32).eps
 _TENSOR_FLOAT32 = 2.0**-10
@@ -39,6 +40,10 @@ class Proof:
     difference: float
     branches: bool = False
     """Whether its rows may decide which parameters it uses."""
+    padding: Padding | None = None
+    """What can be cut off a piece without changing any output."""
+    withholds: bool = False
+    """Whether the large outputs are left out."""
 
 
 def distance(one: Tensor | None, other: Tensor | None, floor: float = 0.0) -> float:
@@ -73,7 +78,7 @@ def noise(traits: Traits, device: torch.device) -> float:
 def prove(run: DryRun, call: Call, known: Proof | None, agree: Agree) -> Proof:
     """Raises `UnfitError`. A proof that is `known` can only be narrowed."""
     if call.rows == 1:  # It moves whole, so it need only leave no trace.
-        run.both_ways(call, [1], lambda outputs: outputs[0])
+        run.both_ways(call, [call], lambda outputs: outputs[0])
         return Proof((), 1, bool(run.traits.statistics), splits=False, difference=0.0)
     if not known:
         run.refuse_pooling(call)
@@ -122,33 +127,54 @@ class _Comparison:
         self._rules: list[list[Rule]] = []
         self._splits = True
         run.traits = replace(run.traits, statistics=[], tosses=False)
-        self._whole = run.both_ways(call, [call.rows], lambda outputs: outputs[0])
+        self._whole = run.both_ways(call, [call], lambda outputs: outputs[0])
         self._tosses = run.traits.tosses
         has_totals = any(not tensor.ndim for tensor in self._whole.output.tensors)
         self._sizes = _sizes(call.rows, least, singly=run.traits.branches or has_totals)
         self._pieces = call.parts(self._sizes)
+        self._padding: Padding | None = None
         self._device = next(iter(self._whole.output.tensors), call.tensors[0]).device
 
     def proof(self) -> Proof:
-        pieced = self._run.both_ways(self._call, self._sizes, self._join)
+        """Pieces go without their padding if that changes nothing."""
+        known = self._known and self._known.padding
+        if known and known.covers(self._call):
+            return self._proof(known)
+        padding = known if known and known.fits(self._call) else Padding.guess(self._call)
+        if padding and self._least == 1 and not self._run.traits.statistics:
+            axes = tuple(axis._replace(widest=axis.width(self._call)) for axis in padding.axes)
+            with contextlib.suppress(UnfitError):
+                return self._proof(replace(padding, axes=axes))
+        return self._proof(None)
+
+    def _proof(self, padding: Padding | None) -> Proof:
+        self._padding, self._splits, parts = padding, True, self._call.parts(self._sizes)
+        self._pieces = [*map(padding.trimmed, parts)] if padding else parts
+        pieced = self._run.both_ways(self._call, self._pieces, self._join)
         self._run.traits.tosses = self._tosses
         apart = farthest(self._whole.output.tensors, pieced.output.tensors)
-        is_rounding = self._agree(apart <= self._rounding())
-        if not (is_rounding or self._agree(all([*map(self._ignores_others, (0, -1))]))):
+        if not (self._agree(apart <= self._rounding()) or self._holds_at_one_shape()):
             raise RowsMixError(f"{_MIXES}: its output differs by {apart:.0e}")
         apart = max(apart, self._gradients_apart(pieced))
         if not self._agree(apart <= noise(self._run.traits, self._device)):
             raise RowsMixError(f"{_MIXES}: its gradient differs by {apart:.0e}")
-        normalises = bool(self._run.traits.statistics)
-        return Proof(
-            self._rules, self._least, normalises, self._splits, apart, self._run.traits.branches
-        )
+        if padding and not self._has_plain_rows():
+            raise UnfitError("has outputs that cannot be put in another order")
+        traits = self._run.traits
+        found = self._rules, self._least, bool(traits.statistics), self._splits, apart
+        return Proof(*found, traits.branches, self._padding)
 
     def _rounding(self) -> float:
         return _ROUNDINGS * min(self._run.traits.epsilon, _FLOAT32)
 
     def _join(self, outputs: list[Flat]) -> Flat:
-        whole = self._whole.output
+        whole, call = self._whole.output, self._call
+        if padding := self._padding:
+            pairs = [*zip(outputs, self._pieces, strict=True)]
+            if not padding.outputs:
+                narrowest = min(pairs, key=lambda pair: sum(padding.widths(pair[1])))
+                self._padding = padding.followed(*narrowest, whole, call)
+            outputs = [self._padding.widened(*pair, call) for pair in pairs]
         with operators.unwatched():
             if alike := all(output.skeleton == whole.skeleton for output in outputs):
                 columns = zip(*(output.tensors for output in outputs), strict=True)
@@ -162,16 +188,19 @@ class _Comparison:
 
     @torch.no_grad()
     def _fitting(self, number: int, values: Sequence[Tensor]) -> list[Rule]:
+        """The rules that give the whole call's output, or else those that come near it."""
         whole, traits = self._whole.output.tensors[number], self._run.traits
         known = self._known.rules if self._known else ()
         offered = joining.candidates(self._call, traits.ignored, whole, values[0])
-        found = []
-        for rule in known[number] if number < len(known) else offered:
-            # A loss in a coarse type could hide a term, and nothing else would show it.
-            limit = noise(traits, self._device) if isinstance(rule, Stacked) else self._rounding()
-            with contextlib.suppress(joining.UndecidedError):
-                if distance(whole, joining.joined([rule], self._pieces, values)) <= limit:
-                    found.append(rule)
+        rules = known[number] if number < len(known) else offered
+        apart = {rule: _apart(whole, rule, self._pieces, values) for rule in rules}
+        is_coarse = traits.epsilon > _FLOAT32 or self._device.type != "cpu"
+        found = [rule for rule in rules if apart[rule] <= self._rounding()] or [
+            rule
+            for rule in rules
+            if (is_coarse or isinstance(rule, Stacked))
+            and apart[rule] <= noise(traits, self._device)
+        ]
         first = found[0] if found else Summed()
         self._splits &= isinstance(first, Stacked) and all(
             value.shape[first.dim] * self._call.rows == whole.shape[first.dim] * size
@@ -180,19 +209,58 @@ class _Comparison:
         )
         return found
 
-    def _ignores_others(self, row: int) -> bool:
-        """Kernels follow shapes. But at one shape, a row's bits cannot depend on the other rows."""
-        copies = self._call.with_rows(
-            self._call.rows, lambda _, tensor: torch.empty_like(tensor).copy_(tensor[row].detach())
+    def _has_plain_rows(self) -> bool:
+        pairs = zip(self._rules, self._whole.output.tensors, strict=True)
+        return all(
+            not isinstance(rule, Stacked) or tensor.shape[rule.dim] == self._call.rows
+            for (rule, *_), tensor in pairs
         )
-        output, rows = self._run.forward(copies), self._call.rows
-        if not self._splits or output.skeleton != self._whole.output.skeleton:
+
+    def _holds_at_one_shape(self) -> bool:
+        """Kernels follow shapes. But at one shape, a row's bits depend on nothing but the row."""
+        call, whole, padding = self._call, self._whole.output, self._padding
+        if not self._agree(self._splits or self._has_plain_rows()):
             return False
-        one, other = (
-            joining.split(self._rules, flat, [1] * rows)[row]
-            for flat in (self._whole.output, output)
-        )
-        return all(map(torch.equal, one.tensors, other.tensors))
+        ends = 0, call.rows - 1
+        copies = [self._run.forward(_repeating(call, [row] * call.rows)) for row in ends]
+        if not self._agree(all(output.skeleton == whole.skeleton for output in copies)):
+            return False
+        holds = [
+            torch.equal(*(t.chunk(call.rows, rule.dim)[row] for t in (tensor, output.tensors[n])))
+            for n, ((rule, *_), tensor) in enumerate(zip(self._rules, whole.tensors, strict=True))
+            for row, output in zip(ends, copies, strict=True)
+            if isinstance(rule, Stacked)
+        ]
+        if not self._splits:
+            holds.append(self._totals_add_up(copies))
+        if padding:
+            refilled = self._run.forward(padding.refilled(call).detached())
+            holds.append(farthest(whole.tensors, refilled.tensors) == 0)
+        return self._agree(all(holds))
+
+    def _totals_add_up(self, copies: Sequence[Flat]) -> bool:
+        """Keep the rules by which a batch of the first and the last row follows from their copies.
+
+        A sum must also be zero without labels, or it has a term that comes once in each call.
+        """
+        rows = self._call.rows
+        mixed = _repeating(self._call, [0] + [rows - 1] * (rows - 1))
+        bare = self._call.without_labels()
+        output, nothing = self._run.forward(mixed), bare and self._run.forward(bare.detached())
+        pieces = mixed.parts([1, rows - 1])
+
+        def holds(rule: Rule, number: int) -> bool:
+            whole, values = output.tensors[number], [each.tensors[number] for each in copies]
+            if isinstance(rule, Stacked) or not whole.is_floating_point():
+                return True
+            if isinstance(rule, Summed):
+                if not nothing or nothing.tensors[number].any():
+                    return False
+                values = [v * piece.rows / rows for v, piece in zip(values, pieces, strict=True)]
+            return _apart(whole, rule, pieces, values) <= self._rounding()
+
+        self._rules = [[r for r in rules if holds(r, n)] for n, rules in enumerate(self._rules)]
+        return all(self._rules)
 
     def _gradients_apart(self, pieced: Result) -> float:
         whole = self._whole.gradients
@@ -200,3 +268,17 @@ class _Comparison:
         floor = 0.01 * max((float(g.norm()) for g in whole if g is not None), default=0.0)
         pairs = zip(whole, pieced.gradients, strict=True)
         return max((distance(one, other, floor) for one, other in pairs), default=0.0)
+
+
+def _apart(whole: Tensor, rule: Rule, pieces: Sequence[Call], values: Sequence[Tensor]) -> float:
+    try:
+        return distance(whole, joining.joined([rule], pieces, values))
+    except joining.UndecidedError:
+        return math.inf
+
+
+def _repeating(call: Call, places: Sequence[int]) -> Call:
+    """Such rows, laid out in memory as the call's own are."""
+    return call.with_rows(
+        call.rows, lambda _, tensor: torch.empty_like(tensor).copy_(tensor.detach()[[*places]])
+    )

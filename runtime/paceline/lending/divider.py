@@ -1,5 +1,6 @@
 """The work divider of a script whose ranks keep their stock batches."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -10,9 +11,13 @@ from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
 from paceline.hardware.clock import Clock
 from paceline.hardware.devices import Device
+from paceline.job.seams import Part
 from paceline.job.session import Session
 from paceline.lending.lender import Lending
 from paceline.sampling.divider import SampleDivider, Sharing
+
+_FOLLOW = 0.02
+"""The part of a step in the usual width of a row."""
 
 
 class LendingDivider(SampleDivider):
@@ -20,14 +25,14 @@ class LendingDivider(SampleDivider):
 
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
         super().__init__(session, device, rules, may_drop=may_drop)
-        self._session, self._device = session, device
+        self._session, self._width = session, 0.0
         self.lending: Lending | None = None
         self._used: deque[list[Loan]] = deque()
         """In each step whose times have not come yet."""
 
     def lend(self, clock: Clock) -> Lending:
         """Collective."""
-        self.lending = Lending(self._session, self._device, clock, self._rules.most)
+        self.lending = Lending(self._session, self.device, clock, self.costs, self._rules.most)
         return self.lending
 
     @property
@@ -37,21 +42,32 @@ class LendingDivider(SampleDivider):
         rows = self.lending.pacing.rows(self.lending.used)
         return tuple(round(sum(self.shares) * each / sum(rows)) for each in rows)
 
-    def after_step(self, samples: int) -> int:
+    def after_step(self, part: Part) -> int:
         self._used.append(used := self.lending.used if self.lending else [])
         if not self.lending:
-            return super().after_step(samples)
+            return super().after_step(part)
         pacing = self.lending.pacing
         return self._memory.after_step(max(pacing.rows(used)[self._rank] if pacing else 1, 1))
 
     def observe(
-        self, shares: Shares, seconds: Floats, room: Sequence[int]
+        self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
         used = self._used.popleft()
         if not self.lending:
-            return super().observe(shares, seconds, room)
+            return super().observe(shares, seconds, room, told)
         if not (pacing := self.lending.pacing):
             return [1 / len(shares)] * len(shares), (np.array(shares) / seconds).tolist()
-        pacing.observe(used, seconds, room)
         rows = pacing.rows(used)
+        pacing.observe(used, seconds * self._as_if_usual(rows, *told[:, -2:].T), room)
         return [each / sum(rows) for each in rows], (pacing.speeds * np.mean(shares)).tolist()
+
+    def _as_if_usual(self, planned: Shares, rows: Floats, tokens: Floats) -> Floats | float:
+        """A factor for each rank's time, so that long samples are not taken for a slow rank."""
+        if not tokens.any():
+            return 1.0
+        width, each = math.fsum(tokens) / math.fsum(rows), math.fsum(rows) / sum(planned)
+        self._width += (width - self._width) * _FOLLOW if self._width else width
+        if (tokens == rows * self._width).all():
+            return 1.0
+        usual = np.array(planned) * each * self._width
+        return np.where(tokens * usual > 0, usual / tokens.clip(1), 1.0)

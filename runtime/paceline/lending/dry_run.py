@@ -19,8 +19,9 @@ from torch.nn import functional as F
 from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
 from paceline.compat import fsdp2, internals, operators
-from paceline.lending.calls import Call, Flat, UnfitError, flatten
+from paceline.lending.calls import IGNORED, Call, Flat, UnfitError, flatten
 from paceline.lending.pooling import Pooling, memory
+from paceline.lending.withheld import without_large
 from paceline.sampling import randomness
 
 _SKETCH = 251
@@ -35,7 +36,7 @@ class Traits:
 
     epsilon: float = torch.finfo(torch.float64).eps
     """Of the coarsest type that it computes in."""
-    ignored: set[int] = field(default_factory=lambda: {0, -100})
+    ignored: set[int] = field(default_factory=lambda: {0, IGNORED})
     """The labels that a loss in it may leave out."""
     tosses: bool = False
     """Whether it draws a single number, which may choose what it computes."""
@@ -57,6 +58,7 @@ class DryRun:
         self, module: nn.Module, call: Callable[..., Any], root: nn.Module, device: torch.device
     ) -> None:
         self.traits, self.draw = Traits(), 0.5
+        self.withholds = False
         self._module, self._call, self._root, self._device = module, call, root, device
 
     def forward(self, call: Call) -> Flat:
@@ -69,12 +71,12 @@ class DryRun:
         self._isolated(lambda: Result(_copied(self._forward(few)), []), Pooling(rows, few.tensors))
 
     def both_ways(
-        self, call: Call, sizes: Sequence[int], join: Callable[[list[Flat]], Flat]
+        self, call: Call, pieces: Sequence[Call], join: Callable[[list[Flat]], Flat]
     ) -> Result:
-        """Run it in pieces of these sizes, and send the same gradients into what `join` gives."""
+        """Run it in these pieces, and send the same gradients into what `join` gives."""
 
         def run() -> Result:
-            output = join([self._forward(piece) for piece in call.parts(sizes)])
+            output = join([*map(self._forward, pieces)])
             return Result(_copied(output), self._backward(output, call))
 
         return self._isolated(run)
@@ -112,7 +114,7 @@ class DryRun:
             output = flatten(self._call(*args, **kwargs))
         if flatten((args, kwargs)).skeleton != given:
             raise UnfitError("changes its arguments")
-        return output
+        return without_large(output) if self.withholds else output
 
     def _backward(self, output: Flat, call: Call) -> list[Tensor | None]:
         """`autograd.grad` touches no `grad` and no reducer, and the hooks free each gradient."""

@@ -44,13 +44,13 @@ def reaching(tensors: Sequence[Tensor]) -> Tensor:
     return token
 
 
-def tied(output: Flat, tokens: Sequence[Tensor]) -> Any:
+def tied(output: Flat, tokens: Sequence[Tensor]) -> Flat:
     """The output, from any part of which backward comes to the tokens."""
     tensors = [
         _Tie.apply(tensor, *tokens) if tokens and tensor.requires_grad else tensor  # type: ignore[no-untyped-call]
         for tensor in output.tensors
     ]
-    return Flat(output.skeleton, tensors).build()
+    return Flat(output.skeleton, tensors)
 
 
 class _Export(torch.autograd.Function):

@@ -29,11 +29,12 @@ class Averaged:
     shift: int = 0
     """A language model predicts every token but the first."""
 
-    def count(self, piece: Call) -> int:
+    def counts(self, piece: Call) -> tuple[int, ...]:
+        """What each row adds to the divisor."""
         if self.argument is None:
-            return piece.rows
-        labels = piece.tensors[self.argument]
-        return int((labels[..., self.shift :] != self.ignored).sum())
+            return (1,) * piece.rows
+        labels = piece.tensors[self.argument][..., self.shift :]
+        return tuple((labels != self.ignored).reshape(piece.rows, -1).sum(1).tolist())
 
 
 Rule = Stacked | Summed | Averaged
@@ -43,6 +44,10 @@ Rules = Sequence[Sequence[Rule]]
 
 class UndecidedError(Exception):
     """The rules that are left disagree about these pieces, or do not fit them."""
+
+
+class EmptyMeanError(UndecidedError):
+    """A piece has nothing to take a mean over. No comparison would help."""
 
 
 def candidates(call: Call, ignored: set[int], whole: Tensor, piece: Tensor) -> list[Rule]:
@@ -77,8 +82,10 @@ def joined(rules: Sequence[Rule], pieces: Sequence[Call], values: Sequence[Tenso
         return torch.cat([*values], dim)
     weights, *others = {_weights(rule, pieces) for rule in rules}
     # A term that is zero so far fits every rule.
-    if not all(weights) or (others and any(v.requires_grad or v.any() for v in values)):
+    if others and any(v.requires_grad or v.any() for v in values):
         raise UndecidedError
+    if not all(weights):
+        raise EmptyMeanError
     terms = [v if weight == 1 else v * weight for v, weight in zip(values, weights, strict=True)]
     return sum(terms[1:], terms[0])
 
@@ -86,8 +93,20 @@ def joined(rules: Sequence[Rule], pieces: Sequence[Call], values: Sequence[Tenso
 def _weights(rule: Rule, pieces: Sequence[Call]) -> tuple[float, ...]:
     if not isinstance(rule, Averaged):
         return (1,) * len(pieces)
-    counts = [rule.count(piece) for piece in pieces]
+    counts = [sum(rule.counts(piece)) for piece in pieces]
     return tuple(count / max(sum(counts), 1) for count in counts)
+
+
+def in_order(rules: Rules, output: Flat, places: Sequence[int]) -> Flat:
+    """With each row back in the place that it was taken from."""
+    back = torch.tensor(places).argsort()
+    tensors = [
+        tensor.index_select(rule.dim, back.to(tensor.device))
+        if isinstance(rule, Stacked)
+        else tensor
+        for (rule, *_), tensor in zip(rules, output.tensors, strict=True)
+    ]
+    return Flat(output.skeleton, tensors)
 
 
 def split(rules: Rules, output: Flat, sizes: Sequence[int]) -> list[Flat]:

@@ -18,9 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from paceline.balance.assignment import Size
+from paceline.balance.costs import Costs
 from paceline.balance.loans import Loan
 from paceline.balance.pacing import Pacing
-from paceline.balance.shares import UNLIMITED
 from paceline.collectives.transports.gloo import calming_new_threads
 from paceline.common.nested import tensors_in
 from paceline.compat import fsdp2, internals, operators
@@ -31,15 +32,17 @@ from paceline.job.peers import Gathering, start_gather
 from paceline.job.session import Session
 from paceline.job.waiting import OwnCollectives
 from paceline.lending.links import Kind, Link
-from paceline.lending.search import Search, describe
-from paceline.lending.sites import Site
+from paceline.lending.padding import seems_padded
+from paceline.lending.search import Search
+from paceline.lending.sites import Site, is_due
 from paceline.lending.transfer import Transfer
+from paceline.lending.trimming import Trimmer
 from paceline.lending.unexchanged import Unexchanged
 from paceline.reporting import verdict
 from paceline.sampling import randomness
 
 _SECONDS_TO_MEET = 20.0
-_FIRST_RECHECK = 8
+_LOOKS_FOR_PADDING = 8
 
 _REMEDY = "Only a module that takes tensors with a row for each sample, and keeps no state, can."
 
@@ -97,7 +100,7 @@ class Lending:
     """Constructing it is collective, and so are `follow` and `stop`."""
 
     def __init__(
-        self, session: Session, device: devices.Device, clock: Clock, most: int = UNLIMITED
+        self, session: Session, device: devices.Device, clock: Clock, costs: Costs, most: int
     ) -> None:
         self.pacing: Pacing | None = None
         """From when a call has shown how many rows there are."""
@@ -127,6 +130,10 @@ class Lending:
         self._objection: str | None = None
         self._is_busy = self._is_ending = self._is_stopped = self._has_told = False
         self._meets_in_backward = False
+        self._trimmer = Trimmer(costs, session.progress)
+        self._is_alone = self._awaits_padding = session.peers.size == 1
+        """One process has nobody to lend to, but its calls can be trimmed."""
+        self._calls = 0
         session.part(OwnCollectives).listen(self._on_collective)
 
     def follow(self, root: nn.Module, exchanges: Callable[[], bool]) -> None:
@@ -140,7 +147,7 @@ class Lending:
         attach(root, operators.CALL, operators.uncompiled(around, operators.call_of(root)))
 
     def stop(self, reason: str, remedy: str = "") -> None:
-        if not self._is_stopped:
+        if not (self._is_stopped or self._is_alone):
             verdict.holds(self._session.progress, reason, remedy)
         self._is_stopped, self._loans = True, []
 
@@ -152,6 +159,11 @@ class Lending:
         serves = self._claims.get(root.module) is self._mark
         if self._inside or self._is_busy or not serves or not _may_train():
             return call(*args, **kwargs)
+        if self._awaits_padding:
+            self._calls += 1
+            if self._calls > _LOOKS_FOR_PADDING or not seems_padded(args, kwargs):
+                return call(*args, **kwargs)
+            self._awaits_padding = False
         self._thread, self._is_ending = threading.get_ident(), False
         self._fence(Kind.FORWARD)
         self._check_untouched(root)
@@ -175,20 +187,33 @@ class Lending:
             site.fault = "is computed again in backward"
         if self._is_busy or not (root and site in root.search.sites and _may_train()):
             return at_home()
-        if not self.used and site.has_proof:
+        is_compiled, call = operators.is_compiled(call), functools.partial(self._timed, call)
+        at_home, is_idle = functools.partial(call, *args, **kwargs), not (self.used or site.trims)
+        if is_idle and site.has_proof:
             return at_home()
         own = site.look(args, kwargs)
         self._rows = max(self._rows, site.probe.rows if site.probe else 0)
         with site.watching_hooks() if site.probe and not own else contextlib.nullcontext():
-            if not (self.used and site.has_proof):
-                return at_home()
+            if not site.has_proof:
+                return at_home() if is_compiled else site.watching_outputs(at_home())
             most = functools.partial(self._most_calls, site)
-            parts = site.name, site.module, call, at_home, own, self._device
-            transfer = Transfer(*parts, site.merges, most, root.is_sharded, self._may_defer(root))
+            parts = site.name, site.module, call, at_home, own, self._device, site.merges, most
+            defers = self._may_defer(root)
+            transfer = Transfer(*parts, root.is_sharded, defers, self._trimmer, site.withholding)
             output = self._transfer(transfer)
         if transfer.was_undecided and own:
-            site.probe, site.rechecks = own.call.detached(), False
+            site.doubt(own.call)
         return output
+
+    def _timed(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first = next((t for t in tensors_in((args, kwargs)) if t.ndim), None)
+        if first is not None:
+            sides = first.shape[2:] if first.ndim > 3 else first.shape[1:2]  # Pixels, or tokens.
+            self._clock.split(Size(len(first), sides.numel()))
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._clock.split(None)
 
     def _transfer(self, transfer: Transfer) -> Any:
         rank, self._draws = self._peers.rank, self._draws + 1
@@ -216,6 +241,8 @@ class Lending:
             self._objection = "the script takes gradients by hand, as with torch.autograd.grad"
             return
         root.trains, root.trained_at = training, self._steps
+        for site in root.search.sites:
+            site.withholding.before_backward()
         self._fence(Kind.BACKWARD)
         if not exchanges:
             internals.after_backward(lambda: setattr(root, "unexchanged", Unexchanged(root.module)))
@@ -247,7 +274,7 @@ class Lending:
         self._news = self._peers.start_gather(row)
         self._loans = self.pacing.loans() if self.pacing and any(self._proven.values()) else []
         self._open = [self._link(loan) for loan in self._loans if self._peers.rank in loan[:2]]
-        if self._steps >= _FIRST_RECHECK and self._steps.bit_count() == 1:
+        if is_due(self._steps):
             for site in (site for each in self._roots for site in each.search.sites):
                 site.is_due = True
 
@@ -264,7 +291,7 @@ class Lending:
             with self._clock.pause():
                 has_news, objects, rows, seconds = self._news().max(axis=0).tolist()
             self._news = None
-            if rows and not self.pacing:
+            if rows and not (self.pacing or self._is_alone):
                 self.pacing = Pacing(int(rows), self._limits)
             if seconds and self.pacing:
                 self.pacing.gain.observe(self.used, seconds)
@@ -282,7 +309,8 @@ class Lending:
     def _meet(self) -> bool:
         """One rank may have called the model alone."""
         try:
-            return self._peers.all_come(f"lending {self._tag} {self._steps}", _SECONDS_TO_MEET)
+            occasion = f"lending {self._tag} {self._steps}"
+            return self._is_alone or self._peers.all_come(occasion, _SECONDS_TO_MEET)
         except RuntimeError:  # The store has gone with rank 0, as the next collective will say.
             return False
 
@@ -291,9 +319,9 @@ class Lending:
         self._proven[root.number] = True if search.proven else None if search.sites else False
         if set(self._proven.values()) == {False}:
             self.stop(search.reason, _REMEDY)
-        elif search.proven and not self._has_told:
+        elif search.proven and not (self._has_told or self._is_alone):
             self._has_told, (first, *others) = True, search.proven
-            where = describe(first) + (f" and {len(others)} more" if others else "")
+            where = str(first) + (f" and {len(others)} more" if others else "")
             verdict.moves(
                 self._session.progress,
                 f"slow ranks lend rows to fast ones at each call of {where}, which in pieces "

@@ -12,10 +12,6 @@ from paceline.job.peers import Peers
 from paceline.lending.calls import UnfitError
 from paceline.lending.sites import LargeOutputError, NotFiniteError, Site, first_sites
 
-_KINDS = 4
-_STEPS_FOR_A_KIND = 32
-"""A site may have so many kinds of call, and one more for every so many steps."""
-
 
 class Search:
     def __init__(
@@ -27,7 +23,6 @@ class Search:
         """Why the outermost module that failed did."""
         self.difference = 0.0
         self._has_failed = False
-        self._held_until: dict[Site, int] = {}
         self._begin(first_sites(root.module if isinstance(root, DistributedDataParallel) else root))
 
     @property
@@ -41,28 +36,23 @@ class Search:
     def go_on(self, step: int, prover: int, enter: Callable[[], Any]) -> None:
         """Collective. Compare what awaits it. `enter` calls the root as the script has."""
         sites = [*self.sites]
-        told = self._peers.gather(
-            [(bool(s.probe), s.rechecks, s.fault, s.was_called) for s in sites]
-        )
+        told = self._peers.gather([(bool(s.probe), s.fault, s.was_called) for s in sites])
         for site, reports in zip(sites, zip(*told, strict=True), strict=True):
-            probes, rechecks, faults, calls = zip(*reports, strict=True)
+            probes, faults, calls = zip(*reports, strict=True)
             fault = next(filter(None, faults), None if any(calls) else "is not called")
-            if site.kinds >= _KINDS + step // _STEPS_FOR_A_KIND and any(probes):
+            if site.has_too_many_kinds(step) and any(probes):
                 fault = "is called with ever new arguments or settings"
             if fault:
                 self._give_up(site, UnfitError(fault))
             elif any(probes):
                 source, had_proof, kinds = probes.index(True), site.has_proof, site.kinds
                 try:
-                    proof = site.compare(self._peers, source, prover, enter)
+                    proof = site.compare(self._peers, source, prover, step, enter)
                     self.difference = max(self.difference, proof.difference)
-                    self._held_until[site] = step
                 except NotFiniteError as error:
-                    if site.kinds >= _KINDS:
+                    if site.has_too_many_kinds(0):
                         self._give_up(site, error)
                 except UnfitError as error:
-                    if rechecks[source]:
-                        self._warn(site, error)
                     # A new kind of call may be a rare one, such as a last batch.
                     if not had_proof or kinds == site.kinds:
                         self._give_up(site, error)
@@ -74,20 +64,8 @@ class Search:
                 self._on_site(self.sites[-1])
 
     def _give_up(self, site: Site, error: UnfitError) -> None:
-        logger.debug("%s %s", describe(site), error)
+        logger.debug("%s %s", site, error)
         if not self._has_failed:
-            self._has_failed, self.reason = True, f"{describe(site)} {error}"
+            self._has_failed, self.reason = True, f"{site} {error}"
         self.sites.remove(site)
         self._begin(site.children(only_backbone=isinstance(error, LargeOutputError)))
-
-    def _warn(self, site: Site, error: UnfitError) -> None:
-        if self._peers.rank == 0:
-            logger.warning(
-                "%s passed its comparison after step %d, but now %s. It lends no more rows. From "
-                "that step on, the result may differ from the stock run's.",
-                *(describe(site), self._held_until[site], error),
-            )
-
-
-def describe(site: Site) -> str:
-    return f"the module {site.name!r}" if site.name else "the model"

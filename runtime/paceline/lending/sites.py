@@ -15,20 +15,28 @@ import torch
 from torch import nn
 
 from paceline.common.attributes import replaced
+from paceline.common.log import logger
 from paceline.common.nested import tensors_in
 from paceline.compat import fsdp2, operators
 from paceline.gradients import batch_norm
 from paceline.hardware.devices import Device
 from paceline.job.peers import Peers
 from paceline.lending import comparison
-from paceline.lending.calls import Call, UnfitError
+from paceline.lending.calls import Call, UnfitError, flatten
 from paceline.lending.comparison import Proof
 from paceline.lending.dry_run import DryRun, sketch
 from paceline.lending.links import pack, unpack
 from paceline.lending.transfer import Proven
+from paceline.lending.withheld import Withholding, has_loss, is_large
 
 _SMALLEST_PART = 0.02
 """Of the model's parameters. A smaller module is not worth its messages."""
+
+_FIRST_RECHECK = 8
+
+_KINDS = 4
+_STEPS_FOR_A_KIND = 32
+"""A site may have so many kinds of call, and one more for every so many steps."""
 
 _LARGE_ROW_BYTES = 16 << 10
 _SETTINGS = frozenset({bool, int, float, str})
@@ -50,26 +58,56 @@ class Site:
         """A call that awaits its comparison."""
         self.fault: str | None = None
         """What a call of the script's own has shown against it."""
-        self.kinds = 0
+        self.kinds = self._held_until = 0
+        self.withholding = Withholding(module)
+        self._withholds = False
         self._proofs: dict[Hashable, Proof | None] = {}
         self._modules = [*module.modules()]
+
+    def __str__(self) -> str:
+        return f"the module {self.name!r}" if self.name else "the model"
+
+    @property
+    def trims(self) -> bool:
+        return not self.merges and any(proof and proof.padding for proof in self._proofs.values())
+
+    def has_too_many_kinds(self, step: int) -> bool:
+        return self.kinds >= _KINDS + step // _STEPS_FOR_A_KIND
 
     @property
     def has_proof(self) -> bool:
         return any(self._proofs.values())
 
-    def look(self, args: Any, kwargs: Any) -> Proven | None:
-        """At each call. One of a new kind is kept as the probe."""
+    def look(self, args: Any, kwargs: Any, settings: Hashable = None) -> Proven | None:
+        """At each call. One of a new kind is kept as the probe. `settings` may be known."""
         self.was_called = True
+        if self._withholds and self.withholding.was_used:
+            self.fault = "returns large outputs that the script has begun to use"
+            return None
         try:
             call = Call.of(args, kwargs, self._device.place)
         except UnfitError as error:
             self.fault = self.fault if self.has_proof else str(error)
             return None
-        proof = self._proofs.get(key := self._key(call))
-        if not self.probe and (key not in self._proofs or (proof and self.is_due)):
+        proof = self._proofs.get(key := (call.kind, settings or self.settings()))
+        is_wider = bool(proof and proof.padding and not proof.padding.covers(call))
+        if not self.probe and (key not in self._proofs or (proof and self.is_due) or is_wider):
             self.probe, self.rechecks, self.is_due = call.detached(), bool(proof), False
-        return Proven(call, proof) if proof else None
+        return Proven(call, replace(proof, padding=None) if is_wider else proof) if proof else None
+
+    def doubt(self, call: Call) -> None:
+        """The rules that are left disagree about it, so it is to be compared."""
+        self.probe, self.rechecks = call.detached(), False
+
+    def watching_outputs(self, output: Any) -> Any:
+        """In a call of the script's own, before the first comparison."""
+        tensors = [*tensors_in(output)]
+        if self.kinds or self._is_under_fsdp or not any(map(is_large, tensors)):
+            return output
+        with contextlib.suppress(UnfitError):
+            if has_loss(flat := flatten(output)):
+                return self.withholding.watched(flat).build()
+        return output
 
     @contextlib.contextmanager
     def watching_hooks(self) -> Iterator[None]:
@@ -90,15 +128,20 @@ class Site:
                 if key in table:
                     table[key] = hook
 
-    def compare(self, peers: Peers, source: int, prover: int, enter: Callable[..., Any]) -> Proof:
+    def compare(
+        self, peers: Peers, source: int, prover: int, step: int, enter: Callable[..., Any]
+    ) -> Proof:
         """Collective, on the probe of rank `source`. `enter` calls the root as the script has."""
-        sent = peers.from_rank(source, pack((self.probe, self.rechecks), self._device))
-        call, self.rechecks = unpack(sent, self._device)
-        key, self.probe = self._key(call), None
+        drops = self.withholding.was_watched and not self.withholding.was_used
+        sent = peers.from_rank(source, pack((self.probe, self.rechecks, drops), self._device))
+        call, self.rechecks, drops = unpack(sent, self._device)
+        self._withholds |= drops and not self.kinds
+        key, self.probe = (call.kind, self.settings()), None
         known = self._proofs.get(key)
         self.kinds += known is None
         self._proofs[key] = None
         run = DryRun(self.module, self._caller(enter), self.root, self._device.place)
+        run.withholds = self._withholds
         fault, sample, proof = None, [], None
         try:
             sample = [] if known else self._sample(run, call)
@@ -108,13 +151,21 @@ class Site:
             fault = error
         own = fault, sample, comparison.noise(run.traits, self._device.place), proof
         faults, samples, noises, proofs = zip(*peers.gather(own), strict=True)
-        if fault := next(filter(None, faults), None):
-            if isinstance(fault, NotFiniteError):  # The next batch may tell more.
-                self._proofs.pop(key)
+        fault = next(filter(None, faults), None)
+        if not fault and any(comparison.farthest(samples[0], s) > max(noises) for s in samples):
+            fault = UnfitError("is not the same function on all ranks")
+        if isinstance(fault, NotFiniteError):  # The next batch may tell more.
+            self._proofs.pop(key)
+        elif fault and self.rechecks and peers.rank == 0:
+            logger.warning(
+                "%s passed its comparison after step %d, but now %s. Its rows move no more. From "
+                "that step on, the result may differ from the stock run's.",
+                *(self, self._held_until, fault),
+            )
+        if fault:
             raise fault
-        if any(comparison.farthest(samples[0], other) > max(noises) for other in samples):
-            raise UnfitError("is not the same function on all ranks")
-        proven: Proof = proofs[prover]
+        proven: Proof = replace(proofs[prover], withholds=self._withholds)
+        self._held_until = step
         self._proofs[key], self.merges = proven, self.merges or proven.normalises
         return proven
 
@@ -124,7 +175,7 @@ class Site:
             (name, child) for name, child in _parts(self.name, self.module) if _size(child) > least
         ]
 
-    def _key(self, call: Call) -> Hashable:
+    def settings(self) -> Hashable:
         """A script may switch a term on through any attribute, or add a hook."""
         settings = [v for m in self._modules for v in vars(m).values() if type(v) in _SETTINGS]
         hooks = frozenset(
@@ -136,7 +187,7 @@ class Site:
             for table in operators.forward_hooks(module)
             for hook in table.values()
         )
-        return call.kind, hash(tuple(settings)), hooks
+        return hash(tuple(settings)), hooks
 
     def _caller(self, enter: Callable[..., Any]) -> Callable[..., Any]:
         if self.module is self.root or not self._is_under_fsdp:
@@ -156,12 +207,11 @@ class Site:
             raise UnfitError("has a hook on a parameter's gradient")
         comparison.check_divisible(call)
         few = call.part(0, min(call.rows, 2))
-        outputs = run.forward(few).tensors
+        outputs = (output := run.forward(few)).tensors
         if any(tensor.isnan().any() for tensor in outputs if tensor.ndim):
             raise NotFiniteError("gives NaN")
         if sum(tensor.nbytes for tensor in outputs) > few.rows * _LARGE_ROW_BYTES:
-            has_loss = any(t.is_floating_point() and not t.ndim for t in outputs)
-            if has_loss and self.children(only_backbone=True):
+            if has_loss(output) and self.children(only_backbone=True):
                 raise LargeOutputError("returns large outputs beside its loss")
             if len(self._modules) == 1 and self.module is not self.root:
                 raise UnfitError("has outputs that are too large to send")
@@ -173,9 +223,12 @@ class Site:
 
         if known and call.rows > 2 * known.least and self.rechecks:
             with contextlib.suppress(UnfitError):  # A few rows will do to see that it still holds.
-                comparison.prove(run, call.part(0, 2 * known.least), known, agree)
-                return known
-        proof = comparison.prove(run, call, known, agree)
+                few = comparison.prove(run, _few_rows(call, known), known, agree)
+                return replace(known, padding=few.padding)
+        return self._usable(comparison.prove(run, call, known, agree))
+
+    def _usable(self, proof: Proof) -> Proof:
+        """For lending, in which all ranks may have to make their calls together."""
         if proof.normalises and not batch_norm.is_exact():
             return replace(proof, normalises=False, least=2)
         if proof.normalises and self.is_sharded:
@@ -217,6 +270,22 @@ class _Made(torch.overrides.TorchFunctionMode):
         given = {*map(id, tensors_in((args, kwargs)))}
         self.tensors.update((id(t), t) for t in tensors_in(result) if id(t) not in given)
         return result
+
+
+def is_due(step: int) -> bool:
+    """Whether proofs are to be checked again, since a term may start late."""
+    return step >= _FIRST_RECHECK and step.bit_count() == 1
+
+
+def _few_rows(call: Call, known: Proof) -> Call:
+    """The shortest, with little padding unless the width is what is in doubt."""
+    if not (known.padding and known.padding.fits(call)):
+        return call.part(0, 2 * known.least)
+    padding = known.padding
+    few = padding.shortest_first(call)[0].part(0, 2)
+    enough = [width + 2 for width in padding.widths(padding.trimmed(few))]
+    widths = [*map(min, enough, padding.widths(call))]
+    return padding.fitted(few, widths) if padding.covers(call) else few
 
 
 def first_sites(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -23,6 +23,8 @@ from paceline.lending.calls import Call, Flat, flatten
 from paceline.lending.comparison import Proof
 from paceline.lending.gradient_routes import exported, imported, reaching, tied
 from paceline.lending.links import Link
+from paceline.lending.trimming import Trimmer
+from paceline.lending.withheld import Withholding, without_large
 
 _numbers = itertools.count()
 
@@ -65,10 +67,12 @@ class Transfer:
     is_under_fsdp: bool
     defers: bool
     """Whether borrowed rows may wait until the end of backward."""
+    trimmer: Trimmer
+    withholding: Withholding
     was_undecided: bool = False
 
     def lend(self, parts: Mapping[Link, float]) -> Any:
-        own, lent, number = self._offer(parts)
+        own, lent, number, places = self._offer(parts)
         if not (own and lent and self.own):
             return self.borrow(())
         if self.merges and not all(link.await_answer() for link in lent):
@@ -76,7 +80,7 @@ class Transfer:
         calls, proof = self.most_calls(1), self.own.proof
         sent = {link: exported(link, ("in", number), lent[link].tensors, ()) for link in lent}
         runs = [batch_norm.Run(own.rows, functools.partial(self._add_up, [*lent]), is_own=True)]
-        outputs = [self._forward(own, runs if proof.normalises else [])] if own.rows else []
+        outputs = [self._compute(own, proof, runs if proof.normalises else [])] if own.rows else []
         tokens, unused = self._idle(calls - 1), []
         for link, piece in lent.items():
             if self.merges or link.await_answer():
@@ -85,44 +89,56 @@ class Transfer:
                 outputs.append(Flat(skeleton, tensors))
                 unused += token
             else:
-                outputs.append(self._forward(piece, []))
+                outputs.append(self._compute(piece, proof))
         try:
             output = joining.join(
                 proof.rules, [p for p in (own, *lent.values()) if p.rows], outputs
             )
-        except joining.UndecidedError:
+        except joining.UndecidedError as error:
             if self.merges:
                 raise RuntimeError(f"the pieces of {self.site} do not fit together") from None
-            self.was_undecided = True
-            return tied(flatten(self.at_home()), unused)
+            self.was_undecided |= not isinstance(error, joining.EmptyMeanError)
+            return tied(flatten(self.at_home()), unused).build()
+        if places:
+            output = joining.in_order(proof.rules, output, places)
         if proof.normalises:  # The borrower's backward comes to every BatchNorm, and waits there.
             tokens.append(reaching(output.tensors))
         if proof.branches or not own.rows:  # DDP awaits parameters that only the lent rows used.
             tokens.append(reaching([*output.tensors[:1], *self.module.parameters()]))
-        return tied(output, tokens)
+        return self._completed(tied(output, tokens))
 
     def borrow(self, links: Sequence[Link]) -> Any:
         if self.merges:
             return self._borrow_at_once(self._accept(links))
-        output, tokens = self.at_home(), []  # Its own rows come first, since lenders are slow.
+        # Its own rows come first, since lenders are slow.
+        trimmed = self._compute(*self.own) if self.own and self.own.proof.padding else None
+        output, tokens = None if trimmed else self.at_home(), []
         for link in links:
             for rows in self._accept([link]):
-                tokens += self._give_back(rows, self._forward(rows.call, []))
-        return tied(flatten(output), tokens) if tokens else output
+                tokens += self._give_back(rows, self._compute(rows.call, rows.proof))
+        if trimmed:
+            return self._completed(tied(trimmed, tokens))
+        return tied(flatten(output), tokens).build() if tokens else output
 
-    def _offer(self, parts: Mapping[Link, float]) -> tuple[Call | None, dict[Link, Call], int]:
-        own, lent, number = None, {}, next(_numbers)
+    def _offer(
+        self, parts: Mapping[Link, float]
+    ) -> tuple[Call | None, dict[Link, Call], int, list[int]]:
+        """Also gives the places that the rows had, if they are now in another order."""
+        own, lent, number, places = None, {}, next(_numbers), list[int]()
         if self.own:
             call, proof = self.own
             keeps = self.merges or self.is_under_fsdp  # It needs a gradient on every rank.
             sizes = loans.cut(call.rows, [*parts.values()], least=proof.least, keeps=keeps)
+            if proof.padding and not keeps:  # The shortest stay, so the cut is at its finest.
+                call, places, lengths = proof.padding.shortest_first(call)
+                sizes = loans.cut_by_cost(sizes, [*map(sum, lengths)])
             own, *pieces = call.parts(sizes)
             lent = {link: piece for link, piece in zip(parts, pieces, strict=True) if piece.rows}
         for link in parts:
             link.call(
                 _Offer(self.site, number, Proven(lent[link], proof)) if link in lent else None
             )
-        return own, lent, number
+        return own, lent, number, places
 
     def _accept(self, links: Sequence[Link]) -> list[_Borrowed]:
         accepted = []
@@ -158,7 +174,7 @@ class Transfer:
                 tokens += self._give_back(rows, output)
             else:
                 own = output.build()
-        return tied(flatten(own), tokens) if tokens else own
+        return tied(flatten(own), tokens).build() if tokens else own
 
     def _run_of(self, rows: _Borrowed) -> batch_norm.Run:
         total = functools.partial(self._add_up, [rows.link]) if rows.link else None
@@ -173,6 +189,24 @@ class Transfer:
         if self.defers and not (self.merges or rows.tokens):
             operators.run_last(token.grad_fn)  # By then the lender has long had its loss.
         return [token]
+
+    def _compute(self, call: Call, proof: Proof, runs: Sequence[batch_norm.Run] = ()) -> Flat:
+        def forward(piece: Call) -> Flat:
+            output = self._forward(piece, runs)
+            return without_large(output) if proof.withholds else output
+
+        if proof.padding and not self.merges:
+            try:
+                return self.trimmer.run(call, proof, forward)
+            except joining.UndecidedError as error:
+                self.was_undecided |= not isinstance(error, joining.EmptyMeanError)
+        return forward(call)
+
+    def _completed(self, output: Flat) -> Any:
+        if self.own and self.own.proof.withholds:
+            whole = functools.partial(self._forward, self.own.call, ())
+            output = self.withholding.completed(output, whole)
+        return output.build()
 
     def _forward(self, call: Call, runs: Sequence[batch_norm.Run]) -> Flat:
         args, kwargs = call.arguments()

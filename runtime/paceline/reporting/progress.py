@@ -73,6 +73,8 @@ class Progress:
     gathered_bytes: int | None = None
     sharded_bytes: int | None = None
     balanced: bool = False
+    tokens: tuple[float, float] = (0.0, 0.0)
+    """With padding: those that the stock run would have computed, and those that were."""
     interrupted: bool = False
     hang: Hang | None = None
     ranks: tuple[RankProgress, ...] = ()
@@ -92,6 +94,14 @@ class Progress:
     @property
     def loss(self) -> float | None:
         return self.own_loss.value if self.mean_loss is None else self.mean_loss
+
+    @property
+    def padding_saved(self) -> float | None:
+        stock, computed = self.tokens
+        return 1 - computed / stock if computed < stock else None
+
+    def count_tokens(self, stock: float, computed: float) -> None:
+        self.tokens = self.tokens[0] + stock, self.tokens[1] + computed
 
     def reach(self, step: int) -> None:
         """Record that `step` steps are done."""

@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from paceline.balance.balancer import Balancer
-from paceline.balance.shares import UNLIMITED, Shares
+from paceline.balance.costs import Costs
+from paceline.balance.shares import UNLIMITED, Shares, proportional
 from paceline.balance.speed import Floats
 from paceline.common.log import logger
+from paceline.hardware.clock import Timing
 from paceline.hardware.devices import Device
 from paceline.job.seams import Part
 from paceline.job.session import Session
+from paceline.sampling.by_cost import CostDealer
 from paceline.sampling.deal import Deal, Pieces, evenly
 from paceline.sampling.memory import Memory
 
@@ -37,12 +40,15 @@ class Sharing:
     piece: int | None = None
     """If set, a share is cut into pieces of at most so many samples. `UNLIMITED` is what fits."""
     whole_pieces: bool = False
-    """Whether pieces are the script's own micro-batches, which are dealt whole."""
+    """Whether pieces are the script's own micro-batches, which the trainer deals itself."""
+    by_cost: bool = False
+    """Whether the script gives each sample's cost."""
 
     @property
     def is_declared(self) -> bool:
         """Whether the script has said that its loss is a mean, so that samples can be dealt."""
-        return not self.whole_pieces and bool(self.weight or self.piece or not self.converted)
+        is_told = self.weight or self.piece or self.by_cost
+        return not self.whole_pieces and bool(is_told or not self.converted)
 
 
 class SampleDivider:
@@ -51,10 +57,15 @@ class SampleDivider:
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
         self._rank, self._progress, self._rules = session.peers.rank, session.progress, rules
         self._follow_speed = rules.follow_speed and rules.is_declared
-        self._lockstep = rules.whole_pieces
-        """Whether all ranks must have the same number of pieces."""
-        self._unit = 1
-        """The samples that the balancer counts as one."""
+        self.device, self.costs = device, Costs(session.peers.size)
+        self.by_cost = rules.by_cost
+        """Whether work is dealt by `costs`, here or by a trainer. Set alike on all ranks."""
+        self._dealer: CostDealer | None = None
+        if rules.by_cost:
+            rows, in_pieces = rules.piece or rules.most, bool(rules.piece)
+            self._dealer = CostDealer(
+                session, self.costs, rows, in_pieces=in_pieces, follow_speed=rules.follow_speed
+            )
         self.weighs_by_shares = rules.weight is None and not may_drop
         self._held = False
         self._memory = Memory(device, sharers=session.world.local_size)
@@ -69,32 +80,35 @@ class SampleDivider:
 
     @property
     def shares(self) -> Shares:
-        return self._samples(self._balancer.shares) if self._balancer else ()
+        if not self._balancer:
+            return ()
+        if self.by_cost:
+            return proportional(self._balancer.batch, self.costs.speeds.tolist(), self._limits)
+        return self._balancer.shares
 
     @property
     def computed(self) -> Shares:
         return self.shares
 
-    def follow_speed(self) -> None:
-        """Collective. Whole pieces have been seen to need nothing of their rank or its peers."""
-        self._follow_speed, self._lockstep = True, False
-        if self._balancer:
-            self._balancer.follow_speed = True
-
     def stop_rebalancing(self) -> None:
         if self._held:
             return
         self._held, self._follow_speed, self._progress.balanced = True, False, False
+        self.by_cost = False
         if self._balancer and self._rules.converted:
             self._start(sum(self.shares), None)
         elif self._balancer:
             self._balancer.follow_speed = False
 
-    def deal(self, size: int, stock: Shares | None = None) -> Deal:
+    def deal(
+        self, size: int, stock: Shares | None = None, costs: Sequence[float] | None = None
+    ) -> Deal:
         """The first size asked for counts as that of a full batch."""
         # A batch sampler need not state its size, and its first batch may be an unusual one.
-        if self._balancer is None or size >= 2 * sum(self.shares):
+        if self._balancer is None or size >= 2 * self._balancer.batch:
             self._start(size, self.shares if all(self.shares) else None)
+        if self._dealer and self.by_cost and costs:
+            return self._dealer.deal(costs)
         shares = stock if stock and self._keeps(stock) else self._cut(size)
         pieces = self._pieces(shares, as_stock=shares == stock or len(set(shares)) == 1)
         return Deal(shares, self._rank, self._rules.least, shares == stock, pieces)
@@ -113,17 +127,28 @@ class SampleDivider:
             self._memory.before_pass()
         self._memory.before_step()
 
-    def after_step(self, samples: int) -> int:
-        self._room = self._memory.after_step(max(samples, 1))
+    def after_step(self, part: Part) -> int:
+        if part.sizes:  # Rounded down, so that memory is judged at few sizes.
+            tokens = max(int(max(size.tokens for size in part.sizes)), 1)
+            return self._memory.after_step(tokens & -1 << max(tokens.bit_length() - 3, 0))
+        self._room = self._memory.after_step(max(part.at_once, 1))
         return UNLIMITED if self._rules.piece else self._room
 
+    def learn(self, timing: Timing) -> Sequence[float]:
+        return self.costs.learn(timing.pieces, timing.compute)
+
     def observe(
-        self, shares: Shares, seconds: Floats, room: Sequence[int]
+        self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
+        if self.by_cost:
+            self.costs.hear(told)
+            if self._dealer:
+                self._dealer.room = room
+            speeds = self.costs.speeds if self.costs.is_known else np.array(shares) / seconds
+            return self.costs.parts, speeds.tolist()
         balancer = self._balancer
         assert balancer is not None
-        units = tuple(share // self._unit for share in shares)
-        if (as_if_full := balancer.as_full_batch(units, seconds)) is not None:
+        if (as_if_full := balancer.as_full_batch(shares, seconds)) is not None:
             balancer.observe(as_if_full, room=room)
         if self._rank in balancer.short_of_memory and not self._told_of_memory:
             self._told_of_memory = True
@@ -134,14 +159,12 @@ class SampleDivider:
         estimate = balancer.estimate
         speeds = np.array(shares) / seconds
         if estimate:
-            speeds = estimate.samples * self._unit / estimate.seconds
+            speeds = estimate.samples / estimate.seconds
         return [share / balancer.batch for share in balancer.shares], speeds.tolist()
 
     def _start(self, size: int, known: Shares | None) -> None:
-        piece = self._rules.piece if self._rules.whole_pieces else None
-        self._unit = piece if piece and not size % piece else 1
         self._balancer = Balancer(
-            size // self._unit,
+            size,
             limits=self._limits,
             weights=known or self._start_weights,
             least=self._rules.least,
@@ -151,26 +174,19 @@ class SampleDivider:
 
     def _keeps(self, stock: Shares) -> bool:
         """DDP weighs ranks alike, so moving samples between unequal batches would reweigh them."""
-        even = len(set(self.shares)) == 1
-        ragged = self._rules.whole_pieces and (
-            self._unit != self._rules.piece or stock[0] % self._unit
-        )
-        fixed = not (self._rules.is_declared or self._follow_speed)
-        return len(stock) == len(self.shares) and bool(
-            even or fixed or ragged or len(set(stock)) > 1
-        )
-
-    def _samples(self, units: Shares) -> Shares:
-        return tuple(count * self._unit for count in units)
+        fixed = not self._rules.is_declared
+        even = not fixed and len(set(self.shares)) == 1
+        return len(stock) == len(self._limits) and (fixed or even or len(set(stock)) > 1)
 
     def _cut(self, size: int) -> Shares:
         assert self._balancer is not None
         if self._held and size < self._balancer.batch and not self._rules.converted:
             ends = [min(end, size) for end in accumulate(self.shares, initial=0)]
             return tuple(end - start for start, end in pairwise(ends))
-        if size % self._unit:
-            return evenly(size, len(self.shares))
-        return self._samples(self._balancer.cut(size // self._unit))
+        if self._rules.whole_pieces:  # The job was resized.
+            piece = self._rules.piece if self._rules.piece and not size % self._rules.piece else 1
+            return tuple(count * piece for count in evenly(size // piece, len(self._limits)))
+        return self._balancer.cut(size)
 
     def _pieces(self, shares: Shares, *, as_stock: bool) -> Shares | None:
         rules, share = self._rules, shares[self._rank]
@@ -178,7 +194,7 @@ class SampleDivider:
             return None
         if rules.whole_pieces or (as_stock and rules.converted and rules.piece != UNLIMITED):
             # The script's own micro-batches, of which only the last is short.
-            starts = range(0, max(shares) if self._lockstep else max(share, 1), rules.piece)
+            starts = range(0, max(shares) if rules.whole_pieces else max(share, 1), rules.piece)
             return tuple(min(max(share - start, 0), rules.piece) for start in starts)
         # A size that the script has stated is known to fit.
         piece = self._room if rules.piece == UNLIMITED else rules.piece

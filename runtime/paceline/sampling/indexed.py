@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from paceline.balance.speed import Floats
 from paceline.job.peers import Peers
 from paceline.job.seams import Part
 from paceline.sampling import randomness
@@ -41,7 +42,10 @@ class IndexedSource:
         order: Order,
         *,
         preloads: bool = False,
+        collates: bool = True,
+        costs: Floats | None = None,
     ) -> None:
+        self._costs = costs
         self._rank, self._deal, self._order = peers.rank, deal, order
         self._depth = max(peers.gather(loader.num_workers * (loader.prefetch_factor or 0)))
         self._preloads = preloads and not self._depth  # Workers draw from their own generators.
@@ -51,13 +55,13 @@ class IndexedSource:
         """The random state in which the next batch was loaded, or is to be after a resume."""
         self._planned: deque[tuple[Indices, Deal]] = deque()
         self._feed = _Feed()
-        self._collate = Counting(loader.collate_fn)
+        self._collate = Counting(loader.collate_fn if collates else list)
         self._seeds = torch.Generator()
         self._loader = DataLoader(
             loader.dataset,
             batch_sampler=self._feed,
             collate_fn=self._collate,
-            pin_memory=loader.pin_memory,
+            pin_memory=loader.pin_memory and collates,
             generator=self._seeds,
             **worker_options(loader),
         )
@@ -74,7 +78,8 @@ class IndexedSource:
 
     def has_next(self) -> bool:
         while len(self._planned) <= self._depth and (indices := self._order.next()):
-            deal = self._deal(len(indices), stock_shares(indices))
+            costs = None if self._costs is None else self._costs[indices].tolist()
+            deal = self._deal(len(indices), stock_shares(indices), costs)
             self._planned.append((indices, deal))
             self._feed.queue += self._own_pieces(indices, deal)
         return bool(self._planned)
@@ -91,7 +96,7 @@ class IndexedSource:
     def take_later(self, loading: Executor) -> Part:
         indices, deal = self._planned.popleft()
         batch = loading.submit(self._load, self._batches(), indices, deal)
-        return Part(batch, deal.shares, indices)
+        return Part(batch, deal.shares, indices, sizes=deal.sizes)
 
     def end(self) -> None:
         self._loaded = self._preloaded = self.preloaded_from = None

@@ -1,7 +1,7 @@
 """Streams that are read once by all ranks together.
 
 A lane is a stream that one rank reads. A step's batch is some samples of each lane, in the lanes'
-order. Those that fall into another rank's share are sent to it.
+order.
 """
 
 import itertools
@@ -18,20 +18,20 @@ from paceline.balance.shares import Shares
 from paceline.job.peers import Peers
 from paceline.job.seams import Part, Scattered
 from paceline.sampling import randomness, shards
-from paceline.sampling.collation import Collator
-from paceline.sampling.deal import Dealer, evenly
+from paceline.sampling.deal import evenly
 from paceline.sampling.reader import Item, Place, Reader
 from paceline.sampling.source import batches_of
 from paceline.sampling.stream import check_alike
+from paceline.sampling.trading import Trader
 
 _Held = dict[int, list[Any]]
 """This rank's samples of the next batch, by lane."""
 
 
 class _Lanes(ABC):
-    def __init__(self, loader: DataLoader[Any], peers: Peers, deal: Dealer) -> None:
-        self._loader, self._peers, self._deal = loader, peers, deal
-        self._collate, self._generators = Collator(loader), randomness.generators_of(loader)
+    def __init__(self, loader: DataLoader[Any], peers: Peers, trader: Trader) -> None:
+        self._loader, self._peers, self._trader = loader, peers, trader
+        self._generators = randomness.generators_of(loader)
         self._readers: dict[int, Reader] = {}
         self._own_lanes = False
         """Whether the next batch has samples of every lane, each read by the rank of its number."""
@@ -54,15 +54,10 @@ class _Lanes(ABC):
         assert self._next is not None
         (held, sizes), self._next = self._next, None
         origin, self._places = self._places, self._places_now()
-        deal, starts = self._deal(sum(sizes), self._stock(sizes)), [0, *itertools.accumulate(sizes)]
+        starts = [0, *itertools.accumulate(sizes)]
         here = {starts[lane] + n: sample for lane in held for n, sample in enumerate(held[lane])}
-        wanted = [deal.samples_of(rank, range(starts[-1])) for rank in range(self._peers.size)]
-        parcels = [{place: here[place] for place in places if place in here} for places in wanted]
-        if not (deal.is_stock and self._own_lanes):
-            for parcel in self._peers.swap(parcels):
-                here |= parcel
-        pieces = deal.in_pieces([here[place] for place in wanted[self._peers.rank]])
-        return deal.part([self._collate(piece, here.values()) for piece in pieces], origin)
+        stock = self._stock(sizes)
+        return self._trader.part(here, starts[-1], stock, origin, is_own=self._own_lanes)
 
     def take_later(self, loading: Executor) -> Part:
         raise ValueError("embedding tables need a stream that is the same on every rank")
@@ -98,8 +93,8 @@ class _Lanes(ABC):
 class ShardedStream(_Lanes):
     """Its shards are divided into lanes. Those that are left make up for one that has ended."""
 
-    def __init__(self, loader: DataLoader[Any], peers: Peers, deal: Dealer) -> None:
-        super().__init__(loader, peers, deal)
+    def __init__(self, loader: DataLoader[Any], peers: Peers, trader: Trader) -> None:
+        super().__init__(loader, peers, trader)
         self._count = min(shards.most_parts(loader.dataset), peers.size)
         self._batch: int = loader.batch_size or 1
         self._living = np.zeros(0, np.int64)
@@ -160,11 +155,11 @@ class OwnStreams(_Lanes):
         self,
         loader: DataLoader[Any],
         peers: Peers,
-        deal: Dealer,
+        trader: Trader,
         accumulated: int,
         dispatched_to: int,
     ) -> None:
-        super().__init__(loader, peers, deal)
+        super().__init__(loader, peers, trader)
         self._accumulated, self._dispatched = accumulated, bool(dispatched_to)
         self._count = dispatched_to or peers.size
         self._from_the_start = True

@@ -8,12 +8,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from paceline.job.peers import Peers
 from paceline.job.seams import DataSource
 from paceline.sampling import shards
+from paceline.sampling.by_cost import Cost
 from paceline.sampling.deal import Dealer
 from paceline.sampling.indexed import IndexedSource
 from paceline.sampling.lanes import OwnStreams, ShardedStream
 from paceline.sampling.order import Order
 from paceline.sampling.source import length
 from paceline.sampling.stream import StreamSource
+from paceline.sampling.trading import MeasuredSource, Trader
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Reading:
     """Each rank draws the random numbers that it would have. Not so if samples are dealt."""
     preloads: bool = field(default=False, compare=False)
     """A batch is loaded before the one before it is trained on, as Accelerate does."""
+    cost: Cost | None = field(default=None, compare=False)
+    """Of each sample, if the script has given it."""
 
     def full_batch(self, loader: DataLoader[Any], ranks: int) -> int | None:
         """The samples in a step, if the loader says."""
@@ -45,6 +49,8 @@ def open_source(
     loader: DataLoader[Any], peers: Peers, deal: Dealer, reading: Reading, *, ahead: bool = False
 ) -> DataSource:
     """Collective. `ahead` asks for one that can be drawn from ahead of training."""
+    measure = reading.cost if callable(reading.cost) else None
+    trader = Trader(loader, peers, deal, measure)
     if not isinstance(loader.dataset, IterableDataset):
         as_stock = reading.as_stock and reading.per_rank
         order = Order(
@@ -54,9 +60,12 @@ def open_source(
             accumulated=reading.accumulated,
             as_stock=as_stock,
         )
-        return IndexedSource(loader, peers, deal, order, preloads=as_stock and reading.preloads)
+        if callable(reading.cost):
+            return MeasuredSource(loader, peers, order, trader)
+        preloads = as_stock and reading.preloads
+        return IndexedSource(loader, peers, deal, order, preloads=preloads, costs=reading.cost)
     if reading != Reading():
-        return OwnStreams(loader, peers, deal, reading.accumulated, reading.dispatched_to)
+        return OwnStreams(loader, peers, trader, reading.accumulated, reading.dispatched_to)
     if shards.is_sharded(loader.dataset) and not ahead:
-        return ShardedStream(loader, peers, deal)
-    return StreamSource(loader, peers, deal)
+        return ShardedStream(loader, peers, trader)
+    return StreamSource(loader, peers, deal, measure)

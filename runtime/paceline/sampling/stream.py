@@ -18,10 +18,14 @@ from paceline.sampling.collation import Collator
 from paceline.sampling.deal import Deal, Dealer
 from paceline.sampling.reader import Item, Place, Reader, fingerprint
 from paceline.sampling.source import batches_of
+from paceline.sampling.trading import Measure
 
 
 class StreamSource:
-    def __init__(self, loader: DataLoader[Any], peers: Peers, deal: Dealer) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], peers: Peers, deal: Dealer, measure: Measure | None
+    ) -> None:
+        self._measure = measure
         self._peers, self._deal, self._collate = peers, deal, Collator(loader)
         self._generators = randomness.generators_of(loader)
         self._reader = Reader(loader, loader.dataset, functools.partial(batches_of, loader))
@@ -48,7 +52,7 @@ class StreamSource:
         samples, deal, place = self._divide()
         batch = loading.submit(self._load, samples, deal, place)
         self._reading = loading.submit(self._reader.peek)
-        return Part(batch, deal.shares, place)
+        return Part(batch, deal.shares, place, sizes=deal.sizes)
 
     def end(self) -> None:
         self._reading = None
@@ -64,7 +68,8 @@ class StreamSource:
 
     def _divide(self) -> tuple[Item, Deal, Place]:
         place, (samples,) = self._reader.place(), self._reader.take()
-        return samples, self._deal(len(samples)), place
+        costs = [*map(float, map(self._measure, samples))] if self._measure else None
+        return samples, self._deal(len(samples), None, costs), place
 
     def _load(self, samples: Item, deal: Deal, place: Place) -> Part:
         pieces = deal.in_pieces(deal.samples_of(self._peers.rank, samples))

@@ -14,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from paceline.checkpoints.format import CheckpointError
 from paceline.common.attributes import replaced
-from paceline.compat import fsdp2, libraries
+from paceline.compat import libraries
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
@@ -24,10 +24,8 @@ from paceline.trainers.trainer_step import Stepper
 from paceline.training import stock_loop
 
 _NAME = "the Trainer"
-_FINE_ENOUGH = 4
-"""With so many accumulated batches, dealing them beats lending their rows."""
-
-_NEEDS = "_get_num_items_in_batch _get_output_dir _load_best_model _load_rng_state _save_checkpoint"
+_NEEDS = """_get_num_items_in_batch _get_output_dir _load_best_model _load_rng_state _prepare_inputs
+    _save_checkpoint"""
 
 
 def train(
@@ -133,7 +131,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         run.take_over(
             models, loader, reading, Sharing(converted=True, piece=piece, whole_pieces=True)
         )
-        self._stepper = Stepper(trainer, run, piece, may_deal=self._may_deal(piece))
+        own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
+        self._stepper = Stepper(trainer, run, piece, has_own_step=own or trainer.compute_loss_func)
         self._replace(trainer, training_step=self._stepper.training_step)
         self._find_place(state.global_step)
         self._replace(
@@ -173,16 +172,6 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         if not run.saved and self._resumed_ranks not in (0, run.peers.size):
             run.say_resized(self._resumed_ranks, None)
         return self._loader
-
-    def _may_deal(self, piece: int) -> bool:
-        """Whether there are enough micro-batches, and only the model's code runs in them."""
-        trainer = self._trainer
-        own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
-        return (
-            not (own or trainer.compute_loss_func or fsdp2.shards(trainer.model_wrapped))
-            and trainer.args.average_tokens_across_devices
-            and self._accumulated >= min(max(piece, 2), _FINE_ENOUGH)
-        )
 
     def _find_place(self, step: int) -> None:
         batches, saved = length(self._loader), self._run.saved

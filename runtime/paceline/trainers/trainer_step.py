@@ -1,45 +1,52 @@
-"""One optimiser step of a Hugging Face Trainer, whose micro-batches may run on any rank.
+"""One optimiser step of a Hugging Face Trainer, whose samples may be computed on any rank.
 
-Each is the stock run's own, so only their sum over the ranks has to be kept. They are dealt by
-speed if they call no peer and leave nothing in the model. Otherwise each rank runs equally many,
-and lends rows.
+Only the gradients' sum over the ranks has to be kept. So the step's rows are dealt by their cost,
+if its loss is seen to follow from theirs. Or else whole micro-batches are, if they call no peer and
+leave nothing in the model. Otherwise each rank runs its own, and lends rows.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from paceline.balance.assignment import Size
 from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
-from paceline.compat import internals
+from paceline.compat import fsdp2, internals
 from paceline.job.waiting import OwnCollectives
+from paceline.lending.calls import IGNORED, LABELS
 from paceline.reporting import verdict
 from paceline.reporting.process import report
 from paceline.sampling.deal import Pieces
+from paceline.trainers.redealing import Dealt, Redealer
 from paceline.trainers.run import Run
+from paceline.trainers.splitting import Objection, Splitter
+from paceline.trainers.units import MicroBatches, Units, Work
 
-_IGNORED = -100
-_LABELS = "labels", "shift_labels"
-_WATCHED_STEP = 2
-"""In the first, a model may fill its caches."""
+_FINE_ENOUGH = 4
+"""With so many accumulated batches, dealing them beats lending their rows."""
+
+_PATIENCE = 3
+"""After so many steps in a row whose rows could not be merged, another way is taken."""
+
+_COMPARISONS = 3
+"""The most in one step."""
 
 
 class Inputs(Mapping[str, Tensor]):
     """Stands where the Trainer expects one batch. It only counts the values in it."""
 
-    def __init__(self, pieces: Pieces, *, empty: bool) -> None:
-        self.pieces, self.empty = pieces, empty
+    def __init__(self, pieces: Pieces, dealt: Sequence[Dealt] = ()) -> None:
+        self.pieces, self.dealt = pieces, dealt
 
     def __getitem__(self, name: str) -> Tensor:
         pairs = zip(self.pieces.batches, self.pieces.samples, strict=True)
-        found = [
-            batch[name].reshape(-1)[: None if n and not self.empty else 0] for batch, n in pairs
-        ]
+        found = [batch[name].reshape(-1)[: None if n and self.dealt else 0] for batch, n in pairs]
         return torch.cat(found)
 
     def __iter__(self) -> Iterator[str]:
@@ -54,112 +61,183 @@ class Inputs(Mapping[str, Tensor]):
 
 
 class Stepper:
-    def __init__(self, trainer: Any, run: Run, piece: int, *, may_deal: bool) -> None:
+    def __init__(self, trainer: Any, run: Run, piece: int, *, has_own_step: bool) -> None:
+        """`has_own_step` if code of the script's runs in a micro-batch, beside the model's."""
         assert run.parts is not None
         self._trainer, self._run, self._parts, self._piece = trainer, run, run.parts, piece
         self._training_step: Callable[..., Tensor] = trainer.training_step
         self._backward: Callable[..., None] = trainer.accelerator.backward
-        self._may_deal, self._steps, self._passes = may_deal, 0, 1
-        self._state: object = None
+        self._peers, self._clock, self._divider = run.peers, run.loop.clock, run.parts.divider
+        self._redealer = Redealer(run.session, self._divider.costs)
+        self._is_sharded = fsdp2.shards(trainer.model_wrapped)
+        self._steps = self._misses = 0
+        self._calls_peers = self._is_dealt = False
+        self._passes = 1
+        self._sizes: Iterator[Size] = iter(())
+        self._losses: list[Tensor] = []
         self._thread: int | None = None
         """The one that is in a micro-batch."""
-        self._losses: list[Tensor] = []
-        self._watches = may_deal and run.peers.size > 1
-        if self._watches:
-            run.session.part(OwnCollectives).listen(self._on_collective)
-        else:
+        self._state: object = None
+        """The model's, before the step in which whole micro-batches are watched."""
+        alone, arguments = run.peers.size == 1, trainer.args
+        may_move = not has_own_step and (alone or arguments.average_tokens_across_devices)
+        is_fine = arguments.gradient_accumulation_steps >= min(max(piece, 2), _FINE_ENOUGH)
+        self._may_deal_whole = may_move and is_fine and not (alone or self._is_sharded)
+        self._splitter: Splitter | None = None
+        if may_move and piece > 1:
+            self._splitter = Splitter(trainer, run.peers, self._divider.device)
+        elif not self._may_deal_whole:
             self._parts.lend()
+        if may_move and not (alone or self._is_sharded):
+            run.session.part(OwnCollectives).listen(self._on_collective)
 
     def batch_samples(self, pieces: Pieces, passes: int, device: Any) -> tuple[list[Any], Any]:
         """Collective. The Trainer counts its passes, so it gets as many. The last holds all."""
         self._passes, self._steps = passes, self._steps + 1
-        if self._steps == _WATCHED_STEP and self._watches:
-            self._state = _state_of(self._trainer.model)
-        pairs = zip(pieces.batches, pieces.samples, strict=True)
+        pairs = [*zip(pieces.batches, pieces.samples, strict=True)]
         counted = [batch if samples else _without_labels(batch) for batch, samples in pairs]
         tokens = self._trainer._get_num_items_in_batch(counted, device)
-        if self._parts.current.is_stock and all(pieces.samples):
+        # In the first step a model may fill its caches.
+        units = self._units([batch for batch, n in pairs if n], tokens) if self._steps > 1 else None
+        lockstep = len(pairs) if self._is_sharded else None
+        dealt = self._redealer.deal(units, lockstep) if units else None
+        self._is_dealt = dealt is not None
+        self._sizes = iter(units.sizes if units and dealt is None else ())
+        if dealt is None and self._parts.current.is_stock and all(pieces.samples):
             return pieces.batches, tokens
-        return [Inputs(pieces, empty=number < passes - 1) for number in range(passes)], tokens
+        if dealt is None:
+            own, sizes = {self._peers.rank: 1.0}, self._sizes
+            dealt = [Dealt(Work(batch, next(sizes, None), n > 0), own) for batch, n in pairs]
+        idle = [Dealt(Work(pieces.batches[0], None, 0), {})] * ((lockstep or 1) - len(dealt))
+        return [*[Inputs(pieces)] * (passes - 1), Inputs(pieces, [*dealt, *idle])], tokens
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(inputs, Inputs):
-            self._losses.append(loss := self._train_on(model, inputs, *args, **kwargs))
-            return loss
-        if inputs.empty:
-            return torch.zeros((), device=self._trainer.args.device)
-        return self._own_part(self._train_on_all(model, inputs.pieces, *args, **kwargs))
+            loss = self._train_on(model, Work(inputs, next(self._sizes, None)), *args, **kwargs)
+        elif inputs.dealt:
+            loss = self._own_part(self._train_on_all(model, inputs.dealt, *args, **kwargs))
+        else:
+            loss = torch.zeros((), device=self._trainer.args.device)
+        self._losses.append(loss)
+        return loss
 
     def end_step(self) -> None:
         """Collective."""
         if self._losses:
             report(loss=sum(self._losses))
             self._losses.clear()
-        peers = self._run.peers
         state, self._state = self._state, None
         if not state:
             return
-        self._may_deal = all(
-            peers.gather(self._may_deal and state == _state_of(self._trainer.model))
-        )
-        if self._may_deal:
-            self._parts.divider.follow_speed()
-            way = "whole micro-batches are dealt to the ranks by speed, each as in the stock run"
-            verdict.moves(self._run.session.progress, way)
+        is_kept = not self._calls_peers and state == _state_of(self._trainer.model)
+        self._may_deal_whole = all(self._peers.gather(is_kept))
+        if self._may_deal_whole:
+            self._begin("whole micro-batches are dealt to the ranks by their cost")
         else:
             self._parts.lend()
 
-    def _train_on(self, model: Any, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def _units(self, batches: list[Any], tokens: Any) -> Units | None:
+        """Collective. None unless all ranks' can be dealt."""
+        if self._splitter:
+            rows = self._rows(self._splitter, batches, tokens)
+            if self._splitter:
+                return rows
+            self._divider.by_cost = False
+            if not self._may_deal_whole:
+                self._parts.lend()
+        if self._may_deal_whole and self._divider.by_cost:
+            if not self._agree(whole := MicroBatches(batches)):
+                return whole
+            self._may_deal_whole = False
+            self._divider.by_cost = False
+            self._parts.lend()
+        elif self._may_deal_whole:
+            self._state = _state_of(self._trainer.model)
+        return None
+
+    def _rows(self, splitter: Splitter, batches: list[Any], tokens: Any) -> Units | None:
+        splitter.begin_step(self._steps - 1)
+        for left in reversed(range(_COMPARISONS + 1)):
+            objection = self._agree(rows := splitter.rows(batches, tokens))
+            if objection != Objection.NEEDS_COMPARISON or not left:
+                break
+            with self._clock.pause():
+                if not splitter.compare(self._steps, int(self._divider.costs.speeds.argmax())):
+                    objection = Objection.FOR_GOOD
+                    break
+        self._misses = self._misses + 1 if objection else 0
+        if objection == Objection.FOR_GOOD or self._misses == _PATIENCE:
+            self._splitter = None
+        if objection or isinstance(rows, Objection):
+            return None
+        self._begin(
+            "each step's samples are dealt by their cost, in pieces that give the micro-batches' "
+            f"loss and gradient within {max(splitter.difference, 1e-16):.0e}"
+        )
+        return rows
+
+    def _agree(self, units: Units | Objection) -> Objection:
+        most = max(self._parts.current.shares)
+        return self._redealer.agree(Objection.FOR_GOOD if self._calls_peers else units, most)
+
+    def _begin(self, way: str) -> None:
+        if not self._divider.by_cost:
+            self._divider.by_cost = True
+            verdict.moves(self._run.session.progress, way)
+
+    def _train_on(self, model: Any, work: Work, *args: Any, **kwargs: Any) -> Tensor:
         self._thread = threading.get_ident()
+        self._clock.split(work.size)
         try:
-            return self._training_step(model, batch, *args, **kwargs).detach()
+            return self._training_step(model, work.batch, *args, **kwargs).detach()
         finally:
             self._thread = None
+            self._clock.split(None)
 
-    def _train_on_all(self, model: Any, pieces: Pieces, *args: Any, **kwargs: Any) -> list[Tensor]:
-        """A run that was resized keeps its first number of ranks, in the Trainer's eyes too."""
-        accelerator, size, losses = self._trainer.accelerator, self._run.peers.size, []
+    def _train_on_all(
+        self, model: Any, dealt: Sequence[Dealt], *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Returns the loss of each rank's samples, as far as this one has computed them.
+
+        A run that was resized keeps its first number of ranks, in the Trainer's eyes too.
+        """
+        accelerator, size = self._trainer.accelerator, self._peers.size
         ranks = sum(self._counts()) / self._passes
-        for number, (batch, samples) in enumerate(zip(pieces.batches, pieces.samples, strict=True)):
+        losses = torch.zeros(size, device=self._trainer.args.device)
+        for number, (work, owners) in enumerate(dealt):
             # FSDP would hold whole gradients back, for which there may be no room.
-            exchanges = number == len(pieces.batches) - 1 or accelerator.is_fsdp2
+            exchanges = number == len(dealt) - 1 or self._is_sharded
             with (
                 contextlib.nullcontext() if exchanges else accelerator.no_sync(model),
-                replaced(accelerator, backward=self._scaled(size / ranks if samples else 0)),
+                replaced(accelerator, backward=self._scaled(work.factor * size / ranks)),
                 replaced(accelerator.state, num_processes=round(ranks) or 1),
             ):
-                loss = self._train_on(model, batch, *args, **kwargs)
-            losses += [loss] if samples else []
-        if losses:
-            self._losses.append(sum(losses) * (self._passes / len(losses)))  # type: ignore[arg-type]
+                loss = self._train_on(model, work, *args, **kwargs)
+            for owner, part in owners.items() if work.factor else ():
+                losses[owner].add_(loss.reshape(()), alpha=part * work.factor * size / ranks)
         return losses
 
     def _scaled(self, factor: float) -> Callable[..., None]:
+        if factor == 1:
+            return self._backward
         return lambda loss, **options: self._backward(loss * factor, **options)
 
     def _counts(self) -> list[int]:
-        """Each rank's micro-batches in this step."""
+        """Each rank's stock micro-batches in this step."""
         return [-(-share // self._piece) for share in self._parts.current.shares]
 
-    def _own_part(self, losses: list[Tensor]) -> Tensor:
+    def _own_part(self, losses: Tensor) -> Tensor:
         """Collective. What this rank would have summed, which the Trainer logs."""
-        peers, counts = self._run.peers, self._counts()
-        sums = torch.zeros(peers.size, device=self._trainer.args.device)
-        for place, loss in enumerate(losses, start=sum(counts[: peers.rank])):
-            sums[place * peers.size // sum(counts)] += loss
-        if peers.size > 1:
-            dist.all_reduce(sums)
-        return sums[peers.rank] * (self._passes * peers.size / sum(counts))
+        if self._peers.size > 1:
+            dist.all_reduce(losses)
+        return losses[self._peers.rank] if len(set(self._counts())) == 1 else losses.mean()
 
     def _on_collective(self, group: object) -> None:
         # Backward may run in another thread, and there Paceline's own groups carry the gradients.
         in_backward, here = internals.in_backward(), threading.get_ident()
         is_own = group is dist.group.WORLD if in_backward else self._thread == here
-        if not (self._thread and is_own and self._may_deal):
-            return
-        if self._steps <= _WATCHED_STEP:
-            self._may_deal = False
-        elif len(set(self._counts())) > 1:
+        self._calls_peers |= bool(self._thread and is_own)
+        if self._calls_peers and self._is_dealt:
             raise RuntimeError(
                 "a micro-batch has begun to call the other ranks, which now run different numbers "
                 "of them. Make that call in every step, or in none."
@@ -174,5 +252,5 @@ def _state_of(model: nn.Module) -> object:
 
 
 def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
-    labels = [name for name in _LABELS if isinstance(batch.get(name), Tensor)]
-    return {**batch, **{name: torch.full_like(batch[name], _IGNORED) for name in labels}}
+    labels = [name for name in LABELS if isinstance(batch.get(name), Tensor)]
+    return {**batch, **{name: torch.full_like(batch[name], IGNORED) for name in labels}}

@@ -67,7 +67,7 @@ class Assembly:
         self._session, peers = session, session.peers
         whole = models[0] if len(models) == 1 else nn.ModuleList(models)
         norms = [m for m in whole.modules() if isinstance(m, BatchNorm)]
-        norms = norms if rules.is_declared and peers.size > 1 else []
+        norms = norms if rules.is_declared and (peers.size > 1 or rules.piece) else []
         rules, held = _with_batch_norm(rules, norms)
         device = device_of(whole, session)
         start_reporting(session, whole, device, rules.follow_speed)
@@ -87,7 +87,7 @@ class Assembly:
             self._participants.append(self._coupling)
         if held:
             verdict.holds(session.progress, *held)
-        elif norms and batch_norm.is_exact() and not rules.converted:
+        elif norms and batch_norm.is_exact() and not rules.converted and peers.size > 1:
             self._participants.append(WholeBatchNorm(whole, peers, self.current, stats.clock))
         source = self._open(whole, loader, reading)
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
@@ -107,8 +107,10 @@ class Assembly:
 
     def lend(self) -> None:
         """Collective. From now on, slow ranks lend rows inside the models' calls."""
-        if self._rules.follow_speed and isinstance(self.current, ConvertedBatch):
-            self.current.lending = lending = self.divider.lend(self.current.stats.clock)
+        if self._rules.follow_speed and self._rules.converted:
+            lending = self.divider.lend(self.current.stats.clock)
+            if isinstance(self.current, ConvertedBatch):
+                self.current.lending = lending
             for root in self._roots:
                 lending.follow(*root)
 
@@ -124,7 +126,9 @@ class Assembly:
 
     def _strategy(self, model: nn.Module, exchange: Exchange, rules: Sharing) -> GradientStrategy:
         session, peers, current = self._session, self._session.peers, self.current
+        release(session, model)
         if peers.size == 1:
+            self._roots += [] if fsdp2.shards(model) else [(model, lambda: True)]
             return Alone(model)
         # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
         from paceline.gradients.fsdp import FullySharded
@@ -133,7 +137,6 @@ class Assembly:
         from paceline.guards.unsharded import UnshardedGuard
         from paceline.guards.updates import UpdateGuard
 
-        release(session, model)
         if fsdp2.shards(model):
             session.part(OwnCollectives)
             fsdp = FullySharded(model, session, batch=current, clock=current.stats.clock)
@@ -205,7 +208,7 @@ def start_reporting(
     members = session.peers.gather((pod, device.name))
     progress = session.progress
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
-    progress.global_batch = None
+    progress.global_batch, progress.tokens = None, (0.0, 0.0)
     progress.gradient_bytes, progress.balanced = gradient_bytes(model), balance
     if divided := [p for p in model.parameters() if fsdp2.is_distributed(p)]:
         # With a gradient and, as under Adam, two moments for each that trains.
@@ -217,6 +220,11 @@ def start_reporting(
 def _with_batch_norm(rules: Sharing, norms: list[BatchNorm]) -> tuple[Sharing, tuple[str, ...]]:
     """The rules for dealing samples to such layers, and why and how to if they must stay even."""
     held: tuple[str, ...] = ()
+    if norms and batch_norm.is_exact() and rules.by_cost:
+        raise ValueError(
+            "BatchNorm's statistics count the padding, which cost changes. Leave cost out, or set "
+            f"{batch_norm.LOCAL}."
+        )
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in norms):
         held = "SyncBatchNorm weighs all ranks alike", "Plain BatchNorm lets them follow speed."
     elif norms and batch_norm.is_exact() and rules.converted and rules.follow_speed:

@@ -63,7 +63,7 @@ class SplitLoader(_Wrapper):
             self._peers.start_gather([part.shares[self._peers.rank] <= part.dropped])().any()
         )
 
-    def _deal(self, size: int, stock: Shares | None = None) -> Deal:
+    def _deal(self, size: int, stock: Shares | None, _: object) -> Deal:
         shares, ranks = self._training.shares if self._training else (), self._peers.size
         cut = stock or proportional(size, shares or [1] * ranks, [UNLIMITED] * ranks)
         return Deal(cut, self._peers.rank, is_stock=cut == stock)
@@ -115,14 +115,15 @@ class Loader(_Wrapper):
 
     def _pieces(self, share: Pieces) -> Iterator[tuple[Any, float]]:
         """Each with its part of this rank's weight. Only the last one's gradients are exchanged."""
-        total, pairs = math.fsum(share.weights), zip(share.batches, share.weights, strict=True)
-        pieces = [(batch, weight / total) for batch, weight in pairs if weight]
-        *earlier, last = pieces or [(share.batches[0], 1.0)]
-        with contextlib.ExitStack() as quiet:
-            for model in self._pieced or ():
-                quiet.enter_context(model.no_sync())
-            yield from earlier
-        yield last
+        total = math.fsum(share.weights)
+        numbers = [number for number, weight in enumerate(share.weights) if weight] or [0]
+        for number in numbers:
+            with contextlib.ExitStack() as quiet:
+                for model in self._pieced or () if number != numbers[-1] else ():
+                    quiet.enter_context(model.no_sync())
+                self._loop.clock.split(share.sizes[number] if share.sizes else None)
+                yield share.batches[number], share.weights[number] / total if total else 1.0
+        self._loop.clock.split(None)
 
 
 def loop_of(loader: Loader) -> Loop:

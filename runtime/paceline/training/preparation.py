@@ -1,9 +1,11 @@
 """`prepare` and `split`: checking what a script gives, and choosing how to read it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -18,6 +20,7 @@ from paceline.guards.data import check_same_data, check_same_samples, samplers_d
 from paceline.job import session as sessions
 from paceline.job import sharded
 from paceline.job.session import Session
+from paceline.sampling import by_cost
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import samplers_of
@@ -33,6 +36,7 @@ def prepare(
     loader: DataLoader[Any],
     *,
     weight: Weight | None = None,
+    cost: ArrayLike | Callable[[Any], float] | None = None,
     balance: bool = True,
     max_samples: int | None = None,
     pieces: bool = False,
@@ -50,6 +54,8 @@ def prepare(
             be wrapped in DistributedDataParallel or sharded with `fully_shard`.
         weight: For a loss that is a mean over something other than samples, such as tokens. It
             gets this rank's part of a batch, and returns what the loss divides by.
+        cost: For samples of unequal length: each one's length, by index or as a function of the
+            sample. Samples of like length are then collated together, and dealt by their cost.
         balance: False keeps the shares even.
         max_samples: The most that this rank computes at once. Ranks may differ.
         pieces: Give each share as pieces that fit, so that memory does not cap it. The loop is
@@ -77,9 +83,10 @@ def prepare(
         checks.check_loader(loader)
         reading = _reading(loader, session, wrapped=wrapped)
     except (TypeError, ValueError) as error:
-        if not wrapped or weight or pieces or wire_dtype:
+        if not wrapped or weight or pieces or wire_dtype or cost is not None:
             raise
         return model, _lending_only(models if balance else [], loader, error)
+    reading = replace(reading, cost=by_cost.checked(cost, loader))
     limit = max_samples or UNLIMITED
     rules = Sharing(
         weight,
@@ -87,6 +94,7 @@ def prepare(
         converted=reading.per_rank,
         most=UNLIMITED if pieces else limit,
         piece=limit if pieces else None,
+        by_cost=cost is not None,
     )
     exchange = ddp.Exchange(find_unused_parameters, wire_dtype)
     parts = Assembly(session, models, loader, reading, rules, exchange)

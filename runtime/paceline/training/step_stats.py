@@ -8,10 +8,12 @@ same table and decide alike, with no leader to wait for.
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum, auto
 
 import numpy as np
 
+from paceline.balance.costs import FIGURES
 from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
 from paceline.hardware.clock import Clock, Timing
@@ -19,6 +21,7 @@ from paceline.job.peers import Gathering
 from paceline.job.seams import Part, Request, WorkDivider
 from paceline.job.session import Session
 from paceline.reporting.progress import RankProgress
+from paceline.sampling.deal import Pieces
 
 
 class _Column(IntEnum):
@@ -34,6 +37,7 @@ class _Column(IntEnum):
     PAUSED = auto()
     LOADING = auto()
     EARLIER_LOADING = auto()
+    DIVIDERS = auto()
 
 
 class StepStatsExchange:
@@ -45,8 +49,9 @@ class StepStatsExchange:
         self._rows: Gathering | None = None
         self._timing: Timing | None = None
         """The step whose times are in the rows under way."""
-        self._shares: Shares = ()
-        self._at_once = 0
+        self._told: Sequence[float] | None = None
+        """What the divider has made of that step."""
+        self._part = Part(None, ())
         self._weights: Gathering | None = None
         self._weight: float | None = None
         self._last_weight = 1.0
@@ -62,7 +67,7 @@ class StepStatsExchange:
         shares, weight = (part.shares, self.divider.weight(part)) if part else ((), 0.0)
         self._timing = timing = self.clock.oldest()
         loss, saved_step = self.progress.own_loss.value, self.progress.saved_step
-        row = [0.0] * len(_Column)
+        row = [0.0] * (_Column.DIVIDERS + FIGURES)
         row[_Column.PLAN] = hash((step, shares)) % 2**48
         row[_Column.WEIGHT] = weight
         row[_Column.REQUEST] = request
@@ -77,19 +82,22 @@ class StepStatsExchange:
             row[_Column.PAUSED] = timing.paused + self._blocked
             row[_Column.LOADING] = timing.loading
             row[_Column.EARLIER_LOADING] = timing.earlier_loading
+            self._told = self.divider.learn(timing) if self._told is None else self._told
+            row[_Column.DIVIDERS : _Column.DIVIDERS + len(self._told)] = self._told
         self._reported_blocked = self._blocked
         self._rows = self.peers.start_gather(row)
         if part:
-            self._shares, self._weight, self._last_weight = shares, None, weight
-            self._at_once = part.at_once
+            self._part, self._weight, self._last_weight = replace(part, batch=None), None, weight
             self._weights = self._rows
+            if part.sizes and not isinstance(part.batch, Pieces):
+                self.clock.split(part.sizes[0])
 
     def weight(self) -> float:
         """This rank's part of the step's total weight."""
         if self._weights is None:
             return 1 / self.peers.size
         if self._weight is None:
-            weights: Sequence[float] = self._shares
+            weights: Sequence[float] = self._part.shares
             if not self.divider.weighs_by_shares:
                 with self.clock.pause():
                     given = self._weights()[:, _Column.WEIGHT].tolist()
@@ -102,8 +110,8 @@ class StepStatsExchange:
         self.clock.start()
 
     def finish_step(self) -> None:
-        self.clock.stop(self._shares)
-        self._room = self.divider.after_step(self._at_once)
+        self.clock.stop(self._part.shares)
+        self._room = self.divider.after_step(self._part)
 
     def receive(self) -> Request:
         """Read the rows that are under way, and return what any rank asked for."""
@@ -122,6 +130,7 @@ class StepStatsExchange:
         # Until every rank's device has done that step, each sends its times for it again.
         if self._timing is not None and table[:, _Column.COMPUTE].all():
             self.clock.drop_oldest()
+            self._told = None
             self._blocked -= self._reported_blocked
             self._note_times(self._timing.shares, table)
         return Request(int(np.bitwise_or.reduce(table[:, _Column.REQUEST].astype(np.int64))))
@@ -136,7 +145,7 @@ class StepStatsExchange:
         """Learn from the ranks' times for a step with these shares, and report them."""
         compute, exchange = table[:, _Column.COMPUTE], table[:, _Column.EXCHANGE]
         room = table[:, _Column.ROOM].astype(np.int64).tolist()
-        parts, speeds = self.divider.observe(shares, compute, room)
+        parts, speeds = self.divider.observe(shares, compute, room, table[:, _Column.DIVIDERS :])
         # The last rank to finish waits for nobody: all of its exchange is communication.
         communication = exchange.min()
         # The ranks meet as they read a stream, so the same holds there.

@@ -1,0 +1,248 @@
+"""Samples of unequal length give the stock run's result with less padding, through each way in."""
+
+import functools
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import paceline
+from bench.gpu import lengths
+from paceline.training import stock_loop
+from tests.trainers.scripts import arguments, both, finish, llama, on_ranks, padded, trainer
+from tests.trainers.test_huggingface import subclass, supervised
+
+SAMPLES = 96
+
+
+def texts():
+    """Generated tokens, in the lengths of real dialogues where those are at hand."""
+    dice, known = random.Random(1), lengths.read(next(map(str, lengths.files()), None))
+    sizes = [2 + min(length // 6, 90) for length in dice.choices(known, k=SAMPLES)]
+    return [{"input_ids": [dice.randrange(3, 32) for _ in range(size)]} for size in sizes]
+
+
+class Pooling(nn.Module):
+    def __init__(self, *, masks=True):
+        super().__init__()
+        self.words, self.head, self.masks = nn.Embedding(32, 8), nn.Linear(8, 3), masks
+
+    def forward(self, input_ids, attention_mask, labels):
+        weights = attention_mask[..., None] if self.masks else torch.ones_like(input_ids)[..., None]
+        logits = self.head((self.words(input_ids).tanh() * weights).sum(1) / weights.sum(1))
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+def with_classes(samples):
+    return (batch := padded(samples)) | {"labels": batch["input_ids"][:, 0] % 3}
+
+
+def on_the_left(samples):
+    flipped = padded([{"input_ids": sample["input_ids"][::-1]} for sample in samples])
+    return {name: tensor.flip(1) for name, tensor in flipped.items()}
+
+
+def to_full_width(samples):
+    return {name: t[:-1] for name, t in padded([*samples, {"input_ids": [3] * 100}]).items()}
+
+
+def translating(samples):
+    target = padded([{"input_ids": sample["input_ids"][::-3]} for sample in samples])
+    return padded(samples) | {"labels": target["labels"]}
+
+
+class Translating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(32, 8), nn.Linear(8, 32)
+
+    def forward(self, input_ids, attention_mask, labels, num_items_in_batch=None, **_):
+        source = (self.words(input_ids) * attention_mask[..., None]).sum(1, keepdim=True).tanh()
+        logits = self.head(source + self.words(labels.clamp(min=0)).roll(1, 2))
+        summed = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum")
+        return {"loss": summed / num_items_in_batch}
+
+
+class Stretching(Pooling):
+    """As a model that encodes positions in another way in a wide batch."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        output = super().forward(input_ids, attention_mask, labels)
+        return output | {"loss": output["loss"] * (1 + (input_ids.shape[1] > 64))}
+
+
+def growing():
+    return sorted(texts(), key=lambda sample: len(sample["input_ids"]) > 64)
+
+
+def penalised():
+    """Its loss has a small term that comes once in each call."""
+    model = llama().float()
+    plain, weight = model.loss_function, model.lm_head.weight
+    model.loss_function = lambda **given: plain(**given) + 1e-3 * weight.square().sum()
+    return model
+
+
+def in_turn():
+    from torch.utils.data import SequentialSampler
+
+    return subclass(_get_train_sampler=lambda self, *_: SequentialSampler(self.train_dataset))
+
+
+def with_own_loss():
+    return subclass(compute_loss=lambda self, model, inputs, **_: model(**inputs).loss)
+
+
+CLASSES = {"model": Pooling, "collate": with_classes}
+BF16 = {"model": lambda: llama().float(), "bf16": True}
+TRIMMED = {
+    "a language model": {},
+    "padded to one width": {"collate": to_full_width},
+    "a classifier": CLASSES,
+    "two sequences": {"model": Translating, "collate": translating},
+    "label smoothing": {"label_smoothing_factor": 0.1},
+    "a loss of the script's own": {"kind": with_own_loss},
+    "bf16": BF16,
+}
+UNTRIMMED = {
+    "pooling over the padding": CLASSES | {"model": functools.partial(Pooling, masks=False)},
+    "padding on the left": {"collate": on_the_left},
+    "a term in each call, in bf16": BF16 | {"model": penalised},
+    "one sample at a time": {"per_device_train_batch_size": 1},
+}
+EITHER = {
+    "a change past a width": CLASSES | {"model": Stretching, "data": growing, "kind": in_turn}
+}
+
+
+def trainers(folder, names):
+    usual, cases = {"data": texts, "num_train_epochs": 2}, TRIMMED | UNTRIMMED | EITHER
+    return {name: both(trainer, folder, **usual | cases[name]) for name in names}
+
+
+def assert_as_stock(name, stock, ours, tolerance=1e-6):
+    tolerance = 5e-3 if "bf16" in name else tolerance
+    assert (ours.parameters - stock.parameters).abs().max() < tolerance, name
+
+
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [(2, [*TRIMMED, *UNTRIMMED, *EITHER]), (1, ["a language model", "a loss of the script's own"])],
+)
+def test_the_trainer(tmp_path, ranks, names):
+    first, *_ = on_ranks(ranks, trainers, tmp_path, names)
+    assert not first.logged("may differ")
+    for name, (stock, ours) in first.value.items():
+        assert_as_stock(name, stock, ours)
+        for key in ("loss", "total_flos"):
+            logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
+            assert logs[1] == pytest.approx(logs[0], rel=5e-3), (name, key)
+        saved = ours.progress["padding_saved"] or 0
+        assert name in EITHER or (saved > 0.15 if name in TRIMMED else not saved), (name, saved)
+        assert ours.moved or ranks == 1, name
+
+
+def sharded(use, folder):
+    import transformers
+
+    from tests.trainers.test_fsdp import as_if_on_gpus
+
+    as_if_on_gpus()
+    options = arguments(folder, fsdp=True, fsdp_config={"version": 2}, num_train_epochs=1)
+    made = transformers.Trainer(llama().float(), options, padded, texts())
+    return finish(made, use)
+
+
+def test_the_trainer_under_fsdp(tmp_path):
+    stock, ours = on_ranks(2, both, sharded, tmp_path)[0].value
+    assert_as_stock("FSDP2", stock, ours, 1e-5)
+    assert ours.redealt == {"Rows"} and ours.progress["padding_saved"] > 0.15
+
+
+def test_trls_trainer_keeps_its_metrics(tmp_path):
+    pytest.importorskip("trl")
+    stock, ours = on_ranks(2, both, supervised, tmp_path, data=texts)[0].value
+    assert_as_stock("TRL", stock, ours, 1e-5)
+    assert ours.moved and ours.progress["padding_saved"] > 0.15
+    for key in ("loss", "mean_token_accuracy", "entropy", "num_tokens"):
+        logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
+        assert logs[1] == pytest.approx(logs[0], rel=1e-3), key
+
+
+def lit(use, folder):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = llama()
+
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    lightning.Trainer(
+        accelerator="cpu",
+        num_nodes=dist.get_world_size(),
+        strategy=paceline.lightning.PacelineStrategy() if use else "ddp",
+        precision="64-true",
+        max_epochs=2,
+        default_root_dir=folder,
+        barebones=True,
+    ).fit(module := Module(), DataLoader(texts(), 6, collate_fn=padded))
+    return module, None
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lightning(tmp_path, ranks):
+    stock, ours = on_ranks(ranks, both, lit, tmp_path)[0].value
+    assert_as_stock("Lightning", stock, ours)
+    assert ours.progress["padding_saved"] > 0.15 and (ours.lent or ranks == 1)
+
+
+def reading_logits(when, output, step):
+    """Returns the loss, and what is still held of the output at the update."""
+    if step < 9 and when != "always":
+        return output.loss, None
+    if when == "after the update":
+        return output.loss, output
+    extra = output.logits.square().mean() if when != "never" else 0
+    return extra + (0 if when == "late, in place of the loss" else output.loss), None
+
+
+def own_loop(use, when):
+    model, seen = DistributedDataParallel(net := llama()), []
+    if use:
+        stock_loop.follow(model)
+    optimizer, data = torch.optim.SGD(net.parameters(), 0.1), texts() * 2
+    loader = DataLoader(data, 6, sampler=DistributedSampler(data), collate_fn=padded)
+    for step, batch in enumerate(loader):
+        loss, kept = reading_logits(when, model(**batch), step)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        seen += [loss.item(), kept.logits.sum().item() if kept else 0]
+    return net, seen
+
+
+def own_loops():
+    found = {}
+    for when in ("never", "always", "late", "late, in place of the loss", "after the update"):
+        found[when] = both(own_loop, when)
+        paceline.job.session.current().peers.gather(None)
+        paceline.job.session.current().close()
+    return found
+
+
+def test_logits_are_the_stock_ones_whenever_a_script_reads_them():
+    for when, (stock, ours) in on_ranks(2, own_loops)[1].value.items():
+        assert_as_stock(when, stock, ours)
+        assert ours.extra == pytest.approx(stock.extra, rel=1e-5), when
+        assert ours.lent and bool(ours.progress["padding_saved"]) == (when != "always"), when
