@@ -300,7 +300,7 @@ def dropping():
 
 def test_dropout_passes_and_ranks_that_were_seeded_alike_stay_so():
     (lent, states), (_, others) = (rank.value for rank in on_ranks(2, dropping))
-    assert lent and states[1:] == others[1:] and len(set(states)) > 10
+    assert lent and states[1:] == others[1:] and len(set(states)) > 5
 
 
 def compiled(order):

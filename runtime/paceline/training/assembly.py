@@ -128,6 +128,8 @@ class Assembly:
         session, peers, current = self._session, self._session.peers, self.current
         release(session, model)
         if peers.size == 1:
+            if wrapper := ddp.within(model):
+                ddp.take_over(wrapper, exchange)
             self._roots += [] if fsdp2.shards(model) else [(model, lambda: True)]
             return Alone(model)
         # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
