@@ -3,10 +3,12 @@
 import random
 
 import numpy as np
+import pytest
 
 from paceline.balance.loans import Gain, Loan, cut, loans_for
 from paceline.balance.pacing import Pacing
 from paceline.balance.shares import UNLIMITED, proportional
+from paceline.hardware.cgroup import cpu_quota
 
 
 def test_loans_turn_equal_batches_into_any_shares_and_no_rank_is_at_both_ends():
@@ -62,3 +64,23 @@ def rests(lent_seconds):
 def test_lending_goes_on_while_it_pays_and_is_tried_ever_more_seldom_while_it_does_not():
     assert not any(rests(0.8))
     assert 0.8 < np.mean(losing := rests(1.2)) < 1 and not all(losing[100:])
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "50000 100000"}, 0.5),
+        ("0::/pod/own", {"pod/cpu.max": "200000 100000", "pod/own/cpu.max": "max 100000"}, 2),
+        (
+            "2:cpu,cpuacct:/not/mounted\n1:memory:/",
+            {"cpu/cpu.cfs_quota_us": "2000\n", "cpu/cpu.cfs_period_us": "10000\n"},
+            0.2,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10000"}, np.inf),
+    ],
+)
+def test_a_quota_is_found_under_either_version_of_cgroups(tmp_path, membership, files, cores):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path, tmp_path / "membership") == cores

@@ -1,5 +1,7 @@
-"""The memory limit of this process's container, and what the process holds."""
+"""The limits of this process's container, and what the process holds."""
 
+import contextlib
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,3 +36,20 @@ def cgroup_limit(root: Path = CGROUP) -> int | None:
             continue
         return limit if limit < 2**60 else None
     return None
+
+
+def cpu_quota(root: Path = CGROUP, membership: Path = Path("/proc/self/cgroup")) -> float:
+    """In cores: the least of this process's group and of those above it that it can see."""
+    quotas = [math.inf]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if "cpu" in controllers.split(","):
+            top, names = root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            top, names = root, [] if controllers else ["cpu.max"]
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents) if names else ():
+            with contextlib.suppress(OSError, ValueError):  # Not mounted here, or "max".
+                quota, period = " ".join((top / group / name).read_text() for name in names).split()
+                quotas.append(int(quota) / int(period))
+    return min(quota for quota in quotas if quota > 0)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ class Lap:
     earlier_loads: list[tuple[Mark, Mark]] = field(default_factory=list)
     """Since the step before. A stream is read then, to learn whether it has another batch."""
     shares: Shares = ()
+    processor: float = 0.0
+    """Seconds of it that the process used, but for those in exchanges."""
     splits: list[_Split] = field(default_factory=list)
 
 
@@ -50,6 +53,7 @@ class Timing:
     earlier_loading: float
     pieces: list[tuple[Size, float]]
     """The compute of each piece that was marked."""
+    processor: float
 
 
 class Clock:
@@ -69,10 +73,12 @@ class Clock:
             yield
             return
         lap, start, self._stopped = self.lap, self.mark(), True
+        used = time.process_time() if exchange else 0.0
         try:
             yield
         finally:
             self._stopped = False
+            lap.processor -= time.process_time() - used if exchange else 0.0
             (lap.exchanges if exchange else lap.pauses).append((start, self.mark()))
 
     def load(self, read: Callable[[], T]) -> T:
@@ -90,12 +96,13 @@ class Clock:
     def start(self) -> None:
         self.thread = threading.get_ident()
         now = self.mark()
-        self.lap = Lap(now, now, earlier_loads=self.lap.loads)
+        self.lap = Lap(now, now, earlier_loads=self.lap.loads, processor=-time.process_time())
 
     def stop(self, shares: Shares) -> None:
         self.split(None)
         end = self.mark()
         self.lap.end, self.lap.shares = end, shares
+        self.lap.processor += time.process_time()
         self._ended.append(self.lap)
         self.lap = Lap(end, end)
 
@@ -124,7 +131,16 @@ class Clock:
                 waits += lap.pauses[one.pauses : other.pauses]
                 pieces.append((one.size, other.mark.since(one.mark) - _seconds(waits)))
         compute = lap.end.since(lap.start) - exchange - paused
-        return Timing(lap.shares, max(compute, 1e-9), exchange, paused, loading, earlier, pieces)
+        return Timing(
+            lap.shares,
+            max(compute, 1e-9),
+            exchange,
+            paused,
+            loading,
+            earlier,
+            pieces,
+            lap.processor,
+        )
 
     def drop_oldest(self) -> None:
         self._ended.popleft()

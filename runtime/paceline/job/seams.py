@@ -18,6 +18,8 @@ from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
 from paceline.hardware.clock import Timing
 
+TOLD = 8
+
 
 @dataclass(frozen=True)
 class Part:
@@ -103,7 +105,10 @@ class WorkDivider(Protocol):
         """This rank has computed it. The largest share that its memory allows."""
 
     def learn(self, timing: Timing) -> Sequence[float]:
-        """Not collective. Take this rank's times for a step. Return what to tell the others."""
+        """Not collective. Take this rank's times for a step. Return what to tell the others.
+
+        That is at most `TOLD` numbers.
+        """
 
     def observe(
         self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats

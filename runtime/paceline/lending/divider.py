@@ -1,20 +1,26 @@
 """The work divider of a script whose ranks keep their stock batches."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
+from paceline.balance.costs import FIGURES
 from paceline.balance.loans import Loan
 from paceline.balance.shares import Shares
 from paceline.balance.speed import Floats
-from paceline.hardware.clock import Clock
+from paceline.hardware.cgroup import cpu_quota
+from paceline.hardware.clock import Clock, Timing
 from paceline.hardware.devices import Device
 from paceline.job.seams import Part
 from paceline.job.session import Session
 from paceline.lending.lender import Lending
 from paceline.sampling.divider import SampleDivider, Sharing
+
+_SECONDS_A_QUOTA = 10.0
+"""A pod can be resized in place."""
 
 _FOLLOW = 0.02
 """The part of a step in the usual width of a row."""
@@ -26,6 +32,7 @@ class LendingDivider(SampleDivider):
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
         super().__init__(session, device, rules, may_drop=may_drop)
         self._session, self._width = session, 0.0
+        self._quota = self._quota_until = 0.0
         self.lending: Lending | None = None
         self._used: deque[list[Loan]] = deque()
         """In each step whose times have not come yet."""
@@ -49,16 +56,27 @@ class LendingDivider(SampleDivider):
         pacing = self.lending.pacing
         return self._memory.after_step(max(pacing.rows(used)[self._rank] if pacing else 1, 1))
 
+    def learn(self, timing: Timing) -> Sequence[float]:
+        """Under a quota a rank is held up in its waits too, and would look faster than it is."""
+        if not (self.lending and self.lending.used) or self.device.is_async:
+            return super().learn(timing)
+        if time.monotonic() > self._quota_until:
+            self._quota = cpu_quota() / self._session.world.local_size
+            self._quota_until = time.monotonic() + _SECONDS_A_QUOTA
+        return [*super().learn(timing), timing.processor / self._quota]
+
     def observe(
         self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
         used = self._used.popleft()
+        told, throttled = told[:, :FIGURES], told[:, FIGURES]
         if not self.lending:
             return super().observe(shares, seconds, room, told)
         if not (pacing := self.lending.pacing):
             return [1 / len(shares)] * len(shares), (np.array(shares) / seconds).tolist()
         rows = pacing.rows(used)
-        pacing.observe(used, seconds * self._as_if_usual(rows, *told[:, -2:].T), room)
+        seconds = np.maximum(seconds, throttled) * self._as_if_usual(rows, *told[:, -2:].T)
+        pacing.observe(used, seconds, room)
         return [each / sum(rows) for each in rows], (pacing.speeds * np.mean(shares)).tolist()
 
     def _as_if_usual(self, planned: Shares, rows: Floats, tokens: Floats) -> Floats | float:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline.balance.balancer import Balancer
-from paceline.balance.costs import Costs
+from paceline.balance.costs import FIGURES, Costs
 from paceline.balance.shares import UNLIMITED, Shares, proportional
 from paceline.balance.speed import Floats
 from paceline.common.log import logger
@@ -141,7 +141,7 @@ class SampleDivider:
         self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
         if self.by_cost:
-            self.costs.hear(told)
+            self.costs.hear(told[:, :FIGURES])
             if self._dealer:
                 self._dealer.room = room
             speeds = self.costs.speeds if self.costs.is_known else np.array(shares) / seconds

@@ -13,12 +13,11 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from paceline.balance.costs import FIGURES
 from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
 from paceline.hardware.clock import Clock, Timing
 from paceline.job.peers import Gathering
-from paceline.job.seams import Part, Request, WorkDivider
+from paceline.job.seams import TOLD, Part, Request, WorkDivider
 from paceline.job.session import Session
 from paceline.reporting.progress import RankProgress
 from paceline.sampling.deal import Pieces
@@ -67,7 +66,7 @@ class StepStatsExchange:
         shares, weight = (part.shares, self.divider.weight(part)) if part else ((), 0.0)
         self._timing = timing = self.clock.oldest()
         loss, saved_step = self.progress.own_loss.value, self.progress.saved_step
-        row = [0.0] * (_Column.DIVIDERS + FIGURES)
+        row = [0.0] * (_Column.DIVIDERS + TOLD)
         row[_Column.PLAN] = hash((step, shares)) % 2**48
         row[_Column.WEIGHT] = weight
         row[_Column.REQUEST] = request
