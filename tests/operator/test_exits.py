@@ -1,11 +1,16 @@
 """Exit codes, hangs, and workers that outstay the others."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 from pydantic import ValidationError
 
 from paceline_core.api.spec import RunPolicy
 from paceline_core.contract.worker import SUMMARY_MAX_BYTES, Outcome, Summary, parse_summary
 from paceline_core.measurements import WorkerMeasurement
+from paceline_operator.cluster.last_words import LastWords
+from paceline_operator.model import pod as pods
 from paceline_operator.verdicts import judge
 from tests.operator.world import running
 
@@ -138,3 +143,36 @@ def test_a_stall_gets_its_rank_from_the_workers_as_they_are_stopped():
 def test_a_deep_stack_fits_in_a_summary_and_keeps_its_innermost_frame():
     summary = hung(hung_stack="  File 'deep.py'\n" * 500 + STACK, error="😀" * 3000)
     assert len(summary.encode()) <= SUMMARY_MAX_BYTES and summary.hung_stack.endswith(STACK)
+
+
+def ended(code, summary):
+    terminated = {"exitCode": code, "reason": "Error" if code else "Completed"}
+    return pods._exit({}, {"terminated": terminated | {"message": summary.encode()}})
+
+
+def test_a_summary_that_says_failed_fails_a_worker_that_exited_with_0():
+    world = running(workers=1, runPolicy={"backoffLimit": 0})
+    summary = Summary(outcome=Outcome.FAILED, error="CheckpointError: could not save step 9")
+    world.change(world.gang[0], exit=ended(0, summary), stopped=True)
+    world.settle()
+    world.wait(judge.SETTLE_SECONDS)
+    assert world.condition("Failed").message.endswith("could not save step 9")
+
+
+def test_the_code_of_a_worker_whose_summary_says_finished_is_read_from_its_log():
+    async def tail(path, *_, **__):
+        asked.append(path)
+        return TORCHRUN.format(42).encode()
+
+    world, asked, reader = (
+        running(workers=1, runPolicy=CODES | {"finalExitCodes": [42]}),
+        [],
+        LastWords(),
+    )
+    world.change(world.gang[0], exit=ended(1, Summary(outcome=Outcome.FINISHED)), stopped=True)
+    for _ in range(2):
+        (pod,) = asyncio.run(reader.explain(SimpleNamespace(tail=tail), world.job, world.gang))
+    world.change(world.gang[0], exit=pod.exit)
+    world.settle()
+    world.wait(judge.SETTLE_SECONDS)
+    assert world.status.history[0].reason == "FinalExitCode" and len(asked) == 1

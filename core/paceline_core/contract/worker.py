@@ -129,6 +129,7 @@ INTERRUPTED_EXIT_CODE = 143
 
 class Outcome(StrEnum):
     FINISHED = "finished"
+    """The process came to its end with no exception. It does not know its own exit code."""
     INTERRUPTED = "interrupted"
     """Some rank got SIGTERM and all stopped. The work is safe if `saved_step` equals `step`."""
     FAILED = "failed"
@@ -147,7 +148,7 @@ class RankSummary:
 class Summary:
     """How one pod's processes ended. Most fields hold the last value of the metric named alike.
 
-    The container's exit code has the last word: a process can still die after writing `finished`.
+    A worker has failed if its exit code says so, or if its summary is `failed` with an error.
     """
 
     outcome: Outcome
@@ -180,6 +181,11 @@ class Summary:
     ranks: tuple[RankSummary, ...] = ()
     """Every rank, or in a large job as many as fit, from the writer onwards."""
 
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether it failed, and only its log can say why."""
+        return self.outcome == Outcome.FAILED and not (self.error or self.lost_peer)
+
     def encode(self) -> str:
         """One line of ASCII JSON, never longer than `SUMMARY_MAX_BYTES`."""
         ranks = sorted(self.ranks, key=lambda entry: (entry.rank < self.rank, entry.rank))
@@ -203,7 +209,7 @@ def is_metric_name(name: object) -> bool:
     return 0 < len(name) <= MAX_METRIC_NAME and name.isascii() and name.isprintable()
 
 
-def parse_summary(message: str | None) -> Summary | None:
+def parse_summary(message: str | None, exit_code: int = 0) -> Summary | None:
     """Read a termination message. None if it is anything else, such as the end of a log.
 
     Never raises: the text comes from a user's container. Unknown keys are ignored, and a value of
@@ -216,6 +222,8 @@ def parse_summary(message: str | None) -> Summary | None:
     if not isinstance(data, dict) or not _count(data.get("paceline")):
         return None
     outcome = data.get("outcome")
+    if exit_code and outcome == Outcome.FINISHED:
+        outcome = Outcome.FAILED
     return Summary(
         outcome=Outcome(outcome) if outcome in tuple(Outcome) else Outcome.UNKNOWN,
         rank=_count(data.get("rank")) or 0,

@@ -211,6 +211,7 @@ class Controller:
     async def _reconcile(self, tracked: Tracked, logs: LogKeeper | None) -> None:
         job = tracked.job
         pods = await tracked.slow_starts.explain(self._kube, job, self._pods_in(job))
+        pods = await tracked.last_words.explain(self._kube, job, pods)
         after = succession.awaited_by(job)
         predecessor = await self.jobs.named(job.namespace, after) if after else None
         seen, now = self._observe(job, tracked, pods, predecessor), self._kube.clock.now()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from paceline_core.api import API_VERSION, PLURAL
 from paceline_core.kube import ApiError, Kube, path
 from paceline_core.pods import Json
+from paceline_operator.cluster.last_words import LastWords
 from paceline_operator.cluster.slow_starts import SlowStarts
 from paceline_operator.model.job import Job, read_job
 from paceline_operator.model.pod import Pod
@@ -38,6 +39,7 @@ class Tracked:
     released_groups: set[str] = field(default_factory=set)
     """The Workloads that were deleted."""
     slow_starts: SlowStarts = field(default_factory=SlowStarts)
+    last_words: LastWords = field(default_factory=LastWords)
 
 
 class _Shelved(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline_core.api import KIND
 from paceline_core.contract import gang, kueue
-from paceline_core.contract.worker import Summary, parse_summary
+from paceline_core.contract.worker import Outcome, Summary, parse_summary
 from paceline_core.pods import Json, trainer_in
 from paceline_core.times import parse_time
 
@@ -150,9 +150,11 @@ def _exit(status: Json, trainer: Json) -> Exit | None:
             ended = ended or {"exitCode": 1, **status}
     if ended is None:
         return None
-    summary = parse_summary(ended.get("message"))
+    summary = parse_summary(ended.get("message"), ended["exitCode"])
+    # A process can no longer choose its code when it learns that its last save has failed.
+    has_failed = summary and summary.outcome == Outcome.FAILED and summary.error
     return Exit(
-        code=ended["exitCode"],
+        code=ended["exitCode"] or int(bool(has_failed)),
         reason=ended.get("reason", "Error"),
         time=parse_time(ended["finishedAt"]) if ended.get("finishedAt") else 0,
         message=(summary.error or "") if summary else ended.get("message", ""),

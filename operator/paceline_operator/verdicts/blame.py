@@ -50,7 +50,9 @@ class Failure(NamedTuple):
     @property
     def is_echo(self) -> bool:
         summary = self.end.summary
-        return summary.lost_peer if summary else bool(_ECHO.search(self.end.message))
+        if summary and not summary.is_unexplained:
+            return summary.lost_peer
+        return bool(_ECHO.search(self.end.message))
 
     @property
     def time(self) -> float:
@@ -106,7 +108,7 @@ def find_hang(gang: Sequence[Pod]) -> Cause | None:
 def describe(failure: Failure, remark: str = "") -> str:
     pod, end, _ = failure
     who = f"init container {end.container} of {pod.title}" if end.container else pod.title
-    how = "" if end.reason == "Error" else f" ({end.reason})"
+    how = "" if end.reason in ("Error", "Completed") else f" ({end.reason})"
     message = f"{who} exited with code {end.script_code}{how}{remark}"
     if lines := end.message.strip().splitlines()[-_LAST_LINES:]:
         message += ":\n" + "\n".join(lines)

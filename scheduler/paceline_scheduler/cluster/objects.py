@@ -315,7 +315,7 @@ def _summary(body: Json) -> Summary | None:
     name = pods.trainer_in(body)["name"]
     for container in body.get("status", {}).get("containerStatuses", ()):
         if container["name"] == name and (ended := container["state"].get("terminated")):
-            return parse_summary(ended.get("message"))
+            return parse_summary(ended.get("message"), ended.get("exitCode", 0))
     return None
 
 
