@@ -1,4 +1,4 @@
-"""An Accelerate script. Only the import is Paceline's.
+"""An Accelerate script. The import is Paceline's, and `epochs`, by which it resumes.
 
 torchrun --nproc-per-node 2 examples/ways-in/with_accelerate.py
 """
@@ -21,7 +21,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 loader = DataLoader(digits, batch_size=16, shuffle=True)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
-for epoch in range(3):
+for epoch in accelerator.epochs(3):
     for x, y in loader:
         with accelerator.accumulate(model):
             loss = F.cross_entropy(model(x), y)

@@ -32,7 +32,7 @@ def main() -> None:
     sys.argv, sys.path[0] = sys.argv[own:], str(options.script.resolve().parent)
     unedited.watch_imports()
     # By the first update it is clear, and a long job should not learn of it only at its end.
-    register_optimizer_step_post_hook(_say_if_nothing_is_taken_over)
+    register_optimizer_step_post_hook(_on_update)
     if options.check:
         _check()
     else:
@@ -42,10 +42,13 @@ def main() -> None:
 def _run() -> None:
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
-    except SystemExit:
+    except SystemExit as end:
         _say_if_nothing_is_taken_over()
+        process.current().has_failed |= bool(end.code)  # With no summary, the log shows why.
         raise
     _say_if_nothing_is_taken_over()
+    if process.current().has_failed:
+        sys.exit(1)
 
 
 def _check() -> None:
@@ -73,7 +76,13 @@ def _check() -> None:
     sys.exit(int(not will))
 
 
-def _say_if_nothing_is_taken_over(*_: object) -> None:
+def _on_update(*_: object) -> None:
+    _say_if_nothing_is_taken_over()
+    if (progress := process.current()).resumable is None:
+        verdict.will_not_resume(progress, "Paceline does not run the script's loop")
+
+
+def _say_if_nothing_is_taken_over() -> None:
     if run.outcomes.told:
         return
     run.outcomes.told += 1

@@ -1,6 +1,7 @@
 """For Accelerate: `from paceline.accelerate import Accelerator`."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from accelerate.accelerator import Accelerator as _Stock
 from accelerate.utils import gather, recursively_apply
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from paceline.common import volumes
 from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.trainers import prepared_loaders
@@ -35,13 +38,27 @@ class Accelerator(_Stock):  # type: ignore[misc]
         self._sharing = Sharing(weight, balance, converted=True)
         self._script_loop: ScriptLoop | None = None
         self._wrapped_models: list[nn.Module] = []
-        self._loaded: Path | None = None
+        self._coming: list[Optimizer] = []
+        """Those in the call of `prepare` that is under way."""
         super().__init__(*args, **kwargs)
         self._obstacle = prepared_loaders.accelerator_obstacle(self)
         if self._obstacle:
             leave_alone(NAME, self._obstacle)
 
+    def epochs(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, but it saves, and starts where a checkpoint left off.
+
+        Call it on every rank, after `prepare` and `register_for_checkpointing`.
+        """
+        return self._script_loop.epochs(count) if self._script_loop else iter(range(count))
+
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        loop = self._script_loop
+        is_over = loop and loop.last_epoch is not None and not loop.in_epochs
+        self._coming = [each for each in args if isinstance(each, Optimizer)]
+        if loop and is_over and self._coming:  # The next fold or trial is another run.
+            loop.retire()
+            self._script_loop, self._wrapped_models = None, []
         prepared = super().prepare(*args, **kwargs)
         for model in self._models if self.is_fsdp2 else ():  # It skips `prepare_model` for those.
             self._note_model(model)
@@ -56,8 +73,8 @@ class Accelerator(_Stock):  # type: ignore[misc]
         if self._obstacle or loader is data_loader:
             return loader
         if self._script_loop is None:
-            self._script_loop = ScriptLoop(self, self._wrapped_models, self._sharing)
-            self._script_loop.loaded_by_script = self._loaded
+            models, rules = self._wrapped_models, self._sharing
+            self._script_loop = ScriptLoop(self, models, rules, data_loader, self._coming)
         self._dataloaders[-1] = self._script_loop.wrap(loader)
         return self._dataloaders[-1]
 
@@ -88,31 +105,34 @@ class Accelerator(_Stock):  # type: ignore[misc]
             return super().gather(tensor)
         return recursively_apply(self._gather_rows, tensor, error_on_other_type=True)
 
-    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        loop = self._script_loop
-        if loop and loop.passing_over:  # An earlier attempt has made this one.
-            return output_dir
-        folder = super().save_state(output_dir, *args, **kwargs)
-        if loop and loop.run.running:
-            report(saved_step=loop.run.loop.step)
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """A script may call it on one rank only."""
+        run = self._script_loop and self._script_loop.run
+        if not (run and run.running):
+            return super().save_state(*args, **kwargs)
+        if self.project_configuration.automatic_checkpoint_naming:
+            path = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+            run.note_writing(path)
+        folder = super().save_state(*args, **kwargs)
+        run.note_saved(on_all_ranks=False)
+        if not run.saves and volumes.outlives_pod(folder):
+            report(saved_step=run.loop.step)
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
-        def note(_: object, folder: str) -> None:
-            self._loaded = Path(folder)
-
-        with self.register_load_state_pre_hook(note):
+        folders: list[Path] = []
+        with self.register_load_state_pre_hook(lambda _, folder: folders.append(Path(folder))):
             result = super().load_state(*args, **kwargs)
-        if self._loaded and (loop := self._script_loop):
-            loop.loaded_by_script = self._loaded
-            ranks = len([*self._loaded.glob("random_states_*")])
-            if ranks not in (0, loop.run.ranks) and not self.split_batches:
+        if folders and (loop := self._script_loop) and not self.split_batches:
+            # One file may also mean that only the main process saved.
+            ranks = len([*folders[0].glob("random_states_*")])
+            if ranks not in (0, 1, loop.run.ranks):
                 loop.run.say_resized(ranks, None)
         return result
 
     def end_training(self) -> None:
         if self._script_loop:
-            self._script_loop.end()
+            self._script_loop.run.leave()
         super().end_training()
 
     def _note_model(self, model: nn.Module) -> None:

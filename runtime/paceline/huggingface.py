@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from transformers import TrainerCallback
 
+from paceline.common import volumes
 from paceline.reporting.process import report
 from paceline.reporting.progress import gradient_bytes
 
@@ -46,7 +47,7 @@ class PacelineCallback(TrainerCallback):  # type: ignore[misc]
     """It only watches. The Trainer keeps its own shares and its own checkpoints."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        resumed = state.global_step or None
+        resumed = (volumes.lasts(args.output_dir) and state.global_step) or None
         report(
             step=state.global_step,
             total_steps=state.max_steps,
@@ -63,5 +64,5 @@ class PacelineCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Training cannot resume from the weights alone.
-        if not args.save_only_model:
+        if volumes.lasts(args.output_dir) and not args.save_only_model:
             report(saved_step=state.global_step)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from paceline.common import volumes
 from paceline.reporting.process import report
 from paceline.reporting.progress import gradient_bytes
 from paceline.sampling.divider import Weight
@@ -29,9 +30,7 @@ class PacelineCallback(Callback):  # type: ignore[misc]
         self._saving: int | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if _is_taken_over(trainer):
-            return
-        resumed = (trainer.ckpt_path and trainer.global_step) or None
+        resumed = (trainer.ckpt_path and _saves_last(trainer) and trainer.global_step) or None
         total = trainer.estimated_stepping_batches
         report(
             step=trainer.global_step,
@@ -42,8 +41,6 @@ class PacelineCallback(Callback):  # type: ignore[misc]
         )
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        if _is_taken_over(trainer):
-            return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         # Lightning has divided it by the number of batches in a step.
         if loss is not None and trainer.accumulate_grad_batches > 1:
@@ -52,7 +49,7 @@ class PacelineCallback(Callback):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
         """Called before the write, so the save is reported only once training has gone on."""
-        if "optimizer_states" in checkpoint and not _is_taken_over(trainer):
+        if "optimizer_states" in checkpoint and _saves_last(trainer):
             self._saving = trainer.global_step
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -89,6 +86,6 @@ class PacelineModelParallelStrategy(_WithOptions, strategies.ModelParallelStrate
     """The same for `ModelParallelStrategy`, with a module that applies `fully_shard`."""
 
 
-def _is_taken_over(trainer: Any) -> bool:
-    """It then reports by itself, and counts its steps in batches."""
-    return isinstance(trainer.strategy, Balancing) and trainer.strategy.is_balancing
+def _saves_last(trainer: Any) -> bool:
+    folder = getattr(trainer.checkpoint_callback, "dirpath", None)
+    return volumes.lasts(folder or trainer.default_root_dir)

@@ -9,6 +9,7 @@ import torch
 
 import paceline
 from bench.gpu.delay import delay
+from paceline.checkpoints import run_folder
 from tests.devices.training import Recipe, Run, assert_as_one_process, changing_shares, fit
 from tests.runtime.scripts import batches_of
 
@@ -19,6 +20,7 @@ def fit_and_save(recipe, folder, stop_at=None):
     with changing_shares(), suppress(SystemExit):
         run = Run(recipe)
         state = {"optimizer": run.optimizer, "scaler": run.scaler}
+        run_folder.taken.clear()  # As in a new process.
         paceline.checkpoint(run.loader, state, directory=folder, every_steps=3)
         for batch in run.batches():
             # A save that did not wait for the device would hold the step before.

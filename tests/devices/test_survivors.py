@@ -118,8 +118,8 @@ def assert_saved(known_on_gpus, ranks, one_process, tmp_path):
 
 
 @pytest.mark.platforms("cpu-long", "nccl")
-def test_a_host_that_runs_ahead_saves(lose_a_rank, assert_saved):
-    assert_saved(Case(), lose_a_rank(Case()))
+def test_a_host_that_waits_at_the_gate_saves_after_sigterm(lose_a_rank, assert_saved):
+    assert_saved(Case(), lose_a_rank(Case(), terminate=[0]))
 
 
 @pytest.mark.platforms("cpu-long", "nccl")

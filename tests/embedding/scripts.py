@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import paceline
 from paceline import embedding
+from paceline.checkpoints import run_folder
 from paceline.embedding import keys
 from paceline.embedding.division import Division
 
@@ -235,6 +236,7 @@ def fit_and_save(case, folder, stop_at=None, seed=0, **options):
     """Takes up the newest checkpoint. With `stop_at`, the last rank gets SIGTERM in that step."""
     run, place = Run(case, seed=seed), paceline.init()
     state = {"dense": run.dense, "rows": run.rows, "schedule": run.schedule}
+    run_folder.taken.clear()  # As in a new process.
     paceline.checkpoint(run.loader, state, directory=folder, **options)
     try:
         for _ in run.epochs():

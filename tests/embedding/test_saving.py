@@ -6,6 +6,7 @@ import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -84,8 +85,13 @@ def test_a_damaged_shard_falls_back_to_the_checkpoint_before(ranks, saved, tmp_p
     torch.testing.assert_close(result["rows"], saved[1]["rows"])
 
 
+def handed_on(*args):
+    with mock.patch.dict("os.environ", PACELINE_HANDED_ON="1"):
+        return fit_and_save(*args)
+
+
 def test_a_checkpoint_of_another_optimiser_is_refused(ranks, saved):
-    for error in ranks(2).attempt(fit_and_save, Case("SparseAdam"), saved[0]):
+    for error in ranks(2).attempt(handed_on, Case("SparseAdam"), saved[0]):
         assert isinstance(error, paceline.CheckpointError)
         assert "trained with Adagrad, not SparseAdam" in str(error)
 

@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 import paceline
+from paceline.checkpoints import run_folder
 from tests.runtime.scripts import Points, Stream, mlp, plain
 
 EPOCHS = 3
@@ -128,6 +129,7 @@ class Run:
             state = {str(n): optimiser for n, optimiser in enumerate(self.optimisers)}
             state |= {"average": self.average, "passes": self.passes}
             state |= {"scale": nn.ParameterList([self.scale])}
+            run_folder.taken.clear()  # As in a new process.
             paceline.checkpoint(self.loader, state, directory=folder, every_steps=1)
         self.epochs = self.loader.epochs(EPOCHS) if folder else range(EPOCHS)
 

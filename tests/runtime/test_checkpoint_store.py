@@ -88,8 +88,8 @@ def test_training_does_not_start_afresh_when_all_are_damaged(tmp_path):
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
     store = Store(tmp_path)
     add(store, 1)
-    (add(store, 2) / "manifest.json").write_text(json.dumps({"version": 5}))
-    with pytest.raises(CheckpointError, match=r"format version 5.*Upgrade"):
+    (add(store, 2) / "manifest.json").write_text(json.dumps({"version": 6}))
+    with pytest.raises(CheckpointError, match=r"format version 6.*Upgrade"):
         store.newest_sound()
 
 

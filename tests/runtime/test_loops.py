@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
+from paceline.common import shutdown
 from paceline.sampling.memory import Memory
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, Stream, mlp, plain, shuffle_shares
@@ -183,6 +184,12 @@ def leaving(folder, where=None):
     return vector(model)
 
 
+def leaving_and_ending(folder, where):
+    leaving(folder, where)
+    torch.distributed.destroy_process_group = lambda: None  # The test's own barrier follows.
+    shutdown.run()
+
+
 @pytest.mark.parametrize(
     ("where", "step"),
     [
@@ -195,9 +202,10 @@ def leaving(folder, where=None):
 def test_a_loop_that_is_left_between_two_steps_saves_and_can_go_on(tmp_path, where, step):
     to_the_end = "at no epoch" if "epoch" in where else None
     wanted = run(1, leaving, None, to_the_end)[0].value
-    run(2, leaving, tmp_path, where)
+    run(2, leaving_and_ending, tmp_path, where)
     assert saved(tmp_path) == [step]
-    assert run(2, leaving, tmp_path, to_the_end)[0].value.allclose(wanted, rtol=0, atol=1e-12)
+    first, _ = run(2, leaving, tmp_path, to_the_end)
+    assert first.logged(f": step {step}, ") and first.value.allclose(wanted, rtol=0, atol=1e-12)
 
 
 def test_a_loop_that_is_left_in_the_middle_of_a_step_says_that_it_saved_nothing(tmp_path):

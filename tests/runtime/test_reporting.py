@@ -185,8 +185,7 @@ ENDINGS = {
     "with contextlib.suppress(SystemExit): sys.exit(3)": Outcome.FINISHED,
     "raise ValueError('bad row 7')": Outcome.FAILED,
     "raise torch.OutOfMemoryError('CUDA out of memory')": Outcome.FAILED,
-    "sys.exit(3)": None,
-    "raise SystemExit('no data')": None,
+    "sys.exit(3)": Outcome.FINISHED,
     "os.kill(os.getpid(), 9)": None,
 }
 
@@ -238,14 +237,18 @@ ECHO = Summary(outcome=Outcome.FAILED, lost_peer=True)
     ("writes", "kept"),
     [
         ([ECHO, CAUSE], CAUSE),
-        ([CAUSE, ECHO, FINISHED, None, Summary(outcome=Outcome.FAILED, rank=2)], CAUSE),
+        ([CAUSE, ECHO, FINISHED, Summary(outcome=Outcome.FAILED, rank=2)], CAUSE),
         ([FINISHED, CAUSE], CAUSE),
-        ([FINISHED, None], None),
     ],
 )
-def test_a_pods_processes_keep_the_first_real_failure(tmp_path, monkeypatch, writes, kept):
-    monkeypatch.setattr(sys, "exit", sys.exit)
+def test_a_pods_processes_keep_the_first_real_failure(tmp_path, writes, kept):
     file = SummaryFile(tmp_path / "message")
     for summary in writes:
         file.write(summary)
     assert parse_summary((tmp_path / "message").read_text()) == kept
+
+
+def test_a_later_command_that_ends_well_replaces_an_earlier_ones_failure(tmp_path):
+    for summary in (CAUSE, FINISHED):
+        SummaryFile(tmp_path / "message").write(summary)
+    assert parse_summary((tmp_path / "message").read_text()) == FINISHED

@@ -16,7 +16,7 @@ def resumable(jobs_folder, directory):
         os.environ["PACELINE_CHECKPOINT_DIR"] = str(jobs_folder)
     _, loader = paceline.prepare(mlp(), DataLoader(Points(8), 4))
     paceline.checkpoint(loader, {}, directory=directory)
-    return process.current().resumable
+    return process.current().resumable or None
 
 
 @pytest.mark.parametrize(

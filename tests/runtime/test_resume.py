@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, RandomSampler
 
 import paceline
+from paceline.checkpoints import run_folder
 from paceline.checkpoints.store import Store
 from paceline.reporting import process
 from paceline.sampling import order
@@ -254,6 +255,7 @@ def misuse(folder):
     """Returns the error that each mistake gets."""
 
     def attempt(*, model=mlp, samples=50, state=None, epochs=True, **options):
+        run_folder.taken.clear()  # As in a new process.
         model, loader = paceline.prepare(model(), DataLoader(Points(samples), 8))
         optimizer = torch.optim.AdamW(model.parameters())
         schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)

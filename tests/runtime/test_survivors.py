@@ -84,8 +84,6 @@ def train(folder, *, kind="shuffled", fault=None, group=1, norm=False, extra=Non
                 after_update()
             counts["done"] += 1
             counts["losses"].append(loader.step)
-            pass_by("logging")
-            dist.barrier()
         pass_by("evaluation")
         each_epoch.step()
         dist.barrier()
@@ -109,7 +107,6 @@ def assert_goes_on(folder, step, size, ranks_before=3, **options):
     [
         (1, 10, "forward", 9, {}),
         (0, 8, "forward", 7, {}),
-        (0, 5, "logging", 5, {}),
         (2, 14, "evaluation", 14, {}),
         (0, 12, "forward", 10, {"group": 5}),
         (0, 11, "forward", 10, {"kind": "long"}),
@@ -140,7 +137,7 @@ def test_a_survivors_checkpoint_still_opens(tmp_path):
 def test_half_an_update_is_never_saved(tmp_path):
     """The schedule had not yet followed the optimiser."""
     first, _ = launch(2, train, tmp_path, fault=(1, 6, "update", die), every_steps=4)
-    assert first.logged("in the middle of an update. The checkpoint of step 4 is still usable")
+    assert first.logged("an update and the step's end. The checkpoint of step 4 is still usable")
     assert saved_steps(tmp_path) == [4]
 
 
@@ -159,14 +156,14 @@ def best_on_rank_0(state, _):
     return lambda: best.update(score=best["score"] + (dist.get_rank() == 0))
 
 
-def test_what_only_rank_0_keeps_is_not_replaced_by_a_survivors(tmp_path):
-    fault = 0, 10, "forward", die
-    _, second = launch(2, train, tmp_path, fault=fault, extra=average_on_rank_0)
-    assert second.logged("only rank 0 keeps 'average' up to date") and not saved_steps(tmp_path)
-    _, second = launch(2, train, tmp_path, fault=fault, extra=best_on_rank_0)
-    assert second.logged("rank 0's best.score is not this rank's, and is saved as it was at step 7")
-    saved = torch.load(tmp_path / "step-000000009/state.pt", weights_only=True)
-    assert saved["state"]["best"] == {"score": 7}
+@pytest.mark.parametrize(
+    ("name", "extra"), [("average", average_on_rank_0), ("best", best_on_rank_0)]
+)
+def test_what_only_rank_0_keeps_is_not_replaced_by_a_survivors(tmp_path, name, extra):
+    _, second = launch(2, train, tmp_path, fault=(0, 10, "forward", die), extra=extra)
+    assert second.logged(f"only rank 0 keeps {name!r} up to date") and not saved_steps(tmp_path)
+    launch(2, train, tmp_path, fault=(1, 10, "forward", die), extra=extra)
+    assert saved_steps(tmp_path) == [9]
 
 
 def test_a_lost_ranks_random_numbers_are_neither_repeated_nor_another_ranks():
@@ -289,46 +286,30 @@ def test_the_rank_to_blame(sightings, hang):
     assert blame(sightings) == hang
 
 
-class Queued(torch.optim.Optimizer):
-    """Counts its steps on the host. Its kernels do not run while the device is stuck."""
-
-    stuck = False
-
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.1})
-
-    @torch.no_grad()
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            count = self.state[parameter].setdefault("step", torch.zeros(())).add_(1)
-            parameter -= 0 if self.stuck else self.param_groups[0]["lr"] / count * parameter.grad
-
-
-def ahead_of_the_device(folder, stuck_in=None):
-    """The device sticks in one step's sum, and the host has queued two more when the peer dies."""
+def behind_its_host(folder, fatal_step=None):
+    """The device runs only what its host waits for."""
     device = LaggingDevice(steps_behind=1)
     swap.use(device, range(2))
     torch.manual_seed(0)
     model, loader = paceline.prepare(mlp(), LOADERS["shuffled"](), balance=False)
-    optimizer = Queued(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     paceline.checkpoint(loader, {"optimizer": optimizer, "schedule": schedule}, directory=folder)
     for x, y, _ in loader.steps(12):
-        if stuck_in and (dist.get_rank(), loader.step) == (0, stuck_in + 2):
+        if (dist.get_rank(), loader.step) == (0, fatal_step):
             die(folder)
-        if not optimizer.stuck:
-            device.end_step()
-        optimizer.stuck |= loader.step == stuck_in
         F.cross_entropy(model(x), y).backward()
+        device.waits.clear()
         optimizer.step()
+        assert len(device.waits) == bool(folder)
         optimizer.zero_grad()
         schedule.step()
-    device.end_step()
+        device.end_step()
     return model.state_dict()
 
 
-def test_a_host_that_ran_ahead_saves_the_counters_that_match_its_devices_tensors(tmp_path):
-    whole = run(2, ahead_of_the_device, None)[0].value
-    _, second = launch(2, ahead_of_the_device, tmp_path, stuck_in=7)
+def test_only_with_checkpoints_does_an_update_wait_for_the_devices_sum(tmp_path):
+    whole = run(2, behind_its_host, None)[0].value
+    _, second = launch(2, behind_its_host, tmp_path, fatal_step=7)
     assert second.logged("has saved step 6")
-    torch.testing.assert_close(run(2, ahead_of_the_device, tmp_path)[0].value, whole)
+    torch.testing.assert_close(run(2, behind_its_host, tmp_path)[0].value, whole)

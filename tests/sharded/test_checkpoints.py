@@ -65,7 +65,7 @@ def test_each_rank_writes_its_own_part_once(tmp_path):
     saved = stop(4, "fsdp", tmp_path, Recipe(mesh=(2, 2)))
     manifest = json.loads((saved / "manifest.json").read_text())
     sizes = [(saved / f"__{rank}_0.distcp").stat().st_size for rank in range(4)]
-    assert manifest["version"] == 4 and min(sizes[:2]) > 0 and sizes[2:] == [0, 0]
+    assert manifest["version"] == 5 and min(sizes[:2]) > 0 and sizes[2:] == [0, 0]
     assert {path.name for path in saved.iterdir()} == {"manifest.json", *manifest["sha256"]}
     (saved / "__1_0.distcp").write_bytes(b"")
     with pytest.raises(paceline.CheckpointError, match=r"__1_0\.distcp does not match"):
@@ -127,7 +127,7 @@ def test_an_attempt_that_was_replaced_writes_nothing(tmp_path):
     options = {"folder": tmp_path, "every_steps": 2, "fault": (0, 1, start_a_later_attempt)}
     first, _ = launch(2, train, "fsdp", PLAIN, **options)
     assert "has taken over" in first.error
-    assert len([*tmp_path.iterdir()]) == 1
+    assert not [*tmp_path.glob("step-*")] and len([*tmp_path.glob(".writer-*")]) == 1
 
 
 def test_a_version_4_checkpoint_still_opens(tmp_path):

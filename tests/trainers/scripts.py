@@ -60,7 +60,7 @@ class Trained:
         return bool(self.redealt) or any(len(set(shares)) > 1 for shares in self.shares)
 
 
-def on_ranks(size, function, *args, folder=None, must_succeed=True, **kwargs):
+def on_ranks(size, function, *args, folder=None, variables=None, must_succeed=True, **kwargs):
     """`folder` is the job's checkpoint folder."""
 
     def env(rank):
@@ -68,7 +68,7 @@ def on_ranks(size, function, *args, folder=None, must_succeed=True, **kwargs):
         torchrun = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": rank, "OMP_NUM_THREADS": 1}
         # Without the device's name, transformers 4 cannot resume on several CPU processes.
         on_cpu = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "cpu"}
-        return {**on_cpu, "HF_HUB_OFFLINE": 1, **torchrun, **job}
+        return {**on_cpu, "HF_HUB_OFFLINE": 1, **torchrun, **job, **(variables or {})}
 
     return (run if must_succeed else launch)(size, function, *args, env=env, **kwargs)
 
@@ -197,7 +197,7 @@ def accelerated(use, folder=None, *, accumulate=2, data=None, loss=mean, **optio
         model, optimizer, loader, DataLoader(points, 8), schedule
     )
     gathered, tested = [], []
-    for _ in range(EPOCHS):
+    for _ in accelerator.epochs(EPOCHS) if use else range(EPOCHS):
         model.train()
         for x, y, index in loader:
             with accelerator.accumulate(model):

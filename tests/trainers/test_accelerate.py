@@ -112,20 +112,31 @@ def test_a_script_that_saves_resumes_looks_or_zips_by_itself(tmp_path):
     assert_same(first.value[0][0], first.value[1][1])
 
 
-def test_a_script_that_loads_the_same_start_each_time_keeps_what_it_has_done_since(tmp_path):
-    whole = on_ranks(2, train, resuming_itself, False, tmp_path)[0].value
-    job, options = (2, train, resuming_itself, True, tmp_path), {"folder": tmp_path, "resume": True}
-    on_ranks(*job, fault=terminate_at(1), must_succeed=False, **options)
-    resumed = on_ranks(*job, **options)[0].value
-    assert len(resumed.shares) == 4 + 9 - 2
-    assert_same(whole, resumed)
+def test_a_script_that_counts_its_own_epochs_is_told_that_it_will_not_resume(tmp_path):
+    job = tmp_path / "job"
+    first, _ = on_ranks(2, train, resuming_itself, True, tmp_path, folder=job)
+    assert len(first.logged("will not resume by itself: the script does not loop over")) == 1
+    assert not job.exists() and first.value.progress["saved_step"] is None
+
+
+def loading_what_the_main_process_saved(folder):
+    accelerator, model = paceline.accelerate.Accelerator(), mlp()
+    accelerator.prepare(model, adamw(model), DataLoader(Points(), BATCH))
+    if accelerator.is_main_process:
+        accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder)
+
+
+def test_a_state_that_one_rank_saved_is_not_taken_for_a_resize(tmp_path):
+    assert not on_ranks(2, loading_what_the_main_process_saved, tmp_path)[0].logged("has changed")
 
 
 def forgetting_its_schedule(use):
     accelerator, model = paceline.accelerate.Accelerator(), mlp()
     torch.optim.lr_scheduler.StepLR(optimizer := adamw(model), 1)
     model, _, loader = accelerator.prepare(model, optimizer, DataLoader(Points(), BATCH))
-    return model, len(list(loader))
+    return model, [len(list(loader)) for _ in accelerator.epochs(1)]
 
 
 def test_no_checkpoint_is_saved_that_would_lack_a_schedule(tmp_path):
@@ -153,7 +164,7 @@ def noisy(use, workers):
     accelerator = paceline.accelerate.Accelerator() if use else accelerate.Accelerator()
     loader = DataLoader(Jittered(SAMPLES), BATCH, shuffle=True, num_workers=workers)
     model, optimizer, loader = accelerator.prepare(model := mlp(), adamw(model), loader)
-    for _ in range(2):
+    for _ in accelerator.epochs(2) if use else range(2):
         for x, y, _ in loader:
             accelerator.backward(mean(model(x + torch.randn_like(x)), y))
             optimizer.step()

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples" / "ways-in"
 STOCK = {
     "from paceline.accelerate import": "from accelerate import",
+    "accelerator.epochs(": "range(",
     "import paceline\n": "",
     "    strategy=paceline.lightning.PacelineStrategy(),\n": "",
 }

@@ -46,7 +46,7 @@ def test_moving_shares_give_the_stock_parameters_and_are_reported(undisturbed, w
         assert_same(stock, ours, TOLERANCES[way])
         progress = ours.progress
         assert progress["step"] == len(ours.shares)
-        assert progress["total_steps"] == (None if way == "accelerate" else progress["step"])
+        assert progress["total_steps"] == progress["step"]
         assert progress["global_batch"] == sum(ours.shares[0]) and progress["balanced"]
         assert len(progress["ranks"]) == 3
         assert all(each.samples_per_second > 0 for each in progress["ranks"])
@@ -63,8 +63,7 @@ def test_sigterm_saves_at_one_step_and_the_next_attempt_goes_on(undisturbed, way
     for rank in on_ranks(3, *job, folder=folder):
         assert_same(stock, rank.value, TOLERANCES[way])
         assert rank.value.progress["resumed_step"] == 8
-        passed_over = way == "accelerate"
-        assert len(rank.value.shares) == len(whole.shares) - 8 + passed_over
+        assert len(rank.value.shares) == len(whole.shares) - 8
 
 
 @pytest.mark.parametrize("way", TRAINERS)

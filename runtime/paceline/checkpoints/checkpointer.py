@@ -1,140 +1,192 @@
-"""Saving in Paceline's own format. Replicas are equal, so rank 0 writes.
+"""When to save, and stopping together on SIGTERM, whatever the format.
 
-Only embedding tables and sharded state are written by the ranks that hold them.
+A save happens only between two steps, after the optimiser has used all gradients, so parameters,
+optimiser and the place in the data always belong together.
 """
 
-import atexit
-import sys
-from collections.abc import Callable
+import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
+from paceline.checkpoints import schedules
 from paceline.checkpoints.divergence import Divergence
-from paceline.checkpoints.format import CheckpointError
-from paceline.checkpoints.leaving import Leaving
-from paceline.checkpoints.saver import Saver
-from paceline.checkpoints.shard_writer import ShardWriter
-from paceline.checkpoints.state import State
-from paceline.checkpoints.store import Draft, Store
-from paceline.checkpoints.survival import DIVIDED
+from paceline.checkpoints.format import CheckpointError, Contents, Written
+from paceline.checkpoints.run_folder import RunFolder
+from paceline.checkpoints.sigterm import Sigterm
+from paceline.checkpoints.store import Draft
+from paceline.checkpoints.survival import Survival
 from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.common.log import logger
-from paceline.job.seams import DataPlace, Request
+from paceline.job.seams import DataPlace, Request, StepParticipant
 from paceline.reporting import process
 from paceline.training.loop import Loop
-
-# A rank that has failed alone waits this long before it exits.
-_SECONDS_TO_LEAVE = 5.0
+from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 
 
-class Checkpointer(Saver):
-    """It also saves when the run ends, or is left between two steps."""
+class Format(Protocol):
+    """How a run's state gets into a checkpoint: Paceline's own way, or a trainer's."""
+
+    items: Mapping[str, Any]
+    """All that a step changes, by name. The prepared model is "model"."""
+    has_shards: bool
+    """Whether each rank holds only a part of it."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def save(self, place: DataPlace, writer: Writer | None) -> None:
+        """Collective. It may return before the disk has it. Only rank 0 has a `writer`."""
+
+    def wait(self) -> None:
+        """Until rank 0's writer has been given the last save."""
+
+    def save_alone(self, place: DataPlace, folder: Path) -> Contents | Written:
+        """Take the live state, with no peer and no kernel. Any files go in `folder`."""
+
+
+class Checkpointer(StepParticipant):
+    """Saves when it is time, when a rank is told to stop, when one is lost, and at the end."""
 
     def __init__(
         self,
         loop: Loop,
-        state: State,
-        store: Store,
-        writer: Writer | None,
+        format: Format,
+        folder: RunFolder,
         *,
-        every_seconds: float,
-        every_steps: int | None,
+        every_seconds: float | None,
+        every_steps: int | None = None,
+        keep: int,
+        keeps_batch: bool,
     ) -> None:
-        """Only rank 0 has a `writer`."""
-        optimisers = [item for item in state.items.values() if isinstance(item, Optimizer)]
-        super().__init__(loop, optimisers, every_seconds=every_seconds, every_steps=every_steps)
-        self._state, self._store, self._writer = state, store, writer
-        self._first_step, self._divergence = loop.step, Divergence(state.items)
-        self._leaving, self._ended = Leaving(loop, state.items), False
-        self._shards = ShardWriter(loop.session, writer) if state.has_shards else None
+        """Without `every_seconds` it saves only on SIGTERM.
+
+        `keeps_batch` is whether a step has the same samples at any number of ranks.
+        """
+        self._keeps_batch = keeps_batch
+        self._loop, self._format, self._folder = loop, format, folder
+        self._every_seconds, self._every_steps, self._keep = every_seconds, every_steps, keep
+        self._progress, self._step = loop.session.progress, loop.current_step
+        self._sigterm, self._divergence = Sigterm(), Divergence(format.items)
+        self._writer: Writer | None = None
+        self._survival: Survival | None = None
+        self._pending = self._wanted = Request.NONE
+        self._saved_at, self._saved_step = time.monotonic(), loop.step
+        self._is_saving = self._has_stepped = False
+        for item in format.items.values():
+            if isinstance(item, Optimizer):
+                self._step.expect(item)
+
+    def save_soon(self, *, on_all_ranks: bool) -> None:
+        """Before the next step, or the one after it if the other ranks must hear of it first."""
+        if self._every_seconds is not None and on_all_ranks:
+            self._pending |= Request.SAVE
+        elif self._every_seconds is not None:
+            self._wanted = Request.SAVE
 
     def begin_run(self) -> None:
-        super().begin_run()
-        self._ended = self.is_saving = False
-        self.outlive_peers(self._state.items, self._store.own, DIVIDED if self._shards else "")
-
-    def before_step(self, request: Request) -> None:
-        if self._loop.can_be_resumed and self._writer and self._writer.superseded:
-            raise self._writer.superseded
-        super().before_step(request)
-        self._leaving.before_step(accumulating=self.accumulating)
-
-    def before_update(self, optimiser: Optimizer) -> None:
-        if self._loop.in_run:
-            self._leaving.before_update(optimiser)
-        super().before_update(optimiser)
-
-    def after_step(self, step: int) -> None:
-        self._leaving.after_step()
-
-    def leave_pass(self) -> None:
-        if not (self._ended or self._loop.failed):
-            self._leaving.leave_pass(accumulating=self.accumulating)
-        super().leave_pass()
-
-    def end_run(self) -> None:
-        self._ended = True
-        self._save_once()
-        self.is_saving = True
-        self._finish()
-
-    def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
-        self._divergence.refuse_on_host()
-        contents = self._state.copy(place, {}, pinned=False)()
-        return lambda: self._store.add_beside(contents, Draft(folder / "draft"))
-
-    def _leave_together(self) -> None:
-        """It may run while an iterator is being freed, from where no error can be raised."""
-        try:
-            if not (self._ended or self._loop.failed or sys.is_finalizing()):
-                self._save_what_is_left()
-        except CheckpointError as error:
-            atexit.register(process.fail_at_exit, error)
-
-    def _save_what_is_left(self) -> None:
-        loop, place = self._loop, self._leaving.place()
-        if (place or {"step": loop.step})["step"] == self._saved_step:
-            return
-        if place and self._all_leave(place):
-            self._write(place)
-            self._saved_step = place["step"]
-            self._finish()
-        elif loop.peers.rank == 0:
-            logger.warning(
-                "the loop was left in the middle of step %d, or not by all ranks, so the steps "
-                "since %d are not saved",
-                *(loop.step, self._saved_step),
+        self._sigterm.catch()
+        self._is_saving = False
+        if self._every_seconds is not None and self._loop.peers.size > 1:
+            self._survival = Survival(
+                self._loop,
+                self._format.items,
+                self._folder.open().own,
+                save=None if self._format.has_shards else self._save_alone,
+                must_stop=lambda: self._sigterm.came_while_stuck() and not self._is_saving,
             )
 
-    def _all_leave(self, place: DataPlace) -> bool:
-        peers, where = self._loop.peers, (place["step"], place["epoch"], place["position"])
+    def request(self) -> Request:
+        if self._sigterm.came:
+            return Request.STOP
+        wanted, self._wanted = self._wanted, Request.NONE
+        every = self._every_seconds
+        due = every is not None and time.monotonic() - self._saved_at >= every
+        busy = self._format.is_busy or (self._writer and self._writer.busy)
+        return Request.SAVE if due and self._loop.peers.rank == 0 and not busy else wanted
+
+    def before_step(self, request: Request) -> None:
+        loop = self._loop
+        self._pending |= request & (Request.SAVE | Request.STOP)
+        if not loop.can_be_resumed:
+            return
+        if self._writer and self._writer.superseded:
+            raise self._writer.superseded
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._folder.note(finished=None)
+            if self._keeps_batch:
+                schedules.keep(loop, self._format.items, self._folder)
+        if (every := self._every_steps) and loop.step // every > self._saved_step // every:
+            self._pending |= Request.SAVE
+        if self._pending and not self._step.is_accumulating:
+            stop, self._pending = Request.STOP in self._pending, Request.NONE
+            if stop:
+                self._stop()
+            self._save(loop.place())
+        if self._survival:
+            self._survival.before_step(self._saved_step)
+
+    def between_steps(self) -> None:
+        if self._survival:
+            self._survival.between_steps()
+
+    def leave_pass(self) -> None:
+        if self._survival:
+            self._survival.save_if_peer_is_lost()
+
+    def end_run(self) -> None:
+        if self._every_seconds is not None:
+            self._folder.note(finished=self._loop.step)
+            self._save(self._loop.place())
+            self._settle()
+
+    def leave_run(self) -> None:
+        survival, self._survival = self._survival, None
         try:
-            return peers.size == 1 or peers.all_come(f"leave {where}", _SECONDS_TO_LEAVE)
-        except RuntimeError:  # The rank that kept the store has gone.
-            return False
+            if not (survival and survival.leave()):
+                self._leave_together()
+        finally:
+            self._has_stepped = False
+            self._sigterm.release()
 
-    def _finish(self) -> None:
-        self._settle()
-        if self._saved_step not in (self._first_step, self._progress.saved_step):
-            raise CheckpointError(self._loop.peers.from_first(self._writer and self._writer.told()))
+    def _leave_together(self) -> None:
+        """The run is left, and no peer is known to be lost."""
 
-    def _keeps_time(self) -> bool:
-        return bool(self._writer) and not any(w and w.busy for w in (self._writer, self._shards))
-
-    def _save(self) -> None:
-        self._write(self._loop.place())
-
-    def _write(self, own: DataPlace) -> None:
-        loop, step = self._loop, own["step"]
+    def _save(self, place: DataPlace) -> None:
+        """Collective. `place` is this rank's part."""
+        loop = self._loop
+        if place["step"] == self._saved_step:
+            return
+        self._is_saving = True
         self._refuse_diverged()
+        is_new, store = self._folder.store is None, self._folder.open()
+        if (is_new or not self._writer) and loop.peers.rank == 0:
+            self._writer = Writer(
+                store, self._progress, keep=self._keep, on_saved=self._folder.note_saves
+            )
         loop.share_buffers()
-        place, frozen = loop.join(own), self._state.frozen_base()
-        if self._shards:
-            self._shards.wait()
-            self._shards.submit(*self._state.divide(place, frozen), step)
-        elif self._writer:
-            self._writer.submit(self._state.copy(place, frozen), step)
+        self._format.save(loop.join(place), self._writer)
+        self._is_saving = False
+        self._saved_at, self._saved_step = time.monotonic(), place["step"]
+
+    def _save_alone(self, place: DataPlace, folder: Path) -> None:
+        self._divergence.refuse_on_host()
+        contents = self._format.save_alone(place, folder)
+        step, ranks = place["step"], len(place["random"])
+        self._folder.open().add_beside(contents, Draft(folder), step=step, world_size=ranks)
+
+    def _settle(self) -> None:
+        """Collective. Wait until the disk has the last save or has refused it."""
+        self._is_saving = True
+        self._format.wait()
+        if self._writer:
+            self._writer.wait()
+            if self._writer.superseded:
+                raise self._writer.superseded
+        self._progress.saved_step = self._loop.peers.from_first(self._progress.saved_step)
 
     def _refuse_diverged(self) -> None:
         if name := next(filter(None, self._loop.peers.gather(self._divergence.find())), None):
@@ -147,28 +199,14 @@ class Checkpointer(Saver):
                 + describe_usable(saved)
             )
 
-    def _settle(self) -> None:
-        if self._shards:
-            self._shards.wait()
-        if self._writer:
-            self._writer.wait()
-            if self._writer.superseded:
-                raise self._writer.superseded
-        super()._settle()
-
-    def _meet(self, optimiser: Optimizer) -> None:
-        if self._writer and len(self._optimisers) == 1:
-            logger.warning(
-                "the optimiser is not in the state given to paceline.checkpoint, so a resume "
-                'will lose its momentum. Pass {"optimizer": optimizer}.'
-            )
-
-    def _note_update(self, optimiser: Optimizer) -> None:
-        if self._updated_step is None:
-            self._follows_updates = False
-            raise RuntimeError(
-                "with checkpoints, the outer loop must be `for epoch in loader.epochs(count)` or "
-                "`for batch in loader.steps(count)`. Any other would count from 0 after a resume."
-            )
-        super()._note_update(optimiser)
-        self._leaving.after_update(optimiser)
+    def _stop(self) -> None:
+        step, first = self._loop.step, self._loop.peers.rank == 0
+        self._save(self._loop.place())
+        self._settle()
+        if first and self._progress.saved_step == step:
+            logger.info("stopping on SIGTERM: step %d is saved", step)
+        elif first:
+            logger.error("stopping on SIGTERM, but step %d could not be saved", step)
+        process.mark_interrupted()
+        self._loop.peers.gather(None)  # No rank exits before all have written their summary.
+        raise SystemExit(INTERRUPTED_EXIT_CODE)

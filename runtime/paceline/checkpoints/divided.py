@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.checkpoints.moments import state_of
-from paceline.checkpoints.snapshot import Replacer, snapshot
+from paceline.checkpoints.snapshot import Replacer, snapshot, state_of
 from paceline.common.nested import tensors_in
 from paceline.compat import fsdp2
 from paceline.compat.fsdp2 import Chunk

@@ -2,24 +2,26 @@
 
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+from torch.optim import Optimizer
 
 from paceline.checkpoints import format
-from paceline.checkpoints.checkpointer import Checkpointer
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.plain_loop import LoopCheckpointer
+from paceline.checkpoints.record import Record, settings_of
+from paceline.checkpoints.run_folder import RunFolder
 from paceline.checkpoints.shard_writer import check_shared
 from paceline.checkpoints.state import State
-from paceline.checkpoints.store import Store
-from paceline.checkpoints.writer import Writer
+from paceline.common import volumes
 from paceline.common.arguments import check_whole
 from paceline.common.log import logger
+from paceline.training.fingerprint import fingerprint
 from paceline.training.loader import Loader, loop_of
 from paceline.training.loop import Loop
 from paceline_core.contract import env
-
-T = TypeVar("T")
 
 
 def checkpoint(
@@ -32,7 +34,7 @@ def checkpoint(
     keep: int = 3,
     save_frozen: bool = True,
 ) -> None:
-    """Resume from the newest checkpoint, then save periodically, on SIGTERM and at the end.
+    """Resume from this run's newest checkpoint, then save periodically, on SIGTERM and at the end.
 
     Call it on every rank, just before the loop over `loader.epochs` or `loader.steps`. The prepared
     model, the random state and the place in the data are always saved.
@@ -56,35 +58,41 @@ def checkpoint(
     check_whole("keep", keep, 1)
     if loop.checkpointed or loop.in_run:
         raise RuntimeError("call paceline.checkpoint once, before the loop over loader.epochs")
-    folder = directory or os.environ.get(env.CHECKPOINT_DIR)
-    if not folder:
+    root = directory or os.environ.get(env.CHECKPOINT_DIR)
+    if not root:
         return
-    everything = State(items, loop.peers, save_frozen=save_frozen)
+    peers, progress = loop.peers, loop.session.progress
+    everything = State(items, loop.session, save_frozen=save_frozen)
     for table in everything.tables.values():
         table.kept = True
-    store, newest = _together(loop, lambda: _open(loop, Path(folder).absolute(), everything))
+    own = peers.together(lambda: _describe(loop, everything), CheckpointError)
+    folder = RunFolder(peers, Path(root), own)
+    store = folder.open()
     if everything.has_shards:
-        check_shared(store, loop.peers)
-    if (newest := loop.peers.from_first(newest)) is not None:
-        _resume(loop, newest, everything)
-    elif store:
+        check_shared(store, peers)
+    if folder.checkpoint:
+        _resume(loop, folder.checkpoint, everything)
+    elif peers.rank == 0:
         logger.info("no checkpoint in %s yet: training from the start", store.root)
-    writer = Writer(store, loop.session.progress, keep=keep) if store else None
-    shared = loop.peers.from_first(store)
-    assert shared is not None
     loop.checkpointed = True
-    # Any other folder may go with the pod.
-    if (jobs := os.environ.get(env.CHECKPOINT_DIR)) and _is_inside(folder, jobs):
-        loop.session.progress.resumable = True
-    loop.participants.append(
-        Checkpointer(
-            loop, everything, shared, writer, every_seconds=every_seconds, every_steps=every_steps
-        )
+    folder.begin(progress, lasts=volumes.lasts(root))
+    checkpointer = LoopCheckpointer(
+        *(loop, everything, folder),
+        every_seconds=every_seconds,
+        every_steps=every_steps,
+        keep=keep,
+        keeps_batch=not loop.converted,
     )
+    loop.participants.append(checkpointer)
 
 
-def _is_inside(folder: str | os.PathLike[str], root: str) -> bool:
-    return Path(folder).resolve().is_relative_to(Path(root).resolve())
+def _describe(loop: Loop, state: State) -> Record:
+    own = Record(format.OWN, ranks=loop.peers.size)
+    if loop.peers.rank == 0:
+        state.check()
+        own.settings = settings_of(i for i in state.items.values() if isinstance(i, Optimizer))
+        own.data = fingerprint(loop.loader)
+    return own
 
 
 def _with_model(loop: Loop, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,22 +110,8 @@ def _with_model(loop: Loop, state: Mapping[str, Any]) -> dict[str, Any]:
     return {"model": loop.model, **state}
 
 
-def _open(loop: Loop, root: Path, state: State) -> tuple[Store | None, Path | None]:
-    if loop.peers.rank:
-        return None, None
-    state.check()
-    attempt = os.environ.get(env.ATTEMPT, "").strip() or "0"
-    if not attempt.isdecimal():
-        raise ValueError(f"{env.ATTEMPT} must be a whole number, not {attempt!r}")
-    try:
-        store = Store(root, job=os.environ.get(env.JOB_UID, ""), attempt=int(attempt))
-        return store, store.newest_sound()
-    except OSError as error:
-        raise CheckpointError(f"cannot keep checkpoints in {root}: {error}") from error
-
-
 def _resume(loop: Loop, folder: Path, state: State) -> None:
-    ranks_before = _together(loop, lambda: _load(loop, folder, state))
+    ranks_before = loop.peers.together(lambda: _load(loop, folder, state), CheckpointError)
     progress = loop.session.progress
     progress.step = progress.saved_step = progress.resumed_step = loop.step
     if loop.peers.rank == 0:
@@ -134,10 +128,6 @@ def _resume(loop: Loop, folder: Path, state: State) -> None:
 
 
 def _load(loop: Loop, folder: Path, state: State) -> int:
-    if not folder.exists():
-        raise CheckpointError(
-            f"rank {loop.peers.rank} cannot see {folder}. All ranks must share the folder."
-        )
     try:
         loop.restore(place := state.load(folder))
     except pickle.UnpicklingError:
@@ -148,16 +138,3 @@ def _load(loop: Loop, folder: Path, state: State) -> int:
             "folder."
         ) from error
     return len(place["random"])
-
-
-def _together(loop: Loop, action: Callable[[], T]) -> T:
-    """Run `action` on every rank. If it fails on one, all fail with its message."""
-    try:
-        result = action()
-    except Exception as error:
-        loop.peers.gather(str(error))
-        raise
-    for problem in loop.peers.gather(None):
-        if problem is not None:
-            raise CheckpointError(problem)
-    return result

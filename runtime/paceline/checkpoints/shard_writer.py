@@ -1,6 +1,7 @@
 """Writing a state of which each rank holds a part: each its own, in the background."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
@@ -21,9 +22,9 @@ class OwnPart(Protocol):
     def close(self) -> None: ...
 
 
-def check_shared(store: Store | None, peers: Peers) -> None:
+def check_shared(store: Store, peers: Peers) -> None:
     """Collective. A rank that cannot write its shard should say so now, not at the first save."""
-    own = peers.from_first(store.own if store else Path())
+    own = store.own
     if not all(seen := peers.gather(own.exists())):
         raise CheckpointError(
             f"rank {seen.index(False)} cannot see what rank 0 writes in {own.parent}. All ranks "
@@ -32,10 +33,10 @@ def check_shared(store: Store | None, peers: Peers) -> None:
 
 
 class ShardWriter:
-    """Constructing it is collective. Only rank 0 has a `writer`."""
+    """Constructing it is collective."""
 
-    def __init__(self, session: Session, writer: Writer | None) -> None:
-        self._peers, self._writer = Peers(session.world), writer
+    def __init__(self, session: Session) -> None:
+        self._peers = Peers(session.world)
         self._thread = ThreadPoolExecutor(1, "paceline-shards")
         self._last: Future[None] | None = None
 
@@ -49,27 +50,36 @@ class ShardWriter:
         if last is not None:
             last.result()
 
-    def submit(self, part: OwnPart, contents: Arriving | None, step: int) -> None:
-        """Collective. Only rank 0 needs `contents`."""
-        self._last = self._thread.submit(self._write, part, contents, step)
+    def submit(
+        self, writer: Writer | None, part: OwnPart, contents: Arriving | None, step: int
+    ) -> None:
+        """Collective. Only rank 0 has a `writer`, and needs `contents`."""
+        self._last = self._thread.submit(self._write, writer, part, contents, step)
 
-    def _write(self, part: OwnPart, contents: Arriving | None, step: int) -> None:
+    def _write(
+        self, writer: Writer | None, part: OwnPart, contents: Arriving | None, step: int
+    ) -> None:
         with contextlib.closing(part):
-            draft = self._write_parts(part, step)
-        if self._writer and contents and draft:
-            self._writer.write_now(contents, step, draft)
+            draft = fill_draft(self._peers, writer, part.write, step)
+        if writer and contents and draft:
+            writer.write_now(contents, step, draft)
 
-    def _write_parts(self, part: OwnPart, step: int) -> Draft | None:
-        """None if some rank failed, which rank 0's writer has then reported."""
-        peers, writer = self._peers, self._writer
-        while True:
-            draft = peers.from_first(writer.draft() if writer else Draft(Path()))
-            outcomes = peers.gather(part.write(draft.folder, peers))
-            errors = [outcome for outcome in outcomes if isinstance(outcome, OSError)]
-            if not errors:
-                for outcome in outcomes:
-                    assert isinstance(outcome, dict)
-                    draft.shards.update(outcome)
-                return draft
-            if not peers.from_first(writer is not None and writer.retry(draft, errors[0], step)):
-                return None
+
+def fill_draft(
+    peers: Peers,
+    writer: Writer | None,
+    write: Callable[[Path, Peers], dict[str, str] | OSError],
+    step: int,
+) -> Draft | None:
+    """Collective. None if some rank failed, which rank 0's writer has then reported."""
+    while True:
+        draft = peers.from_first(writer.draft() if writer else Draft(Path()))
+        outcomes = peers.gather(write(draft.folder, peers))
+        errors = [outcome for outcome in outcomes if isinstance(outcome, OSError)]
+        if not errors:
+            for outcome in outcomes:
+                assert isinstance(outcome, dict)
+                draft.shards.update(outcome)
+            return draft
+        if not peers.from_first(writer is not None and writer.retry(draft, errors[0], step)):
+            return None

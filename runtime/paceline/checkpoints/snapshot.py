@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from paceline.hardware import devices
+from paceline.job import sharded
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -41,6 +42,20 @@ class Snapshot:
         for arrival in self._arrivals:
             arrival.wait()
         return self._value
+
+
+def state_of(item: Any) -> Any:
+    if owners := sharded.owners_of(item):
+        return owners.own_state_dict()
+    return item if isinstance(item, dict) else item.state_dict()
+
+
+def load_state(item: Any, state: Any) -> None:
+    if isinstance(item, dict):
+        item.clear()
+        item.update(state)
+    else:
+        item.load_state_dict(state)
 
 
 def snapshot(

@@ -11,19 +11,19 @@ from torch.optim import Optimizer
 
 from paceline.checkpoints import divided, format, tables
 from paceline.checkpoints.frozen import FrozenBase
-from paceline.checkpoints.moments import load_state, state_of
-from paceline.checkpoints.shard_writer import OwnPart
-from paceline.checkpoints.snapshot import snapshot
+from paceline.checkpoints.shard_writer import OwnPart, ShardWriter
+from paceline.checkpoints.snapshot import load_state, snapshot, state_of
+from paceline.checkpoints.writer import Writer
 from paceline.job import sharded
-from paceline.job.peers import Peers
 from paceline.job.seams import DataPlace
+from paceline.job.session import Session
 
 
 class State:
-    """Constructing it is collective. The item "model" is the prepared one."""
+    """Paceline's own `Format`. Constructing it is collective."""
 
-    def __init__(self, items: Mapping[str, Any], peers: Peers, *, save_frozen: bool) -> None:
-        self.items, self._peers = items, peers
+    def __init__(self, items: Mapping[str, Any], session: Session, *, save_frozen: bool) -> None:
+        self.items, self._peers = items, session.peers
         self.tables = tables.tables_in(items)
         self.is_divided = divided.is_divided(items)
         if self.tables and self.is_divided:
@@ -31,11 +31,27 @@ class State:
         if self.is_divided:  # It takes seconds, which a save on SIGTERM may not have.
             importlib.import_module("paceline.checkpoints.chunks")
         self.has_shards = bool(self.tables) or self.is_divided
-        self._base = None if save_frozen else FrozenBase(items["model"], peers)
+        self._base = None if save_frozen else FrozenBase(items["model"], self._peers)
+        self._shards = ShardWriter(session) if self.has_shards else None
 
-    def frozen_base(self) -> dict[str, int]:
-        """Collective. The digest of each of the model's entries that need not be saved."""
-        return self._base.unchanged() if self._base else {}
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._shards and self._shards.busy)
+
+    def save(self, place: DataPlace, writer: Writer | None) -> None:
+        frozen = self._base.unchanged() if self._base else {}
+        if self._shards:
+            self._shards.wait()
+            self._shards.submit(writer, *self.divide(place, frozen), place["step"])
+        elif writer:
+            writer.submit(self.copy(place, frozen), place["step"])
+
+    def wait(self) -> None:
+        if self._shards:
+            self._shards.wait()
+
+    def save_alone(self, place: DataPlace, folder: Path) -> format.Contents:
+        return self.copy(place, {}, pinned=False)()
 
     def check(self) -> None:
         """What cannot be saved should fail now, and not at the first save."""

@@ -13,16 +13,19 @@ import re
 import shutil
 import sys
 import uuid
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from paceline.checkpoints import format
 from paceline.checkpoints.format import CheckpointError, DamagedError
-from paceline.common.durable import sync_folder
+from paceline.common.durable import durable, sync_folder
 from paceline.common.log import logger
 
 _STEP = re.compile(r"step-(\d+)")
 _WRITER = re.compile(r"\.writer-(\d+)-([0-9a-f]*)-(\d+)-[0-9a-f]+")
+
+Payload = format.Contents | format.Written
 
 
 class SupersededError(CheckpointError):
@@ -54,7 +57,7 @@ class _Writer:
 
 def steps_in(root: Path) -> list[tuple[int, Path]]:
     """The checkpoints, newest first."""
-    matches = ((_STEP.fullmatch(path.name), path) for path in root.iterdir())
+    matches = ((_STEP.fullmatch(path.name), path) for path in root.glob("step-*"))
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
 
@@ -67,7 +70,7 @@ class Store:
         generation = 1 + max((writer.generation for writer in earlier), default=0)
         job = job and hashlib.sha256(job.encode()).hexdigest()[:16]
         self.own = root / f".writer-{generation}-{job}-{attempt}-{uuid.uuid4().hex[:8]}"
-        me = _Writer(self.own, generation, job, attempt)
+        self._me = me = _Writer(self.own, generation, job, attempt)
         if any(other.follows(me) for other in earlier):
             raise self._superseded()
         try:
@@ -88,10 +91,10 @@ class Store:
     def steps(self) -> list[tuple[int, Path]]:
         return steps_in(self.root)
 
-    def newest_sound(self) -> Path | None:
+    def newest_sound(self, ignoring: Container[Path] = ()) -> Path | None:
         """The newest checkpoint that is whole. Damaged ones above it are set aside, not deleted."""
         damaged = []
-        for _, folder in self.steps():
+        for folder in (folder for _, folder in self.steps() if folder not in ignoring):
             try:
                 format.verify(folder)
             except DamagedError as error:
@@ -114,7 +117,7 @@ class Store:
 
     def add(
         self,
-        contents: format.Contents,
+        contents: Payload,
         *,
         step: int,
         world_size: int,
@@ -135,14 +138,25 @@ class Store:
             shutil.rmtree(draft.folder, ignore_errors=True)
         return final
 
-    def add_beside(self, contents: format.Contents, draft: Draft) -> None:
+    def add_beside(self, contents: Payload, draft: Draft, *, step: int, world_size: int) -> None:
         """For a survivor. It removes none, since rank 0 may be adding the same step just now."""
-        step, ranks = contents["loop"]["step"], len(contents["loop"]["random"])
         try:
-            self.add(contents, step=step, world_size=ranks, keep=sys.maxsize, draft=draft)
+            self.add(contents, step=step, world_size=world_size, keep=sys.maxsize, draft=draft)
         except OSError:
             if step not in dict(self.steps()):
                 raise
+
+    def put(self, name: str, data: bytes) -> None:
+        """Write a small file beside the checkpoints, whole or not at all."""
+        self._check_owner()
+        with durable(draft := self.own / name) as file:
+            file.write(data)
+        draft.replace(self.root / name)
+        sync_folder(self.root)
+
+    def remove(self, step: int) -> None:
+        if folder := dict(self.steps()).get(step):
+            self._discard(folder)
 
     def make_room(self, error: OSError) -> bool:
         """After a write has failed: whether the disk was full, and a checkpoint could be spared."""
@@ -155,13 +169,14 @@ class Store:
         return True
 
     def _try_write(
-        self, draft: Draft, final: Path, contents: format.Contents, *, step: int, world_size: int
+        self, draft: Draft, final: Path, contents: Payload, *, step: int, world_size: int
     ) -> bool:
         """False if it is worth trying again."""
         try:
             format.write(
                 draft.folder, contents, step=step, world_size=world_size, shards=draft.shards
             )
+            self._check_owner()
             draft.folder.rename(final)
         except OSError as error:
             if self.make_room(error):
@@ -171,7 +186,8 @@ class Store:
         return True
 
     def _check_owner(self) -> None:
-        if not self.own.exists():
+        """A trainer makes the folders that it writes in, so also one that was taken away."""
+        if not self.own.exists() or any(other.follows(self._me) for other in self._writers()):
             raise self._superseded() from None
 
     def _discard(self, folder: Path) -> None:

@@ -1,22 +1,27 @@
 """When a peer dies or hangs, one of the ranks that are left saves the last whole step.
 
-They can no longer talk, so the first to make a folder of an agreed name is the one.
+They can no longer talk, so the first to make a folder of an agreed name is the one. Its checkpoint
+is a place in the data that all had agreed on, and a number of batches to skip.
 """
 
-import atexit
 import contextlib
 import os
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from paceline.checkpoints.rewinding import NoWholeStepError, Point, Rewinding
+from paceline.checkpoints.boundary import Boundary
+from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.snapshot import snapshot
 from paceline.checkpoints.writer import describe_usable
+from paceline.common import shutdown
 from paceline.common.log import logger
+from paceline.hardware import devices
 from paceline.job.seams import DataPlace
 from paceline.reporting import process
+from paceline.sampling import randomness
 from paceline.training.loop import Loop
 from paceline.training.watchdog import Watchdog
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
@@ -24,75 +29,63 @@ from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 SECONDS_TO_STOP_TOGETHER = 10.0
 """After SIGTERM, a rank that has waited so long for its peers, and five steps, stops alone."""
 
-DIVIDED = "each rank holds only a part of the state"
-
 _EARLY_STEP = 3
 _HEAD_START_SECONDS, _IDLE_SECONDS = 0.2, 10.0
-_COSTLY_PART, _COSTLY_SECONDS, _COSTLY_STEPS = 0.05, 0.005, 20
 
 
-class LoneSaver(Protocol):
-    """What a survivor needs of whatever saves for all ranks together."""
-
-    is_saving: bool
-
-    @property
-    def accumulating(self) -> bool: ...
-
-    def told_to_stop(self) -> bool: ...
-
-    def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
-        """Take the live state, with no peer and no kernel. What it returns makes that count."""
+class _WholeStep(NamedTuple):
+    step: int
+    position: int
+    updates: int
+    random: randomness.State
+    agreed: DataPlace
 
 
 class Survival:
     """This rank's readiness to save alone. Making it, and `before_step`, are collective."""
 
     def __init__(
-        self, loop: Loop, saver: LoneSaver, state: Mapping[str, Any], folder: Path, obstacle: str
+        self,
+        loop: Loop,
+        items: Mapping[str, Any],
+        folder: Path,
+        *,
+        save: Callable[[DataPlace, Path], None] | None,
+        must_stop: Callable[[], bool],
     ) -> None:
-        """All ranks must share `folder`. An `obstacle` is why no rank could save alone."""
-        self._loop, self._saver, self._obstacle = loop, saver, obstacle
+        """All ranks must share `folder`. There is no `save` if each holds only a part."""
+        self._loop, self._step, self._items = loop, loop.current_step, items
+        self._save_alone, self._must_stop = save, must_stop
         self._progress, self._watchdog = loop.session.progress, loop.session.part(Watchdog)
         self._claim = folder / f"survivor-{loop.peers.from_first(uuid.uuid4().hex[:8])}"
-        self._rewinding, self._is_whole = Rewinding(loop, state), not obstacle
-        self._counted_at: tuple[int, int] | None = None
-        self._steps = self._costly_steps = 0
-        self._has_optimiser, self._stops_alone = False, not obstacle
+        self._device = devices.of(next(loop.model.parameters()).device)
+        self._boundary = Boundary(items)
+        self._whole: _WholeStep | None = None
+        self._agreed: DataPlace | None = None
+        self._agreed_at, self._steps = (0, 0), 0
+        self._unlike_first_rank: set[str] = set()
+        self._stops_alone, self._has_gone_back = save is not None, False
         self._answered: BaseException | None = None
         self._pid = os.getpid()
+        self._step.gate = self._device if save else None
         self._watchdog.on_wait = self._on_wait
-        atexit.register(self.leave)  # The script may hold on to its loop's iterator.
+        shutdown.at_exit(self.leave)  # The script may hold on to its loop's iterator.
 
     def before_step(self, saved_step: int) -> None:
-        self._watchdog.error = None
+        loop, self._watchdog.error = self._loop, None
         self._steps += 1
-        occasion = self._loop.passes, saved_step
-        if self._is_whole and (occasion != self._counted_at or self._steps == _EARLY_STEP):
-            self._counted_at = occasion
-            self._rewinding.take_census()
-            self.between_steps()
-
-    def before_update(self) -> None:
-        self._has_optimiser = True
-        self._rewinding.note_update()
+        occasion = loop.passes, saved_step
+        if self._save_alone and (occasion != self._agreed_at or self._steps == _EARLY_STEP):
+            agreed = snapshot(loop.join(loop.place()), "the loader").result()
+            boundary = Boundary(self._items)
+            firsts = loop.peers.from_first(own := boundary.digests())
+            self._unlike_first_rank |= {name for name in own if own[name] != firsts.get(name)}
+            self._agreed, self._agreed_at = agreed, occasion
+            self._note(boundary)
 
     def between_steps(self) -> None:
-        heard = self._rewinding.census
-        ready = heard and heard.passes == self._loop.passes and self._loop.can_be_resumed
-        if self._obstacle or self._saver.accumulating or not ready:
-            return
-        start = time.thread_time()
-        try:
-            self._rewinding.note_point()
-        except Exception as error:  # A precaution must not cost the training that it protects.
-            self._give_up(f"the state cannot be read at every step: {error!r}")
-        affordable = max(_COSTLY_SECONDS, _COSTLY_PART * (self._progress.step_seconds or 0))
-        self._costly_steps = (
-            self._costly_steps + 1 if time.thread_time() - start > affordable else 0
-        )
-        if self._costly_steps == _COSTLY_STEPS:
-            self._give_up("reading the state at every step takes over 5% of the time")
+        if self._agreed_at[0] == self._loop.passes and self._loop.can_be_resumed:
+            self._note(self._boundary)
 
     def save_if_peer_is_lost(self) -> bool:
         """Whether one is."""
@@ -105,30 +98,36 @@ class Survival:
 
     def leave(self) -> bool:
         """Whether a peer was lost. Then this has saved what it could."""
-        atexit.unregister(self.leave)
-        self._watchdog.on_wait = None
+        shutdown.cancel(self.leave)
+        self._watchdog.on_wait = self._step.gate = None
         return self.save_if_peer_is_lost()
 
-    def _give_up(self, reason: str) -> None:
-        self._obstacle = reason
-        if self._loop.peers.rank == 0:
-            logger.warning("a lost worker will cost the steps since the last save: %s", reason)
+    def _note(self, boundary: Boundary) -> None:
+        loop, step = self._loop, self._step
+        if self._agreed and not step.is_accumulating:
+            with step.lock:
+                random = randomness.capture(randomness.generators_of(loop.loader))
+                boundary.note()
+                self._boundary = boundary
+                self._whole = _WholeStep(
+                    loop.step, loop.position, step.updates, random, self._agreed
+                )
 
     def _on_wait(self, seconds: float, times_out: bool) -> None:
         """In the watchdog's thread, while the main one is stuck."""
         patience = max(SECONDS_TO_STOP_TOGETHER, 5 * (self._progress.step_seconds or 0))
-        stopping = seconds >= patience and self._saver.told_to_stop() and not self._saver.is_saving
+        stopping = seconds >= patience and self._must_stop()
         if not (times_out or (stopping and self._stops_alone)):
             return
-        self._rewinding.lock.acquire()
+        self._step.lock.acquire()
         hang = self._watchdog.name_hang()
         cause = f"waited {seconds:.0f} s for its peers" + (
             f", and {hang.describe()}" if hang else ""
         )
         logger.error("rank %d stops alone. It %s", self._loop.peers.rank, cause)
-        if not (self._save() or times_out or self._rewinding.has_gone_back):
+        if not (self._save() or times_out or self._has_gone_back):
             self._stops_alone = False
-            self._rewinding.lock.release()  # The peer may yet come, and all can then save.
+            self._step.lock.release()  # The peer may yet come, and all can then save.
             return
         if stopping:
             process.mark_interrupted()
@@ -138,48 +137,52 @@ class Survival:
 
     def _save(self) -> bool:
         """Whether the last whole step is now on disk."""
-        rank, saver = self._loop.peers.rank, self._saver
-        with self._rewinding.lock:
+        with self._step.lock:
             try:
-                if self._obstacle or not self._has_optimiser:
-                    raise NoWholeStepError(self._obstacle or "no optimiser has stepped")
-                self._save_point(self._rewinding.choose(updated=not saver.accumulating))
+                whole = self._last_whole_step()
+                if whole.step > (self._progress.saved_step or 0):
+                    self._device.activate()
+                    with self._device.new_stream().current():  # Training's own may be stuck.
+                        self._save_once(whole)
             except Exception as error:
-                usable = describe_usable(self._progress.saved_step)
+                rank, usable = self._loop.peers.rank, describe_usable(self._progress.saved_step)
                 logger.error("rank %d lost a peer, and cannot save: %s. %s", rank, error, usable)
                 return False
         return True
 
-    def _save_point(self, point: Point) -> None:
-        rank, device = self._loop.peers.rank, self._rewinding.device
-        if point.step <= (self._progress.saved_step or 0):
-            return
-        device.activate()
-        # Training's own stream may be stuck.
-        with device.new_stream().current():
-            place = self._rewinding.go_to(point)
-            time.sleep(_HEAD_START_SECONDS if rank else 0)
-            if not self._stake_claim():
-                self._progress.saved_step = self._await_claimant()
-                return
-            outcome = ""
-            try:
-                commit = self._saver.draft_alone(place, self._claim)
-                if point.updates and point.updates[0].reached():
-                    raise NoWholeStepError("the device went on while its state was being read")
-                commit()
-                self._progress.saved_step, outcome = point.step, str(point.step)
-            finally:
-                with contextlib.suppress(OSError):
-                    (self._claim / f"done-{outcome}").touch()
-        logger.warning("rank %d lost a peer, and has saved step %d", rank, point.step)
+    def _last_whole_step(self) -> _WholeStep:
+        if not self._save_alone:
+            raise CheckpointError("each rank holds only a part of the state")
+        if not (self._whole and self._step.updates):
+            raise CheckpointError("no optimiser has stepped")
+        if self._whole.updates != self._step.updates or not self._boundary.is_intact():
+            raise CheckpointError("this rank was stopped between an update and the step's end")
+        if self._unlike_first_rank:
+            raise CheckpointError(f"only rank 0 keeps {min(self._unlike_first_rank)!r} up to date")
+        return self._whole
 
-    def _stake_claim(self) -> bool:
+    def _save_once(self, whole: _WholeStep) -> None:
+        rank, place, outcome = self._loop.peers.rank, whole.agreed.copy(), ""
+        time.sleep(_HEAD_START_SECONDS if rank else 0)
         try:
             self._claim.mkdir()
         except FileExistsError:
-            return False
-        return True
+            self._progress.saved_step = self._await_claimant()
+            return
+        then = place["random"]
+        place["random"] = [randomness.presumed(each, then[rank], whole.random) for each in then]
+        place["skip"] = whole.position - place["position"]
+        place["step"], place["position"] = whole.step, whole.position
+        try:
+            self._has_gone_back = True
+            self._boundary.put_back()
+            assert self._save_alone is not None
+            self._save_alone(place, self._claim / "draft")
+            self._progress.saved_step, outcome = whole.step, str(whole.step)
+        finally:
+            with contextlib.suppress(OSError):
+                (self._claim / f"done-{outcome}").touch()
+        logger.warning("rank %d lost a peer, and has saved step %d", rank, whole.step)
 
     def _await_claimant(self) -> int:
         """Once one process of a pod exits, its launcher soon kills the others."""
@@ -190,5 +193,5 @@ class Survival:
                 if written != (written := sum(f.stat().st_size for f in self._claim.rglob("*"))):
                     deadline = time.monotonic() + _IDLE_SECONDS
         if not (step := done and done.name.removeprefix("done-")):
-            raise NoWholeStepError("another rank began to, and has not finished")
+            raise CheckpointError("another rank began to, and has not finished")
         return int(step)

@@ -7,18 +7,20 @@ from typing import Any
 
 from paceline.checkpoints import divided, format
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.run_folder import runs_in
 from paceline.checkpoints.store import steps_in
 
 
 def load_weights(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """The model's `state_dict`, whole and on the CPU, however it was sharded.
 
-    `folder` is one checkpoint, or a job's folder, whose newest is taken. It needs no other rank.
-    Parameters that `save_frozen=False` left out are missing.
+    `folder` is one checkpoint, or a job's folder, of whose last run the newest is taken. It needs
+    no other rank. Parameters that `save_frozen=False` left out are missing.
     """
     path = Path(folder)
     if not (path / format.MANIFEST).exists():
-        if not (steps := steps_in(path) if path.is_dir() else []):
+        runs = {f: run.started for f, run in runs_in(path).items() if run.format == format.OWN}
+        if not (steps := steps_in(max(runs, key=runs.__getitem__, default=path))):
             raise CheckpointError(f"there is no checkpoint in {path}")
         path = steps[0][1]
     try:

@@ -1,33 +1,35 @@
 """Writing checkpoints on another thread, so that training never waits for the disk."""
 
-import atexit
-import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from paceline.checkpoints.format import CheckpointError, Contents
+from paceline.checkpoints.format import Contents, Written
 from paceline.checkpoints.store import Draft, Store, SupersededError
 from paceline.common.log import logger
-from paceline.reporting import process
 from paceline.reporting.progress import Progress
 
-Arriving = Callable[[], Contents]
+Arriving = Callable[[], Contents | Written]
 """Waits until a snapshot has reached the host, and returns it."""
 
 
 class Writer:
     """Holds at most two snapshots: a newer one replaces one that is still waiting its turn."""
 
-    def __init__(self, store: Store, progress: Progress, *, keep: int) -> None:
-        self._store, self._progress, self._keep = store, progress, keep
+    def __init__(
+        self,
+        store: Store,
+        progress: Progress,
+        *,
+        keep: int,
+        on_saved: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._store, self._progress, self.keep, self._on_saved = store, progress, keep, on_saved
         self._thread = ThreadPoolExecutor(1, "paceline-checkpoint")
         self._last: Future[None] | None = None
         self.superseded: SupersededError | None = None
-        self._untold: str | None = None
-        """Why the last save failed, until that has been raised."""
-        self._pid = os.getpid()
-        atexit.register(self._at_exit)  # Python lets the thread finish first.
+        self.failure: str | None = None
+        """Why the last save failed."""
 
     @property
     def busy(self) -> bool:
@@ -61,32 +63,23 @@ class Writer:
         if self._last is not None:
             self._last.result()
 
-    def told(self) -> str | None:
-        """Why the last save failed. The caller is to raise it."""
-        reason, self._untold = self._untold, None
-        return reason
-
     def write_now(self, contents: Arriving, step: int, draft: Draft | None) -> None:
         ranks = self._progress.world_size
         try:
-            self._store.add(contents(), step=step, world_size=ranks, keep=self._keep, draft=draft)
+            self._store.add(contents(), step=step, world_size=ranks, keep=self.keep, draft=draft)
         except Exception as error:  # A failed write must not cost the training that it protects.
             self._note_failure(error, step)
         else:
-            self._progress.saved_step, self._untold = step, None
+            self._progress.saved_step, self.failure = step, None
+            self._on_saved()
 
     def _note_failure(self, error: Exception, step: int) -> None:
         if isinstance(error, SupersededError):
             self.superseded = error
             return
         usable = describe_usable(self._progress.saved_step)
-        self._untold = f"could not save step {step} in {self._store.root}: {error}. {usable}"
-        logger.error("%s", self._untold)
-
-    def _at_exit(self) -> None:
-        """The script left its loop early, so no call of its own could raise."""
-        if self._untold and os.getpid() == self._pid:
-            process.fail_at_exit(CheckpointError(self._untold))
+        self.failure = f"could not save step {step} in {self._store.root}: {error}. {usable}"
+        logger.error("%s", self.failure)
 
 
 def describe_usable(step: int | None) -> str:

@@ -1,12 +1,12 @@
 """Where collectives run while the caller goes on: first in, first out, on a thread or a stream."""
 
-import atexit
 import queue
 import threading
 from collections.abc import Callable
 
 import torch
 
+from paceline.common import shutdown
 from paceline.hardware import devices
 
 Job = Callable[[], None]
@@ -47,7 +47,7 @@ class ThreadExecutor:
             # A daemon, so that a job stuck on a dead peer cannot hold up the process's exit.
             self._thread = threading.Thread(target=self._serve, name="paceline-comm", daemon=True)
             self._thread.start()
-            atexit.register(self.close)
+            shutdown.at_exit(self.close)
         device = devices.of(place)
         self._jobs.put(self._in_own_stream(job, device) if device.is_async else job)
 

@@ -142,6 +142,13 @@ def _check_samples(loader: DataLoader[Any], count: int, peers: Peers) -> None:
             )
 
 
+def steady_summaries(loader: DataLoader[Any], count: int) -> list[Summary]:
+    """Those of a few samples, without what the data set draws from a generator of its own."""
+    first, again = _load_twice(loader, [n * (count - 1) // (_SAMPLES - 1) for n in range(_SAMPLES)])
+    random = {place for _, place in _differences(first, again)}
+    return [[value for place, value in enumerate(each) if place not in random] for each in first]
+
+
 def _differences(one: Sequence[Summary], other: Sequence[Summary]) -> Iterator[tuple[int, int]]:
     """Each is a sample's number and a place in it. Processors may round a transform differently."""
     for number, (ours, theirs) in enumerate(zip(one, other, strict=True)):

@@ -84,6 +84,18 @@ class Peers:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def together(self, action: Callable[[], T], kind: type[Exception]) -> T:
+        """Run `action` on every rank. If it fails on one, the others raise `kind` with its text."""
+        try:
+            result = action()
+        except Exception as error:
+            self.gather(str(error))
+            raise
+        for problem in self.gather(None):
+            if problem is not None:
+                raise kind(problem)
+        return result
+
     def from_first(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         return self.from_rank(0, value)

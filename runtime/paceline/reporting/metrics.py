@@ -114,9 +114,13 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
         (worker.GATHERED_BYTES, "Parameters gathered in a step.", progress.gathered_bytes),
         (worker.SHARDED_BYTES, "State divided between the ranks.", progress.sharded_bytes),
         (worker.BALANCED, "1 if shares follow speed.", progress.balanced),
-        (worker.SAVED_STEP, "Step of the newest checkpoint.", progress.saved_step),
-        (worker.RESUMED_STEP, "Step from which this attempt started.", progress.resumed_step),
-        (worker.RESUMABLE, "1 if a restart would resume.", progress.resumable),
+        (worker.SAVED_STEP, "Step of the newest checkpoint.", progress.claim(progress.saved_step)),
+        (
+            worker.RESUMED_STEP,
+            "Step at which this attempt began.",
+            progress.claim(progress.resumed_step),
+        ),
+        (worker.RESUMABLE, "1 if a restart would resume.", progress.resumable or None),
     ):
         if value is not None:
             yield GaugeMetricFamily(name, meaning, float(value))

@@ -1,11 +1,8 @@
 """The process's one progress record, and `report`, through which any script adds to it."""
 
-import atexit
-import ctypes
 import functools
 import operator
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from paceline.common import shutdown
 from paceline.common.log import logger
 from paceline.hardware import devices
 from paceline.reporting import metrics, verdict
@@ -24,8 +22,6 @@ from paceline_core.contract.worker import Outcome
 
 _progress: Progress | None = None
 _place: world.World | None = None
-
-# At import, since `sys.exit(main())` looks up `sys.exit` before `main` runs.
 _summary = SummaryFile(Path(_path)) if (_path := os.environ.get(env.TERMINATION_LOG)) else None
 
 
@@ -54,7 +50,7 @@ def report(
     if metrics:
         progress.metrics = _with_metrics(progress.metrics, metrics)
     if saved_step is not None:
-        progress.saved_step = _count("saved_step", saved_step)
+        progress.saved_step, progress.saves_last = _count("saved_step", saved_step), True
     if resumed_step is not None:
         progress.resumed_step = _count("resumed_step", resumed_step)
     if gradient_bytes is not None:
@@ -69,9 +65,9 @@ def current() -> Progress:
         _progress = _locate()
         if port and _progress.local_rank == 0:
             metrics.serve(_progress, port)
-        atexit.register(verdict.sum_up, _progress)
+        shutdown.at_exit(functools.partial(verdict.sum_up, _progress))
         if _summary:
-            atexit.register(_summary.write_at_exit, _progress)
+            shutdown.at_exit(functools.partial(_summary.write_at_exit, _progress))
     return _progress
 
 
@@ -89,16 +85,11 @@ def stop() -> None:
         vars(_progress).update(vars(_locate()))
 
 
-def fail_at_exit(error: Exception) -> None:
-    """From an exit handler: make a process that was about to succeed exit with 1."""
-    if hasattr(sys, "last_value") or current().interrupted:
-        return
-    logger.error("exiting with 1, because it %s", error)
-    if _summary:
-        _summary.write(summarise(current(), Outcome.FAILED, error))
-    # Python has chosen its exit code. C's handlers run after it has closed the script's files.
-    libc = ctypes.CDLL(None)
-    getattr(libc, "__cxa_atexit")(libc._exit, ctypes.c_void_p(1), None)
+def fail(error: Exception) -> None:
+    """For an error that cannot be raised. The job then fails by its summary, whatever its code."""
+    logger.error("this run has failed: %s", error)
+    current().has_failed = True
+    mark_failed(error)
 
 
 def mark_interrupted() -> None:
@@ -125,10 +116,10 @@ def note_hang() -> None:
         _summary.suspect(current())
 
 
-@atexit.register
+@shutdown.at_exit
 def _report_failed_start() -> None:
     """A launcher's own traceback would push the cause out of the end of the log."""
-    error = getattr(sys, "last_value", None)
+    error = shutdown.crash()
     if _summary and _progress is None and isinstance(error, world.JoinError):
         _summary.write(replace(summarise(_locate(), Outcome.FAILED), error=str(error)))
 

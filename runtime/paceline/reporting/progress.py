@@ -64,6 +64,8 @@ class Progress:
     saved_step: int | None = None
     resumed_step: int | None = None
     resumable: bool | None = None
+    saves_last: bool = True
+    """Whether they outlive the pod. If not, nobody outside is told of a save or a resume."""
     last_step_time: float | None = None
     step_seconds: float | None = None
     even_seconds: float | None = None
@@ -76,6 +78,8 @@ class Progress:
     tokens: tuple[float, float] = (0.0, 0.0)
     """With padding: those that the stock run would have computed, and those that were."""
     interrupted: bool = False
+    has_failed: bool = False
+    """With no exception to show it."""
     hang: Hang | None = None
     ranks: tuple[RankProgress, ...] = ()
     tables: dict[str, tuple[TableProgress, ...]] = field(default_factory=dict)
@@ -102,6 +106,9 @@ class Progress:
 
     def count_tokens(self, stock: float, computed: float) -> None:
         self.tokens = self.tokens[0] + stock, self.tokens[1] + computed
+
+    def claim(self, step: int | None) -> int | None:
+        return step if self.saves_last else None
 
     def reach(self, step: int) -> None:
         """Record that `step` steps are done."""

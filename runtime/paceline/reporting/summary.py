@@ -1,23 +1,19 @@
 """The summary that a process leaves as its container's termination message.
 
-Kubernetes shows the end of the log only while that file is empty. So a process writes to it only
-when it knows how it ended, and otherwise leaves it empty.
+Python tells an exit handler of an exception, but not of an exit code. So `finished` only says that
+there was no exception, and whoever reads it looks at the code too.
 """
 
-import dis
+import contextlib
 import fcntl
-import os
 import re
-import sys
-import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
 
 import torch
 
+from paceline.common import shutdown
 from paceline.common.log import logger
 from paceline.reporting.progress import Progress
 from paceline_core.contract.worker import Outcome, RankSummary, Summary, parse_summary
@@ -29,37 +25,26 @@ _LOST_PEER = re.compile(
 
 
 class SummaryFile:
-    """Python tells an exit handler nothing of why the process ends, so this watches for it."""
+    """The file that a pod's processes share."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._pid = os.getpid()
-        self._script = _outermost_frame()
-        self._exited_with_zero = False
-        plain_exit = sys.exit
-
-        def watched_exit(status: Any = None, /) -> NoReturn:
-            self._exited_with_zero = status is None or status == 0
-            plain_exit(status)
-
-        sys.exit = watched_exit
+        self._earlier: Summary | None = None
+        """What an earlier command of the container left."""
+        with contextlib.suppress(OSError):
+            self._earlier = parse_summary(path.read_text(errors="replace"))
 
     def write_at_exit(self, progress: Progress) -> None:
-        if os.getpid() != self._pid:
-            return
-        error = getattr(sys, "last_value", None)
         if progress.interrupted:
             self.write(summarise(progress, Outcome.INTERRUPTED))
-        elif _returned(self._script) or (self._exited_with_zero and error is None):
-            # The pod's other processes stay silent, so that a crash among them shows in the log.
-            if progress.local_rank == 0:
-                self.write(summarise(progress, Outcome.FINISHED))
-        else:
-            self.write(summarise(progress, Outcome.FAILED, error) if error else None)
+        elif error := shutdown.crash():
+            self.write(summarise(progress, Outcome.FAILED, error))
+        elif progress.local_rank == 0 and not progress.has_failed:
+            self.write(summarise(progress, Outcome.FINISHED))
 
-    def write(self, summary: Summary | None) -> None:
-        """Store `summary`, or nothing for an unexplained exit, unless the file says more."""
-        self._replace(summary, lambda present: _priority(summary) > _priority(present))
+    def write(self, summary: Summary) -> None:
+        """Unless the file says more."""
+        self._replace(summary, lambda at: at == self._earlier or _priority(summary) > _priority(at))
 
     def suspect(self, progress: Progress) -> None:
         """Name the rank that hangs, or take that back."""
@@ -94,8 +79,8 @@ def summarise(progress: Progress, outcome: Outcome, error: BaseException | None 
         device=progress.devices[progress.rank],
         step=progress.step,
         total_steps=progress.total_steps,
-        saved_step=progress.saved_step,
-        resumed_step=progress.resumed_step,
+        saved_step=progress.claim(progress.saved_step),
+        resumed_step=progress.claim(progress.resumed_step),
         loss=progress.loss,
         metrics=progress.metrics,
         step_seconds=progress.step_seconds,
@@ -124,23 +109,9 @@ def _is_suspicion(summary: Summary) -> bool:
     return summary.outcome is Outcome.FAILED and summary.error is None
 
 
-def _priority(summary: Summary | None) -> int:
-    if summary is None:
-        return 1
+def _priority(summary: Summary) -> int:
     if _is_suspicion(summary):
         return -1
     if summary.outcome is Outcome.FAILED:
         return 2 if summary.lost_peer else 4
     return 3 if summary.outcome is Outcome.INTERRUPTED else 0
-
-
-def _outermost_frame() -> FrameType:
-    frame = sys._current_frames()[threading.main_thread().ident or threading.get_ident()]
-    while frame.f_back is not None:
-        frame = frame.f_back
-    return frame
-
-
-def _returned(frame: FrameType) -> bool:
-    """Whether a finished frame ran to its end. Nothing else gives away a `raise SystemExit(1)`."""
-    return "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]

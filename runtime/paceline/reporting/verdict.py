@@ -1,9 +1,11 @@
-"""Telling whether a run's work can move: once, when that is known, and again at the run's end."""
+"""Telling whether a run's work can move, and whether it will resume, as soon as that is known."""
 
+import os
 from collections.abc import Callable
 
 from paceline.common.log import logger
 from paceline.reporting.progress import Progress
+from paceline_core.contract import env
 
 listeners: list[Callable[[bool], None]] = []
 
@@ -18,6 +20,18 @@ def holds(progress: Progress, reason: str, remedy: str = "", outcome: str = "sta
     if progress.rank == 0:
         logger.warning("%s, so the shares %s%s", reason, outcome, remedy and f". {remedy}")
     _settle(progress, balanced=False)
+
+
+def will_not_resume(progress: Progress, reason: str) -> None:
+    """Only a job is restarted without being asked, so only a job is told."""
+    in_job = os.environ.get(env.CHECKPOINT_DIR) or os.environ.get(env.JOB_UID)
+    if in_job and progress.rank == 0 and progress.resumable is not False:
+        logger.warning(
+            "this job will not resume by itself: %s. Unless the script saves and loads its own "
+            "state, a restart begins from nothing.",
+            reason,
+        )
+    progress.resumable = False if in_job else None
 
 
 def _settle(progress: Progress, *, balanced: bool) -> None:

@@ -4,10 +4,9 @@ After `init`, torch.distributed has a default group, also for a single process a
 mpiexec, so DDP and `torch.distributed` calls work as usual.
 """
 
-import atexit
+import functools
 import importlib.util
 import os
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Literal, cast, get_args
 import torch
 import torch.distributed as dist
 
+from paceline.common import shutdown
 from paceline.common.log import logger
 from paceline.compat.internals import Store
 from paceline.hardware import devices, gpu_check
@@ -67,7 +67,7 @@ def join(timeout: timedelta) -> World:
     store = _meet(place, backend, problem, timeout)
     devices.of(device).activate()
     # torch aborts if a Gloo thread lets go of its last tensor while Python shuts down.
-    atexit.register(time.sleep, 0.1)
+    shutdown.at_exit(functools.partial(time.sleep, 0.1))
     if not dist.is_initialized():
         _start_group(place, store, device if backend == "nccl" else None, timeout)
     return World(
@@ -185,10 +185,10 @@ def _start_group(
         timeout=timeout,
         device_id=nccl_device,
     )
-    atexit.register(_leave)
+    shutdown.at_exit(_leave)
 
 
 def _leave() -> None:
     # After a crash, an orderly shutdown could wait for calls that the peers will never make.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+    if dist.is_initialized() and not shutdown.crash():
         dist.destroy_process_group()

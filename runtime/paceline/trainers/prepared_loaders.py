@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import synchronize_rng_states
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from paceline.common.attributes import replaced
 from paceline.compat import libraries
@@ -79,11 +80,23 @@ def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int 
         return
 
     def shard(whole: Any, rank: int) -> Any:
+        if run.ranks == 1:  # One process pads nothing.
+            return whole
         return BatchSamplerShard(whole, run.ranks, rank, even_batches=accelerator.even_batches)
 
     whole = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
+    _shuffle_as_before(run, loader, getattr(whole, "sampler", None))
     joined = resizing.of_shards(whole, run.ranks, shard)
     loader.base_dataloader = resizing.with_batch_sampler(base, joined)
+
+
+def _shuffle_as_before(run: Run, loader: Any, sampler: Any) -> None:
+    """Accelerate gives a sampler a generator of its own only if there are several processes."""
+    if run.saved and type(sampler) is RandomSampler:
+        if not run.saved["place"]["random"][0]["generators"]:
+            sampler.generator = loader.synchronized_generator = loader.rng_types = None
+        elif sampler.generator is None:
+            sampler.generator = torch.Generator()
 
 
 def reading_of(run: Run, loader: Any, accumulated: int = 1) -> tuple[DataLoader[Any], Reading]:

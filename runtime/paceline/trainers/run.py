@@ -1,78 +1,53 @@
-"""One run of a trainer's own loop, with Paceline's loop between its steps."""
+"""The one driver of a trainer's run: taking it over, resizing, saving and resuming it."""
 
-import functools
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from paceline.checkpoints.divergence import Divergence
+from paceline.checkpoints.checkpointer import Checkpointer
 from paceline.checkpoints.format import CheckpointError
-from paceline.checkpoints.saver import Saver
+from paceline.checkpoints.record import Record, Settings
+from paceline.checkpoints.run_folder import RunFolder
 from paceline.checkpoints.snapshot import snapshot
-from paceline.checkpoints.survival import DIVIDED
+from paceline.common import volumes
 from paceline.common.log import logger
-from paceline.compat import fsdp2, libraries
+from paceline.compat import libraries
 from paceline.gradients.ddp import Exchange
 from paceline.guards import checks
 from paceline.guards.data import check_same_samples
 from paceline.job import session as sessions
-from paceline.job.seams import DataPlace, Request
+from paceline.job.seams import DataPlace
+from paceline.reporting import process, verdict
+from paceline.sampling import randomness
 from paceline.sampling.divider import Sharing
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
-from paceline.trainers.journal import Journal
+from paceline.trainers.adapter import Adapter, RunState, TrainerFormat, bring_back_best
 from paceline.training import stock_loop
 from paceline.training.assembly import Assembly
+from paceline.training.fingerprint import fingerprint
 from paceline.training.loop import Loop
+from paceline_core.contract import env
 
 VERSION = 1
 STATE_FILE = "paceline.pt"
 """Where a checkpoint that is a folder holds the `RunState`."""
 
 SECONDS_BETWEEN_SAVES = 300.0
-
-Write = Callable[[Path, bool], Path]
-"""Collective. Saves in the trainer's format, in or for that folder, and says where.
-
-It is told whether the job is about to stop.
-"""
-
-
-@dataclass(frozen=True)
-class Alone:
-    """How one rank saves for a trainer when its peers are lost."""
-
-    state: Mapping[str, Any]
-    """All that a step changes, beside the model and the optimisers."""
-    write: Callable[[Path], Path]
-
-
-class RunState(TypedDict):
-    """What Paceline adds to a trainer's checkpoint. Every later release must open it."""
-
-    version: int
-    place: DataPlace
-    ranks: int
-    """So many ranks' batches make a step, whatever the number of processes."""
-    batch: int | None
-    """Each one's samples in a step."""
-    notes: dict[str, int]
-    """Counts that only one of the trainers needs."""
+_KEPT = 2
 
 
 @dataclass
 class Outcomes:
     """What has become of the trainers in this process."""
 
-    runs: int = 0
     told: int = 0
 
 
@@ -86,6 +61,7 @@ def leave_alone(trainer: str, reason: object, models: Iterable[nn.Module] = ()) 
         stock_loop.follow(model)
     if libraries.is_first_rank():
         logger.warning("%s keeps its own loader and its own saves: %s", trainer, reason)
+    verdict.will_not_resume(process.current(), f"{trainer} is left alone")
 
 
 def lone_process(processes: int) -> str | None:
@@ -99,18 +75,20 @@ def lone_process(processes: int) -> str | None:
 class Run:
     """A trainer's run. Constructing it, and every method but `leave`, is collective."""
 
-    def __init__(self, trainer: str, trainers_folder: str | None) -> None:
-        self._trainer, self.session = trainer, sessions.current()
+    def __init__(self, trainer: str, format: str) -> None:
+        self._trainer, self._format, self.session = trainer, format, sessions.current()
         self.peers = self.session.peers
-        self.journal = Journal(self.peers, outcomes.runs, trainers_folder)
-        outcomes.runs += 1
+        self.folder: RunFolder | None = None
+        self.checkpoint: Path | None = None
+        """Paceline's own, if the run resumes from one."""
+        self._is_periodic = bool(os.environ.get(env.CHECKPOINT_DIR))
         self.saved: RunState | None = None
         """From the checkpoint that the trainer has loaded, until its place has been taken up."""
         self.ranks = self.peers.size
         self.parts: Assembly | None = None
         self._batch: int | None = None
         self._place_fits = True
-        self._saver: _TrainerSaver | None = None
+        self._checkpointer: Checkpointer | None = None
 
     @property
     def loop(self) -> Loop:
@@ -122,17 +100,70 @@ class Run:
         return self.parts is not None and self.loop.in_run
 
     @property
-    def lone_place(self) -> DataPlace | None:
-        """While this rank saves without its peers."""
-        return self._saver.lone_place if self._saver else None
+    def saves(self) -> bool:
+        return self._checkpointer is not None
 
-    def name_of_save(self) -> str:
-        return f"step-{self.lone_place['step'] if self.lone_place else self.loop.step:09d}"
+    @property
+    def is_handed_on(self) -> bool:
+        return bool(self.folder and self.folder.is_handed_on)
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether an earlier attempt has trained to the end, or stopped early."""
+        end = self.folder and self.checkpoint and self.folder.record.finished
+        return bool(self.saved and end == self.saved["place"]["step"])
+
+    def find(
+        self,
+        trainers_folder: str | None,
+        data: DataLoader[Any] | None,
+        settings: Settings,
+        named: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Look for this run's `checkpoint`. `named` is the one that the script itself gives."""
+        if not (root := os.environ.get(env.CHECKPOINT_DIR) or trainers_folder):
+            return
+        own = Record(self._format, settings=settings, ranks=self.peers.size)
+        own.began_from = str(Path(named).resolve()) if named else None
+        own.data = fingerprint(data) if data is not None and self.peers.rank == 0 else []
+        self.folder = RunFolder(self.peers, Path(root), own)
+        self.checkpoint = self.folder.checkpoint
+
+    def stale_files(self) -> set[Path]:
+        """What the trainer wrote after the checkpoint, and will write again."""
+        step = self.saved["place"]["step"] if self.saved else 0
+        wrote = self.folder.record.wrote if self.folder and not self.is_handed_on else {}
+        return {Path(path) for path, at in wrote.items() if at > step}
+
+    def remove_stale_files(self) -> None:
+        for path in self.stale_files() if self.peers.rank == 0 else ():
+            shutil.rmtree(path, ignore_errors=True)
 
     def take_up(self, state: RunState | None) -> None:
         if state and state["version"] > VERSION:
             raise CheckpointError("the checkpoint is from a later release of Paceline. Upgrade it.")
         self.saved = state
+
+    def resume(self) -> None:
+        """Once `checkpoint` has been taken up, and before the trainer loads it."""
+        assert self.folder and self.folder.store and self.checkpoint and self.saved
+        self.say(
+            f"resuming from {self.checkpoint}. To train from the start, remove "
+            f"{self.folder.store.root}."
+        )
+        outcomes.told += 1
+        progress = self.session.progress
+        progress.step = progress.saved_step = progress.resumed_step = self.saved["place"]["step"]
+        self._report()
+        if self.peers.rank == 0:
+            bring_back_best(self.checkpoint, self.saved)
+        self.peers.gather(None)
+
+    def restore_random(self) -> None:
+        """For a run with no step left. The next fold may draw its weights from it."""
+        states = self.saved["place"]["random"] if self.saved else []
+        if self.peers.rank < len(states):
+            randomness.restore(states[self.peers.rank], ())
 
     def take_up_from(self, folder: Path) -> None:
         file = folder / STATE_FILE
@@ -197,18 +228,26 @@ class Run:
         self.parts = Assembly(self.session, models, loader, reading, rules, Exchange())
         self.loop.checkpointed = True
 
-    def begin(
-        self, step: int, optimisers: Sequence[Optimizer], write: Write | None, alone: Alone
-    ) -> None:
-        """Just before the first batch. Without `write`, nothing is saved."""
-        loop, progress = self.loop, self.session.progress
+    def begin(self, step: int, adapter: Adapter | None) -> None:
+        """Just before the first batch. Without an `adapter`, nothing is saved."""
+        loop, progress, folder = self.loop, self.session.progress, self.folder
         loop.step = progress.step = step
-        if step:
-            progress.saved_step = progress.resumed_step = step
-        if write:
-            self._saver = _TrainerSaver(loop, optimisers, self.journal, write, alone)
-            loop.participants.append(self._saver)
-            progress.resumable = self.journal.lasting or None
+        if adapter and folder and not self._checkpointer:
+            progress.saved_step = progress.resumed_step = step if self.checkpoint else None
+            format = TrainerFormat(self._format, adapter, loop, folder.root, self.state)
+            seconds = SECONDS_BETWEEN_SAVES if self._is_periodic else None
+            self._checkpointer = Checkpointer(
+                loop,
+                format,
+                folder,
+                every_seconds=seconds,
+                keep=_KEPT,
+                keeps_batch=self._place_fits,
+            )
+            loop.participants.append(self._checkpointer)
+            if self._is_periodic:
+                folder.open()
+            self._report()
         loop.begin_run()
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Any]:
@@ -228,32 +267,29 @@ class Run:
         loop.epoch = epoch
         return loop.batches(skip=position)
 
-    def state(self, notes: dict[str, int] | None = None) -> RunState:
+    def state(self, place: DataPlace | None = None) -> RunState:
         """Between two steps. Rank 0's answer is complete."""
-        place = self.lone_place or snapshot(self.loop.join(self.loop.place()), "loader").result()
-        return RunState(
-            version=VERSION, place=place, ranks=self.ranks, batch=self._batch, notes=notes or {}
-        )
+        place = snapshot(place or self.loop.join(self.loop.place()), "the loader").result()
+        return RunState(version=VERSION, place=place, ranks=self.ranks, batch=self._batch, notes={})
 
-    def save_state_in(self, folder: Path, notes: dict[str, int] | None = None) -> None:
-        state = self.state(notes)
-        if self.peers.rank == 0 or self.lone_place:
-            torch.save(state, folder / STATE_FILE)
+    def note_writing(self, path: Path) -> None:
+        """Not collective. The trainer is about to write a checkpoint of its own accord."""
+        if self.folder and self._checkpointer:
+            self.folder.note_written(path, self.loop.step)
 
-    def note_saved(self, path: Path) -> None:
-        """The trainer has written a checkpoint of its own accord."""
-        if self._saver:
-            self._saver.note(path)
+    def note_saved(self, *, on_all_ranks: bool = True) -> None:
+        """Not collective. It has. One of Paceline's follows, once all of the step is done."""
+        if self._checkpointer:
+            self._checkpointer.save_soon(on_all_ranks=on_all_ranks)
 
-    def end(self, *, completed: bool) -> None:
-        """One that was stopped early gets no last save, from which a restart would train on."""
-        if not self.running:
-            return
-        self.loop.end_pass()
-        if completed:
+    def end(self) -> None:
+        """Training is over, at its last step or early."""
+        if self.running:
+            self.loop.end_pass()
             self.loop.end_run()
-        self.journal.finish()
-        self.leave()
+            self.leave()
+            if self.folder and not self._is_periodic:
+                self.folder.remove()
 
     def leave(self) -> None:
         if self.running:
@@ -263,69 +299,6 @@ class Run:
         if self.peers.rank == 0:
             logger.warning("%s", message)
 
-
-class _TrainerSaver(Saver):
-    def __init__(
-        self,
-        loop: Loop,
-        optimisers: Iterable[Optimizer],
-        journal: Journal,
-        write: Write,
-        alone: Alone,
-    ) -> None:
-        seconds = SECONDS_BETWEEN_SAVES if journal.lasting else math.inf
-        super().__init__(loop, optimisers, every_seconds=seconds)
-        self._journal, self._write, self._alone = journal, write, alone
-        self.lone_place: DataPlace | None = None
-        self._divergence = Divergence({"model": loop.model})
-        self._writing = False
-
-    def begin_run(self) -> None:
-        super().begin_run()
-        if self._journal.lasting:
-            optimisers = {f"optimiser {n}": each for n, each in enumerate(self._optimisers)}
-            state = {"model": self._loop.model, **optimisers, **self._alone.state}
-            self._journal.make_folder()
-            obstacle = DIVIDED if fsdp2.shards(self._loop.model) else ""
-            self.outlive_peers(state, self._journal.folder, obstacle)
-
-    def draft_alone(self, place: DataPlace, folder: Path) -> Callable[[], None]:
-        self._divergence.refuse_on_host()
-        self.lone_place, self._writing = place, True
-        return functools.partial(self._journal.add_alone, place["step"], self._alone.write(folder))
-
-    def end_run(self) -> None:
-        if self._journal.lasting:
-            self._save_once()
-
-    def note(self, path: Path) -> None:
-        if self._writing or self.accumulating:
-            return
-        self._progress.saved_step = self._loop.step
-        if self._journal.lasting and not self._diverged() and self._add(path):
-            self._mark_saved()
-
-    def _save(self) -> None:
-        if name := self._diverged():
-            raise CheckpointError(
-                f"training has diverged: {name!r} is not finite, and is not saved"
-            )
-        self._loop.share_buffers()
-        self._writing = True
-        try:
-            self._add(self._write(self._journal.folder, Request.STOP in self._pending))
-        finally:
-            self._writing = False
-        self._progress.saved_step = self._loop.step
-
-    def _add(self, path: Path) -> bool:
-        """Whether the job can count on it."""
-        peers = self._loop.peers
-        # The gathering also waits until every rank has written its part.
-        written, held = peers.gather((path.exists(), self._journal.holds(path)))[0]
-        if written:
-            self._journal.add(self._loop.step, path)
-        return written and held
-
-    def _diverged(self) -> str | None:
-        return next(filter(None, self._loop.peers.gather(self._divergence.find())), None)
+    def _report(self) -> None:
+        assert self.folder is not None
+        self.folder.begin(self.session.progress, lasts=volumes.outlives_pod(self.folder.root))

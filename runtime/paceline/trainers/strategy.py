@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from paceline.common.attributes import replaced
+from paceline.checkpoints.record import settings_of
 from paceline.compat import libraries
 from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.trainers import resizing
-from paceline.trainers.run import Alone, Run, leave_alone
+from paceline.trainers.lightning_saves import KEY, LightningSaves
+from paceline.trainers.run import Run, leave_alone
 from paceline.trainers.stand_in import iterating_as
 
 if TYPE_CHECKING:
@@ -26,9 +27,9 @@ else:
     _Base = object
 
 _NAME = "Lightning"
-_KEY = "paceline"
 _NEEDS = """_accelerator_connector _checkpoint_connector._restore_modules_and_callbacks
-    fit_loop._combined_loader fit_loop._data_fetcher strategy._checkpoint_io"""
+    fit_loop._combined_loader fit_loop._data_fetcher fit_loop._data_source
+    fit_loop.epoch_loop._results strategy._checkpoint_io"""
 
 
 class Balancing(_Base):  # type: ignore[misc]
@@ -39,11 +40,8 @@ class Balancing(_Base):  # type: ignore[misc]
     _reporter: type
     """The callback that tells of a run that is left alone."""
     _run: Run | None = None
+    _saves: LightningSaves
     _left_alone = False
-
-    @property
-    def is_balancing(self) -> bool:
-        return bool(self._run and self._run.parts and not self._left_alone)
 
     def connect(self, model: Any) -> None:
         super().connect(model)
@@ -59,9 +57,17 @@ class Balancing(_Base):  # type: ignore[misc]
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         checkpoint = super().load_checkpoint(*args, **kwargs)
-        if self._run:
-            self._run.take_up(checkpoint.get(_KEY))
+        if run := self._run:
+            run.take_up(checkpoint.get(KEY))
+            if run.checkpoint:
+                run.resume()
+                self._saves.take_up(checkpoint)
         return checkpoint
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        if self._run and self._run.folder:
+            self._run.folder.confirm(settings_of(self.optimizers))
 
     def process_dataloader(self, dataloader: Any) -> Any:
         run, loader = self._run, super().process_dataloader(dataloader)
@@ -83,6 +89,7 @@ class Balancing(_Base):  # type: ignore[misc]
         output = super().training_step(*args, **kwargs)
         if self._run and self._run.running:
             report(loss=output.get("loss") if isinstance(output, Mapping) else output)
+            self._saves.restore_sums()
         return output
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,21 +114,27 @@ class Balancing(_Base):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
         run = self._run
-        resumable = "optimizer_states" in checkpoint and self._trainer.state.status == "running"
-        if not (run and run.running and resumable and not run.loop.in_step):
+        if not (run and run.running and self._trainer.state.status == "running"):
             super().save_checkpoint(checkpoint, filepath, *args, **kwargs)
             return
-        super().save_checkpoint(checkpoint | {_KEY: run.state()}, filepath, *args, **kwargs)
-        run.note_saved(Path(filepath))
+        if "optimizer_states" in checkpoint and not run.loop.in_step:
+            checkpoint = checkpoint | {KEY: run.state()}
+        run.note_writing(Path(filepath))
+        super().save_checkpoint(checkpoint, filepath, *args, **kwargs)
+        run.note_saved()
 
     def on_train_end(self) -> None:
         if self._run:
-            self._run.end(completed=not self._trainer.should_stop)
+            self._run.end()
         super().on_train_end()
 
     def teardown(self) -> None:
         if self._run:
             self._run.leave()
+            self._saves.changes.close()
+            if self._run.has_finished:
+                self._saves.restore_metrics()
+                self._run.restore_random()
             if self._run.parts:  # Lightning would ask DDP's reducer for advice.
                 self.model = self.lightning_module
             vars(self._trainer._checkpoint_connector).pop("_restore_modules_and_callbacks", None)
@@ -137,10 +150,12 @@ class Balancing(_Base):  # type: ignore[misc]
     ) -> None:
         """Lightning calls this once the ranks have met, with the checkpoint given to `fit`."""
         root = self._trainer.default_root_dir
-        self._run = Run(_NAME, None if "://" in root else root)
-        later = self._run.journal.choose(path)
-        self._run.journal.announce()
-        stock(later or path, *args, **kwargs)
+        run = Run(_NAME, "lightning")
+        self._saves = saves = LightningSaves(self._trainer, run, super().save_checkpoint)
+        run.find("." if "://" in root else root, saves.data(), saves.settings(), path)
+        self._run = run
+        stock(run.checkpoint or path, *args, **kwargs)
+        saves.overwrite(run.stale_files())
 
     def _obstacle(self) -> str | None:
         module = self.lightning_module
@@ -172,6 +187,8 @@ class Balancing(_Base):  # type: ignore[misc]
             resized = isinstance(loader.batch_sampler, resizing.EarlierRanks)
             rules = Sharing(self._weight, self._balance, converted=True)
             run.take_over([self.model], loader, Reading(per_rank=not resized), rules)
+            callbacks = self._trainer.callbacks
+            callbacks[:] = [each for each in callbacks if not isinstance(each, self._reporter)]
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
         # It would draw a batch ahead from a stream, to learn which is the last.
         fit._data_fetcher.prefetch_batches = 0
@@ -184,7 +201,7 @@ class Balancing(_Base):  # type: ignore[misc]
             trainer.fit_loop.epoch_loop.batch_progress,
         )
         if not run.running:
-            run.begin(progress.total.ready, trainer.optimizers, self._write, self._alone(run))
+            run.begin(progress.total.ready, self._saves)
             report(total_steps=_total_batches(trainer))
         run.loop.between_steps()
         for batch in run.batches(trainer.current_epoch, progress.current.ready):
@@ -197,30 +214,6 @@ class Balancing(_Base):  # type: ignore[misc]
             self._run.loop.end_step()
             if self._trainer.is_last_batch:
                 self._run.loop.end_pass()
-
-    def _write(self, folder: Path, stopping: bool) -> Path:
-        assert self._run is not None
-        path = folder / f"{self._run.name_of_save()}.ckpt"
-        with replaced(self, _checkpoint_io=self._plain_io()):
-            self._trainer.save_checkpoint(path, weights_only=False)
-        return path
-
-    def _plain_io(self) -> Any:
-        """A plugin that writes in the background would return before the file is whole."""
-        return getattr(self.checkpoint_io, "checkpoint_io", self.checkpoint_io)
-
-    def _alone(self, run: Run) -> Alone:
-        trainer = self._trainer
-        state = {f"schedule {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
-        state |= {"loops": trainer.fit_loop, "precision": self.precision_plugin}
-
-        def write(folder: Path) -> Path:
-            path = folder / f"{run.name_of_save()}.ckpt"
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-            self._plain_io().save_checkpoint(checkpoint | {_KEY: run.state()}, path)
-            return path
-
-        return Alone(state, write)
 
 
 def library_obstacle(trainer: Any) -> str | None:

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
-from paceline.checkpoints.format import CheckpointError
 from paceline.common.attributes import replaced
 from paceline.compat import libraries
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
-from paceline.trainers.run import Alone, Run, leave_alone
-from paceline.trainers.stand_in import Attributes
+from paceline.trainers.run import STATE_FILE, Run, leave_alone
+from paceline.trainers.trainer_saves import TrainerSaves
 from paceline.trainers.trainer_step import Stepper
 from paceline.training import stock_loop
 
@@ -34,7 +34,7 @@ def train(
     """Run `stock`, its own `train`. If it is left alone, a `reporter` tells of its progress."""
     if any(isinstance(callback, _Takeover) for callback in trainer.callback_handler.callbacks):
         return stock(resume, *args, **kwargs)
-    # A search's trials share one folder, and would resume from each other.
+    # A search suggests other settings after a restart.
     searching = (args[0] if args else kwargs.get("trial")) is not None
     if reason := "it is in a search" if searching else _obstacle(trainer):
         _leave_alone(trainer, reason, reporter)
@@ -45,7 +45,7 @@ def train(
             trainer.pop_callback(lender)
     with contextlib.ExitStack() as changes:
         takeover = _Takeover(trainer, reporter, changes)
-        return stock(takeover.checkpoint(resume), *args, **kwargs)
+        return takeover.output(stock(takeover.checkpoint(resume), *args, **kwargs))
 
 
 def _obstacle(trainer: Any) -> str | None:
@@ -92,7 +92,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, reporter: type, changes: contextlib.ExitStack) -> None:
         """What it changes of the trainer is undone by `changes`."""
         self._trainer, self._reporter, self._changes = trainer, reporter, changes
-        self._run = Run(_NAME, trainer.args.output_dir)
+        self._run = Run(_NAME, "transformers")
+        self._saves = TrainerSaves(trainer)
         self._accumulated: int = trainer.args.gradient_accumulation_steps
         self._get_loader, self._save = trainer.get_train_dataloader, trainer._save_checkpoint
         self._loader: Any = None
@@ -107,20 +108,43 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
 
     def checkpoint(self, named: Any) -> Any:
         """What the Trainer is to resume from."""
-        folder = self._trainer.args.output_dir
+        trainer, run, folder = self._trainer, self._run, self._trainer.args.output_dir
         if named is True and Path(folder).is_dir():
             named = get_last_checkpoint(folder) or True
-        if later := self._run.journal.choose(None if named is True else named):
-            named = str(later)
-            self._run.journal.announce()
-            self._replace(self._trainer.args, restore_callback_states_from_checkpoint=True)
+        start = None if named is True else named
+        run.find(folder, self._saves.data(), self._saves.settings(), start)
+        named = str(run.checkpoint) if run.checkpoint else named
         if named and named is not True:
-            self._run.take_up_from(Path(named))
+            run.take_up_from(Path(named))
             self._resumed_ranks = len([*Path(named).glob("rng_state*.pth")])
+        if run.checkpoint:
+            run.resume()
+            again = "eval_on_start", "ignore_data_skip", "restore_callback_states_from_checkpoint"
+            self._replace(trainer.args, **dict.fromkeys(again, False))
+        if run.has_finished:
+            values = trainer.set_initial_training_values
+            self._replace(
+                trainer,
+                set_initial_training_values=lambda *a, **k: (0, *values(*a, **k)[1:]),  # No epoch.
+                log=lambda *_, **__: None,
+            )
         return named
+
+    def output(self, stock: Any) -> Any:
+        """What `train` is to return."""
+        if not self._run.has_finished:
+            return stock
+        self._run.restore_random()
+        last = self._trainer.state.log_history[-1:]
+        metrics = stock.metrics | {k: v for line in last for k, v in line.items() if k != "step"}
+        return TrainOutput(stock.global_step, metrics["train_loss"], metrics)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, run, models = self._trainer, self._run, [self._trainer.model_wrapped]
+        if run.checkpoint:
+            self._saves.restore_callbacks()
+        if run.has_finished:
+            return
         if reason := prepared_loaders.obstacle(run, models, self._loader):
             _leave_alone(trainer, reason, self._reporter)
             stock_loop.follow(trainer.model_wrapped)
@@ -143,14 +167,16 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         )
         if run.saved:  # The Trainer would load it too late, and draw the same numbers twice.
             self._replace(trainer, _load_rng_state=lambda _: None)
-        optimiser = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        run.begin(state.global_step, [optimiser], self._write, self._alone())
+        callbacks = [c for c in trainer.callback_handler.callbacks if type(c) is not self._reporter]
+        trainer.callback_handler.callbacks = callbacks
+        run.begin(state.global_step, self._saves)
         run.session.progress.total_steps = state.max_steps
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run.running and self._stepper:
             self._stepper.end_step()
-            self._run.loop.between_steps()
+            if not (control.should_evaluate or control.should_save):
+                self._note_whole_step()
             self._run.loop.end_step()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -159,8 +185,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             self._epoch, self._position, self._begun = self._epoch + 1, 0, False
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        state = self._trainer.state
-        self._run.end(completed=state.global_step >= state.max_steps)
+        self._run.end()
 
     def _replace(self, owner: object, **attributes: Any) -> None:
         self._changes.enter_context(replaced(owner, **attributes))
@@ -202,47 +227,27 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         return self._stepper.batch_samples(pieces, passes, device)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        trainer, run = self._trainer, self._run
+        if not run.running:
+            self._save(*args, **kwargs)
+            return
+        step = trainer.state.global_step
+        folder = Path(trainer._get_output_dir(trial=None), f"checkpoint-{step}")
+        run.note_writing(folder)
         self._save(*args, **kwargs)
-        if self._run.running and not self._trainer.args.save_only_model:
-            folder = self._folder()
-            self._run.save_state_in(folder)
-            self._run.note_saved(folder)
+        self._note_whole_step()
+        if not trainer.args.save_only_model:
+            state = run.state()
+            if run.peers.rank == 0:
+                torch.save(state, folder / STATE_FILE)
+        run.note_saved()
 
-    def _write(self, own_folder: Path, stopping: bool) -> Path:
-        """A script that looks for its last checkpoint should find the one at which it stopped."""
+    def _note_whole_step(self) -> None:
+        """A resume runs nothing that was due after its step, such as the end of an epoch."""
         trainer = self._trainer
-        usual = stopping and self._run.journal.holds(Path(trainer.args.output_dir))
-        parent = trainer.args.output_dir if usual else str(own_folder)
-        limit = trainer.args.save_total_limit if usual else None
-        with (
-            replaced(trainer, _get_output_dir=lambda trial: parent),
-            replaced(
-                trainer.args, save_only_model=False, push_to_hub=False, save_total_limit=limit
-            ),
-            replaced(trainer.state, best_model_checkpoint=trainer.state.best_model_checkpoint),
-        ):
-            self._save_checkpoint(trainer.model_wrapped, None)
-            return self._folder()
-
-    def _alone(self) -> Alone:
-        trainer = self._trainer
-        counts = Attributes(trainer.state, "global_step", "epoch", "num_input_tokens_seen")
-        state = {"counts": counts, "schedule": trainer.lr_scheduler}
-        if scaler := trainer.accelerator.scaler:
-            state["scaler"] = scaler
-
-        def write(folder: Path) -> Path:
-            with prepared_loaders.as_only_process(trainer.accelerator):
-                path = self._write(folder, stopping=False)
-            if not any(path.glob("*model*")):
-                raise CheckpointError("the Trainer writes its weights only on rank 0")
-            return path
-
-        return Alone(state, write)
-
-    def _folder(self) -> Path:
-        trainer = self._trainer
-        return Path(trainer._get_output_dir(trial=None), f"checkpoint-{trainer.state.global_step}")
+        ends_epoch = self._begun and trainer.state.epoch % 1 == 0
+        if not (ends_epoch or trainer.control.should_training_stop):
+            self._run.loop.between_steps()
 
     def _ending_first(self, load: Callable[[], None]) -> Callable[[], None]:
         """The last save must hold the weights that belong to the optimiser's state."""

@@ -5,7 +5,6 @@ Whatever is collective here happens at a point that every rank reaches with the 
 
 import functools
 import operator
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,11 +28,12 @@ from paceline.job.seams import (
     Source,
 )
 from paceline.job.updates import Participants, Updates
+from paceline.reporting import verdict
 from paceline.sampling import randomness
 from paceline.sampling.source import length, samplers_of
 from paceline.training.current_batch import CurrentBatch
+from paceline.training.step import Step
 from paceline.training.step_stats import StepStatsExchange
-from paceline_core.contract import env
 
 # Long enough for one rank to evaluate or write something first.
 _SECONDS_TO_ASK = 120.0
@@ -62,14 +62,15 @@ class Loop:
     ) -> None:
         self.model, self.loader, self.session = model, loader, current.stats.session
         self.peers = self.session.peers
-        self.participants, self._updates = Participants(), self.session.part(Updates)
+        self.current_step = Step(model)
+        self.participants = Participants([self.current_step])
+        self._updates = self.session.part(Updates)
         self._updates.tell(self.participants)
         self.checkpointed = False
         self.converted = False
         """Whether the script was written for several ranks, and so sees to their seeds."""
         self.failed = False
         """Whether the last pass ended with an error of its own, or stopped the process."""
-        self.step = 0
         self.epoch = 0
         self.position = 0
         """Batches handed out in this epoch."""
@@ -81,10 +82,18 @@ class Loop:
         self._request = Request.NONE
         self.passes = 0
         self._open: _OpenPass | None = None
-        self._epoch_trained = self._pass_ended = False
+        self.epoch_trained = self._pass_ended = False
         self._part: Part | None = None
         # A script's iterator can outlive the modules' own names, as Python exits.
         self._is_finalizing = sys.is_finalizing
+
+    @property
+    def step(self) -> int:
+        return self.current_step.number
+
+    @step.setter
+    def step(self, number: int) -> None:
+        self.current_step.number = number
 
     @property
     def in_step(self) -> bool:
@@ -108,8 +117,8 @@ class Loop:
 
     @property
     def can_be_resumed(self) -> bool:
-        """Not at the start of a second pass in one epoch, which may be only a look."""
-        return self.in_run and not (self._epoch_trained and not self.position)
+        """Not in a second pass of one epoch, which a later run would take for the first."""
+        return self.in_run and not self.epoch_trained
 
     def begin_run(self) -> None:
         self.in_run = True
@@ -133,10 +142,10 @@ class Loop:
     def next_epoch(self) -> None:
         self._leave_pass()
         self.epoch += 1
-        self.position, self._saved, self._epoch_trained = 0, None, False
+        self.position, self._saved, self.epoch_trained = 0, None, False
 
     def epochs(self, count: int) -> Iterator[int]:
-        self._last_epoch, self._epoch_trained = count, False
+        self._last_epoch, self.epoch_trained = count, False
         try:
             self.begin_run()
             while self.epoch < count:
@@ -147,7 +156,7 @@ class Loop:
             self.leave_run()
 
     def steps(self, count: int) -> Iterator[Any]:
-        self.session.progress.total_steps, self._epoch_trained = count, False
+        self.session.progress.total_steps, self.epoch_trained = count, False
         try:
             self.begin_run()
             while self.step < count:
@@ -319,10 +328,9 @@ class Loop:
         streamed = isinstance(self.loader.dataset, IterableDataset)
         if self.peers.rank and not (resumed or streamed or self.converted):
             randomness.diverge(self.peers.rank, self.step)
-        if os.environ.get(env.CHECKPOINT_DIR) and not self.checkpointed and self.peers.rank == 0:
-            logger.warning(
-                "this job has a checkpoint folder, but the script does not call "
-                "paceline.checkpoint. Unless it saves for itself, a restart begins from nothing."
+        if not self.checkpointed:
+            verdict.will_not_resume(
+                self.session.progress, "the script does not call paceline.checkpoint with a folder"
             )
 
     def _begin_step(self, *, new_pass: bool) -> Any:
@@ -335,7 +343,7 @@ class Loop:
         self._stats.start_step(new_pass=new_pass)
         part = self.clock.load(self._source.take)
         self._stats.send(self.step + 1, part, self._own_request())
-        self.step += 1
+        self.current_step.draw()
         self.position += 1
         self._part = replace(part, batch=None)
         self._current.begin(part)
@@ -350,7 +358,7 @@ class Loop:
             self.step, self.position = opened.step, opened.position
             self._saved = opened.saved or self._saved
         else:
-            self._epoch_trained = True
+            self.epoch_trained = True
             for participant in self.participants:
                 participant.leave_pass()
         self._open = None

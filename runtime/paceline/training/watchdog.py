@@ -1,11 +1,11 @@
 """Noticing that a peer has died or hangs, also while this rank is stuck waiting for it."""
 
-import atexit
 import threading
 import time
 import weakref
 from collections.abc import Callable
 
+from paceline.common import shutdown
 from paceline.hardware.devices import Mark
 from paceline.job.session import Session
 from paceline.job.waiting import OwnCollectives
@@ -47,7 +47,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="paceline-watchdog", daemon=True)
         self._thread.start()
         session.part(OwnCollectives).on_error = self._note
-        atexit.register(self.close)
+        shutdown.at_exit(self.close)
 
     def follow(self, loop: Loop) -> None:
         self._loop = weakref.ref(loop)

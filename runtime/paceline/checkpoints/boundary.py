@@ -1,0 +1,94 @@
+"""The small state as it was between two steps, for a rank that must save in the middle of the next.
+
+The weights and the optimisers' moments need no copy, since they change only behind the gate.
+"""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.checkpoints.snapshot import load_state, state_of
+from paceline.common.nested import leaves
+from paceline.compat import internals
+
+_SMALL_BYTES = 1 << 20
+_PLAIN = {int, float, bool, str, type(None)}
+
+
+class Boundary:
+    """Counters, schedules, learning rates and buffers. A forward pass may change any of them."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items = items
+        modules = [item for item in items.values() if isinstance(item, nn.Module)]
+        layers = [layer for module in modules for layer in module.modules()]
+        self._parameters = [p for layer in layers for p in layer.parameters(recurse=False)]
+        self._buffers = [(m, name) for m in layers for name, _ in m.named_buffers(recurse=False)]
+        self._groups = [
+            g for i in items.values() if isinstance(i, Optimizer) for g in i.param_groups
+        ]
+        self._others = {n: i for n, i in items.items() if not isinstance(i, nn.Module | Optimizer)}
+        self._large: list[Tensor] = []
+        self._versions: list[int] = []
+        self._noted: list[Any] = []
+
+    def note(self) -> None:
+        self._large = list(self._parameters)
+        self._noted = self._copy(
+            [
+                {name: state_of(item) for name, item in self._others.items()},
+                [getattr(*buffer) for buffer in self._buffers],
+                [{k: v for k, v in group.items() if k != "params"} for group in self._groups],
+            ]
+        )
+        self._versions = [*map(internals.version, self._large)]
+
+    def is_intact(self) -> bool:
+        """Whether what was too large to copy is unchanged, as far as torch counts changes."""
+        return self._versions == [*map(internals.version, self._large)]
+
+    def put_back(self) -> None:
+        states, buffers, groups = self._noted
+        for name, item in self._others.items():
+            load_state(item, states[name])
+        for buffer, value in zip(self._buffers, buffers, strict=True):
+            setattr(*buffer, value)
+        for group, settings in zip(self._groups, groups, strict=True):
+            group.update(settings)
+
+    def digests(self) -> dict[str, bytes]:
+        """Of each item that no exchange keeps equal on all ranks."""
+        own = {
+            n: i for n, i in self._items.items() if n != "model" and not isinstance(i, Optimizer)
+        }
+        return {name: _digest(item) for name, item in own.items()}
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.layout is torch.strided and value.nbytes < _SMALL_BYTES:
+                return value.detach().clone()
+            self._large.append(value)
+        elif isinstance(value, dict):
+            other = copy.copy(value)
+            for key, item in value.items():
+                other[key] = self._copy(item)
+            return other
+        elif type(value) in (list, tuple, set):
+            plain = set(map(type, value)) <= _PLAIN
+            return type(value)(value if plain else map(self._copy, value))
+        return value
+
+
+def _digest(item: Any) -> bytes:
+    def plain(leaf: Any) -> object:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().sum().item()
+        return leaf if isinstance(leaf, int | float | str) else None
+
+    state = [*item.parameters()] if isinstance(item, nn.Module) else state_of(item)
+    return hashlib.sha256(repr([*map(plain, leaves(state))]).encode()).digest()
