@@ -11,6 +11,7 @@ from bench.ranks import Node, cluster
 
 RECOVERED = 0.9
 """Of the efficiency before the slowdown. Shares that did not move would give 0.54 to 0.7."""
+SECONDS_BETWEEN_SAVES = 300
 
 
 def uneven(samples: dict[str, Any]) -> list[Result]:
@@ -75,6 +76,16 @@ def even(samples: dict[str, Any]) -> list[Result]:
     ]
 
 
+def checkpoint(samples: dict[str, Any]) -> list[Result]:
+    save = max(median(samples["saving"]) - median(samples["not"]), 0)
+    case = (
+        f"three ranks of {EVEN_CORES} core: a step's extra time with checkpoints on, "
+        f"{len(samples['on'])} pairs, and a save of {save:.2f} s every {SECONDS_BETWEEN_SAVES} s"
+    )
+    overhead = paired(samples["on"], samples["off"]) - 1 + save / SECONDS_BETWEEN_SAVES
+    return [Result("checkpoint_overhead", overhead, case, at_most=0.01)]
+
+
 def _fraction_of_ideal(samples: dict[str, Any]) -> float:
     rounds = zip(*(samples[f"alone_{rank}"] for rank in range(len(UNEVEN_CORES))), strict=True)
     ideal = [1 / sum(1 / seconds for seconds in alone) for alone in rounds]
@@ -109,7 +120,7 @@ def steps_to_recover(trial: dict[str, Any]) -> int:
 
 
 JUDGES: dict[str, Callable[[Any], list[Result]]] = {
-    judge.__name__: judge for judge in (uneven, language, short, even, recovery)
+    judge.__name__: judge for judge in (uneven, language, short, even, checkpoint, recovery)
 }
 
 

@@ -4,7 +4,9 @@ import gc
 import itertools
 import logging
 import os
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -93,6 +95,26 @@ def even() -> dict[str, Any]:
     return {**samples, "shares": ours.loader.shares, "bucket_mb": bucket_mb}
 
 
+def checkpoint() -> dict[str, Any]:
+    """A save is written in the background, so its cost is looked for in the next three steps."""
+    limit_own_cpu(EVEN_CORES)
+    folder = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
+    dist.broadcast_object_list(folder)
+    ours, plain = (prepared(CNN, 30, balance=False) for _ in range(2))
+    steppers = {"on": ours.stepper(folder[0]), "off": plain.stepper(None)}
+
+    def three_steps(*, saving: bool) -> float:
+        if saving:
+            ours.loader.save()
+        return sum(steppers["on"]() for _ in range(3))
+
+    samples = interleave(steppers, rounds=200, warmup=5)
+    saves = {"saving": partial(three_steps, saving=True), "not": partial(three_steps, saving=False)}
+    samples |= interleave(saves, rounds=8, warmup=0)
+    shutil.rmtree(folder[0], ignore_errors=True)
+    return samples
+
+
 def recovery() -> list[dict[str, Any]]:
     rank = dist.get_rank()
     ours = prepared(CNN, 300)
@@ -124,7 +146,8 @@ if __name__ == "__main__":
     logging.getLogger("paceline").setLevel(logging.WARNING)
     paceline.init()
     calm_network_threads()  # The peers' too, as Paceline does its own.
-    case = {each.__name__: each for each in (uneven, language, short, even, recovery)}[sys.argv[1]]
+    cases = uneven, language, short, even, checkpoint, recovery
+    case = {each.__name__: each for each in cases}[sys.argv[1]]
     stock(SHORT if case in (language, short) else CNN, 2)  # Loads all before the quotas fall.
     gc.freeze()  # One collection of all that is imported would take seconds under a quota.
     report(case())

@@ -1,7 +1,7 @@
 """The contenders. All run the same loop."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,10 @@ class Trainer:
         self._parameters: Iterable[nn.Parameter] = list(model.parameters())
         self._optimizer = work.optimizer(self._parameters)
 
-    def steps(self) -> Iterator[float]:
+    def steps(self, batches: Iterable[Any] | None = None) -> Iterator[float]:
         """Train an epoch, and give the seconds that each step took."""
         start = time.perf_counter()
-        for x, y in self.loader:
+        for x, y in self.loader if batches is None else batches:
             self._optimizer.zero_grad()
             (self._work.loss(self._model, x, y) * self._weight).backward()
             if self._work.clip:
@@ -41,6 +41,19 @@ class Trainer:
         start = time.perf_counter()
         sum(self.steps())
         return _longest(time.perf_counter() - start) / self.samples
+
+    def stepper(self, folder: str | None) -> Callable[[], float]:
+        """Each call times one more step of one endless run, with checkpoints in any `folder`."""
+        paceline.checkpoint(self.loader, {"optimizer": self._optimizer}, directory=folder)
+        steps = self.steps(self.loader.steps(10**6))
+
+        def step() -> float:
+            dist.barrier()
+            start = time.perf_counter()
+            next(steps)
+            return _longest(time.perf_counter() - start)
+
+        return step
 
     def alone(self, rank: int) -> float:
         """Time one rank while the others sleep."""
