@@ -37,20 +37,17 @@ def gain(name: str, samples: Samples) -> Iterator[Result]:
 
 
 def trainer(name: str, samples: Samples) -> Iterator[Result]:
-    step = samples["step"]
-    stock, ours = (_describe(samples["options"][who]) for who in ("stock", "paceline"))
+    step, options = samples["step"], samples["options"]
     source = "" if samples["settings"]["lengths"] else "generated lengths, "
-    yield Result(
-        f"{name}_speedup",
-        paired(step["stock"], step["paceline"]),
-        f"{source}{samples['ranks']} rank(s): the best stock step ({stock}) over ours ({ours})",
-    )
-    yield Result(
-        f"{name}_overhead",
-        paired(step["paceline"], step["stock_alike"]) - 1,
-        "extra step time over the stock Trainer with the same settings",
-    )
-    for who in ("stock", "paceline"):
+    for who in options:
+        if who != "paceline":
+            yield Result(
+                f"{name}_vs_{who}",
+                paired(step[who], step["paceline"]),
+                f"{source}{samples['ranks']} rank(s): the stock step ({_describe(options[who])}) "
+                f"over ours ({_describe(options['paceline'])})",
+            )
+    for who in options:
         padding = median(samples["padding"][who])
         yield Result(f"{name}_padding_{who}", padding, "the part of its tokens that is padding")
 

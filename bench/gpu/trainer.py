@@ -5,7 +5,7 @@ import logging
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from statistics import median
 from typing import TypeVar
@@ -13,14 +13,12 @@ from typing import TypeVar
 import torch
 
 from bench.gpu import finetune, lengths
-from bench.gpu.finetune import Options, Rows, Timing
+from bench.gpu.finetune import Batching, Options, Rows, Timing
 from bench.gpu.settings import Samples, TrainerSettings
 from bench.harness import interleave
 from bench.ranks import report
 
 Name = TypeVar("Name")
-
-_FINALISTS = 2
 
 
 class Contest:
@@ -31,20 +29,19 @@ class Contest:
         self._seeds = 0
         self.pilot: list[Samples] = []
 
-    def best(self, *, with_paceline: bool) -> Options:
-        """Try every setting once, and then the fastest again, with each size of DDP's buckets."""
+    def best(self, batchings: Sequence[Batching], *, with_paceline: bool = False) -> Options:
+        """Try every setting once, and then the fastest with each size of DDP's buckets."""
         settings = self._settings
         every = [
             Options(batching, passes, None, with_paceline)
-            for batching in finetune.batchings()
+            for batching in batchings
             for passes in settings.passes
-            # Paceline leaves a Trainer that rebalances alone.
-            if settings.share % passes == 0 and not (with_paceline and batching == "rebalanced")
+            if settings.share % passes == 0
         ]
-        sizes = settings.bucket_mbs if self._ranks > 1 and not with_paceline else [None]
-        finalists = self._ranked(every, rounds=1)[:_FINALISTS]
-        again = [replace(each, bucket_mb=size) for each in finalists for size in sizes]
-        return self._ranked(again, rounds=2)[0]
+        best = self._ranked(every, rounds=1)[0]
+        if self._ranks == 1 or with_paceline:
+            return best
+        return self._ranked([replace(best, bucket_mb=mb) for mb in settings.bucket_mbs], 2)[0]
 
     def race(self, contenders: Mapping[Name, Options], rounds: int) -> dict[Name, list[Timing]]:
         """In each round all train on the same samples, which are drawn afresh."""
@@ -79,9 +76,8 @@ class Contest:
 
 def measure(settings: TrainerSettings, ranks: int, device: torch.device) -> Samples:
     contest = Contest(settings, ranks, device)
-    stock, ours = contest.best(with_paceline=False), contest.best(with_paceline=True)
-    alike = replace(ours, with_paceline=False, bucket_mb=stock.bucket_mb)
-    contenders = {"stock": stock, "stock_alike": alike, "paceline": ours}
+    contenders: dict[str, Options] = {each: contest.best([each]) for each in finetune.batchings()}
+    contenders["paceline"] = contest.best(["padded", "flattened"], with_paceline=True)
     timings = contest.race(contenders, settings.rounds)
     return {
         "ranks": ranks,

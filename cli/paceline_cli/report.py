@@ -28,6 +28,7 @@ async def build(cluster: Cluster, job: Json) -> str:
             await _phases(cluster, mine, began, end),
         )
         steps = await _live_steps(cluster, job) if status.state == "Running" else None
+        notes += await _padding(cluster, mine, began, end)
     except PrometheusError as error:
         plots, phases, steps = None, {}, None
         notes.append(explain.Finding("Plots", f"Prometheus cannot be read: {error}"))
@@ -107,6 +108,13 @@ async def _phases(cluster: Cluster, mine: str, began: float, end: float) -> dict
     samples = read_samples(await cluster.prometheus.ask("query", query=query, time=str(end)))
     spent = {sample.labels.get("phase"): sample.value for sample in samples}
     return {phase.value: spent[phase] for phase in worker.Phase if phase in spent}
+
+
+async def _padding(cluster: Cluster, mine: str, began: float, end: float) -> list[explain.Finding]:
+    query = f"avg(last_over_time({worker.PADDING_SAVED}{{{mine}}}[{math.ceil(end - began)}s]))"
+    samples = read_samples(await cluster.prometheus.ask("query", query=query, time=str(end)))
+    text = "{:.0%} of the tokens that the script's own batches hold were not computed"
+    return [explain.Finding("Padding saved", text.format(sample.value)) for sample in samples]
 
 
 async def _live_steps(cluster: Cluster, job: Json) -> tuple[float, float] | None:

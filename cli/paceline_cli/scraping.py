@@ -15,7 +15,7 @@ from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 
 _MAX_WORKERS, _MAX_BYTES, _SECONDS = 64, 1 << 20, 5
-_GAUGES = {worker.SHARE: "share", worker.SPEED: "speed"}
+_GAUGES = {worker.SHARE: "share", worker.SPEED: "speed", worker.PADDING_SAVED: "padding_saved"}
 
 
 async def ranks(cluster: Cluster, job: Json) -> list[RankMeasurement] | None:

@@ -80,6 +80,8 @@ def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     cells.append(Text(_step(progress)))
     if "secondsLeft" in progress:
         cells.append(Text(f"{duration(progress['secondsLeft'])} left"))
+    if saved := [rank.padding_saved for rank in ranks if rank.padding_saved]:
+        cells.append(Text(f"{_percent(sum(saved) / len(saved))} of tokens saved as padding"))
     heading.add_row(*cells)
     phases = "COMPUTE", "COMMUNICATION", "WAITING", "LOADING DATA"
     table = _table("RANK", "NODE", "SHARE", "SAMPLES/S", *phases)

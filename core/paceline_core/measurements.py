@@ -92,6 +92,7 @@ class RankMeasurement:
     communication: float | None = None
     waiting: float | None = None
     loading: float | None = None
+    padding_saved: float | None = None
 
 
 def even_step_seconds(

@@ -26,7 +26,8 @@ from tests.support import public_data
 SHAPE = Shape(width=8, heads=2, layers=1, context=16, vocabulary=16)
 TINY = {"shape": SHAPE, "share": 4, "steps": 2, "settling": 1, "rounds": 3, "bucket_mbs": (1, 25)}
 OVERHEADS = "overhead", "host_time_vs_ddp", "exchange_fraction"
-OF_A_TRAINER = "speedup", "overhead", "padding_stock", "padding_paceline"
+PEERS = "padded", "flattened", "rebalanced"
+OF_A_TRAINER = [f"vs_{who}" for who in PEERS] + [f"padding_{who}" for who in (*PEERS, "paceline")]
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_one_gpus_figures_come_from_a_fixed_number_of_samples(bench, tmp_path, c
         assert len(times) == TINY["rounds"]
     assert eager["bucket_mb"] in TINY["bucket_mbs"]
     stock = {tried["batching"] for tried in trainer["pilot"] if not tried["with_paceline"]}
-    assert stock == {"padded", "flattened", "rebalanced"}
+    assert stock == set(PEERS)
     for who, options in trainer["options"].items():
         assert any(trainer["padding"][who]) == (options["batching"] != "flattened")
 
@@ -119,7 +120,7 @@ def test_several_gpus_give_gains_too(bench):
     assert set(results) == {f"trainer_generated_{key}" for key in OF_A_TRAINER} | {
         f"{mode}_{key}" for mode in ("eager", "compiled") for key in keys
     }
-    assert samples["trainer_generated"]["options"]["stock"]["bucket_mb"] in TINY["bucket_mbs"]
+    assert samples["trainer_generated"]["options"]["padded"]["bucket_mb"] in TINY["bucket_mbs"]
     assert sum(samples["compiled_gain"]["slowed"]["shares"]) == 2 * TINY["share"]
 
 

@@ -23,6 +23,12 @@ def test_progress_shows_as_far_as_it_is_known(capsys, progress, listed, shown):
     assert capsys.readouterr().out.rstrip().endswith(shown)
 
 
+def test_the_padding_saved_is_the_mean_of_the_ranks(capsys):
+    ranks = [RankMeasurement(n, "a", padding_saved=saved) for n, saved in enumerate((0.4, 0.6))]
+    output.show(views.top({"metadata": {"name": "job"}}, ranks))
+    assert "50% of tokens saved as padding" in capsys.readouterr().out
+
+
 def test_a_jobs_loss_is_that_of_the_last_attempt_that_trained():
     trained, diverged, never_started = {"step": 5, "loss": 0}, {"step": 9}, {}
     assert ranking.BY_LOSS.value({"status": {"history": [trained, never_started]}}) == 0

@@ -49,5 +49,6 @@ def test_a_project_goes_as_the_readme_says_though_a_worker_is_killed(lab, tmp_pa
         assert slower["share"] < faster["share"]
     report = (tmp_path / "lm.html").read_text()
     assert "as attempt 1 ended" in report and "Saved over even shares" in report
+    assert "Padding saved" in report and "saved as padding" in printed["paceline top"]
     assert any(tmp_path.glob("results/output/*/model.safetensors"))
     assert "hunter2" not in report + str(job)

@@ -42,6 +42,9 @@ SPEED = "paceline_worker_samples_per_second"
 SHARE = "paceline_worker_batch_share_ratio"
 """Gauge. The rank's part of the global batch, from 0 to 1."""
 
+PADDING_SAVED = "paceline_worker_padding_saved_ratio"
+"""Gauge. The part of the stock run's tokens that were padding, and that were not computed."""
+
 SAMPLES = "paceline_worker_samples_total"
 """Counter. Samples that the rank has trained on in this attempt."""
 

@@ -48,7 +48,8 @@ async def read(ask: Ask, fields: Iterable[str] = QUERIES) -> dict[PodKey, Worker
 
 async def ranks(ask: Ask, selector: str, pods: Collection[str]) -> list[RankMeasurement]:
     """Those in `pods`, of the job that `selector` picks."""
-    queries = {field: f"{metric}{{{selector}}}" for field, metric in _SUMS.items()}
+    gauges = _SUMS | {"padding_saved": worker.PADDING_SAVED}
+    queries = {field: f"{metric}{{{selector}}}" for field, metric in gauges.items()}
     spent = f"sum without (phase) (rate({worker.TIME}{{{selector}}}[2m]))"
     for phase in worker.Phase:
         part = f'rate({worker.TIME}{{{selector},phase="{phase}"}}[2m])'

@@ -50,10 +50,13 @@ def _worker_metrics(progress: Progress) -> list[Metric]:
     seconds = CounterMetricFamily(
         worker.TIME, "Time in the training loop.", labels=[*by_rank, worker.PHASE_LABEL]
     )
-    ranks = progress.ranks
+    saved = GaugeMetricFamily(worker.PADDING_SAVED, "Tokens not computed.", labels=by_rank)
+    ranks, padding = progress.ranks, progress.padding_saved
     for rank, device in progress.devices.items():
         label = str(rank)
         info.add_metric([label, device], 1)
+        if padding:
+            saved.add_metric([label], padding)
         if ranks:
             speed.add_metric([label], ranks[rank].samples_per_second)
             share.add_metric([label], ranks[rank].share)
@@ -62,7 +65,7 @@ def _worker_metrics(progress: Progress) -> list[Metric]:
             seconds.add_metric([label, Phase.COMMUNICATION], ranks[rank].communication_seconds)
             seconds.add_metric([label, Phase.WAITING], ranks[rank].waiting_seconds)
             seconds.add_metric([label, Phase.LOADING], ranks[rank].loading_seconds)
-    return [info, speed, share, samples, seconds]
+    return [info, speed, share, samples, seconds, saved]
 
 
 def _table_metrics(progress: Progress) -> list[Metric]:
