@@ -169,21 +169,26 @@ def test_a_last_step_keeps_its_short_micro_batch_on_one_process(tmp_path):
     assert_same(*on_ranks(1, both, trainer, tmp_path, **CLASSIFYING)[0].value)
 
 
-def supervised(use, folder, data=texts):
-    import datasets
+def tokenizer():
     import tokenizers
     import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(32)}, "1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="2"
+    )
+
+
+def supervised(use, folder, data=texts):
+    import datasets
     import trl
 
-    words = tokenizers.models.WordLevel({str(n): n for n in range(32)}, unk_token="1")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
-    )
     made = trl.SFTTrainer(
         lora().float(),
         arguments(folder, trl.SFTConfig, bf16=False),
         train_dataset=datasets.Dataset.from_list(data()),
-        processing_class=tokenizer,
+        processing_class=tokenizer(),
     )
     return finish(made, use)
 

@@ -1,5 +1,6 @@
 """Samples of unequal length give the stock run's result with less padding, through each way in."""
 
+import copy
 import functools
 import random
 
@@ -14,10 +15,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 import paceline
 from bench.gpu import lengths
 from paceline.training import stock_loop
-from tests.trainers.scripts import arguments, both, finish, llama, on_ranks, padded, trainer
-from tests.trainers.test_huggingface import subclass, supervised
+from tests.trainers.scripts import arguments, both, finish, llama, on_ranks, padded, train, trainer
+from tests.trainers.test_huggingface import subclass, supervised, tokenizer
 
-SAMPLES = 96
+SAMPLES, SAVED = 96, "padding_saved"
 
 
 def texts():
@@ -142,9 +143,103 @@ def test_the_trainer(tmp_path, ranks, names):
         for key in ("loss", "total_flos"):
             logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
             assert logs[1] == pytest.approx(logs[0], rel=5e-3), (name, key)
-        saved = ours.progress["padding_saved"] or 0
+        saved = ours.progress[SAVED] or 0
         assert name in EITHER or (saved > 0.15 if name in TRIMMED else not saved), (name, saved)
         assert ours.moved or ranks == 1, name
+
+
+def test_noise_whose_scale_follows_the_width_keeps_the_padding(tmp_path):
+    options = {"data": texts, "num_train_epochs": 1, "neftune_noise_alpha": 5.0}
+    assert not on_ranks(1, train, trainer, True, tmp_path, **options)[0].value.progress[SAVED]
+
+
+def flattened(samples):
+    from transformers import DataCollatorWithFlattening
+
+    return DataCollatorWithFlattening()(samples)
+
+
+def ctc():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 32}
+    convolution = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "mask_time_prob": 0}
+    config = transformers.Wav2Vec2Config(
+        num_hidden_layers=1, num_conv_pos_embedding_groups=1, layerdrop=0, **sizes, **convolution
+    )
+    config.update({name: 0.0 for name in vars(config) if "dropout" in name})
+    config.ctc_loss_reduction = "mean"
+    return transformers.Wav2Vec2ForCTC(config)
+
+
+def spoken(samples):
+    batch = padded(samples)
+    sound = F.pad(batch["input_ids"], [0, 400 - batch["input_ids"].shape[1]], value=5).sin()
+    return {"input_values": sound.double().cumsum(1), "labels": batch["labels"]}
+
+
+OWN_BATCHES = {
+    "group_by_length": {"train_sampling_strategy": "group_by_length"},
+    "batch_rebalance": {"train_sampling_strategy": "batch_rebalance"},
+    "padding-free": {"collate": flattened, "gradient_accumulation_steps": 4},
+    "CTC": {"model": ctc, "collate": spoken, "remove_unused_columns": False},
+}
+
+
+def with_own_batches(folder):
+    usual = {"data": texts, "num_train_epochs": 2}
+    return {name: both(trainer, folder, **usual | case) for name, case in OWN_BATCHES.items()}
+
+
+def test_scripts_that_sort_or_pack_keep_their_batches_and_still_move_work(tmp_path):
+    if not hasattr(pytest.importorskip("transformers.trainer_pt_utils"), "BatchRebalanceSampler"):
+        pytest.skip("this release of transformers has no batch_rebalance")
+    for name, (stock, ours) in on_ranks(2, with_own_batches, tmp_path)[0].value.items():
+        assert_as_stock(name, stock, ours)
+        assert ours.moved, name
+
+
+def graphs_by_epoch(folder):
+    import transformers
+    from torch._dynamo.utils import counters
+
+    graphs = []
+
+    class Counting(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            graphs.append(counters["stats"]["unique_graphs"])
+
+    kind = functools.partial(transformers.Trainer, callbacks=[Counting()])
+    options = CLASSES | {"data": texts, "torch_compile_backend": "eager", "num_train_epochs": 4}
+    return train(trainer, True, folder, kind=lambda: kind, **options), graphs
+
+
+@pytest.mark.long
+def test_a_compiled_model_settles(tmp_path):
+    ours, graphs = on_ranks(2, graphs_by_epoch, tmp_path)[0].value
+    assert ours.progress[SAVED] > 0.15 and 0 < graphs[1] == graphs[-1] <= 6
+
+
+def preferring(use, folder):
+    import datasets
+    import trl
+
+    words = [" ".join(map(str, sample["input_ids"])) for sample in texts()]
+    pairs = {"prompt": ["3 4 "] * SAMPLES, "chosen": words, "rejected": words[::-1]}
+    options = arguments(folder, trl.DPOConfig, bf16=False, num_train_epochs=1)
+    data, model = datasets.Dataset.from_dict(pairs), llama().float()
+    made = trl.DPOTrainer(
+        model, copy.deepcopy(model), options, train_dataset=data, processing_class=tokenizer()
+    )
+    return finish(made, use)
+
+
+@pytest.mark.long
+def test_trls_preference_trainer(tmp_path):
+    pytest.importorskip("trl")
+    stock, ours = on_ranks(2, both, preferring, tmp_path)[0].value
+    assert_as_stock("DPO", stock, ours, 1e-4)
+    assert ours.lent
 
 
 def sharded(use, folder):
@@ -161,14 +256,14 @@ def sharded(use, folder):
 def test_the_trainer_under_fsdp(tmp_path):
     stock, ours = on_ranks(2, both, sharded, tmp_path)[0].value
     assert_as_stock("FSDP2", stock, ours, 1e-5)
-    assert ours.redealt == {"Rows"} and ours.progress["padding_saved"] > 0.15
+    assert ours.redealt == {"Rows"} and ours.progress[SAVED] > 0.15
 
 
 def test_trls_trainer_keeps_its_metrics(tmp_path):
     pytest.importorskip("trl")
     stock, ours = on_ranks(2, both, supervised, tmp_path, data=texts)[0].value
     assert_as_stock("TRL", stock, ours, 1e-5)
-    assert ours.moved and ours.progress["padding_saved"] > 0.15
+    assert ours.moved and ours.progress[SAVED] > 0.15
     for key in ("loss", "mean_token_accuracy", "entropy", "num_tokens"):
         logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
         assert logs[1] == pytest.approx(logs[0], rel=1e-3), key
@@ -204,7 +299,7 @@ def lit(use, folder):
 def test_lightning(tmp_path, ranks):
     stock, ours = on_ranks(ranks, both, lit, tmp_path)[0].value
     assert_as_stock("Lightning", stock, ours)
-    assert ours.progress["padding_saved"] > 0.15 and (ours.lent or ranks == 1)
+    assert ours.progress[SAVED] > 0.15 and (ours.lent or ranks == 1)
 
 
 def reading_logits(when, output, step):
@@ -245,4 +340,4 @@ def test_logits_are_the_stock_ones_whenever_a_script_reads_them():
     for when, (stock, ours) in on_ranks(2, own_loops)[1].value.items():
         assert_as_stock(when, stock, ours)
         assert ours.extra == pytest.approx(stock.extra, rel=1e-5), when
-        assert ours.lent and bool(ours.progress["padding_saved"]) == (when != "always"), when
+        assert ours.lent and bool(ours.progress[SAVED]) == (when != "always"), when

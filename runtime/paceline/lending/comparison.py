@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.compat import operators
 from paceline.lending import joining
 from paceline.lending.calls import Call, Flat, RowsMixError, UnfitError
-from paceline.lending.dry_run import DryRun, Result, Traits
+from paceline.lending.dry_run import USUAL_DRAW, DryRun, Result, Traits
 from paceline.lending.joining import Rule, Rules, Stacked, Summed
 from paceline.lending.padding import Padding
 
@@ -101,7 +101,7 @@ def check_divisible(call: Call) -> None:
 
 
 def _at_each_draw(run: DryRun, call: Call, least: int, known: Proof | None, agree: Agree) -> Proof:
-    run.draw = 0.5
+    run.draw = USUAL_DRAW
     proof = _Comparison(run, call, least, known, agree).proof()
     for draw in (0.001, 0.999) if run.traits.tosses else ():
         run.draw = draw

@@ -27,6 +27,9 @@ from paceline.sampling import randomness
 _SKETCH = 251
 """A gradient is compared by so many sums of its values. A prime shares no rhythm with a shape."""
 
+USUAL_DRAW = 0.625
+"""Stands for a draw between 0 and 1. At a half, noise about zero would not show its scale."""
+
 _NOISE = "bernoulli", "rand", "uniform", "normal", "exponential"
 
 
@@ -57,7 +60,7 @@ class DryRun:
     def __init__(
         self, module: nn.Module, call: Callable[..., Any], root: nn.Module, device: torch.device
     ) -> None:
-        self.traits, self.draw = Traits(), 0.5
+        self.traits, self.draw = Traits(), USUAL_DRAW
         self.withholds = False
         self._module, self._call, self._root, self._device = module, call, root, device
 
@@ -229,20 +232,21 @@ class _Isolation(operators.OperatorWatcher):
             self._traits.ignored.add(arguments["ignore_index"])
         result = plain()
         if operator.is_random and name.startswith(_NOISE) and name != "randperm":
-            self._steady(name, result)
+            self._steady(name, result, arguments)
         if operator.makes_memory:
             self._note(result, arguments)
         if self.pooling and (operator.makes_memory or operator.written):
             self.pooling.note(operator, [*tensors_in(result)])
         return result
 
-    def _steady(self, name: str, noise: Tensor) -> None:
+    def _steady(self, name: str, noise: Tensor, given: dict[str, Any]) -> None:
         """The same for every row, so that it does not matter in which piece a row is."""
         self._traits.tosses |= noise.numel() == 1
         if name.startswith("bernoulli"):
             noise.fill_(self._draw >= 0.5)
         elif noise.is_floating_point():
-            noise.fill_(self._draw)
+            low, high = given.get("from", 0), given.get("to", 1)
+            noise.fill_(self._draw).mul_(given.get("std", high - low)).add_(given.get("mean", low))
         elif noise.numel():
             noise.fill_(noise.flatten()[0].clone())
             torch.manual_seed(0)

@@ -130,11 +130,10 @@ class Stepper:
         if not state:
             return
         is_kept = not self._calls_peers and state == _state_of(self._trainer.model)
-        self._may_deal_whole = all(self._peers.gather(is_kept))
-        if self._may_deal_whole:
+        if all(self._peers.gather(is_kept)):
             self._begin("whole micro-batches are dealt to the ranks by their cost")
         else:
-            self._parts.lend()
+            self._fall_back()
 
     def _units(self, batches: list[Any], tokens: Any) -> Units | None:
         """Collective. None unless all ranks' can be dealt."""
@@ -142,17 +141,12 @@ class Stepper:
             rows = self._rows(self._splitter, batches, tokens)
             if self._splitter:
                 return rows
-            self._divider.by_cost = False
-            if not self._may_deal_whole:
-                self._parts.lend()
-        if self._may_deal_whole and self._divider.by_cost:
+        if self._may_deal_whole and not self._divider.by_cost:
+            self._state = _state_of(self._trainer.model)
+        elif self._may_deal_whole:
             if not self._agree(whole := MicroBatches(batches)):
                 return whole
-            self._may_deal_whole = False
-            self._divider.by_cost = False
-            self._parts.lend()
-        elif self._may_deal_whole:
-            self._state = _state_of(self._trainer.model)
+            self._fall_back()
         return None
 
     def _rows(self, splitter: Splitter, batches: list[Any], tokens: Any) -> Units | None:
@@ -167,7 +161,7 @@ class Stepper:
                     break
         self._misses = self._misses + 1 if objection else 0
         if objection == Objection.FOR_GOOD or self._misses == _PATIENCE:
-            self._splitter = None
+            self._fall_back()
         if objection or isinstance(rows, Objection):
             return None
         self._begin(
@@ -184,6 +178,13 @@ class Stepper:
         if not self._divider.by_cost:
             self._divider.by_cost = True
             verdict.moves(self._run.session.progress, way)
+
+    def _fall_back(self) -> None:
+        """Collective. From rows to whole micro-batches, and from those to lending."""
+        self._may_deal_whole &= self._splitter is not None
+        self._splitter, self._divider.by_cost = None, False
+        if not self._may_deal_whole:
+            self._parts.lend()
 
     def _train_on(self, model: Any, work: Work, *args: Any, **kwargs: Any) -> Tensor:
         self._thread = threading.get_ident()
