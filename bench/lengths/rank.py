@@ -1,9 +1,6 @@
 """One rank of the benchmark of shares by cost."""
 
 import functools
-import gc
-import logging
-import os
 import random
 import sys
 import tempfile
@@ -19,11 +16,10 @@ from bench.gpu import lengths
 from bench.harness import fastest, interleave
 from bench.language import llama
 from bench.lengths import LONGEST, RANKS, SHARE
-from bench.ranks import limit_own_cpu, pin, report
+from bench.ranks import limit_own_cpu, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES
-from bench.trainers.contender import Contender
+from bench.trainers.contender import Contender, join_ranks
 from bench.trainers.scripts import Job, pausing
-from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.huggingface import prepare_trainer
 
 STEPS, ROUNDS = 5, 5
@@ -108,14 +104,7 @@ def on_one_length() -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    rank, (case, *files) = int(os.environ["RANK"]), sys.argv[1:]
-    os.environ["NODE_RANK"] = str(rank)
-    pin(rank)
-    logging.getLogger("paceline").setLevel(logging.ERROR)
-    dist.init_process_group("gloo")
-    calm_network_threads()  # The peers' too, as Paceline does its own.
-    llama()
-    gc.freeze()  # One collection of all that is imported would take seconds under a quota.
+    rank, (case, *files) = join_ranks(), sys.argv[1:]
     limit_own_cpu(UNEVEN_CORES[rank] if case == "unequal" else EVEN_CORES)
     named: dict[str, str | None] = {Path(file).stem: file for file in files}
     named = named or {"generated": None}

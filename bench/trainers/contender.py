@@ -1,5 +1,8 @@
 """A training script that is timed one epoch at a time, in turn with others."""
 
+import gc
+import logging
+import os
 import queue
 import threading
 import time
@@ -8,7 +11,10 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from bench.language import llama
+from bench.ranks import pin
 from bench.trainers.scripts import Job
+from paceline.collectives.transports.gloo import calm_network_threads
 
 SETTLE_STEPS = 24
 """Untimed steps in which the shares and the gradient exchange are found."""
@@ -70,3 +76,16 @@ class Contender:
     def _wait(self) -> None:
         if error := self._paused.get():
             raise error
+
+
+def join_ranks() -> int:
+    """Make this process ready to be timed, and return its rank."""
+    rank = int(os.environ["RANK"])
+    os.environ["NODE_RANK"] = str(rank)
+    pin(rank)
+    logging.getLogger("paceline").setLevel(logging.ERROR)
+    dist.init_process_group("gloo")
+    calm_network_threads()  # The peers' too, as Paceline does its own.
+    llama()
+    gc.freeze()  # One collection of all that is imported would take seconds under a quota.
+    return rank

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import gc
-import logging
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,11 +15,10 @@ from torch.utils.data import DataLoader
 import paceline
 from bench.harness import fastest, interleave
 from bench.language import BATCH, TOKENS, VOCABULARY, llama
-from bench.ranks import limit_own_cpu, pin, report
+from bench.ranks import limit_own_cpu, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES, unedited
-from bench.trainers.contender import Contender, Script
+from bench.trainers.contender import Contender, Script, join_ranks
 from bench.trainers.scripts import SCRIPTS, Job
-from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.lending.search import Search
 from paceline.reporting import process
 
@@ -108,14 +104,7 @@ def stream() -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    rank = int(os.environ["RANK"])
-    os.environ["NODE_RANK"] = str(rank)
-    pin(rank)
-    logging.getLogger("paceline").setLevel(logging.ERROR)
-    dist.init_process_group("gloo")
-    calm_network_threads()  # The peers' too, as Paceline does its own.
-    llama()
-    gc.freeze()  # One collection of all that is imported would take seconds under a quota.
+    rank = join_ranks()
     uneven = functools.partial(against_stock, cores=UNEVEN_CORES[rank], rounds=5)
     cases: dict[str, Callable[[], Any]] = {
         "uneven": lambda: uneven(SCRIPTS, steps=3),

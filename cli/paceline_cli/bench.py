@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from paceline_cli.errors import CliError
 
 if TYPE_CHECKING:
-    from paceline.collectives.survey import Timing
+    from paceline.collectives.survey import SurveyedCall
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -68,7 +68,7 @@ def collectives(
     console.print(
         f"{place.size} ranks over {place.backend} on {comm.transport.device.type}: {links}"
     )
-    timings: list[Timing] = []
+    timings: list[SurveyedCall] = []
     for nbytes in byte_counts:
         found = list(survey(comm, links, operation.value, nbytes, rounds))
         console.print("", _table(found))
@@ -93,7 +93,7 @@ def _parse_size(text: str) -> int:
     return nbytes
 
 
-def _table(timings: "list[Timing]") -> Table:
+def _table(timings: "list[SurveyedCall]") -> Table:
     from paceline.collectives.plan import format_bytes
 
     figures = (Column(name, justify="right") for name in ("ms", "bus Gbit/s", "vs library"))

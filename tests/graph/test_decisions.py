@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from paceline.balance.rates import RateFit
 from paceline.graph.balance.assignment import assign, regroup
-from paceline.graph.balance.costs import GUESS, Size, terms
+from paceline.graph.balance.costs import GUESS, SnapshotSize, terms
 from paceline.graph.overlap.cache import ENTRY_BYTES, MISSING, Cache
 from paceline.graph.overlap.topology import Kind, Task, TaskTimes, schedule
 from paceline.graph.overlap.trial import Trial
@@ -23,7 +23,7 @@ TRUE = (1e-3, 4e-6, 1e-8, 0.0, 1e-7, 3e-6)
 
 def skewed(dice, count=40):
     edges = [int(dice.lognormvariate(8, 1.2)) for _ in range(count)]
-    return [Size(int(e**0.7 * dice.uniform(1, 5)), e) for e in edges]
+    return [SnapshotSize(int(e**0.7 * dice.uniform(1, 5)), e) for e in edges]
 
 
 def some_windows(dice, count, starts=37):
@@ -75,12 +75,12 @@ def test_unequal_snapshots_and_devices_even_out():
 
 def test_windows_that_share_work_stay_together():
     windows = [tuple(range(start, start + 4)) for start in range(12)]
-    plan = assign(windows, [Size(100, 10_000)] * 15, slowed(1, 1, 1))
+    plan = assign(windows, [SnapshotSize(100, 10_000)] * 15, slowed(1, 1, 1))
     assert sorted(plan) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 
 
 def test_a_lone_group_goes_to_the_fastest():
-    assert assign([(0,)], [Size(5, 5)], slowed(3, 1, 2)) == [[], [0], []]
+    assert assign([(0,)], [SnapshotSize(5, 5)], slowed(3, 1, 2)) == [[], [0], []]
 
 
 def trained(model, dice, sizes, steps, factor=1.0, groups=4):
@@ -117,7 +117,7 @@ def test_costs_are_learned_from_one_group_a_step():
 def test_any_times_give_costs_that_can_be_planned_with(steps):
     model = RateFit(GUESS)
     for nodes, edges, taken in [(0, 0, 0.0), *steps]:
-        rows = terms([(0,)], [Size(nodes, edges)], sharing=bool(nodes % 2))
+        rows = terms([(0,)], [SnapshotSize(nodes, edges)], sharing=bool(nodes % 2))
         model.observe(rows, [taken])
         assert all(0 <= rate < np.inf for rate in model.rates)
         assert model.rates[0] > 0
@@ -125,7 +125,7 @@ def test_any_times_give_costs_that_can_be_planned_with(steps):
 
 
 def test_a_worker_that_once_stalled_is_tried_again():
-    model, windows, sizes = RateFit(GUESS), [(0,), (0,)], [Size(10, 10)]
+    model, windows, sizes = RateFit(GUESS), [(0,), (0,)], [SnapshotSize(10, 10)]
     rows = terms(windows[:1], sizes, sharing=True)
     model.observe(rows, [50 * np.dot(rows[0], GUESS)])
     assert assign(windows, sizes, [GUESS, model.rates])[1] == []

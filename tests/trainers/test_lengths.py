@@ -226,7 +226,7 @@ def preferring(use, folder):
 
     words = [" ".join(map(str, sample["input_ids"])) for sample in texts()]
     pairs = {"prompt": ["3 4 "] * SAMPLES, "chosen": words, "rejected": words[::-1]}
-    options = arguments(folder, trl.DPOConfig, bf16=False, num_train_epochs=1)
+    options = arguments(folder, trl.DPOConfig, bf16=False, num_train_epochs=2)
     data, model = datasets.Dataset.from_dict(pairs), llama().float()
     made = trl.DPOTrainer(
         model, copy.deepcopy(model), options, train_dataset=data, processing_class=tokenizer()

@@ -17,7 +17,7 @@ _SAMPLE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Timing:
+class SurveyedCall:
     operation: Operation
     nbytes: int
     plan: str
@@ -52,7 +52,7 @@ def time_calls(comm: Communicator, call: Callable[[], object], repeats: int) -> 
 
 def survey(
     comm: Communicator, links: Links, operation: Operation, nbytes: int, rounds: int
-) -> Iterator[Timing]:
+) -> Iterator[SurveyedCall]:
     """Collective. One timing for each algorithm, and last the tuner's choice."""
     transport = comm.transport
     tensor = torch.zeros(nbytes // 4, dtype=torch.float32, device=transport.device)
@@ -78,7 +78,9 @@ def survey(
     moved = tensor.nbytes * bus_factor(operation, transport.size)
     for plan, found in samples.items():
         name = str(plan or choice)
-        yield Timing(operation, tensor.nbytes, name, plan is None, found, moved / median(found))
+        yield SurveyedCall(
+            operation, tensor.nbytes, name, plan is None, found, moved / median(found)
+        )
 
 
 def _call(

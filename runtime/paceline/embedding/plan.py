@@ -20,7 +20,7 @@ from paceline.reporting.progress import TableProgress
 
 
 @dataclass(frozen=True)
-class Order:
+class PlanChoices:
     """What training decides of a plan, alike on all ranks."""
 
     table: int
@@ -33,10 +33,10 @@ class Order:
 
 
 @dataclass
-class Plan:
+class BatchPlan:
     """One batch's hold on its rows, from the cache manager's work until the update."""
 
-    order: Order
+    order: PlanChoices
     wanted: Virtual
     slots: Ints
     """This rank's rows that any rank wants."""
@@ -58,7 +58,7 @@ class Plan:
         self.order.shard.release(self.slots if slots is None else slots)
 
 
-def make(channel: Channel, order: Order, want: Callable[[], Virtual]) -> Plan:
+def make(channel: Channel, order: PlanChoices, want: Callable[[], Virtual]) -> BatchPlan:
     """Collective. `want` gives this rank's keys, and may fail."""
     try:
         wanted = want()
@@ -79,11 +79,11 @@ def make(channel: Channel, order: Order, want: Callable[[], Virtual]) -> Plan:
         route = Early(demand, channel)
     else:
         route = AllToAll(demand)
-    return Plan(order, wanted, admission.slots, route, counts)
+    return BatchPlan(order, wanted, admission.slots, route, counts)
 
 
 def _admit(
-    channel: Channel, order: Order, keys: Ints
+    channel: Channel, order: PlanChoices, keys: Ints
 ) -> tuple[Admission, list[int], tuple[TableProgress, ...]]:
     """Also gives, for every rank, how many rows it admitted and its counts."""
     shard, admission, needed, failure = order.shard, None, 0, None

@@ -25,7 +25,7 @@ from paceline.collectives.transports.gloo import Gloo
 from paceline.embedding import plan
 from paceline.embedding.channel import Channel
 from paceline.embedding.keys import Virtual
-from paceline.embedding.plan import Order, Plan
+from paceline.embedding.plan import BatchPlan, PlanChoices
 from paceline.hardware import devices
 from paceline.job import session
 from paceline.job.seams import DataSource, Part
@@ -39,8 +39,8 @@ _MANAGERS_TIMEOUT = timedelta(days=20)
 
 @dataclass(frozen=True)
 class Booking:
-    order: Order
-    plan: Future[Plan] = field(default_factory=Future)
+    order: PlanChoices
+    plan: Future[BatchPlan] = field(default_factory=Future)
     may_start: threading.Event = field(default_factory=threading.Event)
     """Set as a backward pass ends: the exchanges that follow leave the processor idle."""
 
@@ -48,7 +48,7 @@ class Booking:
         self.may_start.set()
         self.order.may_send.set()
 
-    def collect(self) -> Plan:
+    def collect(self) -> BatchPlan:
         self._hurry()
         timeout = session.current().world.timeout.total_seconds()
         if not wait([self.plan], timeout).done:
@@ -74,7 +74,7 @@ class StagedTable(Protocol):
     looks_ahead: bool
     in_pass: bool
 
-    def order(self) -> Order | None:
+    def order(self) -> PlanChoices | None:
         """None if it will not train on the batch, or cannot know its ids ahead."""
 
     def wanted_by(self, batch: Any) -> Virtual: ...
@@ -177,7 +177,9 @@ class Stages:
     def state(self) -> Any:
         return self._source.state([part for part, _ in self._ahead])
 
-    def _book(self, table: StagedTable, order: Order | None, batch: Future[Any]) -> Booking | None:
+    def _book(
+        self, table: StagedTable, order: PlanChoices | None, batch: Future[Any]
+    ) -> Booking | None:
         table.in_pass = True
         if order is None or self._manager is None:
             return None
@@ -199,6 +201,6 @@ class Stages:
             booking.plan.set_result(made)
 
 
-def _release(made: Future[Plan]) -> None:
+def _release(made: Future[BatchPlan]) -> None:
     if made.exception() is None:
         made.result().release()

@@ -26,7 +26,7 @@ from paceline.embedding.exchange import AllToAll, Chooser, Delivery, Early, Meth
 from paceline.embedding.holding import Holding
 from paceline.embedding.keys import Ints, Virtual
 from paceline.embedding.on_device import Deduplicator
-from paceline.embedding.plan import Order, Plan
+from paceline.embedding.plan import BatchPlan, PlanChoices
 from paceline.embedding.shard import Patience, Shard
 from paceline.embedding.stages import Booking, Stages
 from paceline.hardware import devices
@@ -93,9 +93,9 @@ class Table(Sharded):
         self._host = Channel(shared(False))
         self._weight: Callable[[], float] = lambda: 1 / shared(False).transport.size
         self._clock: Clock | None = None
-        self._held: list[Plan] = []
+        self._held: list[BatchPlan] = []
         """Plans whose rows were handed out, and wait for the optimiser's step."""
-        self._current: Plan | None = None
+        self._current: BatchPlan | None = None
         self._later: Sequence[Booking] = ()
         self._rest: _Rest | None = None
         self._ordered = self._begun = self._trusted_from = 0
@@ -144,14 +144,14 @@ class Table(Sharded):
 
     # For the stages.
 
-    def order(self) -> Order | None:
+    def order(self) -> PlanChoices | None:
         if not (self.holding.rule and self.holding.handle.requires_grad):
             return None
         shard = self._trainable_shard()
         if not self.looks_ahead:
             return None
         self._ordered += 1
-        return Order(self._number, self.name, shard, self.chooser.pick(), Patience(True))
+        return PlanChoices(self._number, self.name, shard, self.chooser.pick(), Patience(True))
 
     def wanted_by(self, batch: Any) -> Virtual:
         assert self._keys_of is not None
@@ -193,7 +193,7 @@ class Table(Sharded):
             self.settle()
             shard, method = self._trainable_shard(), self.chooser.pick()
             method = "alltoall" if method == "early" else method
-            order = Order(self._number, self.name, shard, method, Patience(False))
+            order = PlanChoices(self._number, self.name, shard, method, Patience(False))
             held = self._hand_out(lambda: plan.make(self._host, order, lambda: self.virtual(keys)))
             # This jumps the queue, so it may change rows that have already travelled early.
             self._trusted_from = self._ordered
@@ -250,7 +250,7 @@ class Table(Sharded):
         self._apply(update, slots, gradients[0])
         self._release(self._held)
 
-    def _step_in_two(self, held: Plan, route: Early, update: _Change) -> None:
+    def _step_in_two(self, held: BatchPlan, route: Early, update: _Change) -> None:
         # Once the next batch has pinned its rows, the pins tell which of these it needs.
         known = self._later[0].plan.done()
         can_wait = held.order.shard.unshared(held.slots) & known
@@ -271,7 +271,7 @@ class Table(Sharded):
             self.holding.convert()
         return self.holding.current()
 
-    def _hand_out(self, get_plan: Callable[[], Plan], trusted: bool = True) -> Plan:
+    def _hand_out(self, get_plan: Callable[[], BatchPlan], trusted: bool = True) -> BatchPlan:
         stopwatch, started = self._host.transport.stopwatch(), time.perf_counter()
         with self._timed():
             held = get_plan()
@@ -294,7 +294,7 @@ class Table(Sharded):
         rows = shard.read(channel.swap_ints(keys, sends, receives))[:, : shard.layout.dim]
         return channel.swap(torch.from_numpy(np.ascontiguousarray(rows)), receives, sends)
 
-    def _add_gradient(self, held: Plan, gradient: Tensor) -> None:
+    def _add_gradient(self, held: BatchPlan, gradient: Tensor) -> None:
         if held.rows is None:
             raise RuntimeError(
                 f"a gradient reached {self.name} after its rows were let go. Run the backward "
@@ -318,14 +318,14 @@ class Table(Sharded):
             ranks = self._host.agree(trained).sum(axis=0)
         self._release([held for held, count in zip(self._held, ranks, strict=True) if not count])
 
-    def _release(self, plans: Sequence[Plan]) -> None:
+    def _release(self, plans: Sequence[BatchPlan]) -> None:
         for held in plans:
             held.release()
         self._held = [held for held in self._held if held.rows is not None]
         if self._current is not None and self._current.rows is None:
             self._current = None
 
-    def _score(self, held: Plan) -> None:
+    def _score(self, held: BatchPlan) -> None:
         if self.chooser.racing:
             for stopwatch in held.timings:
                 stopwatch.wait()
@@ -336,7 +336,7 @@ class Table(Sharded):
                 logger.info("%s: exchange='%s' is the fastest", self.name, self.chooser.leader)
 
     @contextlib.contextmanager
-    def _timed(self, held: Plan | None = None) -> Iterator[None]:
+    def _timed(self, held: BatchPlan | None = None) -> Iterator[None]:
         """Time with other ranks must not count as compute, by which shares are set."""
         clock = self._clock if self.in_pass else None
         with clock.pause(exchange=bool(held)) if clock else contextlib.nullcontext():

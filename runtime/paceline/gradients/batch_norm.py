@@ -27,7 +27,7 @@ class Total(Protocol):
         """Start adding up a row of doubles over the ranks that hold a batch."""
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Consecutive rows of a call, all from one batch."""
 
     rows: int
@@ -38,8 +38,8 @@ class Run(NamedTuple):
 
 
 @contextlib.contextmanager
-def across_ranks(runs: Sequence[Run]) -> Iterator[None]:
-    """Inside, each run is normalised with the rest of its batch, and apart from the others."""
+def across_ranks(spans: Sequence[Span]) -> Iterator[None]:
+    """Inside, each span is normalised with the rest of its batch, and apart from the others."""
     plain = F.batch_norm
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -56,7 +56,7 @@ def across_ranks(runs: Sequence[Run]) -> Iterator[None]:
         if not training:
             return plain(input, running_mean, running_var, weight, bias, False, momentum, eps)
         running = running_mean, running_var, momentum
-        return _Normalise.apply(input, weight, bias, runs, running, eps)  # type: ignore[no-untyped-call]
+        return _Normalise.apply(input, weight, bias, spans, running, eps)  # type: ignore[no-untyped-call]
 
     with replaced(F, batch_norm=batch_norm):
         yield
@@ -67,17 +67,17 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Tensor:
-        x, weight, bias, runs, (running_mean, running_var, momentum), eps = given
-        values, ctx.runs, ctx.found = _widened(x), runs, []
+        x, weight, bias, spans, (running_mean, running_var, momentum), eps = given
+        values, ctx.spans, ctx.found = _widened(x), spans, []
         output, like = torch.empty_like(values), _Channels(values)
-        parts, places = (_cut(tensor, runs) for tensor in (values, output))
+        parts, places = (_cut(tensor, spans) for tensor in (values, output))
         centres = [part.mean(like.others, keepdim=True) for part in parts]
-        totals = _added_up(runs, map(_centre, parts, centres, places), in_backward=False)
-        for run, centre, place, total in zip(runs, centres, places, totals, strict=True):
+        totals = _added_up(spans, map(_centre, parts, centres, places), in_backward=False)
+        for span, centre, place, total in zip(spans, centres, places, totals, strict=True):
             count, sums, squares = total.view(3, -1)
             mean = sums / count
             variance = (squares / count).addcmul_(mean, mean, value=-1).clamp_(min=0)
-            if run.is_own and running_mean is not None:
+            if span.is_own and running_mean is not None:
                 running_mean.lerp_(mean.to(running_mean.dtype), momentum)
                 running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
             scale = (variance + eps).rsqrt_()
@@ -92,13 +92,13 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor | None) -> Any:
         if slope is None:  # The other ranks may have used their outputs, and wait all the same.
-            _added_up(ctx.runs, (found.size.new_zeros(2 * len(found.size)) for found in ctx.found))
+            _added_up(ctx.spans, (found.size.new_zeros(2 * len(found.size)) for found in ctx.found))
             return (None,) * 6
         values = _widened(ctx.saved_tensors[0])
         result, like = torch.empty_like(values), _Channels(values)
-        slopes, parts, places = (_cut(t, ctx.runs) for t in (_widened(slope), values, result))
+        slopes, parts, places = (_cut(t, ctx.spans) for t in (_widened(slope), values, result))
         own = [*map(_parameter_gradients, slopes, parts, ctx.found)]
-        totals = _added_up(ctx.runs, (row.double() for row in own))
+        totals = _added_up(ctx.spans, (row.double() for row in own))
         for dy, part, place, found, total in zip(
             slopes, parts, places, ctx.found, totals, strict=True
         ):
@@ -134,16 +134,18 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _cut(tensor: Tensor, runs: Sequence[Run]) -> Sequence[Tensor]:
-    return tensor.split_with_sizes([run.rows for run in runs])
+def _cut(tensor: Tensor, spans: Sequence[Span]) -> Sequence[Tensor]:
+    return tensor.split_with_sizes([span.rows for span in spans])
 
 
 def _added_up(
-    runs: Sequence[Run], rows: Iterable[Tensor], *, in_backward: bool = True
+    spans: Sequence[Span], rows: Iterable[Tensor], *, in_backward: bool = True
 ) -> list[Tensor]:
-    """All are sent before any is awaited, since other ranks have their runs in other orders."""
-    pairs = zip(runs, rows, strict=True)
-    started = [run.total(row, in_backward=in_backward) if run.total else row for run, row in pairs]
+    """All are sent before any is awaited, since other ranks have their spans in other orders."""
+    pairs = zip(spans, rows, strict=True)
+    started = [
+        span.total(row, in_backward=in_backward) if span.total else row for span, row in pairs
+    ]
     return [each() if callable(each) else each for each in started]
 
 

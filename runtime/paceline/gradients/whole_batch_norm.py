@@ -40,7 +40,7 @@ class WholeBatchNorm(StepParticipant):
             learns = torch.is_grad_enabled() or internals.in_autograd_function()
             if not (self._batch.is_active and layer.training and learns):
                 return forward(x, *args, **kwargs)
-            with batch_norm.across_ranks([batch_norm.Run(len(x), self._add_up, is_own=True)]):
+            with batch_norm.across_ranks([batch_norm.Span(len(x), self._add_up, is_own=True)]):
                 return forward(x, *args, **kwargs)
 
         return call

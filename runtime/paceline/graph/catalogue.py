@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from paceline.graph.balance.costs import Size, Window
+from paceline.graph.balance.costs import SnapshotSize, Window
 from paceline.graph.overlap.cache import MISSING, Cache
 from paceline.graph.overlap.recorder import Known
 from paceline.graph.snapshots import Group, moved
@@ -34,7 +34,7 @@ class Catalogue:
                 )
             self.windows.append(tuple(map(self._number, group.window)))
             self.targets.append(self._number(group.target))
-        self.sizes = [Size(s.num_nodes or 0, s.num_edges) for s in self.snapshots]
+        self.sizes = [SnapshotSize(s.num_nodes or 0, s.num_edges) for s in self.snapshots]
 
     def in_order_of_time(self, groups: Sequence[int]) -> list[int]:
         return sorted(groups, key=lambda group: (self.groups[group].start, group))

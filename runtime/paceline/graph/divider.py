@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from paceline.balance.shares import UNLIMITED, Shares
 from paceline.balance.speed import Floats
 from paceline.graph.snapshots import Group
-from paceline.graph.team import Team
+from paceline.graph.team import GraphStrategy
 from paceline.graph.worker import Loss
 from paceline.hardware.clock import Timing
 from paceline.job.seams import Part
@@ -23,7 +23,7 @@ from paceline.sampling.order import Indices, Order, OrderState
 class Batch:
     """One step's groups, dealt to the ranks."""
 
-    def __init__(self, team: Team, own: list[int], total: int) -> None:
+    def __init__(self, team: GraphStrategy, own: list[int], total: int) -> None:
         self._team, self._own, self._total = team, own, total
 
     @property
@@ -50,7 +50,7 @@ class GroupDivider:
 
     weighs_by_shares = True
 
-    def __init__(self, session: Session, loader: DataLoader[Any], team: Team) -> None:
+    def __init__(self, session: Session, loader: DataLoader[Any], team: GraphStrategy) -> None:
         self._order, self._team = Order(loader, session.peers), team
         self._rank, self._progress = session.peers.rank, session.progress
         self._next: Indices = []

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.graph.team import Team
+from paceline.graph.team import GraphStrategy
 from paceline.reporting import metrics, process
 from paceline_core.contract import graph
 from paceline_core.contract.worker import RANK_LABEL
@@ -15,9 +15,9 @@ from paceline_core.contract.worker import RANK_LABEL
 
 class GraphCollector(Collector):
     def __init__(self) -> None:
-        self._team: weakref.ref[Team] | None = None
+        self._team: weakref.ref[GraphStrategy] | None = None
 
-    def follow(self, team: Team) -> None:
+    def follow(self, team: GraphStrategy) -> None:
         """Weakly, so that a run which the script has dropped frees its cache."""
         self._team = weakref.ref(team)
 

@@ -20,7 +20,7 @@ from paceline.graph import metrics
 from paceline.graph.balance.assignment import regroup
 from paceline.graph.catalogue import Catalogue
 from paceline.graph.divider import GroupDivider
-from paceline.graph.team import Team
+from paceline.graph.team import GraphStrategy
 from paceline.graph.worker import Worker
 from paceline.guards import checks
 from paceline.guards.data import check_same_data
@@ -80,7 +80,7 @@ def prepare(
     attach(model, "no_sync", contextlib.nullcontext)  # The mark of a prepared model.
     worker = Worker(model, catalogue, device, lanes=lanes, cache_bytes=cache_bytes)
     start_reporting(session, model, device, balance)
-    team = Team(worker, peers, Clock(device), balance=balance)
+    team = GraphStrategy(worker, peers, Clock(device), balance=balance)
     metrics.collector().follow(team)
     batch = session.progress.global_batch = Reading().full_batch(loader, peers.size)
     if peers.rank == 0:

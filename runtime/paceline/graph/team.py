@@ -30,7 +30,7 @@ class Tally:
     reused: float
 
 
-class Team:
+class GraphStrategy:
     """The gradient strategy for graphs, and what their divider decides by."""
 
     def __init__(self, worker: Worker, peers: Peers, clock: Clock, *, balance: bool) -> None:

@@ -79,8 +79,8 @@ class Transfer:
             raise RuntimeError(f"only some ranks called {self.site}. Pass balance=False.")
         calls, proof = self.most_calls(1), self.own.proof
         sent = {link: exported(link, ("in", number), lent[link].tensors, ()) for link in lent}
-        runs = [batch_norm.Run(own.rows, functools.partial(self._add_up, [*lent]), is_own=True)]
-        outputs = [self._compute(own, proof, runs if proof.normalises else [])] if own.rows else []
+        spans = [batch_norm.Span(own.rows, functools.partial(self._add_up, [*lent]), is_own=True)]
+        outputs = [self._compute(own, proof, spans if proof.normalises else [])] if own.rows else []
         tokens, unused = self._idle(calls - 1), []
         for link, piece in lent.items():
             if self.merges or link.await_answer():
@@ -163,10 +163,10 @@ class Transfer:
         own = self.at_home() if is_apart else None
         outputs: list[tuple[_Borrowed, Flat]] = []
         for _, group in sorted(groups.items()):
-            (first, *others), runs = group, [*map(self._run_of, group)]
+            (first, *others), spans = group, [*map(self._span_of, group)]
             merged = first.call.merged([rows.call for rows in others])
-            output = self._forward(merged, runs if first.proof.normalises else [])
-            parts = joining.split(first.proof.rules, output, [run.rows for run in runs])
+            output = self._forward(merged, spans if first.proof.normalises else [])
+            parts = joining.split(first.proof.rules, output, [span.rows for span in spans])
             outputs += zip(group, parts, strict=True)
         tokens = self._idle(idle)
         for rows, output in outputs:
@@ -176,9 +176,9 @@ class Transfer:
                 own = output.build()
         return tied(flatten(own), tokens).build() if tokens else own
 
-    def _run_of(self, rows: _Borrowed) -> batch_norm.Run:
+    def _span_of(self, rows: _Borrowed) -> batch_norm.Span:
         total = functools.partial(self._add_up, [rows.link]) if rows.link else None
-        return batch_norm.Run(rows.call.rows, total, is_own=not rows.link)
+        return batch_norm.Span(rows.call.rows, total, is_own=not rows.link)
 
     def _give_back(self, rows: _Borrowed, output: Flat) -> list[Tensor]:
         assert rows.link is not None
@@ -190,9 +190,9 @@ class Transfer:
             operators.run_last(token.grad_fn)  # By then the lender has long had its loss.
         return [token]
 
-    def _compute(self, call: Call, proof: Proof, runs: Sequence[batch_norm.Run] = ()) -> Flat:
+    def _compute(self, call: Call, proof: Proof, spans: Sequence[batch_norm.Span] = ()) -> Flat:
         def forward(piece: Call) -> Flat:
-            output = self._forward(piece, runs)
+            output = self._forward(piece, spans)
             return without_large(output) if proof.withholds else output
 
         if proof.padding and not self.merges:
@@ -208,16 +208,16 @@ class Transfer:
             output = self.withholding.completed(output, whole)
         return output.build()
 
-    def _forward(self, call: Call, runs: Sequence[batch_norm.Run]) -> Flat:
+    def _forward(self, call: Call, spans: Sequence[batch_norm.Span]) -> Flat:
         args, kwargs = call.arguments()
-        with call.casting(self.device.place), self._normalising(runs):
+        with call.casting(self.device.place), self._normalising(spans):
             return flatten(self.run(*args, **kwargs))
 
     @contextlib.contextmanager
-    def _normalising(self, runs: Sequence[batch_norm.Run]) -> Iterator[None]:
-        counts = internals.batch_counters(self.module) if runs and not runs[0].is_own else []
+    def _normalising(self, spans: Sequence[batch_norm.Span]) -> Iterator[None]:
+        counts = internals.batch_counters(self.module) if spans and not spans[0].is_own else []
         before = internals.clone_all(counts)
-        with batch_norm.across_ranks(runs) if runs else contextlib.nullcontext():
+        with batch_norm.across_ranks(spans) if spans else contextlib.nullcontext():
             yield
         if counts:
             internals.copy_all(counts, before)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from paceline.balance.rates import Terms
-from paceline.graph.balance.costs import Size, Window
+from paceline.graph.balance.costs import SnapshotSize, Window
 
 Assignment = list[list[int]]
 """For each worker, its groups by their place in the step."""
@@ -18,7 +18,9 @@ _TRIES = 400
 
 
 class _Worker:
-    def __init__(self, windows: Sequence[Window], sizes: Sequence[Size], rates: Terms) -> None:
+    def __init__(
+        self, windows: Sequence[Window], sizes: Sequence[SnapshotSize], rates: Terms
+    ) -> None:
         self._windows = windows
         used = {s: sizes[s] for window in windows for s in window}
         each = {s: rates[0] + rates[1] * n + rates[2] * e for s, (n, e) in used.items()}
@@ -59,7 +61,9 @@ class _Worker:
             self._uses.subtract(self._windows[drop])
 
 
-def assign(windows: Sequence[Window], sizes: Sequence[Size], rates: Sequence[Terms]) -> Assignment:
+def assign(
+    windows: Sequence[Window], sizes: Sequence[SnapshotSize], rates: Sequence[Terms]
+) -> Assignment:
     """`windows` are in order of time, and `rates` has an entry for each worker.
 
     Two plans are drawn up. The better one is then improved by exchanges with the last to finish.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from paceline.balance.rates import Terms
 
 
-class Size(NamedTuple):
+class SnapshotSize(NamedTuple):
     nodes: int
     edges: int
 
@@ -22,7 +22,9 @@ GUESS: Terms = (2e-4, 2e-6, 2e-7) * 2
 """The seconds for snapshots, nodes and edges over all uses, then over first uses."""
 
 
-def terms(windows: Sequence[Window], sizes: Sequence[Size], *, sharing: bool) -> list[Terms]:
+def terms(
+    windows: Sequence[Window], sizes: Sequence[SnapshotSize], *, sharing: bool
+) -> list[Terms]:
     """Of each window, for a worker that runs them in this order."""
     seen: set[int] = set()
     found: list[Terms] = []
@@ -33,5 +35,5 @@ def terms(windows: Sequence[Window], sizes: Sequence[Size], *, sharing: bool) ->
     return found
 
 
-def _totals(window: Window, sizes: Sequence[Size]) -> tuple[int, int, int]:
+def _totals(window: Window, sizes: Sequence[SnapshotSize]) -> tuple[int, int, int]:
     return len(window), sum(sizes[s].nodes for s in window), sum(sizes[s].edges for s in window)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from paceline.graph.balance.costs import Size
+from paceline.graph.balance.costs import SnapshotSize
 from paceline.graph.model import Function
 from paceline.graph.overlap.topology import Kind
 from paceline.graph.overlap.values import buffers, leaves, mapped
@@ -22,7 +22,7 @@ class Operator:
     inputs: list["Operator"]
     group: int
     """Which of the rank's groups asked for it first."""
-    size: Size
+    size: SnapshotSize
     """Of the snapshot that it works on, as far as its arguments tell."""
     key: Hashable | None = None
     """Set if the result depends on snapshots alone."""

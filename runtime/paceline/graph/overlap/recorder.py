@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.nn import GATConv, GCNConv, MessagePassing
 
-from paceline.graph.balance.costs import Size
+from paceline.graph.balance.costs import SnapshotSize
 from paceline.graph.model import Activation, Function, Operators
 from paceline.graph.overlap import adjacency, attention
 from paceline.graph.overlap.cache import MISSING, Cache
@@ -25,7 +25,7 @@ class Known(NamedTuple):
 
     name: Hashable
     """The same in every step."""
-    size: Size
+    size: SnapshotSize
 
 
 class Recorder(Operators):
@@ -124,7 +124,7 @@ class Recorder(Operators):
     def _add(self, kind: Kind, function: Function, arguments: tuple[Any, ...]) -> Operator:
         inputs = inputs_of(arguments)
         sizes = [known.size for leaf in leaves(arguments) if (known := self._known.get(id(leaf)))]
-        size = sizes[0] if sizes else inputs[0].size if inputs else Size(0, 0)
+        size = sizes[0] if sizes else inputs[0].size if inputs else SnapshotSize(0, 0)
         self.operators.append(Operator(kind, function, arguments, inputs, self._group, size))
         return self.operators[-1]
 
