@@ -1,6 +1,5 @@
 """For Accelerate: `from paceline.accelerate import Accelerator`."""
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -78,13 +77,6 @@ class Accelerator(_Stock):  # type: ignore[misc]
         self._dataloaders[-1] = self._script_loop.wrap(loader)
         return self._dataloaders[-1]
 
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        wrapper, loop = super().prepare_scheduler(scheduler), self._script_loop
-        if loop and loop.run.ranks != self.num_processes and wrapper is not scheduler:
-            wrapper.split_batches = True
-            wrapper.step = functools.partial(_step_for_ranks, wrapper, loop.run.ranks)
-        return wrapper
-
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         rest, loop = super().skip_first_batches(dataloader, num_batches), self._script_loop
         return loop.wrap_rest(dataloader, rest, num_batches) if loop else rest
@@ -150,13 +142,3 @@ class Accelerator(_Stock):  # type: ignore[misc]
         padded = torch.cat([tensor, tensor.new_zeros(max(rows) - len(tensor), *tensor.shape[1:])])
         ranks = gather(padded).split(max(rows))
         return torch.cat([part[:count] for part, count in zip(ranks, rows, strict=True)])
-
-
-def _step_for_ranks(wrapper: Any, ranks: int, *args: Any, **kwargs: Any) -> None:
-    """Accelerate steps a schedule once for each process. A resized run keeps its first count."""
-    schedule = wrapper.scheduler
-    for _ in range(
-        ranks if wrapper.step_with_optimizer and wrapper.gradient_state.sync_gradients else 1
-    ):
-        if schedule._step_count <= getattr(schedule, "total_steps", schedule._step_count):
-            type(wrapper).step(wrapper, *args, **kwargs)

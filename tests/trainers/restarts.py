@@ -52,6 +52,11 @@ class Script:
     loses_outputs: bool = False
     """The trainer's own folder goes with the pod."""
     logger: bool = False
+    divides: str = ""
+    """What the script divides by the number of processes: `batch`, `accumulation` or `steps`."""
+
+    def per_process(self, what, usual):
+        return usual * self.ranks // dist.get_world_size() if what == self.divides else usual
 
     def score(self, step):
         """It depends on nothing that a resize rounds differently."""
@@ -81,6 +86,7 @@ def generate(seed):
         scores=tuple(dice.sample(range(20), 7)),
         loses_outputs=way in ("trainer", "lightning") and dice.random() < 0.25,
         logger=dice.random() < 0.5,
+        divides=dice.choice(["", "accumulation" if way != "trainer" else "steps"]),
     )
 
 
@@ -171,13 +177,14 @@ def accelerated(attempt, data, out):
     script, patience = attempt.script, Patience()
     kind = paceline.accelerate.Accelerator if attempt.use else accelerate.Accelerator
     if not hasattr(attempt, "accelerator"):
-        attempt.accelerator = kind(cpu=True, gradient_accumulation_steps=script.accumulate)
+        accumulate = script.per_process("accumulation", script.accumulate) or 1
+        attempt.accelerator = kind(cpu=True, gradient_accumulation_steps=accumulate)
     accelerator, model = attempt.accelerator, mlp()
     accelerator.free_memory()
     optimizer = adamw(model)
-    schedule = attempt.schedule(optimizer, 60)
+    schedule = attempt.schedule(optimizer, 110)
     model, optimizer, loader, stepped = accelerator.prepare(
-        model, optimizer, DataLoader(data, BATCH, shuffle=True), schedule
+        model, optimizer, DataLoader(data, script.per_process("batch", 2), shuffle=True), schedule
     )
     accelerator.register_for_checkpointing(patience)
     for epoch in accelerator.epochs(EPOCHS) if attempt.use else range(EPOCHS):
@@ -202,6 +209,7 @@ def trainer(attempt, data, out):
     arguments = scripts.arguments(
         out,
         num_train_epochs=EPOCHS,
+        max_steps=script.per_process("steps", 16) if script.divides else -1,
         gradient_accumulation_steps=script.accumulate,
         lr_scheduler_type=kinds[script.schedule],
         lr_scheduler_kwargs={"factor": 0.5, "patience": 1} if script.schedule == "plateau" else {},
@@ -268,7 +276,7 @@ def lightning(attempt, data, out):
         strategy=scripts.strategy(attempt.use, sharded=False),
         precision="64-true",
         max_epochs=EPOCHS,
-        accumulate_grad_batches=script.accumulate,
+        accumulate_grad_batches=script.per_process("accumulation", script.accumulate) or 1,
         val_check_interval=script.every and script.every * script.accumulate,
         num_sanity_val_steps=0,
         default_root_dir=out,

@@ -63,7 +63,7 @@ KNOWN = {
         "trainer", ("sigterm", 9, 2), ("all die", 7, 2), END, patience=3, schedule="plateau"
     ),
     "a best checkpoint that went with the pod": stopped(
-        "trainer", ("sigterm", 14, 1), schedule="by processes", loses_outputs=True
+        "trainer", ("sigterm", 12, 1), schedule="by processes", loses_outputs=True, divides="steps"
     ),
     "Lightning's best, patience and plateau": stopped(
         "lightning", ("sigterm", 20, 2), END, patience=3, schedule="plateau", logger=True
@@ -74,6 +74,9 @@ KNOWN = {
         ("dies at the end", 0, 1),
         patience=3,
         schedule="by processes",
+    ),
+    "a batch that the script divides between the processes": stopped(
+        "accelerate", ("sigterm", 14, 1), schedule="by processes", divides="batch"
     ),
     "a plain loop's folds and early stop": stopped(
         "plain", ("sigterm", 8, 2), END, patience=1, folds=2

@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.trainers import restarts
-from tests.trainers.scripts import accelerated, assert_same, on_ranks, train
+from tests.trainers.scripts import TOLERANCES, WAYS, assert_same, on_ranks, train
 from tests.trainers.test_accelerate import noisy
+from tests.trainers.test_huggingface import CLASSIFYING
 
 HERE = Path(__file__).parent
 RESTARTED = {"PACELINE_JOB_UID": "job", "PACELINE_ATTEMPT": 1}
@@ -19,11 +21,20 @@ def resumed_from(sample, folder, *job, **options):
     return on_ranks(*job, folder=folder, **options)[0].value
 
 
-def test_a_version_1_run(tmp_path):
+@pytest.mark.parametrize(
+    ("sample", "way", "options", "step"),
+    [
+        ("run-v1", "accelerate", {}, 13),
+        ("run-v1-lightning", "lightning", {}, 13),
+        ("run-v1-trainer", "trainer", CLASSIFYING, 12),
+    ],
+)
+def test_a_version_1_run(tmp_path, sample, way, options, step):
     """It was written by two ranks that got SIGTERM in step 11."""
-    resumed = resumed_from("run-v1", tmp_path / "job", 2, train, accelerated, True)
-    assert resumed.progress["resumed_step"] == 13
-    assert_same(on_ranks(2, train, accelerated, False)[0].value, resumed)
+    resumed = resumed_from(sample, tmp_path / "job", 2, train, WAYS[way], True, tmp_path, **options)
+    assert resumed.progress["resumed_step"] == step
+    stock = on_ranks(2, train, WAYS[way], False, tmp_path, **options)[0].value
+    assert_same(stock, resumed, TOLERANCES[way])
 
 
 def test_a_version_2_run_whose_next_batch_had_been_loaded(tmp_path):

@@ -130,7 +130,7 @@ def read(folder: Path, root: Path) -> Record | None:
             raise CheckpointError(f"{file} is from a later release of Paceline. Upgrade it.")
         if fields["version"] == 1:
             saves = [(step, str(root / path)) for step, path in fields["saves"]]
-            last = saves[0][0] if fields["finished"] else None
+            last = -1 if fields["finished"] else None  # It made no save at an early stop.
             fields |= {"format": None, "without_manifest": saves, "finished": last, "started": 0}
         return Record(**fields)
     except (FileNotFoundError, NotADirectoryError):

@@ -32,6 +32,7 @@ class LightningSaves:
     def settings(self) -> Settings:
         trainer = self._trainer
         given = {**getattr(trainer.datamodule, "hparams", {}), **trainer.lightning_module.hparams}
+        given |= {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
         return {str(name): repr(v) for name, v in given.items() if type(v) in (int, float, bool)}
 
     def data(self) -> DataLoader[Any] | None:
@@ -72,8 +73,9 @@ class LightningSaves:
         """Before Lightning restores a checkpoint of Paceline's."""
         trainer, run, notes = self._trainer, self._run, checkpoint[KEY]["notes"]
         self._sums, self._metrics = notes.get("sums", []), notes.get("metrics", {})
-        loop = trainer.fit_loop.epoch_loop
-        self._replace(loop, on_run_start=functools.partial(self._go_on, loop.on_run_start))
+        if notes:  # Version 1 also resumed from Lightning's own, taken at other moments.
+            loop = trainer.fit_loop.epoch_loop
+            self._replace(loop, on_run_start=functools.partial(self._go_on, loop.on_run_start))
         if run.is_handed_on:
             return
         for each, state in zip(self._attributes(), notes.get("attributes", ()), strict=False):
@@ -126,6 +128,7 @@ class LightningSaves:
         saved = "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"
         return [
             Attributes(self._trainer, "accumulate_grad_batches"),
+            Attributes(self._trainer.fit_loop.epoch_loop, "max_steps"),
             *(Attributes(callback, *saved) for callback in self._trainer.checkpoint_callbacks),
         ]
 

@@ -76,6 +76,8 @@ def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int 
     else:
         can_resize = size is not None
     run.keep_global_batch(size and size * accumulated, can_resize=can_resize)
+    whole = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
+    _shuffle_as_before(run, loader, getattr(whole, "sampler", None))
     if run.ranks == run.peers.size or _streams(loader):
         return
 
@@ -84,8 +86,6 @@ def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int 
             return whole
         return BatchSamplerShard(whole, run.ranks, rank, even_batches=accelerator.even_batches)
 
-    whole = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
-    _shuffle_as_before(run, loader, getattr(whole, "sampler", None))
     joined = resizing.of_shards(whole, run.ranks, shard)
     loader.base_dataloader = resizing.with_batch_sampler(base, joined)
 
@@ -93,10 +93,11 @@ def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int 
 def _shuffle_as_before(run: Run, loader: Any, sampler: Any) -> None:
     """Accelerate gives a sampler a generator of its own only if there are several processes."""
     if run.saved and type(sampler) is RandomSampler:
-        if not run.saved["place"]["random"][0]["generators"]:
-            sampler.generator = loader.synchronized_generator = loader.rng_types = None
-        elif sampler.generator is None:
+        had_one = run.saved["place"]["random"][0]["generators"]
+        if had_one and sampler.generator is None:
             sampler.generator = torch.Generator()
+        elif not had_one and run.ranks != run.peers.size:  # Only rank 0 draws then.
+            sampler.generator = loader.synchronized_generator = loader.rng_types = None
 
 
 def reading_of(run: Run, loader: Any, accumulated: int = 1) -> tuple[DataLoader[Any], Reading]:

@@ -47,7 +47,10 @@ class ScriptLoop:
         """The accelerator adds to `models` as it prepares them. `data` is the first loader."""
         self._accelerator, self._models, self._rules = accelerator, models, rules
         self.run = run = Run(NAME, "accelerate")
-        run.find(accelerator.project_dir, data, settings_of(optimisers))
+        self._settings = settings_of(optimisers)
+        run.find(accelerator.project_dir, data, self._settings)
+        self._processes = run.peers.size
+        """That the run began with."""
         if run.checkpoint:
             run.take_up_from(run.checkpoint)
         self.last_epoch: int | None = None
@@ -66,6 +69,8 @@ class ScriptLoop:
         run, is_first = self.run, self.last_epoch is None
         self.last_epoch, self.in_epochs = count, True
         try:
+            if is_first and run.folder and not self._settings:
+                run.folder.confirm(settings_of(self._optimisers()))
             if is_first:
                 run.remove_stale_files()  # Accelerate refuses to write a numbered state again.
             if is_first and run.checkpoint:
@@ -99,6 +104,8 @@ class ScriptLoop:
             "loader": self._loaders.index(self._training),
             "iteration": self._iteration,
             "saves": project.iteration,
+            "processes": self._processes,
+            "accumulated": accelerator.gradient_accumulation_steps,
         }
         with (
             prepared_loaders.as_only_process(accelerator) if alone else contextlib.nullcontext(),
@@ -135,14 +142,20 @@ class ScriptLoop:
 
     def _resume(self) -> None:
         run, saved = self.run, self.run.saved
-        assert saved and run.folder
-        run.folder.confirm(settings_of(self._optimisers()))
+        assert saved is not None
         run.resume()
         Accelerator.load_state(self._accelerator, str(run.checkpoint))
         notes = saved["notes"]
         self._accelerator.project_configuration.iteration = notes["saves"]
         self._loaders[notes["loader"]].iteration = notes["iteration"]
         self._epoch, self._position = saved["place"]["epoch"], run.saved_position()
+        self._processes, accelerator = notes.get("processes", saved["ranks"]), self._accelerator
+        if run.ranks != run.peers.size and "accumulated" in notes:
+            accelerator.gradient_accumulation_steps = notes["accumulated"]
+        if self._processes != run.peers.size and not accelerator.split_batches:
+            for wrapper in accelerator._schedulers:
+                wrapper.split_batches = True
+                wrapper.step = functools.partial(_step_for_ranks, wrapper, self._processes)
 
     def _iterate(self, loader: Any, stock: Any, skip: int) -> Iterator[Any]:
         # A model from a hub starts in evaluation mode, and some scripts leave it so.
@@ -231,7 +244,16 @@ class ScriptLoop:
         elif not self.run.folder:
             reason = "it has no checkpoint folder"
         else:
-            self.run.folder.confirm({} if self.run.checkpoint else settings_of(optimisers))
             return True
         verdict.will_not_resume(self.run.session.progress, reason)
         return False
+
+
+def _step_for_ranks(wrapper: Any, ranks: int, *args: Any, **kwargs: Any) -> None:
+    """Accelerate steps a schedule once for each process. A resized run keeps its first count."""
+    schedule = wrapper.scheduler
+    for _ in range(
+        ranks if wrapper.step_with_optimizer and wrapper.gradient_state.sync_gradients else 1
+    ):
+        if schedule._step_count <= getattr(schedule, "total_steps", schedule._step_count):
+            type(wrapper).step(wrapper, *args, **kwargs)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from paceline.common.attributes import replaced
@@ -121,6 +121,10 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             run.resume()
             again = "eval_on_start", "ignore_data_skip", "restore_callback_states_from_checkpoint"
             self._replace(trainer.args, **dict.fromkeys(again, False))
+        if run.checkpoint and not run.is_handed_on and trainer.args.max_steps > 0:
+            # The script may have computed it from the number of processes.
+            state = TrainerState.load_from_json(run.checkpoint / "trainer_state.json")
+            self._replace(trainer.args, max_steps=state.max_steps)
         if run.has_finished:
             values = trainer.set_initial_training_values
             self._replace(
