@@ -2,7 +2,7 @@
 
 An integer program gives each job one GPU type or none. A job's goodput on a type counts relative
 to that on its slowest, and is discounted for the restart if it is not there now. Unlike the real
-Sia, which profiles, it is told every job's true speeds.
+Sia, which profiles jobs that adapt, it is told every job's true speeds.
 """
 
 import math
