@@ -130,8 +130,9 @@ def test_what_outlives_a_pod(tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text(MOUNTS)
     monkeypatch.setattr(volumes, "_MOUNTS", tmp_path / "mounts")
     monkeypatch.setenv(env.CHECKPOINT_DIR, "/saves")
+    monkeypatch.setenv(env.ATTEMPT_DIR, "/work/once")
     lasting = "/work/output", "/my data/a", "/saves/own", "s3://bucket/a"
-    lost = "/output", "/workshop", "/work/cache/a", "/dev/shm/a"
+    lost = "/output", "/workshop", "/work/cache/a", "/dev/shm/a", "/work/once/a"
     assert [path for path in (*lasting, *lost) if volumes.outlives_pod(path)] == [*lasting]
 
 

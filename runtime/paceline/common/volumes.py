@@ -10,7 +10,11 @@ _GO_WITH_THE_POD = "tmpfs", "ramfs", "overlay"
 
 
 def in_jobs_folder(path: str | os.PathLike[str]) -> bool:
-    folder = os.environ.get(env.CHECKPOINT_DIR)
+    return _is_in(env.CHECKPOINT_DIR, path)
+
+
+def _is_in(variable: str, path: str | os.PathLike[str]) -> bool:
+    folder = os.environ.get(variable)
     return bool(folder and Path(path).resolve().is_relative_to(Path(folder).resolve()))
 
 
@@ -23,6 +27,8 @@ def outlives_pod(path: str | os.PathLike[str]) -> bool:
     """In the job's checkpoint folder, at a URL, or on a volume that is not the pod's own."""
     if in_jobs_folder(path) or "://" in str(path):
         return True
+    if _is_in(env.ATTEMPT_DIR, path):
+        return False
     lines = _MOUNTS.read_text(errors="replace").splitlines() if _MOUNTS.exists() else []
     mounts = {Path(line.split()[4].replace(r"\040", " ")): line for line in lines}
     place = Path(path).resolve()
