@@ -111,6 +111,7 @@ def checkpoint() -> dict[str, Any]:
     samples = interleave(steppers, rounds=200, warmup=5)
     saves = {"saving": partial(three_steps, saving=True), "not": partial(three_steps, saving=False)}
     samples |= interleave(saves, rounds=8, warmup=0)
+    steppers.clear()  # A loop that is left saves once more.
     shutil.rmtree(folder[0], ignore_errors=True)
     return samples
 

@@ -105,6 +105,8 @@ def test_which_run_is_the_same(earlier, own, goes_on):
 
 def test_a_sweep_in_a_folder_that_was_handed_on_does_not_hand_it_to_itself():
     assert not choose(replace(EARLIER, arguments="b"), [EARLIER], handed_on=True)
+    handed = [replace(EARLIER, job="old", arguments=words) for words in "cb"]
+    assert choose(replace(EARLIER, arguments="b"), [EARLIER, *handed], handed_on=True) is handed[1]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def test_the_example_trains_and_goes_on_at_another_size(tmp_path, options):
     run(1, make_tiny_model, tmp_path / "tiny")
     run(2, tune, tmp_path, "--steps=2", *options)
     before = paceline.load_weights(tmp_path)
-    (resumed,) = run(1, tune, tmp_path, "--steps=4", *options)
+    (resumed,) = run(1, tune, tmp_path, "--steps=4", *options, env={"PACELINE_HANDED_ON": 1})
     after = paceline.load_weights(tmp_path)
     assert resumed.value == 4 and resumed.logged("step 2, batch 2 of epoch 0")
     assert {"lora" in name for name in after} == {bool(options)}

@@ -35,16 +35,17 @@ class Boundary:
         self._others = {n: i for n, i in items.items() if not isinstance(i, nn.Module | Optimizer)}
         self._large: list[Tensor] = []
         self._versions: list[int] = []
-        self._noted: list[Any] = []
 
     def note(self) -> None:
         self._large = list(self._parameters)
-        self._noted = self._copy(
-            [
-                {name: state_of(item) for name, item in self._others.items()},
-                [getattr(*buffer) for buffer in self._buffers],
-                [{k: v for k, v in group.items() if k != "params"} for group in self._groups],
-            ]
+        states = {name: state_of(item) for name, item in self._others.items()}
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
+        self._states, self._settings = self._copy([states, groups])
+        buffers = {place: getattr(*place) for place in self._buffers}
+        small = {p: b for p, b in buffers.items() if b is not None and self._is_small(b)}
+        # One kernel for all, since a model may have hundreds.
+        self._values = buffers | dict(
+            zip(small, internals.clone_all([*small.values()]), strict=True)
         )
         self._versions = [*map(internals.version, self._large)]
 
@@ -53,12 +54,11 @@ class Boundary:
         return self._versions == [*map(internals.version, self._large)]
 
     def put_back(self) -> None:
-        states, buffers, groups = self._noted
         for name, item in self._others.items():
-            load_state(item, states[name])
-        for buffer, value in zip(self._buffers, buffers, strict=True):
-            setattr(*buffer, value)
-        for group, settings in zip(self._groups, groups, strict=True):
+            load_state(item, self._states[name])
+        for place, value in self._values.items():
+            setattr(*place, value)
+        for group, settings in zip(self._groups, self._settings, strict=True):
             group.update(settings)
 
     def digests(self) -> dict[str, bytes]:
@@ -68,17 +68,21 @@ class Boundary:
         }
         return {name: _digest(item) for name, item in own.items()}
 
+    def _is_small(self, tensor: Tensor) -> bool:
+        """One that is not is watched for changes."""
+        if not (small := tensor.layout is torch.strided and tensor.nbytes < _SMALL_BYTES):
+            self._large.append(tensor)
+        return small
+
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            if value.layout is torch.strided and value.nbytes < _SMALL_BYTES:
-                return value.detach().clone()
-            self._large.append(value)
-        elif isinstance(value, dict):
+            return value.detach().clone() if self._is_small(value) else value
+        if isinstance(value, dict):
             other = copy.copy(value)
             for key, item in value.items():
                 other[key] = self._copy(item)
             return other
-        elif type(value) in (list, tuple, set):
+        if type(value) in (list, tuple, set):
             plain = set(map(type, value)) <= _PLAIN
             return type(value)(value if plain else map(self._copy, value))
         return value

@@ -78,7 +78,7 @@ class LoopCheckpointer(Checkpointer):
         try:
             if not (self._has_ended or self._loop.failed or sys.is_finalizing()):
                 self._save_what_is_left()
-        except CheckpointError as error:
+        except RuntimeError as error:
             process.fail(error)
 
     def _save_what_is_left(self) -> None:
@@ -106,7 +106,8 @@ class LoopCheckpointer(Checkpointer):
         """Whoever starts a script again after it ended well means it to go on. No job does."""
         own = self._folder.record
         if not shutdown.crash():
-            self._folder.note(finished=own.left, left=own.left if own.job else None)
+            in_job = own.job or own.attempt is not None
+            self._folder.note(finished=own.left, left=own.left if in_job else None)
 
     def _all_leave(self, place: DataPlace) -> bool:
         peers, where = self._loop.peers, (place["step"], place["epoch"], place["position"])

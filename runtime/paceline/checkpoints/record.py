@@ -4,6 +4,7 @@ Version 1 lists a trainer's checkpoints, which have no manifest. Version 2 says 
 Every later release must open both.
 """
 
+import functools
 import hashlib
 import json
 import math
@@ -90,7 +91,7 @@ class Record:
         if is_first_version:
             known = self.script == earlier.script or os.environ.get(env.CHECKPOINT_DIR)
             return None if known else "another script"
-        if len(self.data) != len(earlier.data) or not all(map(_is_close, self.data, earlier.data)):
+        if not self.has_data_of(earlier):
             return "a run on other data"
         if name := self.other_setting(earlier):
             return f"a run with another {name}"
@@ -104,6 +105,11 @@ class Record:
     def has_command_of(self, earlier: "Record") -> bool:
         return (self.script, self.arguments) == (earlier.script, earlier.arguments)
 
+    def has_data_of(self, earlier: "Record") -> bool:
+        """Processors may round a transform differently."""
+        close = functools.partial(math.isclose, rel_tol=1e-5)
+        return len(self.data) == len(earlier.data) and all(map(close, self.data, earlier.data))
+
     def names_another_start(self, earlier: "Record") -> bool:
         """A script that names another checkpoint than where it began, or its newest, means it."""
         listed = [path for _, path in earlier.without_manifest]
@@ -115,10 +121,13 @@ class Record:
 def choose(own: Record, earlier: Sequence[Record], *, handed_on: bool) -> Record | None:
     """The run that `own` goes on with. `earlier` are in the order of their folders."""
     same = [each for each in earlier if not own.difference(each)]
-    if handed_on and not same and not any(own.job and own.job == each.job for each in earlier):
-        last = max(earlier, key=lambda each: each.started, default=own)
-        same = [e for e in earlier if e.job == last.job and not own.names_another_start(e)]
-    return max(same, key=own.has_command_of, default=None)
+    if handed_on and not same:
+        others = [each for each in earlier if not (own.job and own.job == each.job)]
+        if len(others) < len(earlier):  # This job runs several commands, and each has its own.
+            others = [*filter(own.has_command_of, others)]
+        last = max(others, key=lambda each: each.started, default=own)
+        same = [e for e in others if e.job == last.job and not own.names_another_start(e)]
+    return max(same, key=lambda e: (own.has_command_of(e), own.has_data_of(e)), default=None)
 
 
 def read(folder: Path, root: Path) -> Record | None:
@@ -152,8 +161,3 @@ def settings_of(optimisers: Iterable[Optimizer]) -> Settings:
         "weight decay": [group.get("weight_decay") for group in groups],
     }
     return {n: [f"{float(v or 0):.6g}" for v in values] for n, values in found.items() if groups}
-
-
-def _is_close(one: float, other: float) -> bool:
-    """Processors may round a transform differently."""
-    return math.isclose(one, other, rel_tol=1e-5)

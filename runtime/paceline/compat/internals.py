@@ -74,10 +74,6 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def changes(module: torch.nn.Module) -> int:
-    return sum(map(version, module.parameters()))
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook: call this once the running backward pass is over, in its caller's stream."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

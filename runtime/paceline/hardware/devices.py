@@ -84,13 +84,6 @@ class Device:
     def mark(self) -> Mark:
         return self.stream().mark()
 
-    def settles(self, seconds: float) -> bool:
-        """Whether it does all that is queued in the current stream within this time."""
-        end, deadline = self.mark(), time.monotonic() + seconds
-        while not end.reached() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return end.reached()
-
     def from_host(self, tensor: Tensor) -> Tensor:
         """`tensor` on this device, copied in the current stream if it is not here."""
         return tensor
