@@ -1,9 +1,6 @@
 """One rank of the timed cases: the trainers' language model, with each layer a unit of FSDP2."""
 
 import functools
-import gc
-import logging
-import os
 import sys
 from typing import Any
 
@@ -15,11 +12,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 import paceline
 from bench.harness import interleave
 from bench.language import BATCH, llama
-from bench.ranks import limit_own_cpu, pin, report
+from bench.ranks import limit_own_cpu, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES
-from bench.trainers.contender import Contender
+from bench.trainers.contender import Contender, join_ranks
 from bench.trainers.scripts import Job
-from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.reporting import process
 
 
@@ -56,13 +52,7 @@ def against_stock(cores: float | None, batch: int, *, steps: int, rounds: int) -
 
 
 if __name__ == "__main__":
-    rank, case = int(os.environ["RANK"]), sys.argv[1]
-    pin(rank)
-    logging.getLogger("paceline").setLevel(logging.ERROR)
-    dist.init_process_group("gloo")
-    calm_network_threads()  # The peers' too, as Paceline does its own.
-    llama()
-    gc.freeze()  # One collection of all that is imported would take seconds under a quota.
+    rank, case = join_ranks(), sys.argv[1]
     if case == "uneven":
         report(against_stock(UNEVEN_CORES[rank], BATCH, steps=3, rounds=7))
     elif case == "even":
