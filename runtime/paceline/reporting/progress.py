@@ -69,7 +69,7 @@ class Progress:
     last_step_time: float | None = None
     step_seconds: float | None = None
     even_seconds: float | None = None
-    """The same, when the shares were last even."""
+    """`latest_seconds`, when the shares were last even."""
     global_batch: int | None = None
     gradient_bytes: int | None = None
     gathered_bytes: int | None = None
@@ -100,6 +100,11 @@ class Progress:
         return self.own_loss.value if self.mean_loss is None else self.mean_loss
 
     @property
+    def latest_seconds(self) -> float | None:
+        """Of the last few steps, which follow a change of shares sooner than `step_seconds`."""
+        return statistics.median([*self._recent][-5:]) if self._recent else None
+
+    @property
     def padding_saved(self) -> float | None:
         stock, computed = self.tokens
         return 1 - computed / stock if computed < stock else None
@@ -125,7 +130,7 @@ class Progress:
             self._recent.append((now - self._stepped_at) / (step - self.step))
             self.step_seconds = statistics.median(self._recent)
             if len({rank.share for rank in self.ranks}) == 1:
-                self.even_seconds = statistics.median([*self._recent][-5:])
+                self.even_seconds = self.latest_seconds
         self._was_tuning = self.tuning
         self.step, self._stepped_at, self.last_step_time = step, now, time.time()
 

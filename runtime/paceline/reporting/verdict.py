@@ -43,11 +43,8 @@ def _settle(progress: Progress, *, balanced: bool) -> None:
 def sum_up(progress: Progress) -> None:
     if progress.rank or len(progress.ranks) < 2:
         return
-    shares, even, now = (
-        [r.share for r in progress.ranks],
-        progress.even_seconds,
-        progress.step_seconds,
-    )
+    shares = [rank.share for rank in progress.ranks]
+    even, now = progress.even_seconds, progress.latest_seconds
     if len(set(shares)) == 1:
         logger.info("the run ended with even shares")
         return
