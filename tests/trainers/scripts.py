@@ -105,8 +105,8 @@ def train(script, use, *args, fault=None, **options):
             own[:5] /= 0.01 + dice.random() ** 2
         _hear(self, figures)
 
-    def deal(self, units, passes):
-        if (work := _deal(self, units, passes)) is not None:
+    def deal(self, units, passes, **options):
+        if (work := _deal(self, units, passes, **options)) is not None:
             dealt.add(type(units).__name__)
         return work
 

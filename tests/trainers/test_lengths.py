@@ -187,7 +187,7 @@ OWN_BATCHES = {
 
 
 def with_own_batches(folder):
-    usual = {"data": texts, "num_train_epochs": 2}
+    usual = {"data": texts, "num_train_epochs": 2, "logging_steps": 500}
     return {name: both(trainer, folder, **usual | case) for name, case in OWN_BATCHES.items()}
 
 
@@ -197,6 +197,7 @@ def test_scripts_that_sort_or_pack_keep_their_batches_and_still_move_work(tmp_pa
     for name, (stock, ours) in on_ranks(2, with_own_batches, tmp_path)[0].value.items():
         assert_as_stock(name, stock, ours)
         assert ours.moved, name
+        assert ours.extra[-1]["train_loss"] == pytest.approx(stock.extra[-1]["train_loss"]), name
 
 
 def graphs_by_epoch(folder):

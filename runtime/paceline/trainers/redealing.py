@@ -6,7 +6,6 @@ So the data set is read once, by the loader's own workers, and a collator draws 
 import itertools
 import math
 import time
-from collections import defaultdict
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -40,8 +39,8 @@ class _Column(IntEnum):
 
 class Dealt(NamedTuple):
     work: Work
-    owners: dict[int, float]
-    """The part of it that came from each rank."""
+    owners: list[int]
+    """The rank from which each of its units came."""
 
 
 class Redealer:
@@ -63,8 +62,11 @@ class Redealer:
         differ = len(set(table[:, _Column.KIND])) > 1
         return Objection(max(int(table[:, _Column.OBJECTION].max()), differ))
 
-    def deal(self, units: Units, passes: int | None) -> list[Dealt] | None:
-        """Collective, once all agree. None if that gains nothing. FSDP needs so many `passes`."""
+    def deal(self, units: Units, passes: int | None, *, apart: bool) -> list[Dealt] | None:
+        """Collective, once all agree. None if that gains nothing.
+
+        FSDP needs so many `passes`. Otherwise this rank can keep other ranks' units `apart`.
+        """
         table, lengths = self._table, self._table[:, _Column.LENGTHS :]
         owners = lengths.nonzero()[0].tolist()
         distinct, which = np.unique(lengths[lengths > 0].astype(np.int64), return_inverse=True)
@@ -73,7 +75,13 @@ class Redealer:
         stock = math.fsum(table[:, _Column.TOKENS])
         self._progress.count_tokens(stock, plan.tokens if plan else stock)
         self._travel *= _FADING
-        return self._carry_out(units, kept_at_home(plan, widths, owners), owners) if plan else None
+        if not plan:
+            return None
+        pieces, rank = kept_at_home(plan, widths, owners), self._peers.rank
+        if apart and not passes:
+            runs = (itertools.groupby(sorted(each), owners.__getitem__) for each in pieces[rank])
+            pieces[rank] = [[*places] for _, places in itertools.chain(*runs)]
+        return self._carry_out(units, pieces, owners)
 
     def _plan(self, widths: list[int], rows: int, passes: int | None) -> Assignment | None:
         table = self._table
@@ -108,12 +116,8 @@ class Redealer:
             return []
         piece = units.opened([parcel for parcel in arrived if parcel])
         numbers = {place: number for number, place in enumerate(held[rank])}
-
-        def dealt(places: list[int]) -> Dealt:
-            parts: defaultdict[int, float] = defaultdict(float)
-            for place in places:
-                parts[owners[place]] += 1 / len(places)
-            return Dealt(piece([numbers[place] for place in places]), parts)
-
         # The widest comes last, so that its backward pass hides the most of the exchange.
-        return [*map(dealt, reversed(pieces[rank]))]
+        return [
+            Dealt(piece([*map(numbers.__getitem__, places)]), [*map(owners.__getitem__, places)])
+            for places in reversed(pieces[rank])
+        ]

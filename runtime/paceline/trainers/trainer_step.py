@@ -23,6 +23,7 @@ from paceline.lending.calls import IGNORED, LABELS
 from paceline.reporting import verdict
 from paceline.reporting.process import report
 from paceline.sampling.deal import Pieces
+from paceline.trainers.attribution import Attribution
 from paceline.trainers.redealing import Dealt, Redealer
 from paceline.trainers.run import Run
 from paceline.trainers.splitting import Objection, Splitter
@@ -69,6 +70,7 @@ class Stepper:
         self._backward: Callable[..., None] = trainer.accelerator.backward
         self._peers, self._clock, self._divider = run.peers, run.loop.clock, run.parts.divider
         self._redealer = Redealer(run.session, self._divider.costs)
+        self._attribution = Attribution(trainer)
         self._is_sharded = fsdp2.shards(trainer.model_wrapped)
         self._steps = self._misses = 0
         self._calls_peers = self._is_dealt = False
@@ -100,15 +102,16 @@ class Stepper:
         # In the first step a model may fill its caches.
         units = self._units([batch for batch, n in pairs if n], tokens) if self._steps > 1 else None
         lockstep = len(pairs) if self._is_sharded else None
-        dealt = self._redealer.deal(units, lockstep) if units else None
+        apart = self._attribution.needs_owners_apart
+        dealt = self._redealer.deal(units, lockstep, apart=apart) if units else None
         self._is_dealt = dealt is not None
         self._sizes = iter(units.sizes if units and dealt is None else ())
         if dealt is None and self._parts.current.is_stock and all(pieces.samples):
             return pieces.batches, tokens
         if dealt is None:
-            own, sizes = {self._peers.rank: 1.0}, self._sizes
+            own, sizes = [self._peers.rank], self._sizes
             dealt = [Dealt(Work(batch, next(sizes, None), n > 0), own) for batch, n in pairs]
-        idle = [Dealt(Work(pieces.batches[0], None, 0), {})] * ((lockstep or 1) - len(dealt))
+        idle = [Dealt(Work(pieces.batches[0], None, 0), [])] * ((lockstep or 1) - len(dealt))
         return [*[Inputs(pieces)] * (passes - 1), Inputs(pieces, [*dealt, *idle])], tokens
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -212,10 +215,11 @@ class Stepper:
                 contextlib.nullcontext() if exchanges else accelerator.no_sync(model),
                 replaced(accelerator, backward=self._scaled(work.factor * size / ranks)),
                 replaced(accelerator.state, num_processes=round(ranks) or 1),
+                self._attribution.watching(),
             ):
                 loss = self._train_on(model, work, *args, **kwargs)
-            for owner, part in owners.items() if work.factor else ():
-                losses[owner].add_(loss.reshape(()), alpha=part * work.factor * size / ranks)
+            if work.factor:
+                self._attribution.add(losses, loss * (work.factor * size / ranks), owners)
         return losses
 
     def _scaled(self, factor: float) -> Callable[..., None]:
