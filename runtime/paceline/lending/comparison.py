@@ -131,7 +131,8 @@ class _Comparison:
         self._tosses = run.traits.tosses
         has_totals = any(not tensor.ndim for tensor in self._whole.output.tensors)
         self._sizes = _sizes(call.rows, least, singly=run.traits.branches or has_totals)
-        self._pieces = call.parts(self._sizes)
+        self._pieces = self._computed = call.parts(self._sizes)
+        """Rules count in the first, which keep their padding. Or all rules would count alike."""
         self._padding: Padding | None = None
         self._device = next(iter(self._whole.output.tensors), call.tensors[0]).device
 
@@ -148,9 +149,9 @@ class _Comparison:
         return self._proof(None)
 
     def _proof(self, padding: Padding | None) -> Proof:
-        self._padding, self._splits, parts = padding, True, self._call.parts(self._sizes)
-        self._pieces = [*map(padding.trimmed, parts)] if padding else parts
-        pieced = self._run.both_ways(self._call, self._pieces, self._join)
+        self._padding, self._splits = padding, True
+        self._computed = [*map(padding.trimmed, self._pieces)] if padding else self._pieces
+        pieced = self._run.both_ways(self._call, self._computed, self._join)
         self._run.traits.tosses = self._tosses
         apart = farthest(self._whole.output.tensors, pieced.output.tensors)
         if not (self._agree(apart <= self._rounding()) or self._holds_at_one_shape()):
@@ -170,7 +171,7 @@ class _Comparison:
     def _join(self, outputs: list[Flat]) -> Flat:
         whole, call = self._whole.output, self._call
         if padding := self._padding:
-            pairs = [*zip(outputs, self._pieces, strict=True)]
+            pairs = [*zip(outputs, self._computed, strict=True)]
             if not padding.outputs:
                 narrowest = min(pairs, key=lambda pair: sum(padding.widths(pair[1])))
                 self._padding = padding.followed(*narrowest, whole, call)

@@ -32,7 +32,7 @@ from paceline.lending.withheld import Withholding, has_loss, is_large
 _SMALLEST_PART = 0.02
 """Of the model's parameters. A smaller module is not worth its messages."""
 
-_FIRST_RECHECK = 8
+_FIRST_RECHECK = _MOST_DOUBTS = 8
 
 _KINDS = 4
 _STEPS_FOR_A_KIND = 32
@@ -58,7 +58,7 @@ class Site:
         """A call that awaits its comparison."""
         self.fault: str | None = None
         """What a call of the script's own has shown against it."""
-        self.kinds = self._held_until = 0
+        self.kinds = self._held_until = self._doubts = 0
         self.withholding = Withholding(module)
         self._withholds = False
         self._proofs: dict[Hashable, Proof | None] = {}
@@ -97,7 +97,9 @@ class Site:
 
     def doubt(self, call: Call) -> None:
         """The rules that are left disagree about it, so it is to be compared."""
-        self.probe, self.rechecks = call.detached(), False
+        self.probe, self.rechecks, self._doubts = call.detached(), False, self._doubts + 1
+        if self._doubts > _MOST_DOUBTS:
+            self.fault = "returns a mean whose divisor no comparison shows"
 
     def watching_outputs(self, output: Any) -> Any:
         """In a call of the script's own, before the first comparison."""

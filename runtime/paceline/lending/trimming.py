@@ -27,9 +27,10 @@ class Trimmer:
 
         widths = [*itertools.accumulate((sum(holding([each])) for each in lengths), max)]
         sizes = cut(widths, self._costs.own_rates(widths))
-        spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        pieces = [padding.fitted(ordered.part(a, b), holding(lengths[a:b])) for a, b in spans]
+        parts, spans = ordered.parts(sizes), itertools.pairwise([0, *itertools.accumulate(sizes)])
+        pieces = [*map(padding.fitted, parts, (holding(lengths[a:b]) for a, b in spans))]
+        outputs = [padding.widened(forward(piece), piece, call) for piece in pieces]
+        joined = joining.join(proof.rules, parts, outputs)
         tokens = sum(piece.rows * sum(padding.widths(piece)) for piece in pieces)
         self._progress.count_tokens(call.rows * sum(full), tokens)
-        outputs = [padding.widened(forward(piece), piece, call) for piece in pieces]
-        return joining.in_order(proof.rules, joining.join(proof.rules, pieces, outputs), places)
+        return joining.in_order(proof.rules, joined, places)
