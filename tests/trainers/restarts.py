@@ -52,6 +52,10 @@ class Script:
     loses_outputs: bool = False
     """The trainer's own folder goes with the pod."""
     logger: bool = False
+    dropout: bool = False
+    """Only on one process, where no rows are lent."""
+    trains_on: bool = False
+    """The same trainer is called again, for two more epochs."""
     divides: str = ""
     """What the script divides by the number of processes: `batch`, `accumulation` or `steps`."""
 
@@ -87,6 +91,8 @@ def generate(seed):
         loses_outputs=way in ("trainer", "lightning") and dice.random() < 0.25,
         logger=dice.random() < 0.5,
         divides=dice.choice(["", "accumulation" if way != "trainer" else "steps"]),
+        dropout=ranks == 1 and all(stop.ranks_after == 1 for stop in stops),
+        trains_on=way in ("trainer", "lightning") and dice.random() < 0.3,
     )
 
 
@@ -103,6 +109,11 @@ class Attempt:
             self.die(dist.get_world_size() - 1)
         dist.barrier()
         return self.script.score(step)
+
+    def network(self):
+        """In a second `fit` Paceline draws other masks than Lightning, even undisturbed."""
+        differs = self.script.way == "lightning" and self.script.trains_on
+        return mlp(nn.Dropout() if self.script.dropout and not differs else None)
 
     def die(self, rank):
         if dist.get_rank() == rank:
@@ -151,7 +162,7 @@ class Patience(dict):
 
 
 def plain(attempt, data, out):
-    model, patience, epochs = mlp(), Patience(), range(EPOCHS)
+    model, patience, epochs = attempt.network(), Patience(), range(EPOCHS)
     optimizer = adamw(model)
     schedule = attempt.schedule(optimizer, 40)
     model, loader = paceline.prepare(model, DataLoader(data, 2 * BATCH, shuffle=True))
@@ -179,7 +190,7 @@ def accelerated(attempt, data, out):
     if not hasattr(attempt, "accelerator"):
         accumulate = script.per_process("accumulation", script.accumulate) or 1
         attempt.accelerator = kind(cpu=True, gradient_accumulation_steps=accumulate)
-    accelerator, model = attempt.accelerator, mlp()
+    accelerator, model = attempt.accelerator, attempt.network()
     accelerator.free_memory()
     optimizer = adamw(model)
     schedule = attempt.schedule(optimizer, 110)
@@ -226,8 +237,10 @@ def trainer(attempt, data, out):
     )
     stopper = transformers.EarlyStoppingCallback(script.patience or 99)
     samples = [{"x": x, "labels": y} for x, y, _ in data]
+    model = Classifier()
+    model.layers = attempt.network()
     made = transformers.Trainer(
-        Classifier(),
+        model,
         arguments,
         train_dataset=samples,
         eval_dataset=samples[:6],
@@ -235,6 +248,9 @@ def trainer(attempt, data, out):
         compute_metrics=lambda _: {"score": attempt.evaluate(made.state.global_step)},
     )
     model, history = scripts.finish(made, attempt.use)
+    if script.trains_on:
+        made.args.num_train_epochs, made.args.output_dir = 2, str(out / "more")
+        model, history = scripts.finish(made, attempt.use)
     scores = [(line["step"], line["eval_score"]) for line in history if "eval_score" in line]
     best, rate = Path(made.state.best_model_checkpoint).name, made.optimizer.param_groups[0]["lr"]
     return model, (best, made.state.global_step, rate, scores, stopper.state()["attributes"])
@@ -248,7 +264,7 @@ def lightning(attempt, data, out):
     class Module(library.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layers = mlp()
+            self.layers = attempt.network()
 
         def training_step(self, batch, number):
             self.log("number", float(number), on_epoch=True, on_step=False, batch_size=1)
@@ -276,6 +292,7 @@ def lightning(attempt, data, out):
         strategy=scripts.strategy(attempt.use, sharded=False),
         precision="64-true",
         max_epochs=EPOCHS,
+        max_steps=500 if script.logger else -1,  # Lightning resumes otherwise if it has one.
         accumulate_grad_batches=script.per_process("accumulation", script.accumulate) or 1,
         val_check_interval=script.every and script.every * script.accumulate,
         num_sanity_val_steps=0,
@@ -285,7 +302,11 @@ def lightning(attempt, data, out):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    made.fit(module := Module(), DataLoader(data, BATCH, shuffle=True), DataLoader(Points(3), 3))
+    module, loaders = Module(), (DataLoader(data, BATCH, shuffle=True), DataLoader(Points(3), 3))
+    made.fit(module, *loaders)
+    if script.trains_on:
+        made.fit_loop.max_epochs += 2
+        made.fit(module, *loaders)
     best = torch.load(saver.best_model_path, weights_only=False)["state_dict"]
     metrics = {name: float(value) for name, value in made.callback_metrics.items()}
     rate, name = made.optimizers[0].param_groups[0]["lr"], Path(saver.best_model_path).name

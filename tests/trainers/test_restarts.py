@@ -8,7 +8,7 @@ import torch
 
 from tests.trainers import restarts
 from tests.trainers.restarts import Script, Stop
-from tests.trainers.scripts import TOLERANCES, assert_same, on_ranks, train
+from tests.trainers.scripts import TOLERANCES, assert_same, lightning, on_ranks, train
 
 
 def attempt(script, folder, number, ranks, stop=None):
@@ -31,13 +31,13 @@ def files_in(folder):
 def check(script, folder):
     """Returns the steps from which its attempts resumed."""
     whole = on_ranks(script.ranks, train, restarts.run, False, script, folder / "stock")[0].value
-    ranks, resumed, has_saved = script.ranks, [], False
+    ranks, resumed, runs = script.ranks, [], script.folds * (1 + script.trains_on)
     for number, stop in enumerate((*script.stops, None)):
         ended = attempt(script, folder, number, ranks, stop)
         resumed += ended[0].logged("resuming from")
         assert not any("CheckpointError" in (rank.error or "") for rank in ended), ended
         # A run that begins at another size is another run: that is, one with no checkpoint.
-        has_saved = len({path.parent for path in folder.glob("saves/**/step-*")}) == script.folds
+        has_saved = len({path.parent for path in folder.glob("saves/**/step-*")}) == runs
         if stop and has_saved and (script.way != "plain" or not script.patience):
             ranks = stop.ranks_after
         if stop and script.loses_outputs:
@@ -102,3 +102,21 @@ def test_a_run_that_had_finished_trains_no_step(tmp_path):
     script = replace(KNOWN["the Trainer's best, patience and rotation"], ranks=1)
     first, again = (attempt(script, tmp_path, number, 1)[0].value for number in range(2))
     assert first.shares and not again.shares and again.extra == first.extra
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", restarts.WAYS)
+@pytest.mark.parametrize("batch", [17, 44, 55])
+def test_random_masks_folds_and_a_second_call_on_one_process(tmp_path, way, batch):
+    stops = ("sigterm", batch, 1), ("sigterm", 18, 1), ("dies at the end", 0, 1)
+    assert check(stopped(way, *stops, ranks=1, dropout=True, trains_on=True, folds=2), tmp_path)
+
+
+def test_a_finished_fit_that_is_handed_on_trains_for_longer(tmp_path):
+    def fit(use, epochs, **job):
+        return on_ranks(1, train, lightning, use, tmp_path, max_epochs=epochs, **job)[0].value
+
+    fit(True, 1, folder=tmp_path)
+    longer = fit(True, 2, folder=tmp_path, variables={"PACELINE_HANDED_ON": 1})
+    assert longer.progress["resumed_step"] == len(longer.shares)
+    assert_same(fit(False, 2), longer)

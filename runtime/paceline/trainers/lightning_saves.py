@@ -80,7 +80,6 @@ class LightningSaves:
             return
         for each, state in zip(self._attributes(), notes.get("attributes", ()), strict=False):
             each.load_state_dict(state)
-        trainer.should_stop |= run.has_finished
         for callback in trainer.checkpoint_callbacks:
             # A logger's folder is new in each process, and the best would be forgotten with it.
             if folder := checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("dirpath"):
@@ -96,9 +95,13 @@ class LightningSaves:
             if hasattr(callback, "file_exists"):
                 self._replace(callback, file_exists=functools.partial(exists, callback.file_exists))
 
-    def restore_metrics(self) -> None:
+    def end_restart(self) -> None:
+        """While it counts as restarting, Lightning leaves out a plateau's step, or adds one."""
         metrics, self._metrics = self._metrics, {}
         self._trainer.callback_metrics.update(metrics)
+        fit = self._trainer.fit_loop
+        for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
+            loop._restarting = False  # With max_steps, the public setter makes it true.
 
     def restore_sums(self) -> None:
         """After a training step, since a metric exists only once it has been logged."""
@@ -127,16 +130,14 @@ class LightningSaves:
     def _attributes(self) -> list[Attributes]:
         saved = "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation"
         return [
-            Attributes(self._trainer, "accumulate_grad_batches"),
+            Attributes(self._trainer, "accumulate_grad_batches", "should_stop"),
             Attributes(self._trainer.fit_loop.epoch_loop, "max_steps"),
             *(Attributes(callback, *saved) for callback in self._trainer.checkpoint_callbacks),
         ]
 
     def _go_on(self, start: Callable[..., None], *args: Any) -> None:
-        """While it counts as restarting, Lightning leaves out a plateau's step, or adds one."""
         start(*args)
-        self._trainer.fit_loop.restarting = False
-        self.restore_metrics()
+        self.end_restart()
 
     def _replace(self, owner: object, **attributes: Any) -> None:
         self.changes.enter_context(replaced(owner, **attributes))

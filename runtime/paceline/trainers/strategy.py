@@ -29,7 +29,7 @@ else:
 _NAME = "Lightning"
 _NEEDS = """_accelerator_connector _checkpoint_connector._restore_modules_and_callbacks
     fit_loop._combined_loader fit_loop._data_fetcher fit_loop._data_source
-    fit_loop.epoch_loop._results strategy._checkpoint_io"""
+    fit_loop._restarting fit_loop.epoch_loop._results strategy._checkpoint_io"""
 
 
 class Balancing(_Base):  # type: ignore[misc]
@@ -133,7 +133,8 @@ class Balancing(_Base):  # type: ignore[misc]
             self._run.leave()
             self._saves.changes.close()
             if self._run.has_finished:
-                self._saves.restore_metrics()
+                self._saves.end_restart()
+                self._trainer.fit_loop.on_iteration_done()
                 self._run.restore_random()
             if self._run.parts:  # Lightning would ask DDP's reducer for advice.
                 self.model = self.lightning_module
