@@ -111,9 +111,7 @@ class Attempt:
         return self.script.score(step)
 
     def network(self):
-        """In a second `fit` Paceline draws other masks than Lightning, even undisturbed."""
-        differs = self.script.way == "lightning" and self.script.trains_on
-        return mlp(nn.Dropout() if self.script.dropout and not differs else None)
+        return mlp(nn.Dropout() if self.script.dropout else None)
 
     def die(self, rank):
         if dist.get_rank() == rank:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from paceline.compat import libraries
 from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
+from paceline.sampling.source import draw_seed
 from paceline.trainers import resizing
 from paceline.trainers.lightning_saves import KEY, LightningSaves
 from paceline.trainers.run import Run, leave_alone
@@ -41,11 +42,12 @@ class Balancing(_Base):  # type: ignore[misc]
     """The callback that tells of a run that is left alone."""
     _run: Run | None = None
     _saves: LightningSaves
+    _pass: Generator[Any, None, None] | None = None
     _left_alone = False
 
     def connect(self, model: Any) -> None:
         super().connect(model)
-        self._run, self._left_alone = None, False
+        self._run, self._pass, self._left_alone = None, None, False
         if model.trainer.state.fn != "fit":
             return
         if reason := library_obstacle(model.trainer):
@@ -193,9 +195,12 @@ class Balancing(_Base):  # type: ignore[misc]
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
         # It would draw a batch ahead from a stream, to learn which is the last.
         fit._data_fetcher.prefetch_batches = 0
-        return self._batches(run)
+        if self._pass and inspect.getgeneratorstate(self._pass) == inspect.GEN_CREATED:
+            draw_seed(loader.generator)  # Lightning has dropped a pass, which would have drawn one.
+        self._pass = self._batches(run)
+        return self._pass
 
-    def _batches(self, run: Run) -> Iterator[Any]:
+    def _batches(self, run: Run) -> Generator[Any, None, None]:
         trainer = self._trainer
         fetcher, progress = (
             trainer.fit_loop._data_fetcher,
