@@ -29,11 +29,17 @@ async def read(cluster: Cluster, name: str | None) -> tuple[list[Entry], str]:
     jobs = [await cluster.job(name)] if name else await cluster.items(cluster.jobs_path())
     entries = [Entry(job, []) for job in jobs if name or not _has_ended(job)]
     running = [e for e in entries if e.job.get("status", {}).get("state") == "Running"]
-    try:
-        for entry in running[:_MAX_DETAILED]:
+    silent: dict[str, PrometheusError] = {}
+    for entry in running[:_MAX_DETAILED]:
+        try:
             entry.ranks = await readings.ranks(cluster, entry.job)
-    except PrometheusError as error:
-        return entries, f"No workers are shown, since Prometheus cannot be read: {error}"
+        except PrometheusError as error:
+            silent[entry.job["metadata"]["name"]] = error
+    if silent:
+        return entries, (
+            f"No worker of {', '.join(silent)} answers: a script reports only once it has started "
+            f"Paceline's runtime. Prometheus cannot be read either: {next(iter(silent.values()))}"
+        )
     if len(running) > _MAX_DETAILED:
         return entries, f"Workers are shown for {_MAX_DETAILED} jobs. Name another to see its own."
     return entries, "" if entries else f"No job is under way in the namespace {cluster.namespace}."

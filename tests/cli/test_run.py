@@ -97,6 +97,14 @@ def test_workers_divide_the_gpus_and_share_a_checkpoint_folder(tmp_path):
     }
 
 
+def test_the_same_command_again_is_the_same_job_and_another_is_not(tmp_path):
+    def uid(rate):
+        job = jobfile.load(write(tmp_path, "", trainer={"args": [rate]}))
+        return local.plan(job, {}, 1, tmp_path)[0].environment["PACELINE_JOB_UID"]
+
+    assert uid("0.1") == uid("0.1") != uid("0.2")
+
+
 AS_SAVED = {
     "CRLF and a byte-order mark": EXAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": EXAMPLE.encode("utf-16"),

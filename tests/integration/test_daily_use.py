@@ -179,3 +179,11 @@ def test_a_chain_of_jobs_fails_when_its_first_is_deleted(command, space):
     space.condition("Failed", name="b", saying="was deleted")
     assert space.condition("Failed", name="c", saying="job b")["reason"] == "PredecessorFailed"
     assert "b has failed" in command("submit", PROJECT, "--image=i", "--after=b", code=2)
+
+
+def test_top_names_every_job_whose_workers_do_not_answer(command, space):
+    space.node("a", gpus=2)
+    for name in ("one", "two"):
+        space.apply(name, workers=1)
+        space.running(1, name)
+    assert "No worker of one, two answers" in command("top")

@@ -67,10 +67,18 @@ async def open_new(cluster: Cluster, plan: Plan, command: str | None, ports: Seq
                 await logs.read(cluster, await cluster.job(name), 0, last_words)
         return code
     finally:
+        deleting = asyncio.ensure_future(_delete(cluster, name, job["metadata"]["uid"]))
         try:
-            await cluster.kube.delete(cluster.jobs_path(name), job["metadata"]["uid"])
-        except ApiError as error:
-            output.tell(f"warning: {name} could not be deleted, and ends once it is idle: {error}")
+            await asyncio.shield(deleting)
+        finally:  # the terminal may be closed just as the shell is left
+            await deleting
+
+
+async def _delete(cluster: Cluster, name: str, uid: str) -> None:
+    try:
+        await cluster.kube.delete(cluster.jobs_path(name), uid)
+    except ApiError as error:
+        output.tell(f"warning: {name} could not be deleted, and ends once it is idle: {error}")
 
 
 async def _await_start(cluster: Cluster, name: str) -> workers.Container:
@@ -96,7 +104,12 @@ async def _await_start(cluster: Cluster, name: str) -> workers.Container:
 
 def _news(job: Json) -> list[str]:
     found = explain.from_status(job) if "status" in job else ()
-    return [f"{each.topic}: {each.text}" for each in found if each.topic != "Running"]
+    # It is created suspended, and its status may still say so.
+    stale = (
+        "Running",
+        *["Suspended"] * (not job.get("spec", {}).get("runPolicy", {}).get("suspend")),
+    )
+    return [f"{each.topic}: {each.text}" for each in found if each.topic not in stale]
 
 
 async def _connect(container: workers.Container, command: str | None, ports: Sequence[Port]) -> int:
