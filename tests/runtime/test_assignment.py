@@ -95,3 +95,11 @@ def test_each_rank_learns_the_cost_of_a_piece_and_of_attention():
 def test_a_batch_of_long_samples_makes_no_rank_look_slow():
     _, speeds = learned([CPU] * 3, lambda step: 3 if step == 30 else 1)
     assert np.allclose(speeds[30:32], speeds[29], rtol=0.15)
+
+
+def test_a_rank_whose_time_does_not_grow_with_its_rows_still_gets_a_plan():
+    costs, widths = Costs(2), [64] * 8
+    costs.rates(widths)
+    costs.hear(np.array([[0.5, 0, 0, 0, 0, 4, 256], [0.1, 0.01, 0.001, 0, 0, 4, 256]]))
+    plan = assign(widths, costs.rates(widths), [Budget(512, 8)] * 2)
+    assert plan.tokens == 8 * 64

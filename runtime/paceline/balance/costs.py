@@ -68,6 +68,8 @@ class Costs:
         self._rows, self._tokens = self._rows + math.fsum(rows), self._tokens + math.fsum(tokens)
         if not (rates[:, 0].all() and rows.any()):
             return
+        rates = rates.copy()  # A noisy fit may leave a row no cost, and plans divide by that.
+        rates[:, 1] = np.maximum(rates[:, 1], 1e-6 * rates[:, 0])
         share, width = math.fsum(rows) / len(rows), self._tokens / self._rows
         seconds = np.array([Rates(*own).of_piece(share, width) for own in rates.tolist()])
         alike = np.abs(seconds / np.median(seconds) - 1) <= _ALIKE
