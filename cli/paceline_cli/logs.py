@@ -111,7 +111,9 @@ async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
             continue
         status = job.get("status", {})
         ended = "completionTime" in status
-        if status.get("state") != state:
+        # A job is created suspended, and its status may still say so.
+        released = status.get("state") == "Suspended" and not job["spec"]["runPolicy"]["suspend"]
+        if status.get("state") != state and not released:
             state = status.get("state")
             output.tell(f"{name} is {state}")
         # Pods can come and go between two looks.

@@ -27,15 +27,16 @@ if os.environ["PACELINE_ATTEMPT"] == "0":
     time.sleep(float(sys.argv[2]))
     sys.exit(1)
 """
-BEST_AT_STEP_10 = """
+BEST_AT_STEP_4 = """
 import time, transformers
 class Slow(transformers.TrainerCallback):
     def on_step_end(self, *_, **__):
-        time.sleep(0.3)
+        time.sleep(1)
 data = read_windows("data/sample text.txt")
 arguments = TrainingArguments(
-    "output", learning_rate=0.003, max_steps=60, use_cpu=True, disable_tqdm=True, logging_steps=10,
-    eval_strategy="steps", eval_steps=10, save_steps=10, load_best_model_at_end=True,
+    "output", learning_rate=0.003, max_steps=24, use_cpu=True, disable_tqdm=True, logging_steps=4,
+    per_device_train_batch_size=2,
+    eval_strategy="steps", eval_steps=4, save_steps=4, load_best_model_at_end=True,
     metric_for_best_model="score")
 trainer = Trainer(
     tiny_llama(), arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[Slow()],
@@ -104,14 +105,12 @@ def test_on_local_disks_every_workers_files_come_home(user, counting, tmp_path):
 def project(tmp_path):
     folder = shutil.copytree(ROOT / "examples/project", tmp_path / "project")
     start = (folder / "train.py").read_text().partition("arguments = ")[0]
-    (folder / "train.py").write_text(start + BEST_AT_STEP_10)
+    (folder / "train.py").write_text(start + BEST_AT_STEP_4)
     return folder
 
 
-def await_step_30(user, name):
-    eventually(
-        lambda: "'eval_score': -30" in re.sub(r"': '", "': ", paceline(user, "logs", name)), 300, 2
-    )
+def await_step_8(user, name):
+    eventually(lambda: re.search(r"'eval_score': '?-8", paceline(user, "logs", name)), 600, 2)
 
 
 @pytest.mark.long
@@ -127,24 +126,27 @@ def test_by_the_readme_a_suspended_project_comes_home_as_if_undisturbed(user, pr
         return next(line for line in manual.commands("lab") if line.startswith(start))
 
     run(readme("kubectl create secret"), "")
-    for name in ("calm", "moved"):
+    for name in ("moved", "calm"):
         run(readme("paceline submit"), name)
-        if name == "moved":
-            await_step_30(user, name)
-            run(readme("paceline suspend"), name)
-            eventually(lambda: not user.get("pods", "-lpaceline.dev/job=moved")["items"], 120, 1)
-            run(readme("paceline resume"), name)
+    await_step_8(user, "moved")
+    run(readme("paceline suspend"), "moved")
+    eventually(lambda: not user.get("pods", "-lpaceline.dev/job=moved")["items"], 120, 1)
+    run(readme("paceline resume"), "moved")
+    for name in ("calm", "moved"):
+        user.wait(name, "Succeeded")
         assert f"paceline download {name} FOLDER" in run(readme("paceline logs"), name)
         run(readme("paceline download"), name)
-    stopped, _ = user.get("trainingjob", "moved")["status"]["history"]
-    assert 30 <= stopped["savedStep"] < 60 and stopped["stepsLost"] == 0
+    status = user.get("trainingjob", "moved")["status"]
+    stopped = next(each for each in status["history"] if each["reason"] == "Suspended")
+    assert 8 <= stopped["savedStep"] < 24 and stopped["stepsLost"] == 0
+    assert not status.get("failures")
 
     from safetensors.torch import load_file
     from torch.testing import assert_close
 
     calm, moved, best = (
         load_file(tmp_path / folder / "model.safetensors")
-        for folder in ("calm/final-model", "moved/final-model", "calm/output/checkpoint-10")
+        for folder in ("calm/final-model", "moved/final-model", "calm/output/checkpoint-4")
     )
     assert_close(moved, calm, rtol=0, atol=1e-4)
     assert_close(calm, best, rtol=0, atol=0)
@@ -153,10 +155,10 @@ def test_by_the_readme_a_suspended_project_comes_home_as_if_undisturbed(user, pr
 @pytest.mark.long
 def test_a_job_that_discards_its_outputs_claims_no_save(user, project):
     paceline(user, "submit", str(project), IMAGE, "--name=job", "--workers=1", "--discard-outputs")
-    await_step_30(user, "job")
+    await_step_8(user, "job")
     paceline(user, "suspend", "job")
     eventually(lambda: not user.get("pods")["items"], 120, 1)
     said = eventually(
         lambda: re.search(r"back to step (\d+) with (\d+)", paceline(user, "explain", "job"))
     )
-    assert said[1] == "0" and int(said[2]) >= 30
+    assert said[1] == "0" and int(said[2]) >= 8
