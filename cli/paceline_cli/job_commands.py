@@ -97,6 +97,7 @@ def submit(
     """
     from paceline_cli.client import Client
     from paceline_cli.submit.options import SubmitOptions, with_defaults
+    from paceline_cli.submit.project import carry_inside
     from paceline_cli.submit.sweep import read_axes
 
     options = with_defaults(source, {k: invocation.params[k] for k in SubmitOptions.model_fields})
@@ -105,7 +106,8 @@ def submit(
     client, values = Client(namespace, context), read_axes(sweep or ())
     plan = client.plan(source, arguments or (), options, beside=beside or (), values=values)
     if dry_run:
-        objects = [*plan.config_maps, *plan.jobs]
+        is_alone = source.is_file() and carry_inside(plan.jobs, plan.config_maps)
+        objects = [*([] if is_alone else plan.config_maps), *plan.jobs]
         for each in objects:
             each["metadata"] |= {"namespace": namespace} if namespace else {}
         show(form, output.as_one(objects), output.as_yaml(objects))

@@ -1,12 +1,15 @@
 """Submitting a folder. Its init container runs here as a plain process."""
 
 import base64
+import json
 import os
 import random
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,6 +42,22 @@ def unpacked(code, pod, **env):
     argv = [sys.executable, *(w.replace("/paceline/", f"{pod}/") for w in words)]
     subprocess.run(argv, cwd=pod / "project", env=os.environ | env, check=True)
     return pod / "project"
+
+
+def test_a_dry_run_of_a_script_is_one_job_that_holds_it(tmp_path):
+    script = write(tmp_path / "sent", {"train.py": b"print(1)"}) / "train.py"
+    words = ["submit", script, "--image=i", "--discard-outputs", "--dry-run", "-ojson"]
+    job = json.loads(subprocess.check_output([Path(sys.executable).with_name("paceline"), *words]))
+    template, pod = job["spec"]["template"], tmp_path / "pod"
+    (source,) = next(v for v in template["spec"]["volumes"] if "projected" in v)["projected"][
+        "sources"
+    ]
+    for item in source["downwardAPI"]["items"]:
+        key = item["fieldRef"]["fieldPath"].split("'")[1]
+        write(pod / "parts", {item["path"]: template["metadata"]["annotations"][key].encode()})
+    (unpacker,) = template["spec"]["initContainers"]
+    arrived = unpacked(SimpleNamespace(config_maps=(), unpacker=unpacker), pod)
+    assert contents(arrived) == {"train.py": b"print(1)"}
 
 
 def test_a_project_arrives_as_it_is_without_what_git_ignores(tmp_path):

@@ -14,6 +14,9 @@ from paceline_cli.submit.options import SubmitOptions
 from paceline_core.pods import Json
 
 _PARTS_VOLUME = "project-parts"
+_MOST_INSIDE = 200 << 10
+"""Kubernetes allows an object 256 KiB of annotations."""
+
 _FOLDER, _PARTS, _VENV = "/paceline/project", "/paceline/parts", "/paceline/venv"
 
 
@@ -69,7 +72,27 @@ def parts_of(job: Json) -> list[str]:
         for volume in volumes
         if volume.get("name") == _PARTS_VOLUME and "projected" in volume
         for source in volume["projected"]["sources"]
+        if "configMap" in source
     ]
+
+
+def carry_inside(jobs: Iterable[Json], config_maps: Iterable[Json]) -> bool:
+    """Move a small project into the jobs' annotations, so that they need nothing beside them."""
+    data = {name: text for each in config_maps for name, text in each["binaryData"].items()}
+    if sum(map(len, data.values())) > _MOST_INSIDE:
+        return False
+    notes = {f"paceline.dev/{name}": text for name, text in data.items()}
+    items = [
+        {"path": name + unpack.AS_TEXT, "fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
+        for name, key in zip(data, notes, strict=True)
+    ]
+    for template in (job["spec"]["template"] for job in jobs):
+        metadata = template.setdefault("metadata", {})
+        metadata["annotations"] = metadata.get("annotations", {}) | notes
+        for volume in template["spec"]["volumes"]:
+            if volume["name"] == _PARTS_VOLUME:
+                volume["projected"] = {"sources": [{"downwardAPI": {"items": items}}]}
+    return True
 
 
 def _target(folder: Path, chosen: selection.Selection, entry: str) -> list[str]:

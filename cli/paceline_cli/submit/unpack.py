@@ -1,5 +1,6 @@
 """Runs in each worker's init container, on the image's own Python, which may be an old one."""
 
+import base64
 import hashlib
 import io
 import json
@@ -17,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 
 ACTIVATOR = "activated"
+AS_TEXT = ".base64"
+"""Ends the name of a part that came in an annotation."""
 SENT = ".paceline-sent-"
 """Starts the name of a file that has the time of each of the project's files, by its path."""
 # A pod's spec can replace the image's PATH, but cannot add to it.
@@ -34,7 +37,8 @@ _PYTHON = re.compile(rb"#!\S*/python[\d.]*\n")
 
 
 def read(part: Path, digest: str) -> bytes:
-    data = part.read_bytes() if part.exists() else b""
+    data, text = part.read_bytes() if part.exists() else b"", part.with_suffix(AS_TEXT)
+    data = base64.b64decode(text.read_bytes()) if text.exists() else data
     if not hashlib.sha256(data).hexdigest().startswith(digest):
         sys.exit("the project's ConfigMaps no longer hold what was submitted; submit it again")
     return data
