@@ -1,5 +1,6 @@
 """From a project to the kept folder, and from there to a download. The pods are plain processes."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -88,3 +89,10 @@ def test_of_a_folder_for_each_attempt_the_latest_wins(tmp_path):
         "paceline-attempt-0/model",
         "paceline-attempt-2/model",
     }
+
+
+def test_a_folder_of_version_1_still_tells_the_project_from_the_outputs(tmp_path):
+    note = {".paceline-sent-0123456789abcdef0123": b'{"train.py": 950000000, "a": 950000000}'}
+    kept = write(tmp_path / "job.outputs", note | {"train.py": b"sent", "a": b"edit", "b": b"new"})
+    os.utime(kept / "train.py", (950_000_000, 950_000_000))
+    assert sender.outputs([kept]).keys() == {"a", "b"}

@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.balance.assignment import Assignment, Budget, assign, assign_runs, kept_at_home, terms
+from paceline.balance.assignment import (
+    Assignment,
+    Budget,
+    Rates,
+    assign,
+    assign_runs,
+    kept_at_home,
+    terms,
+)
 from paceline.balance.costs import Costs
 from paceline.balance.speed import Floats
 from paceline.job.session import Session
@@ -86,7 +94,7 @@ class Redealer:
     def _plan(self, widths: list[int], rows: int, passes: int | None) -> Assignment | None:
         table = self._table
         # The ranks have just met, so none can make up for what another spent before.
-        rates = [own._replace(step=0.0) for own in self._costs.rates(widths)]
+        rates = [Rates(*own[:-1]) for own in self._costs.rates(widths)]
         # In the stock run any rank might have got the largest batch that any has had.
         self._largest = max(self._largest, table[:, _Column.LARGEST].max())
         budgets = [Budget(int(self._largest), rows)] * len(rates)

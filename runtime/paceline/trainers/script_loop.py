@@ -255,5 +255,6 @@ def _step_for_ranks(wrapper: Any, ranks: int, *args: Any, **kwargs: Any) -> None
     for _ in range(
         ranks if wrapper.step_with_optimizer and wrapper.gradient_state.sync_gradients else 1
     ):
-        if schedule._step_count <= getattr(schedule, "total_steps", schedule._step_count):
+        count = getattr(schedule, "_step_count", 0)  # Accelerate's own check, for OneCycleLR.
+        if count <= getattr(schedule, "total_steps", count):
             type(wrapper).step(wrapper, *args, **kwargs)
