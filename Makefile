@@ -26,7 +26,7 @@ test: $(VENV)/lab.done
 	$(PY) -m pytest tests/e2e
 
 # These suites run the real trainers. With them, the two halves take about as long.
-INTEGRATION := tests/integration tests/lending tests/sharded tests/trainers tests/unmodified
+INTEGRATION := tests/integration tests/trainers tests/unmodified
 
 test-units: check setup
 	$(PY) -m pytest $(addprefix --ignore=,tests/e2e $(INTEGRATION))

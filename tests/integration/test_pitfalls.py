@@ -102,6 +102,7 @@ def test_a_large_worker_gets_what_it_needs_and_a_warning_about_its_idle_gpus(spa
     assert pod["spec"]["terminationGracePeriodSeconds"] == 300
     assert "/dev/shm" in {mount["mountPath"] for mount in container["volumeMounts"]}
     space.api.delete("trainingjobs/job")
+    space.node("b", gpus=8)  # If its pod was bound by now, no kubelet ends it.
     space.apply("idle", workers=1, trainer=trainer)
     space.running(1, "idle")
     space.condition("Running", name="idle", saying="use `torchrun`")
