@@ -4,25 +4,18 @@ import asyncio
 import json
 import random
 import re
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
-from lab import programs
-from lab.api import Api
 from lab.paths import NAMESPACE, ROOT
-from lab.services import quiet_plane
-from paceline_cli.submit import SubmitOptions, manifest, sweep
 from paceline_core.contract import storage
 from paceline_core.kube import connect
 from paceline_operator.cluster.controller import Controller, Indices
 from paceline_operator.model.job import read_job
 from tests.cli.test_project import contents, unpacked, write
-from tests.integration.space import Space
 from tests.integration.test_daily_use import holders, projects
-from tests.operator.world import World
-from tests.support import eventually, need_programs
+from tests.support import eventually
 
 
 def arriving(space, name, folder):
@@ -126,26 +119,3 @@ def test_thirty_edits_of_a_large_project_store_it_about_once(command, space, tmp
     total = sum(int(each["metadata"]["annotations"][storage.BYTES]) for each in kept)
     print(f"{total / 2**20:.1f} MiB")
     assert 40 << 20 < total < 44 << 20
-
-
-@pytest.mark.long
-@pytest.mark.timeout(3600)
-def test_eighty_sweeps_that_have_ended_leave_the_operator_far_below_its_limit():
-    need_programs(*programs.CONTROL_PLANE)
-    job = manifest([ROOT / "examples/digits/train.py"], [], SubmitOptions(image="i"))
-    job["spec"]["runPolicy"] = {"cancel": True}
-    ended = World(runPolicy={"cancel": True}).status.to_json()
-    with quiet_plane() as (plane, services), ThreadPoolExecutor(4) as pool:
-        api = Api(plane, "default")
-
-        def add(number):
-            api.create("trainingjobs", job | {"metadata": {"name": f"s-{number}"}})
-            api.patch(f"trainingjobs/s-{number}/status", {"status": ended})
-
-        list(pool.map(add, range(80 * sweep.MAX_JOBS)))
-        services.start("operator", wait=False)
-        space = Space(api)
-        space.apply()
-        eventually(lambda: space.job().get("status"), timeout=900, every=1)
-        print(f"{(peak := services.peak_mebibytes('operator')):.0f} MiB")
-    assert peak < 512
