@@ -78,7 +78,9 @@ class Stretching(Pooling):
 
 
 def growing():
-    return sorted(texts(), key=lambda sample: len(sample["input_ids"]) > 64)
+    """Narrow batches, then some of long samples alone, and only then mixed ones."""
+    sizes = [9, 20, 5, 40] * 12 + [70, 90, 75, 80] * 8 + [9, 90, 5, 40] * 8
+    return [{"input_ids": [3 + (n * i) % 29 for i in range(size)]} for n, size in enumerate(sizes)]
 
 
 def penalised():

@@ -143,9 +143,8 @@ class _Comparison:
             return self._proof(known)
         padding = known if known and known.fits(self._call) else Padding.guess(self._call)
         if padding and self._least == 1 and not self._run.traits.statistics:
-            axes = tuple(axis._replace(widest=axis.width(self._call)) for axis in padding.axes)
             with contextlib.suppress(UnfitError):
-                return self._proof(replace(padding, axes=axes))
+                return self._proof(padding)
         return self._proof(None)
 
     def _proof(self, padding: Padding | None) -> Proof:
@@ -163,7 +162,9 @@ class _Comparison:
             raise UnfitError("has outputs that cannot be put in another order")
         traits = self._run.traits
         found = self._rules, self._least, bool(traits.statistics), self._splits, apart
-        return Proof(*found, traits.branches, self._padding)
+        known = padding if self._known and padding is self._known.padding else None
+        shown = self._padding and self._padding.spanning(self._call, self._computed, known)
+        return Proof(*found, traits.branches, shown)
 
     def _rounding(self) -> float:
         return _ROUNDINGS * min(self._run.traits.epsilon, _FLOAT32)

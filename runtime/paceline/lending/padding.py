@@ -21,8 +21,9 @@ class Axis(NamedTuple):
 
     fills: dict[int, float]
     """By the tensor's number."""
+    narrowest: int
     widest: int
-    """Of the calls that were compared."""
+    """Comparisons have shown that the widths between these give the same outputs."""
 
     def width(self, call: Call) -> int:
         return call.tensors[next(iter(self.fills))].shape[1]
@@ -48,7 +49,7 @@ class Padding:
             row = int(lengths.masked_fill(lengths == 0, width).argmin())
             if 0 < lengths[row] <= width - 2 and not any(t.requires_grad for t in tensors.values()):
                 fills = (end[row].item() for end in ends)
-                axes.append(Axis(dict(zip(tensors, fills, strict=True)), width))
+                axes.append(Axis(dict(zip(tensors, fills, strict=True)), width, width))
         return cls(tuple(axes)) if axes else None
 
     def fits(self, call: Call) -> bool:
@@ -58,9 +59,21 @@ class Padding:
     def covers(self, call: Call) -> bool:
         """Some models encode positions in another way once a batch is wider than a power of two."""
         return self.fits(call) and all(
-            (axis.width(call) - 1).bit_length() <= (axis.widest - 1).bit_length()
+            _octave(axis.narrowest) <= _octave(axis.width(call)) <= _octave(axis.widest)
             for axis in self.axes
         )
+
+    def spanning(self, call: Call, pieces: Sequence[Call], known: Self | None) -> Self:
+        """Once these pieces have matched the call. Two spans join only if they meet."""
+        axes = []
+        for number, axis in enumerate(self.axes):
+            low, high = min(map(axis.width, pieces)), axis.width(call)
+            if known:
+                _, least, most = known.axes[number]
+                if _octave(low) <= _octave(most) and _octave(least) <= _octave(high):
+                    low, high = min(low, least), max(high, most)
+            axes.append(Axis(axis.fills, low, high))
+        return type(self)(tuple(axes), self.outputs)
 
     def widths(self, call: Call) -> list[int]:
         return [axis.width(call) for axis in self.axes]
@@ -79,8 +92,8 @@ class Padding:
 
     def holding(self, lengths: Sequence[Sequence[int]]) -> list[int]:
         """The widths of a piece with such rows."""
-        longest = map(max, zip(*lengths, strict=True))
-        pairs = zip(longest, self.axes, strict=True)
+        floors = ((1 << _octave(axis.narrowest)) // 2 + 1 for axis in self.axes)
+        pairs = zip(map(max, zip(floors, *lengths, strict=True)), self.axes, strict=True)
         return [rounded(length, max(length, axis.widest)) for length, axis in pairs]
 
     def fitted(self, call: Call, widths: Sequence[int]) -> Call:
@@ -137,6 +150,10 @@ def seems_padded(args: Any, kwargs: Any) -> bool:
         return bool(Padding.guess(Call.of(args, kwargs, torch.device("cpu"))))
     except UnfitError:
         return False
+
+
+def _octave(width: int) -> int:
+    return (width - 1).bit_length()
 
 
 def _lengths(tensors: Sequence[Tensor], fills: Sequence[Tensor | float]) -> Tensor:

@@ -90,10 +90,12 @@ class Site:
             self.fault = self.fault if self.has_proof else str(error)
             return None
         proof = self._proofs.get(key := (call.kind, settings or self.settings()))
-        is_wider = bool(proof and proof.padding and not proof.padding.covers(call))
-        if not self.probe and (key not in self._proofs or (proof and self.is_due) or is_wider):
+        is_unproven = bool(proof and proof.padding and not proof.padding.covers(call))
+        if not self.probe and (key not in self._proofs or (proof and self.is_due) or is_unproven):
             self.probe, self.rechecks, self.is_due = call.detached(), bool(proof), False
-        return Proven(call, replace(proof, padding=None) if is_wider else proof) if proof else None
+        return (
+            Proven(call, replace(proof, padding=None) if is_unproven else proof) if proof else None
+        )
 
     def doubt(self, call: Call) -> None:
         """The rules that are left disagree about it, so it is to be compared."""
@@ -285,7 +287,7 @@ def _few_rows(call: Call, known: Proof) -> Call:
         return call.part(0, 2 * known.least)
     padding = known.padding
     few = padding.shortest_first(call)[0].part(0, 2)
-    enough = [width + 2 for width in padding.widths(padding.trimmed(few))]
+    enough = [width + 2 for width in padding.holding(padding.lengths(few))]
     widths = [*map(min, enough, padding.widths(call))]
     return padding.fitted(few, widths) if padding.covers(call) else few
 
