@@ -29,7 +29,7 @@ def pytest_collection_finish(session):
         modules += ["paceline.trainers.trainer", "torchmetrics"]
         modules += ["transformers.models.llama.modeling_llama"]
     if any(item.path.parent.name == "sharded" for item in session.items):
-        modules += ["paceline.checkpoints.chunks", "paceline.gradients.fsdp"]
+        modules += ["paceline.checkpoints.chunks", "paceline.sharding.fsdp"]
     if any(item.get_closest_marker("gpu") for item in session.items):
         # A fork cannot use CUDA if its parent has started it, as any import but torch's own might.
         modules = ["torch"]

@@ -14,9 +14,9 @@ from paceline.checkpoints.format import CheckpointError
 from paceline.checkpoints.resume import checkpoint
 from paceline.checkpoints.weights import load_weights
 from paceline.collectives import all_reduce, broadcast, reduce_scatter
-from paceline.gradients.owners import shard_optimizer
 from paceline.job.session import init
 from paceline.reporting.process import report
+from paceline.sharding.optimiser import shard_optimizer
 from paceline.training.preparation import prepare, split
 
 __all__ = [

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.balance.ownership import Ownership, targets
-from paceline.gradients import owners
+from paceline.sharding import optimiser as owners
 from tests.runtime.ranks import run
 from tests.runtime.scripts import mlp
 from tests.sharded.scripts import POINTS, Recipe, assert_same, train

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.common.nested import tensors_in
 from paceline.gradients.checksums import checksum
-from paceline.gradients.fsdp import FullySharded
 from paceline.gradients.replica import Replica
 from paceline.guards.rebalancing import Rebalancing
 from paceline.job.peers import Peers
 from paceline.job.seams import DrawnBatch, StepParticipant
+from paceline.sharding.fsdp import FullySharded
 
 _STEPS = 3
 

@@ -1,6 +1,6 @@
 """What the loop and checkpoints know of state that is divided between the ranks.
 
-`paceline.embedding` and `paceline.gradients` implement it. It costs other models nothing.
+`paceline.embedding` and `paceline.sharding` implement it. It costs other models nothing.
 """
 
 import contextlib

@@ -133,11 +133,11 @@ class Assembly:
             self._roots += [] if fsdp2.shards(model) else [(model, lambda: True)]
             return Alone(model)
         # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
-        from paceline.gradients.fsdp import FullySharded
         from paceline.gradients.replica import Replica
         from paceline.guards.carried import CarriedState
         from paceline.guards.unsharded import UnshardedGuard
         from paceline.guards.updates import UpdateGuard
+        from paceline.sharding.fsdp import FullySharded
 
         if fsdp2.shards(model):
             session.part(OwnCollectives)

@@ -17,7 +17,6 @@ from paceline.balance.ownership import Ownership, targets
 from paceline.collectives.plan import MIB, format_bytes
 from paceline.common.log import logger
 from paceline.compat import fsdp2
-from paceline.gradients import rehearsal
 from paceline.gradients.replication import copy_from
 from paceline.hardware import devices
 from paceline.hardware.cgroup import free_memory
@@ -25,6 +24,7 @@ from paceline.job import session as sessions
 from paceline.job import sharded, speed_probe
 from paceline.job.session import Session
 from paceline.job.updates import before_update
+from paceline.sharding import rehearsal
 
 Optimiser = TypeVar("Optimiser", bound=Optimizer)
 

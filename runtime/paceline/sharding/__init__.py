@@ -1,0 +1,1 @@
+"""Models and optimisers whose state is divided between the ranks."""
