@@ -1,4 +1,4 @@
-"""FSDP2 with and without Paceline, and the largest model that trains, on three ranks.
+"""Sharded models against stock FSDP2, and the largest model that trains, on three ranks.
 
 `python -m bench.sharded` runs every case; name some to run only those.
 """
@@ -32,16 +32,29 @@ def even() -> _Found:
     return seconds, [Result("even_overhead", _ratio(seconds) - 1, case, at_most=0.03)]
 
 
+def uneven_shards() -> _Found:
+    seconds = _timed("uneven_shards", [LINK] * 3)
+    case = "shard_model on those ranks, the fastest with the least memory, against stock FSDP2"
+    return seconds, [Result("uneven_shards_time_saved", 1 - _ratio(seconds), case, at_least=0.45)]
+
+
+def even_shards() -> _Found:
+    seconds = _timed("even_shards", [LINK] * 3)
+    case = "shard_model on equal ranks and memory: extra time over stock FSDP2"
+    return seconds, [Result("uneven_shards_overhead", _ratio(seconds) - 1, case, at_most=0.05)]
+
+
 def size() -> _Found:
     layers = sizes.largest_models()
     return layers, [
         Result(
-            key, layers[way] / layers["ddp"], f"{layers[way]} layers against {layers['ddp']}", least
+            key, layers[way] / layers[peer], f"{layers[way]} layers against {layers[peer]}", least
         )
-        for key, way, least in (
-            ("model_size_vs_ddp", "paceline", 1.6),
-            ("fsdp_model_size_vs_ddp", "fsdp", None),
-            ("zero_model_size_vs_ddp", "zero", None),
+        for key, way, peer, least in (
+            ("model_size_vs_fsdp", "shard_model", "fsdp", 2.0),
+            ("model_size_vs_ddp", "shard_optimizer", "ddp", 1.6),
+            ("fsdp_model_size_vs_ddp", "fsdp", "ddp", None),
+            ("zero_model_size_vs_ddp", "zero", "ddp", None),
         )
     ]
 
@@ -65,7 +78,10 @@ def _ratio(seconds: dict[str, list[float]]) -> float:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (uneven, link, even, size, saving)}
+    cases = {
+        case.__name__: case
+        for case in (uneven, link, even, uneven_shards, even_shards, size, saving)
+    }
     samples, results = {}, []
     for name in chosen_cases(__doc__, cases):
         print(f"Running the {name} case", flush=True)

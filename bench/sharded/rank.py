@@ -1,4 +1,4 @@
-"""One rank of the timed cases: the trainers' language model, with each layer a unit of FSDP2."""
+"""One rank of the timed cases: the trainers' language model, with each layer a unit."""
 
 import functools
 import sys
@@ -17,13 +17,22 @@ from bench.trainers import EVEN_CORES, UNEVEN_CORES
 from bench.trainers.contender import Contender, join_ranks
 from bench.trainers.scripts import Job
 from paceline.reporting import process
+from paceline.sharding import plan
+
+_MEMORY = 0.5, 1.0, 2.0
 
 
-def script(batch: int, job: Job) -> None:
+def script(batch: int, memory: float, job: Job) -> None:
+    """With a `memory`, `shard_model` is told that this rank has so many times the state free."""
     data, model, ranks = job.data()[: job.steps * batch], llama(), dist.get_world_size()
-    mesh = dist.init_device_mesh("cpu", (ranks,))  # type: ignore[attr-defined]
-    for unit in (*model.model.layers, model):
-        fully_shard(unit, mesh=mesh)
+    if memory and job.with_paceline:
+        state = 4 * sum(parameter.nbytes for parameter in model.parameters())
+        plan._free = lambda *_: memory * state  # type: ignore[assignment]
+        paceline.shard_model(model, model.model.layers)
+    else:
+        mesh = dist.init_device_mesh("cpu", (ranks,))  # type: ignore[attr-defined]
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh)
     loader: Any = DataLoader(data, batch // ranks, sampler=DistributedSampler(data))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     if job.with_paceline:
@@ -38,10 +47,12 @@ def script(batch: int, job: Job) -> None:
     job.pause()
 
 
-def against_stock(cores: float | None, batch: int, *, steps: int, rounds: int) -> dict[str, Any]:
+def against_stock(
+    cores: float | None, batch: int, memory: float = 0, *, steps: int, rounds: int
+) -> dict[str, Any]:
     limit_own_cpu(cores)
     make = functools.partial(
-        Contender, functools.partial(script, batch), steps=steps, rounds=rounds
+        Contender, functools.partial(script, batch, memory), steps=steps, rounds=rounds
     )
     contenders = {"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}
     epochs = {name: contender.epoch for name, contender in contenders.items()}
@@ -57,6 +68,10 @@ if __name__ == "__main__":
         report(against_stock(UNEVEN_CORES[rank], BATCH, steps=3, rounds=7))
     elif case == "even":
         report(against_stock(EVEN_CORES, BATCH, steps=2, rounds=15))
+    elif case == "uneven_shards":
+        report(against_stock(UNEVEN_CORES[rank], BATCH, _MEMORY[rank], steps=3, rounds=7))
+    elif case == "even_shards":
+        report(against_stock(EVEN_CORES, BATCH, max(_MEMORY), steps=2, rounds=15))
     else:
         report(against_stock(None, 6, steps=2, rounds=5))
     limit_own_cpu(None)

@@ -16,7 +16,9 @@ LIMITS = [n * (192 << 20) for n in (4, 2, 1)]
 PROMPT_FREEING = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 """Left alone, glibc keeps hundreds of MB of freed tensors."""
 
-_LAYERS = range(5, 36)
+_WAYS = "ddp", "shard_optimizer", "fsdp", "shard_model", "zero"
+_LAYERS = range(5, 84)
+_REFUSAL = "the model does not fit"
 # As in a container, the rank is in its group from the start, and sees that as the root.
 _CONFINE = """
 import os, sys
@@ -33,7 +35,7 @@ def largest_models() -> dict[str, int]:
     if not cgroups.available():
         raise LabError("this case limits memory, which needs root and cgroup v1")
     with cluster([Node()] * len(LIMITS)) as nodes:
-        return {way: _largest(nodes, way) for way in ("ddp", "paceline", "fsdp", "zero")}
+        return {way: _largest(nodes, way) for way in _WAYS}
 
 
 def _largest(nodes: Cluster, way: str) -> int:
@@ -48,8 +50,9 @@ def _largest(nodes: Cluster, way: str) -> int:
                 (folder / "memory.swappiness").write_text("0")
             try:
                 _train(nodes, folders, way, layers)
-            except LabError:
-                if all("oom_kill 0" in (f / "memory.oom_control").read_text() for f in folders):
+            except LabError as error:
+                kills = (f / "memory.oom_control" for f in folders)
+                if _REFUSAL not in str(error) and all("oom_kill 0" in f.read_text() for f in kills):
                     raise
                 return True
         return False

@@ -37,21 +37,28 @@ def sharded(layers: int, width: int) -> nn.Module:
     return model
 
 
+def owned(layers: int, width: int) -> nn.Module:
+    with torch.device("meta"):
+        model = stack(layers, width)
+    return paceline.shard_model(model, model)
+
+
 def train(way: str, layers: int, width: int) -> None:
-    model: Any = sharded(layers, width) if way == "fsdp" else stack(layers, width)
+    model: Any = {"fsdp": sharded, "shard_model": owned}.get(way, stack)(layers, width)
     loader: Any = DataLoader(torch.ones(6 * STEPS, width), 6)  # type: ignore[arg-type]
     optimizer: Any = torch.optim.AdamW(model.parameters(), fused=True)
-    if way == "paceline":
+    if way in ("shard_model", "shard_optimizer"):
         model, loader = paceline.prepare(model, loader)
+    if way == "shard_optimizer":
         optimizer = paceline.shard_optimizer(optimizer)
-    elif way != "fsdp":
+    if way in ("ddp", "zero"):
         model = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
     if way == "zero":
         optimizer = ZeroRedundancyOptimizer([*model.parameters()], torch.optim.AdamW, fused=True)
     for batch in loader:
         model(batch).mean().backward()
         optimizer.step()
-        optimizer.zero_grad(set_to_none=way == "fsdp")  # The others' gradients lie in buckets.
+        optimizer.zero_grad(set_to_none=way in ("fsdp", "shard_model"))  # Others have buckets.
     dist.barrier()
 
 

@@ -1,4 +1,4 @@
-"""Fine-tune a Hugging Face model that FSDP2 has sharded, whole or with LoRA.
+"""Fine-tune a Hugging Face model that no rank could hold alone, whole or with LoRA.
 
 torchrun --nproc-per-node 2 examples/sharded/train.py --lora --checkpoints saves
 """
@@ -7,8 +7,6 @@ import argparse
 from pydoc_data.topics import topics
 
 import torch
-import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,9 +27,8 @@ if args.lora:
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
-mesh = dist.init_device_mesh(world.device.type, (world.size,))
-for unit in (*layers, model):
-    fully_shard(unit, mesh=mesh)
+# Until here the weights lie in their files. Each rank takes as much as its memory holds.
+model = paceline.shard_model(model, layers)
 
 # Python's own language reference, in rows of 32 tokens.
 tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -17,6 +17,7 @@ from paceline.collectives import all_reduce, broadcast, reduce_scatter
 from paceline.job.session import init
 from paceline.reporting.process import report
 from paceline.sharding.optimiser import shard_optimizer
+from paceline.trainers.sharded import shard_model
 from paceline.training.preparation import prepare, split
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "prepare",
     "reduce_scatter",
     "report",
+    "shard_model",
     "shard_optimizer",
     "split",
 ]

@@ -1,6 +1,7 @@
-"""FSDP2 and a sharded optimiser, on the ranks' own devices."""
+"""`shard_model`, FSDP2 and a sharded optimiser, on the ranks' own devices."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -10,9 +11,9 @@ from tests.sharded.scripts import Recipe, assert_same, terminate, train
 RECIPE = Recipe(accumulate=2, frozen=True, recompute="plain")
 
 
-def fit(sharding, **options):
+def fit(sharding, memory=(), **options):
     with changing_shares(), suppress(SystemExit):
-        return train(sharding, RECIPE, **options)
+        return train(sharding, replace(RECIPE, memory=memory), **options)
 
 
 def plain():
@@ -20,14 +21,20 @@ def plain():
 
 
 def stopped(sharding, folder):
-    return fit(sharding, folder=folder, fault=(0, 4, terminate), save_frozen=False)
+    return fit(
+        sharding, (9000, 14000, 7500), folder=folder, fault=(0, 4, terminate), save_frozen=False
+    )
 
 
 def resumed(sharding, folder):
-    return fit(sharding, folder=folder, save_frozen=False)
+    return fit(sharding, (7500, 20000), folder=folder, save_frozen=False)
 
 
-@pytest.mark.parametrize("ways", [("fsdp", "optimiser"), ("optimiser", "fsdp")], ids=str)
+@pytest.mark.parametrize(
+    "ways",
+    [("fsdp", "optimiser"), ("optimiser", "fsdp"), ("model", "fsdp"), ("fsdp", "model")],
+    ids=str,
+)
 def test_a_sharded_run_that_is_stopped_and_sharded_otherwise(ranks, one_process, tmp_path, ways):
     assert ranks(3).run(stopped, ways[0], tmp_path) == [None] * 3
     expected = one_process(plain)

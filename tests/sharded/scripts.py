@@ -13,7 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
+from paceline.common.attributes import replaced
+from paceline.compat.shards import local
 from paceline.reporting import process
+from paceline.sharding import plan
 from tests.runtime.scripts import Points, shuffle_shares
 
 POINTS = Points(50)
@@ -58,8 +61,15 @@ class Recipe:
     per_rank: bool = False
     precision: torch.dtype | None = None
     fsdp: dict = field(default_factory=dict)
+    memory: tuple = ()
+    """Each rank's free bytes, as `shard_model` is to find them."""
     offset: float = 0
     """Added to the first values of all parameters."""
+
+
+def limited_memory(nbytes):
+    told = {"_free": lambda session, _: nbytes[session.peers.rank]} if nbytes else {}
+    return replaced(plan, **told)
 
 
 def build(recipe, sharding):
@@ -69,12 +79,18 @@ def build(recipe, sharding):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += recipe.offset
-    if sharding != "fsdp":
+    if sharding not in ("fsdp", "model"):
         return model
     weights, names = model.state_dict(), ("replicate", "shard")[-len(recipe.mesh) :]
     if recipe.meta:
         with torch.device("meta"):
             model = Network(recipe).double()
+    if sharding == "model":
+        with limited_memory(recipe.memory), torch.random.fork_rng([]):
+            paceline.shard_model(model, model.blocks)
+        if recipe.meta:
+            model.load_state_dict(weights)
+        return model
     shape = recipe.mesh or (dist.get_world_size(),)
     mesh = dist.init_device_mesh(device.type, shape, mesh_dim_names=names[-len(shape) :])
     policy = MixedPrecisionPolicy(recipe.precision, recipe.precision and torch.float64)
@@ -92,7 +108,7 @@ def build(recipe, sharding):
 
 
 def train(sharding, recipe, *, folder=None, fault=None, use=True, **saving):
-    """`sharding` is "fsdp", "optimiser" or None. A `fault` is a rank, a step and an action."""
+    """`sharding` is "model", "fsdp", "optimiser" or None. A `fault`: rank, step and action."""
     world, model = paceline.init(), build(recipe, sharding)
     sampler = DistributedSampler(POINTS) if recipe.per_rank else None
     loader = DataLoader(POINTS, 8, shuffle=not sampler, sampler=sampler)
@@ -131,7 +147,7 @@ def train(sharding, recipe, *, folder=None, fault=None, use=True, **saving):
         "weights": whole(model.state_dict()),
         "tested": (paceline.all_reduce(total) if use else total).cpu(),
         "shares": shares,
-        "held": sum(t.numel() for state in optimizer.state.values() for t in state.values()),
+        "held": sum(local(t).numel() for s in optimizer.state.values() for t in s.values()),
         "progress": dict(vars(process.current()), own_loss=None),
     }
 

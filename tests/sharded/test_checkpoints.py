@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import paceline
 from paceline.checkpoints import chunks, frozen
 from paceline.checkpoints.store import Store
-from paceline.compat.fsdp2 import Chunk
+from paceline.compat.shards import Chunk
 from tests.runtime.ranks import launch, run
 from tests.runtime.test_resume import Payload
 from tests.sharded.scripts import Recipe, assert_same, terminate, train
@@ -52,6 +52,10 @@ def assert_resumes(size, sharding, folder, step, expected, recipe=PLAIN, **savin
         (("optimiser", 3), ("fsdp", 2)),
         (("optimiser", 2), (None, 2)),
         ((None, 1), ("fsdp", 3)),
+        (("model", 3), ("fsdp", 2)),
+        (("fsdp", 2), ("model", 3)),
+        (("model", 2), (None, 1)),
+        ((None, 2), ("model", 2)),
     ],
     ids=str,
 )
@@ -59,6 +63,20 @@ def test_a_resume_at_another_size_and_sharded_otherwise(expected, tmp_path, befo
     stop(before[1], before[0], tmp_path)
     assert_resumes(after[1], after[0], tmp_path, 5, expected)
     torch.testing.assert_close(paceline.load_weights(tmp_path), expected["weights"])
+
+
+def test_a_kill_and_a_resume_from_three_ranks_to_two_with_other_limits(expected, tmp_path):
+    before, after = Recipe(memory=(9000, 14000, 7500)), Recipe(memory=(7500, 20000))
+    options = {"folder": tmp_path, "every_steps": 4, "fault": (1, 7, die_once_saved)}
+    assert all(rank.exit_code for rank in launch(3, train, "model", before, **options))
+    assert_resumes(2, "model", tmp_path, 4, expected, after)
+
+
+def die_once_saved(folder):
+    deadline = time.monotonic() + 30
+    while not (folder / "step-000000004").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    die()
 
 
 def test_each_rank_writes_its_own_part_once(tmp_path):

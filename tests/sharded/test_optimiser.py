@@ -13,10 +13,9 @@ from torch.utils.data import DataLoader
 
 import paceline
 from paceline.balance.ownership import Ownership, targets
-from paceline.sharding import optimiser as owners
 from tests.runtime.ranks import run
 from tests.runtime.scripts import mlp
-from tests.sharded.scripts import POINTS, Recipe, assert_same, train
+from tests.sharded.scripts import POINTS, Recipe, assert_same, limited_memory, train
 
 
 def in_groups(parameters):
@@ -50,8 +49,8 @@ def test_these_optimisers_give_the_result_of_one_process_and_hold_each_state_onc
 
 
 def with_little_memory_on_rank_2():
-    owners.free_memory = lambda _: [8000, 4000, 2400][paceline.init().rank]
-    return train("optimiser", Recipe())["held"]
+    with limited_memory([8000, 4000, 2400]):
+        return train("optimiser", Recipe())["held"]
 
 
 def test_a_rank_with_little_memory_holds_little_state():
@@ -130,7 +129,7 @@ def test_mistakes_are_refused_by_name():
 )
 def test_state_fits_wherever_it_could_to_within_a_parameter(ranks, sizes):
     rooms, speeds = zip(*ranks, strict=True)
-    parts, held = targets(sum(sizes), rooms, speeds), [0] * len(ranks)
+    parts, held = targets(sum(sizes), rooms, speeds, speeds), [0] * len(ranks)
     assert sum(parts) == pytest.approx(1)
     for size, owner in zip(sizes, Ownership(parts).assign(sizes), strict=True):
         held[owner] += size
@@ -139,4 +138,8 @@ def test_state_fits_wherever_it_could_to_within_a_parameter(ranks, sizes):
 
 
 def test_with_memory_to_spare_state_follows_speed():
-    assert targets(1000, [1e9] * 3, [4, 2, 2]) == [0.5, 0.25, 0.25]
+    assert targets(1000, [1e9] * 3, [4, 2, 2], [1, 1, 1]) == [0.5, 0.25, 0.25]
+
+
+def test_a_rank_on_a_slow_link_owns_little():
+    assert targets(1000, [1e9] * 3, [1, 1, 1], [9, 9, 2]) == [0.45, 0.45, 0.1]

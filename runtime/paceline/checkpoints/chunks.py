@@ -22,7 +22,7 @@ from torch.distributed.checkpoint import (
 
 from paceline.checkpoints.format import CHUNKS_METADATA
 from paceline.common.durable import sync_folder
-from paceline.compat.fsdp2 import Chunk
+from paceline.compat.shards import Chunk
 from paceline.job.peers import Peers
 
 _METADATA_CLASSES = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.checkpoints.format import CheckpointError
-from paceline.compat import fsdp2
+from paceline.compat import shards
 
 
 class Divergence:
@@ -36,4 +36,4 @@ class Divergence:
         for name, item in self._state.items():
             if isinstance(item, nn.Module):
                 trained = item.named_parameters(prefix=name)
-                yield from ((path, fsdp2.local(p)) for path, p in trained if p.requires_grad)
+                yield from ((path, shards.local(p)) for path, p in trained if p.requires_grad)

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from paceline.checkpoints.snapshot import Replacer, snapshot, state_of
 from paceline.common.nested import tensors_in
-from paceline.compat import fsdp2
-from paceline.compat.fsdp2 import Chunk
+from paceline.compat import shards
+from paceline.compat.shards import Chunk
 from paceline.hardware import devices
 from paceline.job import sharded
 from paceline.job.peers import Peers
@@ -26,7 +26,7 @@ _STUB = "paceline.divided"
 def is_divided(state: Mapping[str, Any]) -> bool:
     items = state.values()
     return any(map(sharded.owners_of, items)) or any(
-        map(fsdp2.is_distributed, tensors_in([_tensors_of(item) for item in items]))
+        map(shards.is_divided, tensors_in([_tensors_of(item) for item in items]))
     )
 
 
@@ -64,15 +64,15 @@ class Division:
 
     def _replacer(self, *, owned: bool, keeps_rest: bool) -> Replacer:
         def replace(tensor: Tensor, where: str) -> dict[str, Any] | None:
-            distributed, dense = fsdp2.is_distributed(tensor), tensor.layout is torch.strided
+            distributed, dense = shards.is_divided(tensor), tensor.layout is torch.strided
             if not (distributed or (owned and dense and tensor.ndim and "['state']" in where)):
                 return None if keeps_rest or owned else {}
             # Tied weights are stored once.
-            identity = fsdp2.identity(tensor)
+            identity = shards.identity(tensor)
             if identity not in self._stubs:
                 self._stubs[identity] = {_STUB: where, "shape": tensor.shape, "dtype": tensor.dtype}
-                chunk = fsdp2.chunk_of(tensor)
-                if chunk.values.numel() and (not distributed or fsdp2.is_first_replica(tensor)):
+                chunk = shards.chunk_of(tensor)
+                if chunk.values.numel() and (not distributed or shards.is_first_replica(tensor)):
                     copy = devices.of(chunk.values.device).to_host(chunk.values)
                     self._chunks[where] = chunk._replace(values=copy)
             return self._stubs[identity]
@@ -105,7 +105,7 @@ class _Filling:
             target = self._target(saved["shape"], saved["dtype"], like)
             if not (free := [chunks for chunks in self._rounds if saved[_STUB] not in chunks]):
                 self._rounds += (free := [{}])
-            free[0][saved[_STUB]] = fsdp2.chunk_of(target)
+            free[0][saved[_STUB]] = shards.chunk_of(target)
             return target
         if isinstance(saved, Tensor):
             return self._fit_tensor(saved, like)
@@ -126,10 +126,10 @@ class _Filling:
         return fitted
 
     def _fit_tensor(self, saved: Tensor, like: Any) -> Tensor:
-        if not (fsdp2.is_distributed(like) and like.shape == saved.shape and saved.ndim):
+        if not (shards.is_divided(like) and like.shape == saved.shape and saved.ndim):
             return saved.clone() if self._mapped and not self._in_place else saved
         target = self._target(saved.shape, saved.dtype, like)
-        values, offsets, _ = fsdp2.chunk_of(target)
+        values, offsets, _ = shards.chunk_of(target)
         spans = zip(offsets, values.shape, strict=True)
         values.copy_(saved[tuple(slice(start, start + length) for start, length in spans)])
         return target
@@ -138,7 +138,7 @@ class _Filling:
         fits = isinstance(like, Tensor) and like.shape == shape
         if fits and self._in_place:
             return like  # type: ignore[no-any-return]
-        if fits and fsdp2.is_distributed(like):
+        if fits and shards.is_divided(like):
             return torch.empty_like(like.detach(), dtype=dtype)
         return torch.empty(shape, dtype=dtype)
 
@@ -163,4 +163,4 @@ def _tensors_of(item: Any) -> Any:
 
 
 def _places(states: Mapping[str, Any]) -> set[torch.device]:
-    return {fsdp2.local(tensor).device for tensor in tensors_in(states)}
+    return {shards.local(tensor).device for tensor in tensors_in(states)}

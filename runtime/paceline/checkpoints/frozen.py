@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.compat import fsdp2
+from paceline.compat import shards
 from paceline.job.peers import Peers
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -41,15 +41,15 @@ class FrozenBase:
 
     def _digests_now(self) -> dict[str, int]:
         def counts(tensor: Any) -> bool:
-            distributed = fsdp2.is_distributed(tensor)
-            return fsdp2.is_first_replica(tensor) if distributed else self._peers.rank == 0
+            distributed = shards.is_divided(tensor)
+            return shards.is_first_replica(tensor) if distributed else self._peers.rank == 0
 
-        own = {name: digest(fsdp2.chunk_of(p)) for name, p in self._frozen.items() if counts(p)}
+        own = {name: digest(shards.chunk_of(p)) for name, p in self._frozen.items() if counts(p)}
         ranks = self._peers.gather(own)
         return {name: sum(each.get(name, 0) for each in ranks) % 2**64 for name in self._frozen}
 
 
-def digest(chunk: fsdp2.Chunk) -> int:
+def digest(chunk: shards.Chunk) -> int:
     """Of the values and their places. Those of a tensor's chunks add up, however it is cut."""
     values = torch.atleast_1d(chunk.values)
     offsets, shape = chunk.offsets or (0,), chunk.shape or (1,)

@@ -132,6 +132,20 @@ class Communicator:
         self._call("all_gather", flat.nbytes, 0, plan, False, execute.all_gather, flat, counts)
         _restore(tensor, flat)
 
+    def all_gather_in_lane(self, flat: Tensor, counts: tuple[int, ...]) -> None:
+        """From a job in the executor: give all ranks each one's count of these bytes."""
+        carried = self._flatten(flat, "broadcast")
+        self._call("all_gather", flat.nbytes, 0, None, True, execute.all_gather, carried, counts)
+        _restore(flat, carried)
+
+    def reduce_scatter_in_lane(self, flat: Tensor, own: Tensor, counts: tuple[int, ...]) -> None:
+        """From a job in the executor: fill `own` with this rank's count of the sum's elements."""
+        carried, output = (self._flatten(each, "reduce_scatter") for each in (flat, own))
+        counts = tuple(count * len(carried) // max(len(flat), 1) for count in counts)
+        perform = execute.reduce_scatter
+        self._call("reduce_scatter", flat.nbytes, 0, None, True, perform, carried, output, counts)
+        _restore(own, output)
+
     def reduce_scatter(
         self, tensor: Tensor, plan: Plan | None = None, *, into: Tensor | None = None
     ) -> Tensor:

@@ -134,6 +134,10 @@ class Tuner:
         if not self._in_one_pod():
             self.links()
 
+    def ports(self) -> list[float]:
+        """Collective. How fast each rank can send, in proportion."""
+        return [1.0] * self._transport.size if self._in_one_pod() else self.links().ports
+
     def library_suffices(self, nbytes: int) -> bool:
         """Collective. Whether to leave such a call to NCCL without a race.
 

@@ -6,9 +6,8 @@ Neither is imported unless the script has done so, since that takes seconds.
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from paceline.common.attributes import replaced
@@ -19,15 +18,6 @@ WAITING_METHODS = "unshard", "wait_for_unshard", "post_backward", "finalize_back
 
 SWAPPED = "_parameters", "_flat_weights", "_flat_weight_refs"
 """The attributes of a module that change whenever FSDP gathers it."""
-
-
-class Chunk(NamedTuple):
-    """What one rank holds of a tensor."""
-
-    values: Tensor
-    offsets: torch.Size
-    shape: torch.Size
-    """Of the whole."""
 
 
 def is_unit(module: object) -> bool:
@@ -52,34 +42,9 @@ def roots_of(model: nn.Module) -> list[nn.Module]:
     return [model] if is_unit(model) else [r for part in model.children() for r in roots_of(part)]
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's values, in the same memory."""
-    own: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
-    return own.detach()
-
-
-def chunk_of(tensor: Any) -> Chunk:
-    if not is_distributed(tensor):
-        return Chunk(tensor.detach(), torch.Size([0] * tensor.ndim), tensor.shape)
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise TypeError("a DTensor that is a partial sum cannot be saved. Redistribute it.")
-    (place,) = tensor.__create_chunk_list__()
-    return Chunk(local(tensor), place.offsets, tensor.shape)
-
-
-def identity(tensor: Tensor) -> object:
-    """Equal for the entries of a state dict that are one tensor, also where its shard is empty."""
-    own = local(tensor)
-    return own.untyped_storage()._cdata, own.storage_offset(), own.stride(), tensor.shape
-
-
 def replica_dimensions(tensor: Any) -> list[int]:
     """Those of its mesh along which other ranks hold the same values."""
     return [number for number, place in enumerate(tensor.placements) if place.is_replicate()]
-
-
-def is_first_replica(tensor: Any) -> bool:
-    return not any(map(tensor.device_mesh.get_local_rank, replica_dimensions(tensor)))
 
 
 def groups_of(model: nn.Module) -> list[Any]:
@@ -99,7 +64,6 @@ def check(group: Any) -> None:
         group.fsdp_params[0],
         "is_dtensor mp_policy.param_dtype sharded_param._local_tensor _unsharded_param",
     )
-    require_of_torch(torch.UntypedStorage(), "_cdata")
 
 
 def sharded_parameters(group: Any) -> list[Tensor]:

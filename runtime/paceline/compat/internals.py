@@ -36,12 +36,16 @@ def check_torch() -> None:
         nn.parallel.DistributedDataParallel._active_ddp_module
         _ops.OpOverload ops.aten.add.Tensor._schema _C._dynamo.eval_frame.set_eval_frame
         nn.Module._call_impl nn.Module._compiled_call_impl _C._is_fwd_grad_enabled
-        _C._len_torch_function_stack overrides._pop_mode overrides._push_mode""",
+        _C._len_torch_function_stack overrides._pop_mode overrides._push_mode
+        _C._autograd._top_saved_tensors_default_hooks _C._disabled_torch_function_impl
+        Tensor._make_wrapper_subclass UntypedStorage._cdata""",
     )
     with torch.inference_mode(False), torch.enable_grad():
         mean = torch.zeros(1, device="cpu", requires_grad=True).mean()
-    require_of_torch(mean, "_backward_hooks grad_fn._set_sequence_nr")
-    require_of_torch(torch.nn.Module(), "_forward_hooks _forward_pre_hooks")
+    require_of_torch(
+        mean, "_backward_hooks _post_accumulate_grad_hooks _base grad_fn._set_sequence_nr"
+    )
+    require_of_torch(torch.nn.Module(), "_forward_hooks _forward_pre_hooks _parameters")
 
 
 def urgent_nccl_options(timeout: timedelta) -> Any:
@@ -103,9 +107,11 @@ def backward_fills_grads() -> bool:
 
 def backward_will_reach(parameter: Tensor) -> bool:
     """From a hook. A reentrant checkpoint's nodes are not in the graph until it is recomputed."""
-    if not parameter.requires_grad:
-        return False
-    return bool(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node))
+    return parameter.requires_grad and backward_will_run(get_gradient_edge(parameter).node)
+
+
+def backward_will_run(node: Any) -> bool:
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def batch_counters(model: torch.nn.Module) -> list[Tensor]:
@@ -177,6 +183,12 @@ def compiling_in_buckets(nbytes: int) -> Iterator[None]:
         yield
     finally:
         DistributedDataParallel._active_ddp_module = before
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The one whose forward pass this is."""
+    active = DistributedDataParallel._active_ddp_module
+    return active if isinstance(active, DistributedDataParallel) else None
 
 
 class DDPSettings(NamedTuple):

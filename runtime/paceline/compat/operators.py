@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
+from paceline.compat.owned import refuse_gradient
 
 CALL = "_compiled_call_impl"
 """The attribute that a module calls, if it has one, in place of its hooks and `forward`."""
@@ -102,7 +103,60 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks)
+    return bool(_gradient_hooks(parameter))
+
+
+def through_hooks(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """For a gradient that does not reach the parameter by way of autograd."""
+    for hook in _gradient_hooks(parameter) if gradient is not None else ():
+        gradient = changed if (changed := hook(gradient)) is not None else gradient
+    return gradient
+
+
+def _gradient_hooks(parameter: Tensor) -> list[Callable[[Any], Tensor | None]]:
+    return [
+        hook for hook in (parameter._backward_hooks or {}).values() if hook is not refuse_gradient
+    ]
+
+
+def hooks_after_accumulation(parameter: Tensor) -> list[Callable[[Tensor], None]]:
+    return [*(parameter._post_accumulate_grad_hooks or {}).values()]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def put_parameter(module: nn.Module, name: str, tensor: Any) -> None:
+    """It need not be a `Parameter`."""
+    module._parameters[name] = tensor
+    if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
+        place = module._flat_weights_names.index(name)
+        module._flat_weights[place], module._flat_weight_refs[place] = tensor, lambda: tensor  # type: ignore[call-overload]
+
+
+def forget_weak_references(model: nn.Module) -> None:
+    """A tensor cannot be swapped while there are any, and recurrent layers keep some."""
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            put_parameter(module, name, parameter)
+
+
+def saves_through_hooks() -> bool:
+    """As under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def cast_from(tensor: Tensor) -> tuple[Any, int] | None:
+    """If it is an unchanged cast of an output of a node of autograd's, that node and number."""
+    node = tensor.grad_fn
+    is_cast = node and node.name() == "ToCopyBackward0" and not tensor._version
+    return node.next_functions[0] if node and is_cast else None
 
 
 def run_last(node: Any) -> None:

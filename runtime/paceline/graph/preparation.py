@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from paceline.common.arguments import check_whole
 from paceline.common.log import logger
-from paceline.compat import fsdp2
+from paceline.compat import shards
 from paceline.gradients import ddp
 from paceline.gradients.attached import attach
 from paceline.gradients.replication import copy_from
@@ -103,7 +103,7 @@ def prepare(
 
 def _check_model(model: nn.Module) -> None:
     checks.check_models([model])
-    if fsdp2.shards(model):
+    if shards.within(model):
         raise ValueError("each rank trains other groups, so a graph model cannot use FSDP")
     if ddp.within(model):
         raise ValueError("the model is wrapped in DDP. Remove the wrapper: prepare does its work.")

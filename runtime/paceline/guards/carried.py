@@ -18,7 +18,7 @@ from paceline.gradients.replica import Replica
 from paceline.guards.rebalancing import Rebalancing
 from paceline.job.peers import Peers
 from paceline.job.seams import DrawnBatch, StepParticipant
-from paceline.sharding.fsdp import FullySharded
+from paceline.sharding.strategy import ShardedModel
 
 _STEPS = 3
 
@@ -31,7 +31,7 @@ class CarriedState(StepParticipant):
     def __init__(
         self,
         model: nn.Module,
-        strategy: Replica | FullySharded,
+        strategy: Replica | ShardedModel,
         batch: DrawnBatch,
         peers: Peers,
         rebalancing: Rebalancing,

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from paceline.compat import fsdp2
+from paceline.compat import fsdp2, shards
 from paceline.gradients import ddp
 from paceline.gradients.attached import is_prepared
 from paceline.job import sharded
@@ -76,14 +76,18 @@ def _check_sharding(model: nn.Module) -> None:
         raise ValueError(
             f"the model is sharded over only some ranks, as under pipeline parallelism. {_ALONE}"
         )
-    for name, parameter in model.named_parameters() if groups else ():
-        if parameter.requires_grad and parameter not in managed:
+    if not shards.within(model):
+        return
+    for name, parameter in model.named_parameters():
+        is_sharded = parameter in managed if groups else shards.is_divided(parameter)
+        if parameter.requires_grad and not is_sharded:
             raise ValueError(
                 f"parameter {name!r} is not sharded like the rest, so its gradient would be this "
-                "rank's alone. Apply fully_shard to the whole model last."
+                f"rank's alone. Apply {'fully_shard' if groups else 'shard_model'} to the whole "
+                "model last."
             )
-    if groups and sharded.within(model):
-        raise ValueError("a model with embedding tables cannot also be sharded with FSDP")
+    if sharded.within(model):
+        raise ValueError("a model with embedding tables cannot also be sharded")
 
 
 def _check_devices(model: nn.Module) -> None:

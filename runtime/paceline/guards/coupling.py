@@ -5,6 +5,7 @@ samples' outputs, which a mean has not. Terms that are detached do not show.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from paceline.job.seams import DrawnBatch, Request, StepParticipant
 
 if TYPE_CHECKING:  # Importing it loads torch.compile, which takes seconds.
     from paceline.gradients.replica import Replica
+    from paceline.sharding.strategy import OwnedModel
 
 _MOST_VALUES = 1 << 24
 """In one output. The check holds several copies of it."""
@@ -28,7 +30,9 @@ class CouplingGuard(StepParticipant):
 
     def __init__(self, batch: DrawnBatch, rank: int) -> None:
         self._batch, self._rank = batch, rank
-        self.replicas: list[Replica] = []
+        self.replicas: list[Replica | OwnedModel] = []
+        self.fence: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        """Around a check, which only some ranks may make."""
         self._outputs: list[Tensor] = []
         self._watch: _Backwards | None = None
         self._steps = self._checked_at = 0
@@ -66,7 +70,9 @@ class CouplingGuard(StepParticipant):
             return
         since = f" It did not in step {self._checked_at}." if self._checked_at else ""
         self._checked_at = self._steps
-        if joins_samples(loss, outputs, samples):
+        with self.fence():
+            joins = joins_samples(loss, outputs, samples)
+        if joins:
             raise RuntimeError(
                 "the loss compares the samples of a batch, or is a function of their mean, and "
                 "each rank has only its share. Use a mean of one term for each sample. Or wrap "

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.compat import fsdp2
+from paceline.compat import shards
 from paceline.gradients.replica import exchanged_in
 from paceline.job.seams import DrawnBatch, StepParticipant
 from paceline.job.session import Session
@@ -17,7 +17,7 @@ class UnshardedGuard(StepParticipant):
         if not self._batch.is_active:
             return
         stepped = (p for group in optimiser.param_groups for p in group["params"])
-        plain = [p for p in stepped if not fsdp2.is_distributed(p) and p.grad is not None]
+        plain = [p for p in stepped if not shards.is_divided(p) and p.grad is not None]
         exchanged = exchanged_in(self._session) if plain else ()
         for parameter in plain:
             if isinstance(parameter, nn.Parameter) and parameter not in exchanged:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.hardware.clock import Clock
+from paceline.job.peers import Peers
 from paceline.job.seams import DataSource, DrawnBatch, Source
 from paceline.job.session import Session
 
@@ -91,6 +92,29 @@ class OwnedState(ABC):
 
 def owners_of(item: object) -> OwnedState | None:
     return vars(item).get(_OWNERS) if isinstance(item, Optimizer) else None
+
+
+class IdleService:
+    """Lets a rank with no samples give its part of whatever the others gather."""
+
+    def __init__(self, peers: Peers, serve: Callable[[Any], None]) -> None:
+        """`serve` makes the collective calls that a request stands for."""
+        self._peers, self._serve = peers, serve
+        self.is_announcing = False
+
+    def announce(self, request: Any) -> None:
+        if self.is_announcing:
+            self._peers.gather(request)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        self.is_announcing = True
+        try:
+            yield
+        finally:
+            self.is_announcing = False
+        while asked := [each for each in self._peers.gather(None) if each is not None]:
+            self._serve(asked[0])
 
 
 IdleRankServer = Callable[[], contextlib.AbstractContextManager[None]]

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
-from paceline.compat import fsdp2, internals, operators
+from paceline.compat import fsdp2, internals, operators, shards
 from paceline.lending.calls import IGNORED, Call, Flat, UnfitError, flatten
 from paceline.lending.pooling import Pooling, memory
 from paceline.lending.withheld import without_large
@@ -122,7 +122,7 @@ class DryRun:
     def _backward(self, output: Flat, call: Call) -> list[Tensor | None]:
         """`autograd.grad` touches no `grad` and no reducer, and the hooks free each gradient."""
         ends = [tensor for tensor in output.tensors if tensor.requires_grad]
-        leaves = [*fsdp2.computed_with(self._module, self._root), *call.tensors]
+        leaves = [*shards.leaves_of(self._module, self._root), *call.tensors]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         sketches: list[Tensor | None] = [None] * len(leaves)
 
@@ -131,7 +131,8 @@ class DryRun:
                 if gradient is None:
                     return None
                 with operators.unwatched():
-                    sketches[number] = sketch(gradient)
+                    before, now = sketches[number], sketch(gradient)
+                    sketches[number] = now if before is None else before + now
                     return gradient if gradient.is_sparse else _no_memory_like(gradient)
 
             return hook
@@ -279,7 +280,7 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
             for name, value in containers
         ]
         held.append((path, vars(module), own))
-    plain = [t for t in (*model.parameters(), *model.buffers()) if not fsdp2.is_distributed(t)]
+    plain = [t for t in (*model.parameters(), *model.buffers()) if not shards.is_divided(t)]
     values = [(tensor, tensor.data) for tensor in plain]
     changed = []
     try:

@@ -24,7 +24,7 @@ from paceline.balance.loans import Loan
 from paceline.balance.pacing import Pacing
 from paceline.collectives.transports.gloo import calming_new_threads
 from paceline.common.nested import tensors_in
-from paceline.compat import fsdp2, internals, operators
+from paceline.compat import internals, operators, shards
 from paceline.gradients.attached import attach
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
@@ -140,7 +140,7 @@ class Lending:
         """`root` is a model, or DDP around it. `exchanges` is asked at each of its calls."""
         number, call = len(self._proven), operators.call_of(root)
         search = Search(root, self._peers, self._device, self._intercept)
-        known = _Root(number, root, search, call, exchanges, root.training, fsdp2.shards(root))
+        known = _Root(number, root, search, call, exchanges, root.training, shards.within(root))
         self._roots.add(known)
         self._proven[number], self._claims[root] = None, self._mark
         around = functools.partial(self._call_root, known)

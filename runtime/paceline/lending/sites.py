@@ -17,7 +17,7 @@ from torch import nn
 from paceline.common.attributes import replaced
 from paceline.common.log import logger
 from paceline.common.nested import tensors_in
-from paceline.compat import fsdp2, operators
+from paceline.compat import fsdp2, operators, shards
 from paceline.gradients import batch_norm
 from paceline.hardware.devices import Device
 from paceline.job.peers import Peers
@@ -38,6 +38,9 @@ _KINDS = 4
 _STEPS_FOR_A_KIND = 32
 """A site may have so many kinds of call, and one more for every so many steps."""
 
+_GATHERING = "torch.distributed", "paceline.sharding"
+"""Whose hooks only put a sharded model's parameters in place."""
+
 _LARGE_ROW_BYTES = 16 << 10
 _SETTINGS = frozenset({bool, int, float, str})
 
@@ -51,8 +54,8 @@ class Site:
         is_bare = name and not any(operators.forward_hooks(module))
         self.entry = "forward" if is_bare else operators.CALL
         self.call = module.forward if is_bare else operators.call_of(module)
-        self.is_sharded = fsdp2.shards(module)
-        self.merges, self._is_under_fsdp = self.is_sharded, fsdp2.shards(root)
+        self.is_sharded = shards.within(module)
+        self.merges, self._is_under_fsdp = self.is_sharded, shards.within(root)
         self.was_called = self.is_due = self.rechecks = False
         self.probe: Call | None = None
         """A call that awaits its comparison."""
@@ -121,7 +124,7 @@ class Site:
             for module in self._modules
             for table in operators.forward_hooks(module)
             for key, hook in table.items()
-            if not getattr(hook, "__module__", "").startswith("torch.distributed")
+            if not getattr(hook, "__module__", "").startswith(_GATHERING)
         ]
         for table, key, hook in hooks:
             table[key] = self._watched(hook)

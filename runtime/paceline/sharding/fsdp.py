@@ -15,57 +15,35 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paceline.collectives import communicator
-from paceline.compat import fsdp2, internals
-from paceline.gradients.attached import attach
-from paceline.gradients.buffers import Buffers
-from paceline.gradients.replica import Watcher
-from paceline.gradients.replication import check_alike, copy_from
+from paceline.compat import fsdp2, internals, shards
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
 from paceline.job import sharded
 from paceline.job.seams import DrawnBatch
 from paceline.job.session import Session
+from paceline.sharding.strategy import ShardedModel
 
-_DONE = -1
 
-
-class FullySharded:
+class FullySharded(ShardedModel):
     """The gradient strategy of a model under FSDP2. Constructing it is collective."""
 
     def __init__(
         self, model: nn.Module, session: Session, *, batch: DrawnBatch, clock: Clock
     ) -> None:
-        self._session, self._batch, self._clock = session, batch, clock
-        self._groups = fsdp2.groups_of(model)
+        super().__init__(model, session, batch)
+        self._clock, self._groups = clock, fsdp2.groups_of(model)
         self._factor: float | None = None
         """Of the running backward pass."""
         self._weighed: set[Tensor] = set()
-        self._announcing = False
-        self.watchers: list[Watcher] = []
-        _start_alike(model, session)
-        self._buffers = Buffers(model, session.peers)
+        self._service = sharded.IdleService(session.peers, self._serve)
+        _start_alike(model)
         for number, group in enumerate(self._groups):
             self._take_over(number, group)
-        attach(model, "forward", functools.partial(self._forward, model.forward))
-        # Holding gradients back would take the memory that sharding saves.
-        attach(model, "no_sync", contextlib.nullcontext)
         session.part(sharded.idle_rank_servers).append(weakref.WeakMethod(self._serving))
 
     def before_step(self) -> None:
         self._factor = None
         self._session.progress.gathered_bytes = sum(map(fsdp2.gathered_bytes, self._groups))
-
-    def share_buffers(self, src: int) -> None:
-        self._buffers.share_all(src)
-
-    def _forward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.watchers and torch.is_grad_enabled()):
-            return run(*args, **kwargs)
-        (watcher,) = self.watchers
-        with watcher.before_forward((args, kwargs)):
-            output = run(*args, **kwargs)
-        watcher.after_forward((args, kwargs), output)
-        return output
 
     def _take_over(self, number: int, group: Any) -> None:
         (first, *_), peers = fsdp2.sharded_parameters(group), self._session.peers
@@ -130,24 +108,17 @@ class FullySharded:
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
-        """A rank with no samples is told which group the others gather, and gives its shard."""
         self._reshard()
-        self._announcing = True
-        try:
+        with self._service.serving():
             yield
-        finally:
-            self._announcing = False
-        while (number := self._tell(_DONE)) != _DONE:
-            fsdp2.gather_and_drop(self._groups[number])
         self._reshard()
+
+    def _serve(self, number: int) -> None:
+        fsdp2.gather_and_drop(self._groups[number])
 
     def _announce(self, number: int, stock: Any, **call: Any) -> Any:
-        if self._announcing:
-            self._tell(number)
+        self._service.announce(number)
         return stock(**call)
-
-    def _tell(self, number: int) -> int:
-        return int(self._session.peers.start_gather([number])().max())
 
     def _reshard(self) -> None:
         for group in self._groups:
@@ -166,14 +137,12 @@ class _Collective:
 
 
 @torch.no_grad()
-def _start_alike(model: nn.Module, session: Session) -> None:
+def _start_alike(model: nn.Module) -> None:
     """Each shard has one value by construction, unless the mesh also replicates it."""
-    check_alike(model, session.peers)
     parameters: list[Any] = list(model.parameters())
-    copy_from(0, [t for t in (*parameters, *model.buffers()) if not fsdp2.is_distributed(t)])
     for parameter in filter(fsdp2.is_distributed, parameters):
         for dimension in fsdp2.replica_dimensions(parameter):
-            own, group = fsdp2.local(parameter), parameter.device_mesh.get_group(dimension)
+            own, group = shards.local(parameter), parameter.device_mesh.get_group(dimension)
             sent = own.to(parameter.device_mesh.device_type).contiguous()
             dist.broadcast(sent, group=group, group_src=0)
             own.copy_(sent)

@@ -13,22 +13,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.balance.ownership import Ownership, targets
-from paceline.collectives.plan import MIB, format_bytes
 from paceline.common.log import logger
-from paceline.compat import fsdp2
+from paceline.compat import shards
 from paceline.gradients.replication import copy_from
 from paceline.hardware import devices
-from paceline.hardware.cgroup import free_memory
 from paceline.job import session as sessions
-from paceline.job import sharded, speed_probe
+from paceline.job import sharded
 from paceline.job.session import Session
 from paceline.job.updates import before_update
 from paceline.sharding import rehearsal
+from paceline.sharding.plan import Plan, rounded
 
 Optimiser = TypeVar("Optimiser", bound=Optimizer)
-
-_WORTH_TIMING = 16 * MIB
 
 
 def shard_optimizer(optimizer: Optimiser) -> Optimiser:
@@ -41,8 +37,8 @@ def shard_optimizer(optimizer: Optimiser) -> Optimiser:
         raise TypeError(f"pass a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     if sharded.owners_of(optimizer):
         raise ValueError("the optimiser is already sharded")
-    if any(map(fsdp2.is_distributed, _parameters(optimizer))):
-        raise ValueError("FSDP has sharded this optimiser's state with its parameters already")
+    if any(map(shards.is_divided, _parameters(optimizer))):
+        raise ValueError("this optimiser's state is sharded with its parameters already")
     state_per_byte = rehearsal.rehearse(optimizer)
     if (session := sessions.current()).peers.size > 1:
         Owners(optimizer, session, state_per_byte)
@@ -56,13 +52,16 @@ class Owners(sharded.OwnedState):
         super().__init__(optimiser)
         self._optimiser, self._session, self._rank = optimiser, session, session.peers.rank
         trained = [parameter for parameter in _parameters(optimiser) if parameter.requires_grad]
-        self._ownership = Ownership(self._agree(trained, state_per_byte))
+        self._ownership = self._plan(trained, state_per_byte)
         self._owners: dict[Tensor, int] = {}
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._stepped: list[Tensor] = []
         self._reading = False
         self._assign([*trained, *optimiser.state])
         self._drop_others()
+        if self._rank == 0:
+            state = rounded(session.progress.sharded_bytes or 0)
+            logger.info("the optimiser's %s of state is divided: %s", state, self._ownership)
         optimiser.register_step_pre_hook(before_update(self._before_update))
         optimiser.register_step_post_hook(self._after_update)
         optimiser.register_state_dict_pre_hook(self._refuse_a_part)
@@ -81,26 +80,15 @@ class Owners(sharded.OwnedState):
         self._assign(parameters)
         return [self._owners[parameter] == self._rank for parameter in parameters]
 
-    def _agree(self, trained: list[Tensor], state_per_byte: float) -> list[float]:
-        peers, nbytes = self._session.peers, sum(parameter.nbytes for parameter in trained)
+    def _plan(self, trained: list[Tensor], state_per_byte: float) -> Plan:
+        session, nbytes = self._session, sum(parameter.nbytes for parameter in trained)
+        shapes = zlib.crc32(repr([(p.shape, p.dtype) for p in trained]).encode())
+        if len(set(session.peers.gather(shapes))) > 1:
+            raise ValueError("every rank's optimiser must hold the same parameters, in one order")
         device = devices.of(trained[0].device) if trained else devices.HOST
         to_come = sum(parameter.nbytes for parameter in trained if parameter.grad is None)
-        if device.is_async:
-            free = float(device.capacity() - device.allocated())
-        else:
-            free = free_memory(self._session.world.local_size)
-        state = int(state_per_byte * nbytes)
-        shapes = zlib.crc32(repr([(p.shape, p.dtype) for p in trained]).encode())
-        speed = speed_probe.of(device, peers) if state >= _WORTH_TIMING else 1.0
-        rooms, speeds, layouts = zip(*peers.gather((free - to_come, speed, shapes)), strict=True)
-        if len(set(layouts)) > 1:
-            raise ValueError("every rank's optimiser must hold the same parameters, in one order")
-        parts = targets(state, rooms, speeds)
-        self._session.progress.sharded_bytes = state
-        if peers.rank == 0:
-            percent = ", ".join(f"{part:.0%}" for part in parts[:16])
-            logger.info("the optimiser's %s of state is divided: %s", _rounded(state), percent)
-        return parts
+        state = session.progress.sharded_bytes = int(state_per_byte * nbytes)
+        return Plan(session, device, state, taken=to_come)
 
     def _assign(self, parameters: Iterable[Tensor]) -> None:
         """Those that are thawed or added later get an owner when they first need one."""
@@ -144,7 +132,3 @@ class Owners(sharded.OwnedState):
 
 def _parameters(optimiser: Optimizer) -> list[Tensor]:
     return [parameter for group in optimiser.param_groups for parameter in group["params"]]
-
-
-def _rounded(nbytes: int) -> str:
-    return format_bytes(nbytes // MIB * MIB or nbytes)

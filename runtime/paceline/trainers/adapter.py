@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypedDict
 from paceline.checkpoints.format import Written
 from paceline.checkpoints.shard_writer import fill_draft
 from paceline.checkpoints.writer import Writer
-from paceline.compat import fsdp2
+from paceline.compat import shards
 from paceline.job.peers import Peers
 from paceline.job.seams import DataPlace
 from paceline.training.loop import Loop
@@ -61,7 +61,7 @@ class TrainerFormat:
         self._name, self._adapter, self._peers = name, adapter, loop.peers
         self._root, self._state = root, state
         self.items: Mapping[str, Any] = {"model": loop.model, **adapter.stepped()}
-        self.has_shards = fsdp2.shards(loop.model)
+        self.has_shards = shards.within(loop.model)
 
     def save(self, place: DataPlace, writer: Writer | None) -> None:
         written = []

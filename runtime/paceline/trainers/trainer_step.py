@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from paceline.balance.assignment import Size
 from paceline.common.attributes import replaced
 from paceline.common.nested import tensors_in
-from paceline.compat import fsdp2, internals
+from paceline.compat import internals, shards
 from paceline.job.waiting import OwnCollectives
 from paceline.lending.calls import IGNORED, LABELS
 from paceline.reporting import verdict
@@ -71,7 +71,7 @@ class Stepper:
         self._peers, self._clock, self._divider = run.peers, run.loop.clock, run.parts.divider
         self._redealer = Redealer(run.session, self._divider.costs)
         self._attribution = Attribution(trainer)
-        self._is_sharded = fsdp2.shards(trainer.model_wrapped)
+        self._is_sharded = shards.within(trainer.model_wrapped)
         self._steps = self._misses = 0
         self._calls_peers = self._is_dealt = False
         self._passes = 1

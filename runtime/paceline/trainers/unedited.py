@@ -3,10 +3,6 @@
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,13 +10,17 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline.common.imports import after_import
 from paceline.trainers.run import leave_alone, lone_process, outcomes
 from paceline.trainers.stand_in import twin
 from paceline.training import stock_loop
 
 
 def watch_imports() -> None:
-    sys.meta_path.insert(0, _AfterImport())
+    after_import("accelerate", _accelerate)
+    after_import("lightning.pytorch", _lightning)
+    after_import("pytorch_lightning", _lightning)
+    after_import("transformers.trainer", _trainer)
     _watch_ddp()
     _watch_fsdp()
 
@@ -101,30 +101,3 @@ def _lightning(module: Any) -> None:
         return fit(trainer, *args, **kwargs)
 
     module.Trainer.fit = with_paceline
-
-
-_CHANGES: dict[str, Callable[[Any], None]] = {
-    "accelerate": _accelerate,
-    "lightning.pytorch": _lightning,
-    "pytorch_lightning": _lightning,
-    "transformers.trainer": _trainer,
-}
-
-
-class _AfterImport(MetaPathFinder):
-    """Importing them all at once would take many seconds, and precede the script's setup."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in _CHANGES else None
-        if spec is None or spec.loader is None:
-            return None
-        run = spec.loader.exec_module
-
-        def run_and_change(module: ModuleType) -> None:
-            run(module)
-            _CHANGES[name](module)
-
-        spec.loader.exec_module = run_and_change
-        return spec  # type: ignore[no-any-return]

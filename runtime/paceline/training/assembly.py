@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from paceline.common.log import logger
-from paceline.compat import fsdp2
+from paceline.compat import fsdp2, shards
 from paceline.compat.internals import BatchNorm
 from paceline.gradients import batch_norm, ddp
 from paceline.gradients.alone import Alone
@@ -138,17 +138,24 @@ class Assembly:
         from paceline.guards.unsharded import UnshardedGuard
         from paceline.guards.updates import UpdateGuard
         from paceline.sharding.fsdp import FullySharded
+        from paceline.sharding.strategy import OwnedModel
 
-        if fsdp2.shards(model):
+        if shards.within(model):
             session.part(OwnCollectives)
-            fsdp = FullySharded(model, session, batch=current, clock=current.stats.clock)
+            strategy: FullySharded | OwnedModel
+            if roots := fsdp2.roots_of(model):
+                strategy = FullySharded(model, session, batch=current, clock=current.stats.clock)
+            else:
+                strategy = OwnedModel(model, session, current)
+                self._coupling.replicas.append(strategy)
+                self._coupling.fence = strategy.fenced
             self._participants.append(UnshardedGuard(session, current))
             if rules.is_declared:
                 self._participants.append(
-                    CarriedState(model, fsdp, current, peers, self.rebalancing)
+                    CarriedState(model, strategy, current, peers, self.rebalancing)
                 )
-            self._roots += ((root, lambda: True) for root in fsdp2.roots_of(model))
-            return fsdp
+            self._roots += ((root, lambda: True) for root in roots or [model])
+            return strategy
         if wrapper := ddp.within(model):
             model, exchange = wrapper, ddp.take_over(wrapper, exchange)
         else:

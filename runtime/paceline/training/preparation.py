@@ -13,7 +13,7 @@ from paceline.balance.shares import UNLIMITED
 from paceline.collectives.pipeline import check_wire_dtype
 from paceline.common.arguments import check_whole
 from paceline.common.log import logger
-from paceline.compat import fsdp2
+from paceline.compat import fsdp2, shards
 from paceline.gradients import ddp
 from paceline.guards import checks
 from paceline.guards.data import check_same_data, check_same_samples, samplers_differ
@@ -51,7 +51,7 @@ def prepare(
 
     Args:
         model: Or a list of models. Each is changed in place, must already be on its device, and may
-            be wrapped in DistributedDataParallel or sharded with `fully_shard`.
+            be wrapped in DistributedDataParallel or sharded, with `shard_model` or `fully_shard`.
         weight: For a loss that is a mean over something other than samples, such as tokens. It
             gets this rank's part of a batch, and returns what the loss divides by.
         cost: For samples of unequal length: each one's length, by index or as a function of the
@@ -71,14 +71,13 @@ def prepare(
         check_whole("max_samples", max_samples, 1)
     if pieces and any(map(sharded.within, models)):
         raise ValueError("embedding tables fetch the rows of a whole share, so leave pieces out")
-    fully_sharded = any(map(fsdp2.shards, models))
-    if fully_sharded and (pieces or wire_dtype):
+    if any(map(shards.within, models)) and (pieces or wire_dtype):
         raise ValueError(
-            "under FSDP all ranks meet at every layer, so leave out pieces, and accumulate over "
-            "batches. In place of wire_dtype, give MixedPrecisionPolicy a reduce_dtype."
+            "in a sharded model all ranks meet at every layer, in its own types. Leave out pieces "
+            "and wire_dtype, and accumulate over batches."
         )
     session = sessions.current()
-    wrapped = fully_sharded or any(map(ddp.within, models))
+    wrapped = any(map(fsdp2.shards, models)) or any(map(ddp.within, models))
     try:
         checks.check_loader(loader)
         reading = _reading(loader, session, wrapped=wrapped)
