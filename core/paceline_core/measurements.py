@@ -72,6 +72,7 @@ class WorkerMeasurement:
     gradient_bytes: float | None = None
     gathered_bytes: float | None = None
     sharded_bytes: float | None = None
+    unit_bytes: float | None = None
     balanced: float | None = None
     computing: float | None = None
     """The part of the time in which its ranks compute."""

@@ -14,7 +14,9 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
 import paceline
+from paceline.reporting.metrics import ProgressCollector
 from paceline.reporting.process import current
+from paceline.reporting.progress import Progress
 from paceline.reporting.summary import SummaryFile, summarise
 from paceline_core.contract import env, worker
 from paceline_core.contract.worker import Outcome, Summary, parse_summary
@@ -226,6 +228,18 @@ def test_the_summary_says_what_happened_or_stays_empty(messages, ending):
     assert summary.out_of_memory == ("Memory" in ending)
     if "ValueError" in ending:
         assert summary.error.endswith("ValueError: bad row 7")
+
+
+def test_a_model_that_is_refused_leaves_the_sizes_that_it_needs():
+    progress = Progress(rank=0, world_size=2, local_rank=0, devices={0: "cpu"})
+    error = MemoryError("the model does not fit: 3 GiB of memory is missing")
+    assert not summarise(progress, Outcome.FAILED, error).out_of_memory
+    progress.sharded_bytes, progress.unit_bytes = 9 << 30, 1 << 20
+    summary = parse_summary(summarise(progress, Outcome.FAILED, error).encode())
+    assert (summary.sharded_bytes, summary.unit_bytes) == (9 << 30, 1 << 20)
+    assert summary.out_of_memory and summary.gradient_bytes is None
+    gauges = {each.name: each.samples[0].value for each in ProgressCollector(progress).collect()}
+    assert gauges[worker.UNIT_BYTES] == 1 << 20
 
 
 FINISHED = Summary(outcome=Outcome.FINISHED)

@@ -105,6 +105,12 @@ GATHERED_BYTES = "paceline_job_gathered_bytes"
 SHARDED_BYTES = "paceline_job_sharded_bytes"
 """Gauge. The state that is divided between the ranks, so that fewer ranks each hold more."""
 
+UNIT_BYTES = "paceline_job_unit_bytes"
+"""Gauge. The working room that each rank needs beside its part of the state and its activations.
+
+Only a job whose state is divided by each rank's memory has it. Without it, the parts are equal.
+"""
+
 BALANCED = "paceline_job_balanced"
 """Gauge. 1 if shares follow speed, 0 if every rank takes the same."""
 
@@ -161,7 +167,7 @@ class Summary:
     error: str | None = None
     """For `failed`: the end of the traceback, with the exception's type and text last."""
     out_of_memory: bool = False
-    """The failure was the device running out of memory."""
+    """The failure was the device running out of memory, or a model refused for its size."""
     lost_peer: bool = False
     """The failure was a broken connection to another rank, so its cause lies with that rank."""
     hung_rank: int | None = None
@@ -180,6 +186,7 @@ class Summary:
     gradient_bytes: int | None = None
     gathered_bytes: int | None = None
     sharded_bytes: int | None = None
+    unit_bytes: int | None = None
     balanced: bool = False
     ranks: tuple[RankSummary, ...] = ()
     """Every rank, or in a large job as many as fit, from the writer onwards."""
@@ -248,6 +255,7 @@ def parse_summary(message: str | None, exit_code: int = 0) -> Summary | None:
         gradient_bytes=_count(data.get("gradient_bytes")),
         gathered_bytes=_count(data.get("gathered_bytes")),
         sharded_bytes=_count(data.get("sharded_bytes")),
+        unit_bytes=_count(data.get("unit_bytes")),
         balanced=data.get("balanced") is True,
         ranks=_ranks(data.get("ranks")),
     )

@@ -20,6 +20,7 @@ _GAUGES = {
     "gradient_bytes": worker.GRADIENT_BYTES,
     "gathered_bytes": worker.GATHERED_BYTES,
     "sharded_bytes": worker.SHARDED_BYTES,
+    "unit_bytes": worker.UNIT_BYTES,
     "balanced": worker.BALANCED,
 }
 QUERIES = {

@@ -116,6 +116,7 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
         (worker.GRADIENT_BYTES, "Size of the gradients of a step.", progress.gradient_bytes),
         (worker.GATHERED_BYTES, "Parameters gathered in a step.", progress.gathered_bytes),
         (worker.SHARDED_BYTES, "State divided between the ranks.", progress.sharded_bytes),
+        (worker.UNIT_BYTES, "Working room that each rank needs.", progress.unit_bytes),
         (worker.BALANCED, "1 if shares follow speed.", progress.balanced),
         (worker.SAVED_STEP, "Step of the newest checkpoint.", progress.claim(progress.saved_step)),
         (

@@ -74,6 +74,8 @@ class Progress:
     gradient_bytes: int | None = None
     gathered_bytes: int | None = None
     sharded_bytes: int | None = None
+    unit_bytes: int | None = None
+    """What each rank needs beside its part and its activations, if parts follow memory."""
     balanced: bool = False
     tokens: tuple[float, float] = (0.0, 0.0)
     """With padding: those that the stock run would have computed, and those that were."""

@@ -67,12 +67,14 @@ class SummaryFile:
 
 def summarise(progress: Progress, outcome: Outcome, error: BaseException | None = None) -> Summary:
     hang = progress.hang if outcome is not Outcome.FINISHED else None
+    # Any other MemoryError is the host's, and says nothing of the device.
+    refused = isinstance(error, MemoryError) and progress.unit_bytes is not None
     return Summary(
         outcome=outcome,
         rank=progress.rank,
         world_size=progress.world_size,
         error=_describe(error) if error else None,
-        out_of_memory=isinstance(error, torch.OutOfMemoryError),
+        out_of_memory=refused or isinstance(error, torch.OutOfMemoryError),
         lost_peer=bool(hang) or (error is not None and is_lost_peer(error)),
         hung_rank=hang.rank if hang else None,
         hung_stack=hang.stack if hang else None,
@@ -88,6 +90,7 @@ def summarise(progress: Progress, outcome: Outcome, error: BaseException | None 
         gradient_bytes=progress.gradient_bytes,
         gathered_bytes=progress.gathered_bytes,
         sharded_bytes=progress.sharded_bytes,
+        unit_bytes=progress.unit_bytes,
         balanced=progress.balanced,
         ranks=tuple(
             RankSummary(rank, entry.share, entry.samples_per_second)
