@@ -28,6 +28,11 @@ def test_derived_names_are_host_names(name, attempt):
         assert re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", derived)
 
 
+def test_the_size_of_the_state_reaches_the_scheduler():
+    notes = pod_of(workload={"stateSize": "70Gi"})["metadata"]["annotations"]
+    assert notes["paceline.dev/state-size"] == "70Gi"
+
+
 def test_both_python_and_torchrun_find_rank_zero():
     first = pod_of(0)["spec"]
     values = environment(pod_of(1, trainer={"resources": {"limits": {"nvidia.com/gpu": "4"}}}))

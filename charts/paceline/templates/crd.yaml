@@ -195,6 +195,12 @@ spec:
                     pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: The size of the gradients that one step exchanges, such as 10Mi.
+                  stateSize:
+                    pattern: ^\+?([0-9]{1,32}(\.[0-9]{0,32})?|\.[0-9]{1,32})([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: 'For a script that calls `shard_model`: its parameters, gradients and
+                      optimiser''s state together, such as 70Gi. The job starts only on devices that hold
+                      that between them.'
                   stepSeconds:
                     exclusiveMinimum: true
                     maximum: 86400
@@ -226,7 +232,7 @@ spec:
                   mix:
                     default: auto
                     description: 'Whether one gang may mix GPU models. auto: only if the job balances
-                      its batch.'
+                      its batch, or divides its state by memory.'
                     enum:
                     - auto
                     - always

@@ -32,6 +32,9 @@ class Workload(Model):
     script."""
     gradient_size: Quantity | None = None
     """The size of the gradients that one step exchanges, such as 10Mi."""
+    state_size: Quantity | None = None
+    """For a script that calls `shard_model`: its parameters, gradients and optimiser's state
+    together, such as 70Gi. The job starts only on devices that hold that between them."""
     step_seconds: float | None = Field(None, gt=0, le=86400)
     """Compute time for one global batch on one typical device."""
     balances: bool | None = None
@@ -47,7 +50,8 @@ class Devices(Model):
     min_compute_capability: str | None = Field(None, pattern=r"^[0-9]{1,2}(\.[0-9])?$")
     """The least CUDA compute capability, in quotes, such as "8.0"."""
     mix: Literal["auto", "always", "never"] = "auto"
-    """Whether one gang may mix GPU models. auto: only if the job balances its batch."""
+    """Whether one gang may mix GPU models. auto: only if the job balances its batch, or divides
+    its state by memory."""
     prefer: Literal["fastest", "slowest"] | None = None
     """slowest: take the slowest model that has room, as for a shell. Default: fastest."""
 

@@ -129,6 +129,7 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
         gang.BALANCES: "true" if workload.balances(spec) else None,
         gang.TIME_LIMIT: job.policy.time_limit_seconds,
         gang.GRADIENT_SIZE: hints and hints.gradient_size,
+        gang.STATE_SIZE: hints and hints.state_size,
         gang.STEP_SECONDS: hints and hints.step_seconds,
         gang.DEVICE_MODEL: devices and devices.model,
         gang.MIN_DEVICE_MEMORY: devices and devices.min_memory,
