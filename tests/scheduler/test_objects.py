@@ -81,6 +81,7 @@ def test_only_nodes_that_the_pod_can_use_are_planned(pod, node, usable):
 
 KEYS = [gang.SIZE, gang.MIN_SIZE, gang.GRADIENT_SIZE, gang.STEP_SECONDS, gang.QUEUED_AT]
 KEYS += [gang.MIN_DEVICE_MEMORY, gang.MIX_DEVICES, gang.STEPS_LEFT, gang.SERVICE_SECONDS]
+KEYS += [gang.STATE_SIZE]
 VALUES = st.text(max_size=8) | st.sampled_from(
     ["nan", "inf", "-1", "0", "1e99", "9" * 5000, "0001-01-01"]
 )

@@ -39,6 +39,7 @@ class GangAnnotations:
     balances: bool = False
     time_limit: float | None = None
     gradient_bytes: float | None = None
+    state_bytes: float = 0
     step_seconds: float | None = None
     devices: DeviceRules = field(default_factory=DeviceRules)
     queued_at: float | None = None
@@ -231,6 +232,7 @@ def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
             balances=read(gang.BALANCES, _truth, False),
             time_limit=read(gang.TIME_LIMIT, _between(1, 1e10, float), None),
             gradient_bytes=read(gang.GRADIENT_SIZE, _bytes, None),
+            state_bytes=read(gang.STATE_SIZE, _bytes, 0.0),
             step_seconds=read(gang.STEP_SECONDS, _between(1e-9, 86400, float), None),
             devices=DeviceRules(
                 read(gang.MIN_DEVICE_MEMORY, _bytes, 0.0),

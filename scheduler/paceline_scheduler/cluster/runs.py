@@ -84,12 +84,14 @@ def learn_from_ended(
     ends = [(worker, worker.member.summary) for worker in workers if worker.member.summary]
     if not ends:
         return
-    summary = max((s for _, s in ends), key=lambda s: (s.step_seconds is not None, s.step or 0))
+    summary = max(
+        (s for _, s in ends),
+        key=lambda s: (s.step_seconds is not None, s.step or 0, s.unit_bytes is not None),
+    )
     report = _from_summary(summary, len(workers))
     starved = (w.pod.node for w, s in ends if s.outcome == Outcome.FAILED and s.out_of_memory)
     report.out_of_memory_on = next(starved, None)
-    if len(workers) != workers[0].member.world_size:
-        report.step_seconds = None
+    report.partial = len(workers) != workers[0].member.world_size
     _learn(workers, booked, report, ledger, store, now)
 
 
@@ -108,15 +110,23 @@ def _learn(
     known = _recall(first, store, now, hinted=False)
     if report.gradient_bytes is None and known.gradient_bytes is None:
         known = replace(known, gradient_bytes=first.member.annotations.gradient_bytes)
+    silent = report.gradient_bytes is None and report.unit_bytes is None
+    if silent and first.member.annotations.state_bytes and not known.divided_bytes:
+        # By its own word it divides its state, so no one GPU model is to blame.
+        report = replace(report, out_of_memory_on=None)
+    nodes = [] if report.partial else [worker.node or "" for worker in workers]
     gang = Gang(name="", demand=first.member.demand, size=size, min_size=size, workload=known)
     with ledger.without(booked):
-        learned = learn(ledger, gang, [worker.node or "" for worker in workers], report)
+        learned = learn(ledger, gang, nodes, report)
     store.remember(first.pod.namespace, _name(first), learned, now, first.member.annotations.script)
 
 
 def _recall(worker: GangPod, store: WorkloadStore, now: float, *, hinted: bool = True) -> Workload:
     annotations, namespace = worker.member.annotations, worker.pod.namespace
+    state = annotations.state_bytes if hinted else 0
     hints = Workload(
+        sharded_bytes=state,
+        unit_bytes=0 if state else None,
         gradient_bytes=annotations.gradient_bytes if hinted else None,
         hinted_seconds=annotations.step_seconds if hinted else None,
         balanced=annotations.balances,
@@ -150,6 +160,7 @@ def _live_report(workers: Sequence[GangPod], live: LiveReports) -> RunReport | N
         gradient_bytes=first.gradient_bytes,
         gathered_bytes=first.gathered_bytes,
         sharded_bytes=first.sharded_bytes,
+        unit_bytes=first.unit_bytes,
         balanced=None if first.balanced is None else bool(first.balanced),
         speeds={index: each.speed for index, each in enumerate(said) if each and each.speed},
     )
@@ -170,6 +181,7 @@ def _from_summary(summary: Summary, workers: int) -> RunReport:
         gradient_bytes=summary.gradient_bytes,
         gathered_bytes=summary.gathered_bytes,
         sharded_bytes=summary.sharded_bytes,
+        unit_bytes=summary.unit_bytes,
         balanced=summary.balanced if summary.step else None,
         speeds={index: sum(each) for index, each in speeds.items() if len(each) == processes},
     )

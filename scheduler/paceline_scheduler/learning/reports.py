@@ -10,10 +10,12 @@ from paceline_scheduler.model.records import Gang
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.placement.cost import BACKWARD, StepPredictor
 from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.sharding import memories_on
 
 # Reports come from users' code. These bounds keep a wild one from overflowing a prediction.
 _SECONDS = (1e-6, 1e7)
 _FACTOR = (0.1, 10.0)
+_FILL = (0.01, 1e3)
 _LEAST_SENT = 1 / 16
 _MAX_MODELS, _MAX_ROUTES = 16, 16
 # Speeds wander by less than this.
@@ -34,15 +36,18 @@ class RunReport:
     gradient_bytes: float | None = None
     gathered_bytes: float | None = None
     sharded_bytes: float | None = None
+    unit_bytes: float | None = None
     balanced: bool | None = None
     speeds: dict[int, float] = field(default_factory=dict)
     """Samples for each second of compute, by worker."""
     out_of_memory_on: str | None = None
     """A node."""
+    partial: bool = False
+    """Some of its workers are gone, so the devices that it had are not all known."""
 
 
 def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -> Workload:
-    """`nodes` has one for each worker. The gang's own pods must not be booked."""
+    """`nodes` has one for each worker, or none. The gang's own pods must not be booked."""
     known = gang.workload
     known = replace(
         known,
@@ -53,12 +58,15 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
         total_steps=int(report.total_steps) if report.total_steps else known.total_steps,
         resumes=known.resumes or report.resumable or bool(report.resumed_step),
     )
-    if report.gradient_bytes is not None:  # A script that no longer shards reports neither.
-        gathered, sharded = report.gathered_bytes or 0, report.sharded_bytes or 0
-        known = replace(known, gathered_bytes=gathered, sharded_bytes=sharded)
-    if gang.demand.gpus and (host := ledger.hosts.get(report.out_of_memory_on or "")):
+    known = _with_state(known, report)
+    located = bool(nodes) and all(node in ledger.hosts for node in nodes)
+    if known.divided_bytes:
+        # Its devices were too small together, which says nothing against any one model.
+        known = replace(known, too_small=frozenset())
+        known = _with_fill(known, memories_on(ledger, gang, nodes) if located else [], report)
+    elif gang.demand.gpus and (host := ledger.hosts.get(report.out_of_memory_on or "")):
         known = replace(known, too_small=known.too_small | {host.model_for(gang)})
-    if not report.step_seconds or not nodes or any(node not in ledger.hosts for node in nodes):
+    if not report.step_seconds or not located:
         return known
     hosts = [ledger.hosts[node] for node in nodes]
     workers = Counter(hosts)
@@ -74,6 +82,36 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
     return _with_seconds(
         known, {n: model.seconds_on(n) * compute / predicted.compute for n in names}
     )
+
+
+def _with_state(known: Workload, report: RunReport) -> Workload:
+    """A script that no longer shards reports only its gradients. A refused one never gets there."""
+    if report.gradient_bytes is not None:
+        known = replace(known, gathered_bytes=report.gathered_bytes or 0)
+    elif report.unit_bytes is None:
+        return known
+    state = report.sharded_bytes or 0
+    if (state, report.unit_bytes) == (known.sharded_bytes, known.unit_bytes):
+        return known
+    known = replace(known, trained_fill=0, failed_fill=None)
+    return replace(known, sharded_bytes=state, unit_bytes=report.unit_bytes)
+
+
+def _with_fill(known: Workload, memories: Sequence[float], report: RunReport) -> Workload:
+    """Nobody reports the activations, so runs show how much room they need."""
+    if not memories or not all(memories):
+        return known
+    unit = known.unit_bytes or 0
+    fill = max((known.sharded_bytes + unit * len(memories)) / sum(memories), unit / min(memories))
+    # Rounded up, so that the same devices are seen to hold it again.
+    fill = _clamp(math.floor(fill * 1000 + 1.001) / 1000, _FILL)
+    failed = known.failed_fill or math.inf
+    if report.out_of_memory_on:
+        return replace(known, failed_fill=min(fill, failed))
+    if (report.step or 0) <= (report.resumed_step or 0):
+        return known
+    known = replace(known, trained_fill=max(fill, known.trained_fill))
+    return replace(known, failed_fill=None) if fill >= failed else known
 
 
 def _with_exchange(

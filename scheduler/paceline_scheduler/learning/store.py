@@ -38,6 +38,9 @@ class _Entry(BaseModel):
     gradient_bytes: Annotated[float, Field(ge=0, lt=1e30)] | None = None
     gathered_bytes: Annotated[float, Field(ge=0, lt=1e30)] = 0
     sharded_bytes: Annotated[float, Field(ge=0, lt=1e30)] = 0
+    unit_bytes: Annotated[float, Field(ge=0, lt=1e30)] | None = None
+    trained_fill: Annotated[float, Field(ge=0, lt=1e30)] = 0
+    failed_fill: _Positive | None = None
     exchange_factor: _Positive = 1.0
     balanced: bool = False
     total_steps: int | None = None
@@ -66,6 +69,7 @@ class WorkloadStore:
         entry = self._entries.get(namespace, {}).get(name)
         if entry is None:
             return hints
+        state = entry if entry.sharded_bytes else hints
         return replace(
             hints,
             seconds=entry.seconds,
@@ -73,7 +77,10 @@ class WorkloadStore:
             if entry.gradient_bytes is None
             else entry.gradient_bytes,
             gathered_bytes=entry.gathered_bytes,
-            sharded_bytes=entry.sharded_bytes,
+            sharded_bytes=state.sharded_bytes,
+            unit_bytes=state.unit_bytes,
+            trained_fill=entry.trained_fill,
+            failed_fill=entry.failed_fill,
             exchange_factor=entry.exchange_factor,
             exchanges=entry.exchanges,
             balanced=entry.balanced,
@@ -123,6 +130,9 @@ class WorkloadStore:
             gradient_bytes=workload.gradient_bytes,
             gathered_bytes=workload.gathered_bytes,
             sharded_bytes=workload.sharded_bytes,
+            unit_bytes=workload.unit_bytes,
+            trained_fill=workload.trained_fill,
+            failed_fill=workload.failed_fill,
             exchange_factor=round(workload.exchange_factor, 3),
             exchanges=dict(workload.exchanges),
             balanced=workload.balanced,

@@ -185,7 +185,8 @@ class Gang:
         return replace(self, size=workers, min_size=workers, demand=lead, demands=demands)
 
     def smallest(self) -> Self:
-        return self.first(self.min_size)
+        """Where the state is divided by memory, the least size depends on the devices."""
+        return self if self.workload.divided_bytes else self.first(self.min_size)
 
     @property
     def unchecked(self) -> str:
@@ -193,8 +194,9 @@ class Gang:
 
     @property
     def mixes(self) -> bool:
-        mix = self.demand.devices.mix
-        return mix == "always" or (mix == "auto" and self.workload.balanced)
+        mix, known = self.demand.devices.mix, self.workload
+        gains = known.balanced or known.unit_bytes is not None
+        return mix == "always" or (mix == "auto" and gains)
 
     @property
     def needs_equal_gpus(self) -> bool:
@@ -206,13 +208,22 @@ class Gang:
         """Equal for gangs that may use the same nodes, whatever is on them."""
         demand = self.demand
         gpus = demand.gpu_resource if demand.gpus else None
-        devices = demand.devices, self.workload.too_small, self.needs_equal_gpus, self.only_model
+        memory = self.workload.too_small, self.workload.least_memory
+        devices = demand.devices, memory, self.needs_equal_gpus, self.only_model
         return _key(demand.rules, gpus, devices, self.models, self.barred)
 
     @cached_property
     def needs(self) -> Hashable:
         """Equal for gangs of which as many workers would fit, if no pod had anti-affinity."""
-        return _key(self.eligibility, tuple(self.demand.footprint.requests.items()), self.mixes)
+        requests = tuple(self.demand.footprint.requests.items())
+        return _key(self.eligibility, requests, self.mixes, self.memory_needs)
+
+    @property
+    def memory_needs(self) -> Hashable:
+        """Equal for gangs whose state the same nodes would hold."""
+        if not (state := self.workload.divided_bytes):
+            return None
+        return state, self.workload.fill, self.workload.unit_bytes, self.size
 
     @cached_property
     def best_step(self) -> float | None:

@@ -15,6 +15,10 @@ _STEP_SECONDS = 1.0
 _GRADIENT_BYTES = 100 << 20
 # A smaller model is taken to compute less in proportion, down to this.
 _SHORTEST_STEP_SECONDS = 0.25
+# Until a run shows otherwise, a quarter of the memory is left for activations.
+_FILL = 0.75
+# After a run has run out of memory, the next fills at most this part of what that one did.
+_BACK_OFF = 0.9
 
 
 class RouteKind(NamedTuple):
@@ -37,6 +41,12 @@ class Workload:
     """The parameters that a sharded job gathers in a step."""
     sharded_bytes: float = 0
     """The state that its workers divide between them."""
+    unit_bytes: float | None = None
+    """The working room that each rank needs. None unless the state is divided by memory."""
+    trained_fill: float = 0
+    """The greatest part of its memory that state and working room took in a run that trained."""
+    failed_fill: float | None = None
+    """The least part that they took in a run that ran out of memory."""
     exchange_factor: float = 1.0
     """How much of the predicted exchange really shows: overlap hides some, overheads add."""
     exchanges: Mapping[RouteKind, float] = field(default_factory=dict)
@@ -69,6 +79,28 @@ class Workload:
         return replace(
             self, gradient_bytes=gradients * part, gathered_bytes=self.gathered_bytes * part
         )
+
+    @property
+    def divided_bytes(self) -> float:
+        """The state that is divided by each rank's memory. 0 for equal shards."""
+        return 0 if self.unit_bytes is None else self.sharded_bytes
+
+    @property
+    def fill(self) -> float:
+        """The part of a rank's memory that its state and working room may take."""
+        return min(max(_FILL, self.trained_fill), _BACK_OFF * (self.failed_fill or math.inf))
+
+    @property
+    def least_memory(self) -> float:
+        """That of a rank that holds no state at all."""
+        return self.unit_bytes / self.fill if self.unit_bytes else 0
+
+    def room_in(self, memory: float) -> int:
+        """The state that a rank with this memory can hold. Whole, so that sums in any order agree.
+
+        Negative if even the working room does not fit, and 0 if the memory is unknown.
+        """
+        return math.floor(self.fill * memory - (self.unit_bytes or 0)) if memory else 0
 
     @property
     def compute_is_known(self) -> bool:

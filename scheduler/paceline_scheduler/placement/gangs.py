@@ -22,6 +22,7 @@ from paceline_scheduler.placement.search import (
     place,
     sizes_between,
 )
+from paceline_scheduler.placement.sharding import holds_on, with_state
 
 _MAX_ORDERS = 6
 _MAX_DOMAINS = 8
@@ -62,6 +63,7 @@ def _fastest(ledger: Ledger, gang: Gang) -> Placement | None:
         return place(ledger, gang, _candidates(ledger, gang, gang))
     sizes = sizes_between(gang.min_size, min(gang.size, Room(ledger, gang).workers))
     found = [each for size in sizes for each in _placements(ledger, gang.first(size))]
+    found = [each for each in found if holds_on(ledger, gang, each.nodes)]
     contending = contending_sizes(gang, [(len(each.nodes), each.prediction) for each in found])
     found = [each for each in found if len(each.nodes) in contending]
     fastest = min((each.prediction.step for each in found), default=0)
@@ -70,6 +72,8 @@ def _fastest(ledger: Ledger, gang: Gang) -> Placement | None:
 
 def _placements(ledger: Ledger, gang: Gang) -> Iterator[Placement]:
     roles = gang.roles
+    if len(roles) > 1:  # No one role has to hold the state.
+        roles = with_state(gang, 0).roles
     scope = [_candidates(ledger, gang, role.gang) for role in roles]
     if together := _as_the_largest(ledger, gang, scope):
         yield together

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.placement.cost import Route, StepPredictor
 from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.sharding import holds
 
 
 class Layout(NamedTuple):
@@ -23,8 +24,8 @@ class Layouts:
         self._layouts: dict[Hashable, dict[str, Layout]] = {}
 
     def of(self, gang: Gang) -> Mapping[str, Layout]:
-        """By model, for those that have enough GPUs."""
-        key = gang.eligibility, gang.demand.gpus, gang.demand.rdma, gang.size
+        """By model, for those that have enough GPUs, and enough memory in them."""
+        key = gang.eligibility, gang.demand.gpus, gang.demand.rdma, gang.size, gang.memory_needs
         if (layouts := self._layouts.get(key)) is None:
             cost = StepPredictor(gang, self._ledger.survey)
             filled = ((model, _fill(gang, hosts)) for model, hosts in self._hosts(gang).items())
@@ -50,5 +51,5 @@ def _fill(gang: Gang, hosts: list[Host]) -> dict[Host, int] | None:
     for host in hosts:
         workers[host] = min(left, _gpus(gang, host) // gang.demand.gpus)
         if not (left := left - workers[host]):
-            return workers
+            return workers if holds(gang, workers) else None
     return None

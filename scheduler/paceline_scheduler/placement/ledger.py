@@ -91,6 +91,8 @@ class Host:
             return "whose GPUs are unknown or below devices.minComputeCapability"
         if (small := gang.workload.too_small) and small & {gpu.name, *gpu.name.split(EITHER)}:
             return "on whose GPU model this workload ran out of memory"
+        if 0 < gpu.memory < gang.workload.least_memory:
+            return "whose GPUs are too small for the units of its model"
         if EITHER in gpu.model and gang.needs_equal_gpus:
             return "with GPUs of several models, which devices.mix forbids"
         return ""

@@ -1,14 +1,16 @@
 """Counts how many of a gang's workers fit, node by node.
 
 The count is exact for workers that are alike and unconstrained. For others it is an upper bound:
-roles may want the same room, and rules may reach beyond one node.
+roles may want the same room, and rules may reach beyond one node. No worker counts
+where those that fit could not hold the gang's state together.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from paceline_scheduler.model.records import Gang
 from paceline_scheduler.placement.ledger import Ledger
+from paceline_scheduler.placement.sharding import room_on
 
 
 class Room:
@@ -22,7 +24,17 @@ class Room:
     def workers(self) -> int:
         if len(self._roles) == 1:
             return self._roles[0].workers
-        return sum(min(role.workers, role.gang.size) for role in self._roles)
+        if self.missing_bytes:
+            return 0
+        return sum(min(role.slots, role.gang.size) for role in self._roles)
+
+    @property
+    def missing_bytes(self) -> float:
+        """The state that the workers that fit could not hold, even on the largest devices."""
+        if not (state := self._gang.workload.divided_bytes):
+            return 0
+        holding = (r for r in self._roles if r.gang.demand.gpus or not self._gang.demand.gpus)
+        return max(0, state - sum(role.most_state for role in holding))
 
     @property
     def enough(self) -> bool:
@@ -35,7 +47,7 @@ class Room:
 
 def has_room(ledger: Ledger, gang: Gang) -> bool:
     """As `Room.enough`, but it stops counting as soon as it knows."""
-    if gang.demands:
+    if gang.demands or gang.workload.divided_bytes:
         return Room(ledger, gang).enough
     counts: Counter[str] = Counter()
     for host in ledger.eligible(gang).values():
@@ -54,12 +66,26 @@ class _RoleRoom:
         self.gang, self._hosts = gang, ledger.eligible(gang)
         self._slots: dict[str, int] = {}
         self._by_model: Counter[str] = Counter()
+        self._state = gang.workload.divided_bytes
+        self._by_room: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        """For each set of models that it may use together, the slots by the state they hold."""
         self.recount([host.node.name for host in ledger.vacant(gang)])
 
     @property
-    def workers(self) -> int:
+    def slots(self) -> int:
         counts = self._by_model.values()
         return sum(counts) if self.gang.mixes else max(counts, default=0)
+
+    @property
+    def workers(self) -> int:
+        if not self._state:
+            return self.slots
+        enough = (pool for pool in self._by_room.values() if self._held_in(pool) >= self._state)
+        return max((pool.total() for pool in enough), default=0)
+
+    @property
+    def most_state(self) -> int:
+        return max(map(self._held_in, self._by_room.values()), default=0)
 
     def recount(self, nodes: Collection[str]) -> None:
         gang, footprint = self.gang, self.gang.demand.footprint
@@ -69,3 +95,13 @@ class _RoleRoom:
             ):
                 self._slots[name] = self._slots.get(name, 0) + change
                 self._by_model[host.model_for(gang)] += change
+                if self._state:
+                    pool = "" if gang.mixes else host.model_for(gang)
+                    self._by_room[pool][room_on(host, gang)] += change
+
+    def _held_in(self, pool: Counter[int]) -> int:
+        held, left = 0, self.gang.size
+        for room in sorted(pool, reverse=True):
+            taken = min(left, pool[room])
+            held, left = held + taken * room, left - taken
+        return held

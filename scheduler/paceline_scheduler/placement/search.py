@@ -7,6 +7,7 @@ best. So each combination gives a few candidates, and the cost model picks among
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from paceline_scheduler.model.workload import CPU
 from paceline_scheduler.placement.cost import PER_LINK_GRADE, StepPredictor
 from paceline_scheduler.placement.estimates import Prediction
 from paceline_scheduler.placement.ledger import Host, Ledger
+from paceline_scheduler.placement.sharding import holds, room_on
 
 # Predictions this close are a tie, which goes to more workers, and then to better packing.
 TIE = 1.03
@@ -121,7 +123,7 @@ def _best(model: StepPredictor, offers: list[Offer]) -> Placement | None:
     for pool in pools:
         for size in _sizes(gang, pool):
             for choice in _candidates(model, pool, size):
-                if (key := frozenset(choice.items())) not in scored:
+                if (key := frozenset(choice.items())) not in scored and holds(gang, choice):
                     scored[key] = model.predict(choice), choice
     if not scored:
         return None
@@ -197,6 +199,8 @@ def _candidates(model: StepPredictor, pool: list[Offer], size: int) -> Iterator[
 def _greedy(model: StepPredictor, offers: list[Offer], size: int) -> Iterator[Choice]:
     packed = _packed(offers, size)
     yield packed
+    if not holds(model.gang, packed):
+        yield _with_larger(model.gang, offers, size)
     if roomier := _no_slower_than(offers, packed):
         yield _packed(roomier, size)
     if not model.gang.demand.gpus:
@@ -210,6 +214,8 @@ def _greedy(model: StepPredictor, offers: list[Offer], size: int) -> Iterator[Ch
 def _on_one_node(model: StepPredictor, pool: list[Offer], size: int) -> Iterator[Choice]:
     """Of each of the two best grades, the tightest fit; and the best links, outside and in."""
     fitting = [offer for offer in pool if offer.slots >= size]
+    if model.gang.workload.divided_bytes:
+        fitting = [offer for offer in fitting if holds(model.gang, {offer.host: size})]
     if size > 1 and not model.gang.demand.gpus:  # together, they may have to share cores
         fitting = _offers_at(model, fitting, size)
     for offer in heapq.nsmallest(2, fitting, key=lambda offer: (offer.slowness, offer.slots)):
@@ -268,6 +274,24 @@ def _packed(offers: Sequence[Offer], size: int) -> Choice:
         choice[offer.host] = offer.slots
         size -= offer.slots
     return choice
+
+
+def _with_larger(gang: Gang, offers: list[Offer], size: int) -> Choice:
+    """As few workers on the largest devices as the state needs, and the rest on the fastest."""
+    largest = sorted(offers, key=lambda offer: -room_on(offer.host, gang))
+
+    def choose(large: int) -> Choice:
+        choice: Choice = {}
+        for ordered, left in (largest, large), (offers, size - large):
+            for offer in ordered:
+                if not left:
+                    break
+                if more := min(left, offer.slots - choice.get(offer.host, 0)):
+                    choice[offer.host] = choice.get(offer.host, 0) + more
+                    left -= more
+        return choice
+
+    return choose(bisect_left(range(size), True, key=lambda large: holds(gang, choose(large))))
 
 
 def _no_slower_than(offers: list[Offer], choice: Choice) -> list[Offer]:

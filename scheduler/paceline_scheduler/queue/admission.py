@@ -50,6 +50,8 @@ class Admission:
             gang = gang.unbarred()
         if gang.workload.too_small and occupancy.fits_nowhere(gang):
             gang = replace(gang, workload=replace(gang.workload, too_small=frozenset()))
+        if gang.workload.failed_fill and occupancy.fits_nowhere(gang):
+            gang = replace(gang, workload=replace(gang.workload, failed_fill=None))
         doubted = gang.workload.said_to_balance and gang.demand.devices.mix == "auto"
         if doubted and not gang.mixes and occupancy.fits_nowhere(gang):
             devices = replace(gang.demand.devices, mix="always")

@@ -4,7 +4,7 @@ from itertools import chain
 
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.placement.gangs import place_gang
-from paceline_scheduler.placement.sharding import with_room_for_state
+from paceline_scheduler.placement.sharding import lacking, with_room_for_state
 from paceline_scheduler.queue import auction, guarantees
 from paceline_scheduler.queue.admission import Admission
 from paceline_scheduler.queue.decisions import Decision
@@ -70,7 +70,7 @@ class Cycle:
 
     def _repair(self, gang: RunningGang) -> None:
         occupancy = self.occupancy
-        if gang.unplanned and (placement := place_gang(self.ledger, gang.first(gang.unplanned))):
+        if gang.unplanned and (placement := place_gang(self.ledger, lacking(self.ledger, gang))):
             occupancy.complete(gang, placement)
         elif eviction := incomplete.eviction(gang, occupancy.policy, occupancy.now):
             occupancy.evict(eviction)

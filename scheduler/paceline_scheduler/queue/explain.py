@@ -12,6 +12,7 @@ from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
 from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.placement.sharding import memories_on, with_state
 from paceline_scheduler.queue import victims
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Wait, WaitReason
@@ -37,6 +38,10 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         else "a guess, as this workload is new and has no workload.stepSeconds"
     )
     text = f"{_placement(gang, placement)}; {basis}."
+    if state := gang.workload.divided_bytes:
+        memory = _size(sum(memories_on(ledger, gang, placement.nodes)))
+        text += f" Its {_size(state)} of state is divided over {_holders(gang)}"
+        text += f" that have {memory} together."
     if placement.runner_up:
         text += f" Runner-up: {_placement(gang, placement.runner_up)}."
     if blind := [n for n in dict.fromkeys(placement.nodes) if not ledger.hosts[n].profile.measured]:
@@ -58,7 +63,8 @@ def shortage(ledger: Ledger, gang: Gang) -> str:
     """How many workers fit, and the nodes by what rules them out."""
     if not gang.demands:
         return f"{_fit(ledger, gang)}. Nodes: {_causes(ledger, gang)}"
-    role, workers = min(gang.roles, key=lambda r: Room(ledger, r.gang).workers / r.gang.size)
+    roles = with_state(gang, 0).roles
+    role, workers = min(roles, key=lambda r: Room(ledger, r.gang).workers / r.gang.size)
     nodes = f"Nodes, for the pods like worker {workers[0]}: {_causes(ledger, role)}"
     return f"{_fit(ledger, gang)}. {nodes}"
 
@@ -193,11 +199,30 @@ def _outline(ledger: Ledger, gang: Gang) -> str:
 
 
 def _fit(ledger: Ledger, gang: Gang) -> str:
-    fit = Room(ledger, gang).workers
+    fit, known = Room(ledger, with_state(gang, 0)).workers, gang.workload
+    models = "" if gang.mixes or not gang.demand.gpus else " on one GPU model"
+    text = f"{fit} of {gang.min_size} workers fit{models}"
+    if known.divided_bytes and (missing := Room(ledger, gang).missing_bytes):
+        lack = (
+            f"{_size(missing / known.fill)} of memory is missing: the {_holders(gang)} that it"
+            f" could get{models} cannot hold its {_size(known.divided_bytes)} of state beside"
+            " working room and activations"
+        )
+        return lack if fit >= gang.min_size else f"{text}. {lack}"
     if fit >= gang.min_size and not is_simple(ledger, gang):
         return "Its workers do not fit together, given their sizes, pod affinity and spreading"
-    models = "" if gang.mixes or not gang.demand.gpus else " on one GPU model"
-    return f"{fit} of {gang.min_size} workers fit{models}"
+    if fit >= gang.min_size > Room(ledger, gang).workers:
+        return "No one GPU model has both enough GPUs and enough memory for its state"
+    return text
+
+
+def _holders(gang: Gang) -> str:
+    return "devices" if gang.demand.gpus else "pods"
+
+
+def _size(nbytes: float) -> str:
+    amount, unit = (nbytes / 2**30, "GiB") if nbytes >= 2**30 else (nbytes / 2**20, "MiB")
+    return f"{max(amount, 0.1):.1f}".removesuffix(".0") + f" {unit}"
 
 
 def _not_modelled(gang: Gang) -> str:

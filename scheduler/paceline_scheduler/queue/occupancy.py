@@ -26,7 +26,7 @@ from paceline_scheduler.placement.layouts import Layouts
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room, has_room
 from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.placement.sharding import with_room_for_state
+from paceline_scheduler.placement.sharding import holds, with_room_for_state
 from paceline_scheduler.queue import progress, victims
 from paceline_scheduler.queue.decisions import Decision, Eviction, Preempt, Start
 from paceline_scheduler.queue.ordering import FairShares, Policy, known_length
@@ -134,7 +134,9 @@ class Occupancy:
                 for node, count in counts.items()
             ):
                 workers = {usable[node]: count for node, count in counts.items()}
-                return Placement(tuple(nodes), StepPredictor(gang, ledger.survey).predict(workers))
+                if holds(gang, workers):
+                    prediction = StepPredictor(gang, ledger.survey).predict(workers)
+                    return Placement(tuple(nodes), prediction)
         return None
 
     def held_out(self, gang: Gang) -> float:

@@ -15,6 +15,7 @@ from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.placement.sharding import holds_on, room_on
 from paceline_scheduler.queue.decisions import RECLAIMED, Evict
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.quotas import Quotas, devices_of
@@ -154,13 +155,25 @@ def _choices(quotas: Quotas, gang: Gang, tenants: Sequence[Tenant]) -> Iterator[
     def spare_workers(other: Tenant) -> list[Tenant]:
         if isinstance(other, OrdinaryPod) or other.demands:
             return []
-        spare = max(0, len(other.bookings) - other.min_size)
         useful = [booking for booking in reversed(other.bookings) if booking.node in usable]
-        return [replace(other, bookings=(booking,)) for booking in useful[:spare]]
+        return [replace(other, bookings=(each,)) for each in _spare(quotas.ledger, other, useful)]
 
     yield [quotas.borrowers(w for other in order for w in spare_workers(other)) for order in orders]
     yield [quotas.borrowers(order) for order in orders]
     yield [quotas.borrowers(order, in_part=True) for order in orders]
+
+
+def _spare(ledger: Ledger, gang: RunningGang, useful: list[Booking]) -> list[Booking]:
+    """Those of its workers that could all go, and leave its least size and room for its state."""
+    if state := gang.workload.divided_bytes:
+        rooms = {n: room_on(ledger.hosts[n], gang) for n, _ in gang.bookings if n in ledger.hosts}
+        surplus, needless = sum(rooms.get(node, 0) for node, _ in gang.bookings) - state, []
+        for booking in useful:
+            if rooms[booking.node] <= surplus:
+                surplus -= rooms[booking.node]
+                needless.append(booking)
+        useful = needless
+    return useful[: max(0, len(gang.bookings) - gang.min_size)]
 
 
 def _with(
@@ -192,7 +205,8 @@ def _keep(ledger: Ledger, gang: RunningGang) -> tuple[Booking, ...]:
         if (host := ledger.hosts.get(booking.node)) and host.slots(booking.footprint):
             ledger.book([booking])
             kept.append(booking)
-    if gang.min_size <= len(kept) < len(gang.bookings):
+    nodes = (booking.node for booking in kept)
+    if gang.min_size <= len(kept) < len(gang.bookings) and holds_on(ledger, gang, nodes):
         return tuple(kept)
     ledger.release(kept)
     return ()
