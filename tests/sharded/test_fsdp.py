@@ -156,7 +156,7 @@ def refusals():
         with pytest.raises(ValueError, match=cause):
             paceline.prepare(make(), loader)
     model = fully_shard(mlp(), mesh=mesh)
-    with pytest.raises(ValueError, match="leave out pieces"):
+    with pytest.raises(ValueError, match="Leave out pieces"):
         paceline.prepare(model, loader, pieces=True)
     with pytest.raises(ValueError, match="FSDP has sharded"):
         paceline.shard_optimizer(torch.optim.SGD(model.parameters()))

@@ -98,10 +98,14 @@ def _owners(
         return nbytes(own), nbytes(p for p in own if p.requires_grad)
 
     peers, device, sizes = session.peers, session.device, [*map(state, new)]
-    taken = -_freed(new, device.place)
+    taken, working = -_freed(new, device.place), 0
     if peers.size > 1:
         reduction = session.part(Gatherer).reduction
-        taken += reduction.promised + _working_bytes(of_unit(model), [*map(of_unit, units)])
+        working = _working_bytes(of_unit(model), [*map(of_unit, units)])
+        taken += reduction.promised + working
+    # The scheduler needs these most if the model is refused.
+    session.progress.sharded_bytes = sum(map(state, model.parameters()))
+    session.progress.unit_bytes = working
     plan = Plan(session, device, sum(sizes), taken=taken)
     owners = plan.assign(sizes)
     if missing := plan.missing():
@@ -114,7 +118,6 @@ def _owners(
     if peers.size > 1:
         held = (p for p, owner in zip(new, owners, strict=True) if owner == peers.rank)
         reduction.promised += plan.held[peers.rank] - nbytes(held)
-        session.progress.sharded_bytes = sum(map(state, model.parameters()))
         if peers.rank == 0 and new:
             logger.info("the model's %s of state is divided: %s", rounded(sum(sizes)), plan)
     return owners
