@@ -144,7 +144,7 @@ def forget_weak_references(model: nn.Module) -> None:
 
 def saves_through_hooks() -> bool:
     """As under activation checkpointing."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def viewed(tensor: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Owned(Tensor):
             cls, own.shape, own.stride(), own.storage_offset(), dtype=own.dtype, device=device
         )
         vars(made).update(own=own, owner=owner, keeper=keeper)
-        return made  # type: ignore[return-value]
+        return made
 
     def __init__(self, *_: object) -> None:
         pass
@@ -118,7 +118,7 @@ def refuse_gradient(gradient: Tensor | None) -> None:
 
 # Or a GPU would get a kernel for each parameter.
 optimisers_take.append(Owned)
-clipping_takes.append(Owned)
+clipping_takes.append(Owned)  # type: ignore[arg-type]
 
 
 class _Traits(NamedTuple):

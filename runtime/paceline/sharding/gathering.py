@@ -210,7 +210,7 @@ class Gatherer(Reader):
                 parameter = (parameters := [*call.gathered])[number]
                 whole, version = call.gathered[parameter], internals.version(parameter)
                 if _is_laid_alike(base, whole) and tensor.dtype == base.dtype:
-                    start = tensor.storage_offset() - base.storage_offset()
+                    start = int(tensor.storage_offset() - base.storage_offset())
                     view = tensor.shape, tensor.stride(), start
                     return _Note(parameters, number, version, tensor.dtype, *view)
         with operators.unwatched():

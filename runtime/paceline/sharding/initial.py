@@ -20,7 +20,7 @@ _DONE = "_is_hf_initialized"
 
 def mark(tensor: Tensor) -> Tensor:
     if not tensor.is_meta:
-        tensor.untyped_storage().fill_(_UNSET)
+        tensor.untyped_storage().fill_(_UNSET)  # type: ignore[attr-defined]
     return tensor
 
 

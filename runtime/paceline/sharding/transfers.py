@@ -54,7 +54,7 @@ class Layout:
         like = self.shape(number)
         offset = (self._starts[number] - start) // like.itemsize
         view = torch.empty(0, dtype=like.dtype, device=buffer.device)
-        return view.set_(buffer.untyped_storage(), offset, like.shape, like.stride())  # type: ignore[call-overload,no-any-return]
+        return view.set_(buffer.untyped_storage(), offset, like.shape, like.stride())
 
 
 class _Transfer:

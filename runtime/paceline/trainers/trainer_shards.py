@@ -28,7 +28,7 @@ def adapt(trainer: Any) -> None:
         raise RuntimeError(reason)
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         raise ValueError("shard_model has divided the model already. Leave fsdp and deepspeed out.")
-    changes = {
+    changes: dict[str, Callable[..., None]] = {
         "save_model": _save_model,
         "_save_optimizer_and_scheduler": _save_optimiser,
         "_load_optimizer_and_scheduler": _load_optimiser,
@@ -75,7 +75,8 @@ def _load_optimiser(trainer: Any, stock: Any, folder: str | None) -> None:
     load_state = optimiser.load_state_dict
 
     def load_mapped(*args: Any, **options: Any) -> Any:
-        return load(*args, **options | {"map_location": "cpu", "mmap": True})
+        options |= {"map_location": "cpu", "mmap": True}
+        return load(*args, **options)
 
     def load_own(saved: dict[str, Any]) -> None:
         numbers = (number for group in saved["param_groups"] for number in group["params"])
@@ -116,7 +117,7 @@ def _mapped(tensors: Iterator[Tensor], folder: Path) -> list[Tensor]:
     with tempfile.TemporaryFile(dir=folder) as file:
         for tensor in tensors:
             places.append((file.tell(), tensor.shape, tensor.dtype))
-            file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
         file.flush()
         memory = mmap.mmap(file.fileno(), 0) if places else b""
