@@ -24,6 +24,18 @@ CHECKPOINT_MOUNT = "/paceline/checkpoints"
 HANDED_ON = "PACELINE_HANDED_ON"
 """`1` when the checkpoint folder was handed on on purpose, so another job's save may be resumed."""
 
+IN_PLACE = "PACELINE_IN_PLACE"
+"""`1` when the launcher replaces single workers, so the others may train on without one."""
+
+JOINS_AS = "PACELINE_JOINS_AS"
+"""`INDEX/WORKERS`, for a worker that joins a running attempt. Its own launcher runs alone.
+
+It finds the others through the checkpoint folder. A worker that has its index then leaves.
+"""
+
+SILENCE_SECONDS = "PACELINE_SILENCE_SECONDS"
+"""For how long a worker's machine may not answer before the others give it up."""
+
 OUTPUTS_DIR = "PACELINE_OUTPUTS_DIR"
 """For init containers: the folder that the trainer will have at `outputs.mountPath`."""
 

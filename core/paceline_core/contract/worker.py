@@ -31,7 +31,8 @@ class Phase(StrEnum):
     """Waiting for the loader's next batch."""
 
 
-# One series for each rank, labelled `rank`, served by that rank's pod.
+# One series for each rank, labelled `rank`, served by that rank's pod. A process keeps its number
+# while others come and go. One that is to join serves nothing until it has.
 
 INFO = "paceline_worker_info"
 """Always 1. The label `device` is `cpu`, or the GPU's model as its driver names it."""
@@ -71,7 +72,7 @@ TABLE_MOVED = "paceline_embedding_moved_bytes_total"
 TABLE_STALLS = "paceline_embedding_stall_seconds_total"
 """Counter. Time that training waited. The label `stage` is `loading` or `cache`."""
 
-# One series for the job, served by rank 0's pod.
+# One series for the job, served by the pod of the lowest rank.
 
 STEP = "paceline_job_step"
 """Gauge. Steps done, those before a resume included."""
@@ -126,6 +127,12 @@ RESUMABLE = "paceline_job_resumable"
 RESUMED_STEP = "paceline_job_resumed_step"
 """Gauge. The step of the checkpoint from which this attempt started."""
 
+REGROUPS = "paceline_job_regroups"
+"""Gauge. 1 while single workers can leave and join, and the others train on."""
+
+REGROUP_SECONDS = "paceline_job_regroup_duration_seconds"
+"""Gauge. For how long training stood still when workers last came or went."""
+
 SUMMARY_VERSION = 1
 """Stored under the key `paceline`. Later versions may add keys, and never change one's meaning."""
 
@@ -141,6 +148,8 @@ class Outcome(StrEnum):
     """The process came to its end with no exception. It does not know its own exit code."""
     INTERRUPTED = "interrupted"
     """Some rank got SIGTERM and all stopped. The work is safe if `saved_step` equals `step`."""
+    LEFT = "left"
+    """It has left the others, who train on. Or it was to join, and found nobody to take it in."""
     FAILED = "failed"
     UNKNOWN = "unknown"
     """Never written. It stands for an outcome that a later release added."""
