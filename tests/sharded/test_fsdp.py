@@ -158,7 +158,7 @@ def refusals():
     model = fully_shard(mlp(), mesh=mesh)
     with pytest.raises(ValueError, match="Leave out pieces"):
         paceline.prepare(model, loader, pieces=True)
-    with pytest.raises(ValueError, match="FSDP has sharded"):
+    with pytest.raises(ValueError, match="sharded with its parameters"):
         paceline.shard_optimizer(torch.optim.SGD(model.parameters()))
     model, loader = paceline.prepare(model, loader)
     scale = nn.Parameter(torch.ones(()))
