@@ -6,7 +6,7 @@ The weights and the optimisers' moments need no copy, since they change only beh
 import copy
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,11 @@ from paceline.compat import internals
 
 _SMALL_BYTES = 1 << 20
 _PLAIN = {int, float, bool, str, type(None)}
+
+
+class _Secured(NamedTuple):
+    copies: dict[Tensor, Tensor]
+    sums: list[float]
 
 
 class Boundary:
@@ -35,6 +40,7 @@ class Boundary:
         self._others = {n: i for n, i in items.items() if not isinstance(i, nn.Module | Optimizer)}
         self._large: list[Tensor] = []
         self._versions: list[int] = []
+        self._secured: _Secured | None = None
 
     def note(self) -> None:
         self._large = list(self._parameters)
@@ -47,16 +53,36 @@ class Boundary:
         self._values = buffers | dict(
             zip(small, internals.clone_all([*small.values()]), strict=True)
         )
+        self._originals, self._secured = buffers, None
         self._versions = [*map(internals.version, self._large)]
+
+    def secure(self) -> None:
+        """The script is to go on with a step that does not count, and may change anything.
+
+        No optimiser changes the model's parameters then, so their sums are enough.
+        """
+        if self.is_intact():
+            own = set(self._items["model"].parameters())
+            copies = {t: t.detach().to("cpu", copy=True) for t in self._large if t not in own}
+            self._secured = _Secured(copies, self._sums())
 
     def is_intact(self) -> bool:
         """Whether what was too large to copy is unchanged, as far as torch counts changes."""
+        if self._secured:
+            return self._secured.sums == self._sums()
         return self._versions == [*map(internals.version, self._large)]
 
     def put_back(self) -> None:
         for name, item in self._others.items():
             load_state(item, self._states[name])
+        for tensor, kept in self._secured.copies.items() if self._secured else ():
+            tensor.data.copy_(kept)
         for place, value in self._values.items():
+            # The script may hold on to a buffer, and two modules may share one.
+            buffer = self._originals[place]
+            if buffer is not value and buffer.shape == value.shape and all(buffer.stride()):
+                buffer.data.copy_(value)
+                value = buffer
             setattr(*place, value)
         for group, settings in zip(self._groups, self._settings, strict=True):
             group.update(settings)
@@ -67,6 +93,11 @@ class Boundary:
             n: i for n, i in self._items.items() if n != "model" and not isinstance(i, Optimizer)
         }
         return {name: _digest(item) for name, item in own.items()}
+
+    def _sums(self) -> list[float]:
+        trained = (p for p in self._items["model"].parameters() if p.requires_grad)
+        sums: list[float] = torch.stack([p.detach().sum().real.float() for p in trained]).tolist()
+        return sums
 
     def _is_small(self, tensor: Tensor) -> bool:
         """One that is not is watched for changes."""

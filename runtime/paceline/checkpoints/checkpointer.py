@@ -18,8 +18,10 @@ from paceline.checkpoints.run_folder import RunFolder
 from paceline.checkpoints.sigterm import Sigterm
 from paceline.checkpoints.store import Draft
 from paceline.checkpoints.survival import Survival
+from paceline.checkpoints.whole_step import WholeSteps
 from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.common.log import logger
+from paceline.hardware import devices
 from paceline.job.seams import DataPlace, Request, StepParticipant
 from paceline.reporting import process
 from paceline.training.loop import Loop
@@ -72,6 +74,8 @@ class Checkpointer(StepParticipant):
         self._sigterm, self._divergence = Sigterm(), Divergence(format.items)
         self._writer: Writer | None = None
         self._survival: Survival | None = None
+        self._whole: WholeSteps | None = None
+        self._device = devices.of(next(loop.model.parameters()).device)
         self._pending = self._wanted = Request.NONE
         self._saved_at, self._saved_step = time.monotonic(), loop.step
         self._is_saving = self._has_stepped = False
@@ -89,14 +93,10 @@ class Checkpointer(StepParticipant):
     def begin_run(self) -> None:
         self._sigterm.catch()
         self._is_saving = False
-        if self._every_seconds is not None and self._loop.peers.size > 1:
-            self._survival = Survival(
-                self._loop,
-                self._format.items,
-                self._folder.open().own,
-                save=None if self._format.has_shards else self._save_alone,
-                must_stop=lambda: self._sigterm.came_while_stuck() and not self._is_saving,
-            )
+        if self._every_seconds is not None and self._loop.session.has_peers:
+            if not self._format.has_shards:
+                self._whole = WholeSteps(self._loop, self._format.items)
+            self._arm_survival()
 
     def request(self) -> Request:
         if self._sigterm.came:
@@ -127,11 +127,13 @@ class Checkpointer(StepParticipant):
                 self._stop()
             self._save(loop.place())
         if self._survival:
-            self._survival.before_step(self._saved_step)
+            self._survival.before_step()
+        if self._whole:
+            self._whole.before_step(self._saved_step)
 
     def between_steps(self) -> None:
-        if self._survival:
-            self._survival.between_steps()
+        if self._whole:
+            self._whole.between_steps()
 
     def leave_pass(self) -> None:
         if self._survival:
@@ -145,12 +147,29 @@ class Checkpointer(StepParticipant):
 
     def leave_run(self) -> None:
         survival, self._survival = self._survival, None
+        self._whole = self._step.gate = None
         try:
             if not (survival and survival.leave()):
                 self._leave_together()
         finally:
             self._has_stepped = False
             self._sigterm.release()
+
+    def _arm_survival(self) -> None:
+        """Collective."""
+        if self._survival:
+            self._survival.stand_down()
+        self._survival = self._step.gate = None
+        if self._loop.peers.size > 1:
+            self._step.gate = self._gate if self._whole else None
+            self._survival = Survival(
+                *(self._loop, self._whole, self._folder.open().own),
+                save=self._save_alone,
+                must_stop=lambda: self._sigterm.came_while_stuck() and not self._is_saving,
+            )
+
+    def _gate(self) -> None:
+        self._device.mark().wait()
 
     def _leave_together(self) -> None:
         """The run is left, and no peer is known to be lost."""

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from paceline.checkpoints import format
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.in_place import InPlace
 from paceline.checkpoints.plain_loop import LoopCheckpointer
 from paceline.checkpoints.record import Record, settings_of
 from paceline.checkpoints.run_folder import RunFolder
@@ -67,16 +68,17 @@ def checkpoint(
         table.kept = True
     own = peers.together(lambda: _describe(loop, everything), CheckpointError)
     folder = RunFolder(peers, Path(root), own)
-    store = folder.open()
-    if everything.has_shards:
-        check_shared(store, peers)
-    if folder.checkpoint:
-        _resume(loop, folder.checkpoint, everything)
-    elif peers.rank == 0:
-        logger.info("no checkpoint in %s yet: training from the start", store.root)
+    obstacles = loop.session.obstacles
+    if everything.has_shards or not loop.team:
+        obstacles.add("each rank holds a part of the state, or a graph's cache")
+    if not peers.is_outside:  # A newcomer takes its state from the others.
+        _take_up(loop, folder, everything)
     loop.checkpointed = True
     folder.begin(progress, lasts=volumes.lasts(root))
-    checkpointer = LoopCheckpointer(
+    # One rank may have met an obstacle that the others have not.
+    in_place = obstacles.are_sought and not any(peers.gather(obstacles.reason))
+    kind = InPlace if in_place else LoopCheckpointer
+    checkpointer = kind(
         *(loop, everything, folder),
         every_seconds=every_seconds,
         every_steps=every_steps,
@@ -84,6 +86,16 @@ def checkpoint(
         keeps_batch=not loop.converted,
     )
     loop.participants.append(checkpointer)
+
+
+def _take_up(loop: Loop, folder: RunFolder, state: State) -> None:
+    store = folder.open()
+    if state.has_shards:
+        check_shared(store, loop.peers)
+    if folder.checkpoint:
+        _resume(loop, folder.checkpoint, state)
+    elif loop.peers.rank == 0:
+        logger.info("no checkpoint in %s yet: training from the start", store.root)
 
 
 def _describe(loop: Loop, state: State) -> Record:

@@ -20,6 +20,7 @@ from paceline.checkpoints.record import Record
 from paceline.checkpoints.store import Store, SupersededError, steps_in
 from paceline.common import volumes
 from paceline.common.log import logger
+from paceline.job.obstacles import turn_away
 from paceline.job.peers import Peers
 from paceline.reporting import verdict
 from paceline.reporting.progress import Progress
@@ -53,6 +54,11 @@ class RunFolder:
         self.is_handed_on = False
         self.is_unsteady = False
         """Whether an earlier attempt was cut short, and looked like another run."""
+        self._is_writer = peers.rank == 0 and not peers.is_outside
+        if peers.is_outside:
+            if own.format != format.OWN:
+                turn_away("its script uses a trainer")
+            return
         self._share(self._find)
         if self.checkpoint and not all(seen := peers.gather(self.checkpoint.exists())):
             raise CheckpointError(
@@ -66,6 +72,22 @@ class RunFolder:
             self._share(self._make)
         assert self.store is not None
         return self.store
+
+    def regroup(self, source: int) -> bool:
+        """Collective. Take up what this member knows. Returns whether rank 0 is another now."""
+        vars(self).update(self._peers.from_rank(source, self._public()))
+        assert self.store is not None
+        root, is_new = self.store.root, self._peers.from_first(not self._is_writer)
+        self._is_writer = False
+        if is_new:
+            self._share(lambda: self._write(self._take(root)))
+        self._is_writer = self._peers.rank == 0
+        taken.add(root)
+        return is_new
+
+    def newest_step(self) -> int | None:
+        assert self.store is not None
+        return next((step for step, _ in self.store.steps()), None)
 
     def note(self, **changes: Any) -> None:
         """From any thread. A record that cannot be written costs no training."""
@@ -119,11 +141,14 @@ class RunFolder:
                     action()
             except OSError as error:
                 raise CheckpointError(f"cannot keep checkpoints in {self.root}: {error}") from error
-            return {name: value for name, value in vars(self).items() if name[0] != "_"}
+            return self._public()
 
         vars(self).update(
             self._peers.from_first(self._peers.together(on_first_rank, CheckpointError))
         )
+
+    def _public(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name[0] != "_"}
 
     def _find(self) -> None:
         own, runs = self.record, runs_in(self.root)

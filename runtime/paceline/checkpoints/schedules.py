@@ -42,7 +42,15 @@ def keep(loop: Loop, items: Mapping[str, Any], folder: RunFolder) -> None:
             with contextlib.suppress(OSError):  # The first save will say so.
                 folder.store.put(FILE, data.getvalue())
         return
-    saved = torch.load(file, weights_only=True)
+    restore(items, folder, ranks)
+
+
+def restore(items: Mapping[str, Any], folder: RunFolder, ranks: int) -> None:
+    """For a script that has computed its schedules for so many ranks."""
+    assert folder.store is not None
+    if not (found := [*_with_functions(items.values())]):
+        return
+    saved = torch.load(folder.store.root / FILE, weights_only=True)
     for schedule, curves in zip(found, saved["curves"] * (saved["ranks"] != ranks), strict=False):
         schedule.lr_lambdas = [*map(_as_before, schedule.lr_lambdas, curves)]
 

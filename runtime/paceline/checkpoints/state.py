@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.checkpoints import divided, format, tables
@@ -126,6 +126,18 @@ class State:
         for name in frozen:
             del states["model"][name]
         return states
+
+
+def gradients_held(model: nn.Module) -> list[tuple[bool, bool]]:
+    """Whether each parameter trains, and whether it has a gradient, which is zero between steps."""
+    return [(p.requires_grad, not (p.grad is None or p.grad.is_sparse)) for p in model.parameters()]
+
+
+def hold_gradients(model: nn.Module, held: list[tuple[bool, bool]]) -> None:
+    for parameter, (trains, has_gradient) in zip(model.parameters(), held, strict=True):
+        parameter.requires_grad_(trains)
+        if has_gradient:
+            parameter.grad = torch.zeros_like(parameter, dtype=_gradient_type(parameter))
 
 
 def _parameters(optimiser: Optimizer) -> list[Tensor]:

@@ -64,7 +64,7 @@ class Writer:
             self._last.result()
 
     def write_now(self, contents: Arriving, step: int, draft: Draft | None) -> None:
-        ranks = self._progress.world_size
+        ranks = len(self._progress.seats or ()) or self._progress.world_size
         try:
             self._store.add(contents(), step=step, world_size=ranks, keep=self.keep, draft=draft)
         except Exception as error:  # A failed write must not cost the training that it protects.

@@ -18,6 +18,7 @@ __all__ = ["GradientExchange", "all_reduce", "broadcast", "reduce_scatter", "reg
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """Replace `tensor` with its sum over all ranks, and return it."""
+    _note("all_reduce")
     # Without a clock to pause, a small tensor's call takes little longer than the library's.
     quick = type(tensor) is Tensor and tensor.is_cpu and session.current().clock is None
     if not (quick and shared(False).shortcut(tensor)):
@@ -28,6 +29,7 @@ def all_reduce(tensor: Tensor) -> Tensor:
 
 def broadcast(tensor: Tensor, *, src: int = 0) -> Tensor:
     """Replace `tensor` with rank `src`'s, and return it."""
+    _note("broadcast")
     with _not_compute():
         shared(_on_gpu(tensor)).broadcast(tensor, src)
     return tensor
@@ -35,8 +37,14 @@ def broadcast(tensor: Tensor, *, src: int = 0) -> Tensor:
 
 def reduce_scatter(tensor: Tensor) -> Tensor:
     """Return this rank's rows of the sum over all ranks, cut as by `torch.tensor_split`."""
+    _note("reduce_scatter")
     with _not_compute():
         return shared(_on_gpu(tensor)).reduce_scatter(tensor)
+
+
+def _note(name: str) -> None:
+    if (obstacles := session.current().obstacles).are_sought:
+        obstacles.see_call(name)
 
 
 def _not_compute() -> contextlib.AbstractContextManager[None]:

@@ -296,11 +296,11 @@ def _restore(tensor: Tensor, flat: Tensor) -> None:
 def shared(gpu: bool) -> Communicator:
     """The session's communicator for tensors on a GPU, or on the host. Collective at first."""
     joined = session.current()
-    return joined.part(_on_gpus if gpu and joined.world.backend == "nccl" else _on_hosts)
+    return joined.part_of_members(_on_gpus if gpu and joined.world.backend == "nccl" else _on_hosts)
 
 
 def _on_gpus(joined: session.Session) -> Communicator:
-    transport = Nccl(joined.world.device, joined.world.timeout)
+    transport = Nccl(joined.world.device, joined.timeout)
     return Communicator(transport, _agreed_pin(transport))
 
 
@@ -313,7 +313,7 @@ def _on_hosts(joined: session.Session) -> Communicator:
 
         transport = Mpi(comm, place.device, place.timeout)
     else:
-        transport = Gloo(place.timeout)
+        transport = Gloo(joined.timeout)
     return Communicator(transport, _agreed_pin(transport))
 
 

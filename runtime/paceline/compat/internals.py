@@ -1,6 +1,7 @@
 """What the runtime needs of torch that torch does not make public, or has renamed."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -9,7 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket, HashStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import (
+    GradBucket,
+    HashStore,
+    PrefixStore,
+    ProcessGroupGloo,
+    Store,
+    TCPStore,
+)
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.utils import _to_kwargs
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -18,7 +26,16 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from paceline.compat.libraries import require_of_torch
 
-__all__ = ["BatchNorm", "GradBucket", "HashStore", "PrefixStore", "Store", "TCPStore", "pin_memory"]
+__all__ = [
+    "BatchNorm",
+    "GradBucket",
+    "HashStore",
+    "PrefixStore",
+    "ProcessGroupGloo",
+    "Store",
+    "TCPStore",
+    "pin_memory",
+]
 
 # torch 2.13 renamed them.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -33,6 +50,7 @@ def check_torch() -> None:
         _foreach_copy_ _foreach_mul_ Tensor._version autograd._is_checkpoint_valid
         autograd.Variable._execution_engine.queue_callback
         distributed.ProcessGroup._get_backend distributed.ProcessGroup._device_types
+        distributed.distributed_c10d._world.pg_map distributed.distributed_c10d._set_pg_timeout
         nn.parallel.DistributedDataParallel._active_ddp_module
         _ops.OpOverload ops.aten.add.Tensor._schema _C._dynamo.eval_frame.set_eval_frame
         nn.Module._call_impl nn.Module._compiled_call_impl _C._is_fwd_grad_enabled
@@ -55,9 +73,28 @@ def urgent_nccl_options(timeout: timedelta) -> Any:
     return options
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    return [*dist.distributed_c10d._world.pg_map]
+
+
+def backends_of(group: Any) -> set[Any]:
+    return {group._get_backend(device) for device in group._device_types}
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def release_exit_barrier(store: Store) -> None:
+    """In torchrun's store. It would wait five minutes for the launchers that have gone."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if run := os.environ.get("TORCHELASTIC_RUN_ID"):
+        store.set(f"{run}/torchelastic/agent/terminal_state/last_member", "")
+
+
 def timeout_of_default_group() -> timedelta | None:
-    group: Any = dist.group.WORLD
-    backends = [group._get_backend(device) for device in group._device_types]
+    backends = backends_of(dist.group.WORLD)
     limits = (getattr(getattr(each, "options", None), "_timeout", None) for each in backends)
     return max(filter(None, limits), default=None)
 

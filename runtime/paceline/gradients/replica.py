@@ -73,6 +73,7 @@ class Replica:
         clock: Clock,
     ) -> None:
         self._model, self._session, self._batch, self._clock = model, session, batch, clock
+        self._void = session.void
         self._exchange, self._all_used = exchange, not exchange.find_unused_parameters
         self.exchanges = self.generation = 0
         """Counts of the backward passes that were exchanged, and of the changes to `trained`."""
@@ -110,8 +111,18 @@ class Replica:
             # Each rank has its own random numbers by now.
             copy_from(0, [*new, *self._model.buffers()])
             self._buffers.find(self._buffers_owner)
-        if before != [*map(id, self.trained.values())]:
+        if has_changed := before != [*map(id, self.trained.values())]:
             self._build()
+        if new or has_changed:
+            self._session.obstacles.add("the script has added or thawed parameters")
+
+    def regroup(self) -> None:
+        """Collective. The parameters hold no gradients, so the old buckets can go first."""
+        self._pass = self._asked_to_exchange = None
+        self._accumulation.clear()
+        self._buffers.find(self._buffers_owner)
+        vars(self).pop("_reducer", None)
+        self._build()
 
     def share_buffers(self, src: int) -> None:
         self._buffers.share_all(src)
@@ -127,6 +138,7 @@ class Replica:
         Reducer(parameters, (), self._session.peers, Exchange()).add_up(self._batch.weight())
         self._trained.adopt(parameters)
         self._trained.look()
+        self._session.obstacles.add("the script trains a parameter outside the model")
         self._all_used = False
         self._build()
 
@@ -170,7 +182,7 @@ class Replica:
             self._quiet = before
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if self._void.cause or not torch.is_grad_enabled():
             return _call(self._run, args, kwargs)
         with self._before_forward((args, kwargs)), internals.compiling_in_buckets(USUAL_BYTES):
             try:
@@ -212,7 +224,7 @@ class Replica:
                 node.register_prehook(self._on_output)
 
     def _on_output(self, _: object) -> None:
-        if self._pass or not internals.backward_fills_grads():
+        if self._pass or self._void.cause or not internals.backward_fills_grads():
             return
         if not self.active:
             raise RuntimeError(
@@ -247,6 +259,8 @@ class Replica:
         internals.after_backward(functools.partial(self._end, running))
 
     def _end(self, running: _Pass) -> None:
+        if self._void.cause:
+            return
         if running.exchanges and self._all_used and self._reducer.awaited():
             running.ending = False  # The pass that recomputed this one may yet reach the rest.
             if running.outermost:
@@ -255,7 +269,7 @@ class Replica:
         self._pass = None
         if running.exchanges:
             shares = self._batch.shares or (1,)
-            with self._clock.pause(exchange=True):
+            with self._clock.pause(exchange=True), self._void.absorbing():
                 self._accumulation.clear()
                 if self._reducer.finish(all_used=self._all_used):
                     self._buffers.after_exchange(shares.index(max(shares)))
@@ -301,7 +315,7 @@ def _gradient_hook(owner: "weakref.ref[Replica]", number: int) -> Callable[[Tens
 
     def on_gradient(_: Tensor) -> None:
         replica = owner()
-        if replica is None or not replica.active:
+        if replica is None or not replica.active or replica._void.cause:
             return
         running = replica._pass or replica._begin_unannounced()
         if running and running.exchanges:

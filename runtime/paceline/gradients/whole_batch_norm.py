@@ -13,8 +13,8 @@ from paceline.compat import internals
 from paceline.gradients import batch_norm
 from paceline.gradients.attached import attach
 from paceline.hardware.clock import Clock
-from paceline.job.peers import Peers
 from paceline.job.seams import DrawnBatch, StepParticipant
+from paceline.job.session import Session
 
 _STEPS_IN_DOUBT = 3
 _SECONDS_TO_MEET = 120.0
@@ -24,8 +24,13 @@ _REMEDY = f"For each share's own statistics, set {batch_norm.LOCAL}."
 class WholeBatchNorm(StepParticipant):
     """All ranks meet in each such layer, whenever it trains."""
 
-    def __init__(self, model: nn.Module, peers: Peers, batch: DrawnBatch, clock: Clock) -> None:
-        self._peers, self._batch, self._clock = peers, batch, clock
+    def __init__(self, model: nn.Module, session: Session, batch: DrawnBatch, clock: Clock) -> None:
+        self._peers, self._void, self._batch, self._clock = (
+            session.peers,
+            session.void,
+            batch,
+            clock,
+        )
         self._steps = 0
         for layer in model.modules():
             if isinstance(layer, internals.BatchNorm):
@@ -52,11 +57,13 @@ class WholeBatchNorm(StepParticipant):
         if has_samples and not weight:
             raise RuntimeError(f"a share of weight zero has a part in a BatchNorm. {_REMEDY}")
         total = row * weight if weight else torch.zeros_like(row)
-        with self._clock.pause():
+        with self._clock.pause(), self._void.absorbing():
             work = dist.all_reduce(total, async_op=True)
             if self._steps < _STEPS_IN_DOUBT:
                 _await_all(work)
             work.wait()
+        if self._void.cause:
+            return lambda: row
         return functools.partial(total.div, weight if in_backward and weight else 1)
 
 

@@ -36,7 +36,7 @@ class CarriedState(StepParticipant):
         peers: Peers,
         rebalancing: Rebalancing,
     ) -> None:
-        self._model, self._strategy, self._batch, self._rank = model, strategy, batch, peers.rank
+        self._model, self._strategy, self._batch, self._peers = model, strategy, batch, peers
         self._rebalancing = rebalancing
         self._earlier: set[_Fingerprint] = set()
         self._latest: set[_Fingerprint] = set()
@@ -52,6 +52,9 @@ class CarriedState(StepParticipant):
         if self._rebalancing.is_disabled or self._steps == _STEPS:
             self._strategy.watchers = [w for w in self._strategy.watchers if w is not self]
             self._first = {}
+
+    def after_regroup(self) -> None:
+        self._earlier, self._latest = set(), set()  # The next batch may be the last one again.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
@@ -86,7 +89,7 @@ class CarriedState(StepParticipant):
 
     def _fingerprint(self, tensor: Tensor) -> _Fingerprint:
         """Empty unless it may hold a different state for each of this rank's samples."""
-        share = self._batch.shares[self._rank] if self._batch.shares else 0
+        share = self._batch.shares[self._peers.rank] if self._batch.shares else 0
         dense = tensor.layout is torch.strided and not tensor.is_nested
         if not (dense and tensor.is_floating_point() and tensor.numel() and share in tensor.shape):
             return ()

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.common.nested import tensors_in
 from paceline.compat import internals
+from paceline.job.peers import Peers
 from paceline.job.seams import DrawnBatch, Request, StepParticipant
 
 if TYPE_CHECKING:  # Importing it loads torch.compile, which takes seconds.
@@ -28,8 +29,8 @@ _MOST_VALUES = 1 << 24
 class CouplingGuard(StepParticipant):
     """Looks at the losses of steps 1, 2, 4, 8 and so on, since a term may start late."""
 
-    def __init__(self, batch: DrawnBatch, rank: int) -> None:
-        self._batch, self._rank = batch, rank
+    def __init__(self, batch: DrawnBatch, peers: Peers) -> None:
+        self._batch, self._peers = batch, peers
         self.replicas: list[Replica | OwnedModel] = []
         self.fence: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         """Around a check, which only some ranks may make."""
@@ -65,7 +66,7 @@ class CouplingGuard(StepParticipant):
 
     def check(self, loss: Tensor) -> None:
         outputs, self._outputs = self._outputs, []
-        samples = self._batch.shares[self._rank]
+        samples = self._batch.shares[self._peers.rank]
         if not samples == self._batch.at_once > 1:
             return
         since = f" It did not in step {self._checked_at}." if self._checked_at else ""

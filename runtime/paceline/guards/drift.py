@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from paceline import collectives
 from paceline.balance.speed import Floats
 from paceline.common.log import logger
 from paceline.gradients.checksums import ROUNDING, checksum
+from paceline.gradients.replication import copy_from
 from paceline.hardware import devices
 from paceline.job.peers import Peers
 from paceline.job.seams import StepParticipant
@@ -56,6 +56,10 @@ class DriftCheck(StepParticipant):
         if early:
             self._conclude()
         next(self._running, None)
+
+    def after_regroup(self) -> None:
+        self._running, self._steps_run = iter(()), 0
+        self._exchanges_before = self._exchanges()
 
     def end_pass(self) -> None:
         self._conclude()
@@ -111,5 +115,4 @@ def _compare(named: _Named, table: Floats, step: int, tolerance: float) -> None:
                 "gradients from backward outside no_sync, draw no random numbers for the update, "
                 "and base the learning rate only on values summed with paceline.all_reduce."
             )
-    for index in differing:
-        collectives.broadcast(named[index][1].detach())
+    copy_from(0, [named[index][1] for index in differing])

@@ -56,6 +56,10 @@ class UpdateGuard(StepParticipant):
     def after_step(self, step: int) -> None:
         self._step = step
 
+    def after_regroup(self) -> None:
+        self._step = 0
+        self._optimisers.clear()
+
     def before_update(self, optimiser: Optimizer) -> None:
         replica, is_active = self._replica, self._batch.is_active
         if not (replica.active and (is_active or replica.holds_unexchanged)):
@@ -131,6 +135,8 @@ class UpdateGuard(StepParticipant):
         known.never_had_gradient.update(unmanaged.values())
 
     def _decide(self, known: _Known, parameters: dict[str, Tensor]) -> None:
+        if parameters:
+            self._session.obstacles.add("the script trains a parameter outside the model")
         known.decided.update(parameters.values())
         known.layout = ()
 

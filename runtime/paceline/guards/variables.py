@@ -46,6 +46,23 @@ def make_alike(model: nn.Module, peers: Peers) -> None:
         )
 
 
+def summaries(model: nn.Module) -> dict[str, float]:
+    """Not collective. A number for each array that is not one of the model's own."""
+    own = {*map(id, model.parameters()), *map(id, model.buffers())}
+    named = {"the model": model, **_variables()}.items()
+    found = (each for name, value in named for each in _arrays(name, value))
+    return {path: summarise(array)[0] for path, array, _ in found if id(array) not in own}
+
+
+def differ(summary: dict[str, float], peers: Peers) -> str | None:
+    """Collective. The name of one that is not the same on all ranks."""
+    first, *others = peers.gather(summary)
+    pairs = (
+        (name, first[name], other[name]) for other in others for name in other if name in first
+    )
+    return next((n for n, a, b in pairs if not np.isclose(a, b, 1e-5, 0, equal_nan=True)), None)
+
+
 def _variables() -> dict[str, Any]:
     frames = list(_script_frames())
     found = dict(frames[0].f_globals) if frames else {}

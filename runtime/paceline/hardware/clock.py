@@ -142,6 +142,9 @@ class Clock:
             lap.processor,
         )
 
+    def drop_all(self) -> None:
+        self._ended.clear()
+
     def drop_oldest(self) -> None:
         self._ended.popleft()
 

@@ -9,6 +9,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,8 +18,8 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
 from paceline.balance.speed import Floats
-from paceline.compat.internals import Store
-from paceline.startup import world
+from paceline.compat.internals import HashStore, Store
+from paceline.startup import groups, world
 
 T = TypeVar("T")
 
@@ -29,11 +30,20 @@ Gathering = Callable[[], Floats]
 
 class Peers:
     def __init__(self, place: world.World) -> None:
-        self.rank, self.size = place.rank, place.size
-        self._group: Any = None
+        self.generation, self.is_outside = 0, place.is_newcomer
+        """How often the members have changed, and whether this process is yet to join them."""
+        seats = (place.rank,) if place.is_newcomer else tuple(range(place.size))
+        self._form(seats.index(place.rank), seats, place.timeout)
+
+    def regroup(self, rank: int, seats: tuple[int, ...], timeout: timedelta) -> None:
+        """Collective, in a new default group. Ranks are numbered from 0 again, with no gaps."""
+        self.generation, self.is_outside = self.generation + 1, False
+        self._form(rank, seats, timeout)
+
+    def _form(self, rank: int, seats: tuple[int, ...], timeout: timedelta) -> None:
+        self.rank, self.size, self.seats = rank, len(seats), seats
         self._occasions: Counter[str] = Counter()
-        if self.size > 1:
-            self._group = dist.new_group(backend="gloo", timeout=place.timeout)
+        self._group: Any = groups.new("gloo", timeout) if self.size > 1 else None
 
     def close(self) -> None:
         if self._group is not None:
@@ -75,7 +85,7 @@ class Peers:
 
     def own_store(self) -> Store:
         """A connection to the ranks' store, on which nothing else waits."""
-        return self._group.get_group_store().clone()  # type: ignore[no-any-return]
+        return self._group.get_group_store().clone() if self._group else HashStore()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -105,6 +115,14 @@ class Peers:
         if self.size > 1:
             dist.broadcast_object_list(box, src=source, group=self._group)
         return box[0]
+
+    def send(self, tensor: torch.Tensor, ranks: Sequence[int]) -> None:
+        """A contiguous tensor on the host, which each of them must `receive`."""
+        for work in [self._group.send([tensor], rank, 0) for rank in ranks]:
+            work.wait()
+
+    def receive(self, tensor: torch.Tensor, source: int) -> None:
+        self._group.recv([tensor], source, 0).wait()
 
     def swap(self, parcels: list[T]) -> list[T]:
         """Send each other rank the parcel at its number. Returns theirs for this rank."""

@@ -5,7 +5,7 @@ participants act between two steps, and around an update. Every rank calls each 
 point, so any may be collective unless it says otherwise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import IntFlag, auto
@@ -146,6 +146,30 @@ class GradientStrategy(Protocol):
         """Make all ranks evaluate, or save, the model as rank `src` has it."""
 
 
+class Team(Protocol):
+    """The parts around a loop whose members can change."""
+
+    variables: dict[str, float]
+    """A number for each array that the script has made beside the model."""
+
+    def fits_without(self, ranks: Collection[int]) -> bool:
+        """Not collective. Whether the others' memory holds a whole batch."""
+
+    def can_spare_any(self) -> bool:
+        """The same, for whichever one rank."""
+
+    def regroup(self) -> bool:
+        """Divide the work between the new members. False if a batch does not fit them."""
+
+
+class Supervisor(Protocol):
+    """Opens a pass again, whenever a change of members has closed it."""
+
+    has_just_joined: bool
+
+    def supervise(self, one_pass: Callable[[], Iterator[Any]]) -> Iterator[Any]: ...
+
+
 class Request(IntFlag):
     """What one rank asks all to do between two steps."""
 
@@ -153,6 +177,8 @@ class Request(IntFlag):
     SAVE = auto()
     STOP = auto()
     STOP_REBALANCING = auto()
+    REGROUP = auto()
+    STOP_REGROUPING = auto()
 
 
 class StepParticipant:
@@ -185,6 +211,9 @@ class StepParticipant:
 
     def leave_pass(self) -> None:
         """Not collective. A pass that trained is left in any way. Its source is still open."""
+
+    def after_regroup(self) -> None:
+        """The members have changed. All must now act alike, whatever a newcomer has not seen."""
 
     def end_run(self) -> None:
         """The last step has ended."""

@@ -1,6 +1,8 @@
 """All that a process holds for the job that it has joined."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,10 +11,14 @@ import torch.distributed as dist
 from paceline.compat import internals
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
+from paceline.job.members import Members
+from paceline.job.obstacles import Obstacles
 from paceline.job.peers import Peers
+from paceline.job.void import Void
+from paceline.job.waiting import OwnCollectives
 from paceline.reporting import process
 from paceline.reporting.progress import Progress
-from paceline.startup import world
+from paceline.startup import groups, world
 from paceline.startup.world import World
 
 T = TypeVar("T")
@@ -30,8 +36,19 @@ class Session:
         self.peers = Peers(place)
         self.clock: Clock | None = None
         """That of the step in which the script is, if it is in one."""
+        self.timeout = place.timeout
+        """That of a group which is made now."""
+        self.void, self.obstacles = Void(), Obstacles(place, self.peers)
         self._parts: dict[Callable[[Session], Any], Any] = {}
+        self._parts_of_members: dict[Callable[[Session], Any], Any] = {}
         process.joined(place)
+        if self.obstacles.are_sought:
+            self.part(OwnCollectives)
+
+    @property
+    def has_peers(self) -> bool:
+        """Or may get some."""
+        return self.peers.size > 1 or (self.obstacles.are_sought and not self.obstacles.reason)
 
     @property
     def progress(self) -> Progress:
@@ -44,15 +61,56 @@ class Session:
         made: T = self._parts[make]
         return made
 
+    def part_of_members(self, make: Callable[["Session"], T]) -> T:
+        """The same, kept until the members change."""
+        if make not in self._parts_of_members:
+            self._parts_of_members[make] = make(self)
+        made: T = self._parts_of_members[make]
+        return made
+
+    @contextlib.contextmanager
+    def regrouping(self, members: Members) -> Iterator[None]:
+        """Collective for a new roster. Groups that are made inside wait only briefly to form."""
+        roster, place = members.roster.members, self.world
+        rank, seats = roster.index(members.me), tuple(member.seat for member in roster)
+        if not (self.peers.generation or self.peers.is_outside):
+            _release_launchers(dist.group.WORLD)
+        for made in self._parts_of_members.values():
+            with contextlib.suppress(RuntimeError, ValueError):  # Its group may have gone already.
+                made.close()
+        self._parts_of_members.clear()
+        self.timeout = timedelta(seconds=members.silence)
+        try:
+            device = place.device if place.backend == "nccl" else None
+            groups.restart_default(store := members.store(), rank, len(seats), device, self.timeout)
+            self.peers.regroup(rank, seats, self.timeout)
+            yield
+        finally:
+            self.timeout = place.timeout
+        store.set_timeout(self.timeout)
+        groups.set_timeout(self.timeout)
+
     def close(self) -> None:
         """Collective. `init` then starts a new session, in the same default process group."""
         global _session
-        for made in (*reversed(self._parts.values()), self.peers):
+        for made in (*reversed(self._parts.values()), *self._parts_of_members.values(), self.peers):
             if hasattr(made, "close"):
                 made.close()
         self._parts.clear()
+        self._parts_of_members.clear()
         process.stop()
         _session = None
+
+
+def _release_launchers(first_group: Any) -> None:
+    """In a thread, since the machine of their store may be the one that is silent."""
+
+    def release(store: internals.Store) -> None:
+        with contextlib.suppress(RuntimeError):
+            internals.release_exit_barrier(store)
+
+    if first_group:
+        threading.Thread(target=release, args=(first_group.get_group_store(),), daemon=True).start()
 
 
 _session: Session | None = None
@@ -71,7 +129,11 @@ def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
         if limit <= timedelta(0):
             raise ValueError(f"timeout must be positive, not {timeout}")
         internals.check_torch()
+        is_adopted = dist.is_initialized()
         _session = Session(world.join(limit))
+        if is_adopted or _session.world.backend == "mpi":
+            how = "makes its own process group" if is_adopted else "runs over MPI"
+            _session.obstacles.add(f"the script {how}")
     return _session.world
 
 

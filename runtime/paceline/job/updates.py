@@ -28,6 +28,8 @@ class Updates:
         self.count = 0
         """Of all optimisers' steps. A fused one leaves no other trace."""
         self._loops: list[weakref.ref[Participants]] = []
+        self._void = session.void
+        self._hidden: dict[Optimizer, dict[torch.Tensor, torch.Tensor | None]] = {}
         self._hooks = (
             register_optimizer_step_pre_hook(before_update(self._before)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
@@ -43,10 +45,21 @@ class Updates:
             hook.remove()
 
     def _before(self, optimiser: Optimizer) -> None:
-        for participant in self._participants():
-            participant.before_update(optimiser)
+        if not self._void.cause:
+            with self._void.absorbing():
+                for participant in self._participants():
+                    participant.before_update(optimiser)
+        if self._void.cause:  # An optimiser leaves alone what has no gradient.
+            hidden = self._hidden.setdefault(optimiser, {})
+            for parameter in (p for group in optimiser.param_groups for p in group["params"]):
+                hidden[parameter], parameter.grad = parameter.grad, None
 
     def _after(self, optimiser: Optimizer, *_: Any) -> None:
+        if self._void.cause:
+            for parameter, gradient in self._hidden.pop(optimiser, {}).items():
+                parameter.grad = gradient
+            self._void.updates += 1
+            return
         self.count += 1
         for participant in self._participants():
             participant.after_update(optimiser)

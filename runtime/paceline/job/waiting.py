@@ -4,19 +4,23 @@ A quick rank would otherwise look as slow as the one that it waits for.
 """
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from paceline.compat import internals
-from paceline.job.session import Session
+
+if TYPE_CHECKING:
+    from paceline.job.session import Session
 
 
 class OwnCollectives:
     """A part of the session. From now on, torch.distributed's calls pause the running clock."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: "Session") -> None:
         self._session = session
         self._listeners: list[weakref.WeakMethod[Callable[[object], None]]] = []
         """Each is told the group of any call that starts, in any thread."""
@@ -26,7 +30,7 @@ class OwnCollectives:
             (o, name): vars(o)[name] for o, name in internals.calls_that_wait_for_peers()
         }
         for owner, name in self._plain:
-            setattr(owner, name, self._pausing(name != "wait", getattr(owner, name)))
+            setattr(owner, name, self._pausing(name, getattr(owner, name)))
 
     def listen(self, method: Callable[[object], None]) -> None:
         """For as long as its object lives."""
@@ -39,10 +43,14 @@ class OwnCollectives:
         for (owner, name), method in self._plain.items():
             setattr(owner, name, method)
 
-    def _pausing(self, starts: bool, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _pausing(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        starts, obstacles = name != "wait", self._session.obstacles
+
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             clock = self._session.clock
+            if starts and obstacles.are_sought and not _is_runtimes(sys._getframe(1)):
+                obstacles.see_call(name)
             for listener in self._listeners if starts else ():
                 if tell := listener():
                     tell(args[0])
@@ -62,3 +70,9 @@ class OwnCollectives:
                 raise
 
         return call
+
+
+def _is_runtimes(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__", "").startswith("torch.distributed"):
+        frame = frame.f_back
+    return bool(frame and frame.f_globals.get("__name__", "").startswith("paceline."))

@@ -31,7 +31,7 @@ class LendingDivider(SampleDivider):
 
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
         super().__init__(session, device, rules, may_drop=may_drop)
-        self._session, self._width = session, 0.0
+        self._width = 0.0
         self._quota = self._quota_until = 0.0
         self.lending: Lending | None = None
         self._used: deque[list[Loan]] = deque()
@@ -41,6 +41,10 @@ class LendingDivider(SampleDivider):
         """Collective."""
         self.lending = Lending(self._session, self.device, clock, self.costs, self._rules.most)
         return self.lending
+
+    def regroup(self) -> bool:
+        self._used.clear()
+        return super().regroup()
 
     @property
     def computed(self) -> Shares:

@@ -33,9 +33,11 @@ class ProgressCollector(Collector):
         self._progress = progress
 
     def collect(self) -> Iterator[Metric]:
+        if self._progress.seats == ():
+            return
         families = *_worker_metrics(self._progress), *_table_metrics(self._progress)
         yield from (family for family in families if family.samples)
-        if self._progress.rank == 0:
+        if self._progress.is_first:
             yield from _job_metrics(self._progress)
 
 
@@ -51,13 +53,13 @@ def _worker_metrics(progress: Progress) -> list[Metric]:
         worker.TIME, "Time in the training loop.", labels=[*by_rank, worker.PHASE_LABEL]
     )
     saved = GaugeMetricFamily(worker.PADDING_SAVED, "Tokens not computed.", labels=by_rank)
-    ranks, padding = progress.ranks, progress.padding_saved
+    ranks, padding = progress.by_seat(), progress.padding_saved
     for rank, device in progress.devices.items():
         label = str(rank)
         info.add_metric([label, device], 1)
         if padding:
             saved.add_metric([label], padding)
-        if ranks:
+        if rank in ranks:
             speed.add_metric([label], ranks[rank].samples_per_second)
             share.add_metric([label], ranks[rank].share)
             samples.add_metric([label], ranks[rank].samples)
@@ -125,6 +127,8 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
             progress.claim(progress.resumed_step),
         ),
         (worker.RESUMABLE, "1 if a restart would resume.", progress.resumable or None),
+        (worker.REGROUPS, "1 if single workers can come and go.", progress.regroups or None),
+        (worker.REGROUP_SECONDS, "The stall when they last did.", progress.regroup_seconds),
     ):
         if value is not None:
             yield GaugeMetricFamily(name, meaning, float(value))

@@ -75,6 +75,9 @@ def joined(place: world.World) -> None:
     """This process has joined a job. What a script reported before that stands."""
     global _place
     _place = place
+    if _progress and place.is_newcomer:  # Its launcher stands alone, and has numbered it so.
+        _progress.rank, _progress.world_size = place.rank, place.size
+        _progress.devices = _locate().devices
 
 
 def stop() -> None:
@@ -100,8 +103,16 @@ def mark_interrupted() -> None:
         _summary.write(summarise(progress, Outcome.INTERRUPTED))
 
 
+def mark_left() -> None:
+    """The same, for one without which the others go on."""
+    progress = current()
+    progress.has_left = True
+    if _summary:
+        _summary.write(summarise(progress, Outcome.LEFT))
+
+
 def mark_failed(error: BaseException) -> None:
-    """The same, for a process that has lost a peer and saved what it could."""
+    """For a process that has lost a peer and saved what it could."""
     if _summary:
         _summary.write(summarise(current(), Outcome.FAILED, error))
 
@@ -134,9 +145,8 @@ def _locate() -> Progress:
         size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE") or 1)
         local_rank = int(os.environ.get("LOCAL_RANK") or 0)
         device = devices.gpu_in_use() or torch.device("cpu")
-    return Progress(
-        rank=rank, world_size=size, local_rank=local_rank, devices={rank: devices.of(device).name}
-    )
+    names, seats = {rank: devices.of(device).name}, () if os.environ.get(env.JOINS_AS) else None
+    return Progress(rank=rank, world_size=size, local_rank=local_rank, devices=names, seats=seats)
 
 
 def _port() -> int | None:

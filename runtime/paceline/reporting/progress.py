@@ -59,6 +59,8 @@ class Progress:
     local_rank: int
     devices: dict[int, str]
     """The device of each rank for which this pod answers."""
+    seats: tuple[int, ...] | None = None
+    """The rank with which each member started, once they have changed. None are, before a join."""
     step: int | None = None
     total_steps: int | None = None
     saved_step: int | None = None
@@ -79,7 +81,10 @@ class Progress:
     balanced: bool = False
     tokens: tuple[float, float] = (0.0, 0.0)
     """With padding: those that the stock run would have computed, and those that were."""
+    regroups: bool = False
+    regroup_seconds: float | None = None
     interrupted: bool = False
+    has_left: bool = False
     has_failed: bool = False
     """With no exception to show it."""
     hang: Hang | None = None
@@ -110,6 +115,14 @@ class Progress:
     def padding_saved(self) -> float | None:
         stock, computed = self.tokens
         return 1 - computed / stock if computed < stock else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0 if self.seats is None else self.rank in self.seats[:1]
+
+    def by_seat(self) -> dict[int, RankProgress]:
+        ranks = self.ranks
+        return dict(zip(self.seats or range(len(ranks)), ranks, strict=False))
 
     def count_tokens(self, stock: float, computed: float) -> None:
         self.tokens = self.tokens[0] + stock, self.tokens[1] + computed

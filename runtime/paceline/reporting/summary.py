@@ -6,7 +6,6 @@ there was no exception, and whoever reads it looks at the code too.
 
 import contextlib
 import fcntl
-import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +14,9 @@ import torch
 
 from paceline.common import shutdown
 from paceline.common.log import logger
+from paceline.common.lost import is_lost_peer
 from paceline.reporting.progress import Progress
 from paceline_core.contract.worker import Outcome, RankSummary, Summary, parse_summary
-
-_LOST_PEER = re.compile(
-    r"gloo.*(by peer|Read error|Timed out|Broken pipe)|ncclRemoteError|remote process exited",
-    re.DOTALL,
-)
 
 
 class SummaryFile:
@@ -35,7 +30,9 @@ class SummaryFile:
             self._earlier = parse_summary(path.read_text(errors="replace"))
 
     def write_at_exit(self, progress: Progress) -> None:
-        if progress.interrupted:
+        if progress.has_left:
+            self.write(summarise(progress, Outcome.LEFT))
+        elif progress.interrupted:
             self.write(summarise(progress, Outcome.INTERRUPTED))
         elif error := shutdown.crash():
             self.write(summarise(progress, Outcome.FAILED, error))
@@ -93,14 +90,10 @@ def summarise(progress: Progress, outcome: Outcome, error: BaseException | None 
         unit_bytes=progress.unit_bytes,
         balanced=progress.balanced,
         ranks=tuple(
-            RankSummary(rank, entry.share, entry.samples_per_second)
-            for rank, entry in enumerate(progress.ranks)
+            RankSummary(seat, entry.share, entry.samples_per_second)
+            for seat, entry in sorted(progress.by_seat().items())
         ),
     )
-
-
-def is_lost_peer(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 def _describe(error: BaseException) -> str:
@@ -117,4 +110,4 @@ def _priority(summary: Summary) -> int:
         return -1
     if summary.outcome is Outcome.FAILED:
         return 2 if summary.lost_peer else 4
-    return 3 if summary.outcome is Outcome.INTERRUPTED else 0
+    return {Outcome.INTERRUPTED: 3, Outcome.LEFT: 1}.get(summary.outcome, 0)

@@ -41,7 +41,7 @@ def _settle(progress: Progress, *, balanced: bool) -> None:
 
 
 def sum_up(progress: Progress) -> None:
-    if progress.rank or len(progress.ranks) < 2:
+    if not progress.is_first or len(progress.ranks) < 2:
         return
     shares = [rank.share for rank in progress.ranks]
     even, now = progress.even_seconds, progress.latest_seconds

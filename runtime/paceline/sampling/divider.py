@@ -1,7 +1,7 @@
 """Shares of each batch that follow the ranks' speeds, within their memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -20,7 +20,7 @@ from paceline.job.seams import Part
 from paceline.job.session import Session
 from paceline.sampling.by_cost import CostDealer
 from paceline.sampling.deal import Deal, Pieces, evenly
-from paceline.sampling.memory import Memory
+from paceline.sampling.memory import Memory, presumed_rooms
 
 Weight = Callable[[Any], float | torch.Tensor]
 
@@ -55,28 +55,57 @@ class SampleDivider:
     """The work divider for samples. Constructing it is collective."""
 
     def __init__(self, session: Session, device: Device, rules: Sharing, *, may_drop: bool) -> None:
-        self._rank, self._progress, self._rules = session.peers.rank, session.progress, rules
+        self._session, self._progress, self._rules = session, session.progress, rules
         self._follow_speed = rules.follow_speed and rules.is_declared
-        self.device, self.costs = device, Costs(session.peers.size)
+        self.device = device
         self.by_cost = rules.by_cost
         """Whether work is dealt by `costs`, here or by a trainer. Set alike on all ranks."""
+        self.weighs_by_shares = rules.weight is None and not may_drop
+        self._memory = Memory(device, sharers=session.world.local_size)
+        self._gibibytes = round(device.capacity() / 2**30)
+        self._room, self._speed = UNLIMITED, 0.0
+        self._balancer: Balancer | None = None
+        self._held = self._started = self._told_of_memory = False
+        self._meet()
+
+    def _meet(self) -> None:
+        """Collective."""
+        session, rules = self._session, self._rules
+        self._rank, self.costs = session.peers.rank, Costs(session.peers.size)
         self._dealer: CostDealer | None = None
         if rules.by_cost:
             rows, in_pieces = rules.piece or rules.most, bool(rules.piece)
             self._dealer = CostDealer(
                 session, self.costs, rows, in_pieces=in_pieces, follow_speed=rules.follow_speed
             )
-        self.weighs_by_shares = rules.weight is None and not may_drop
-        self._held = False
-        self._memory = Memory(device, sharers=session.world.local_size)
-        self._room = UNLIMITED
         # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
-        own = round(device.capacity() / 2**30), rules.most
-        gibibytes, self._limits = zip(*session.peers.gather(own), strict=True)
-        by_memory = rules.follow_speed and all(gibibytes) and not rules.converted
-        self._start_weights = gibibytes if by_memory else None
-        self._balancer: Balancer | None = None
-        self._started = self._told_of_memory = False
+        own = self._gibibytes, rules.most
+        self._capacities, self._limits = zip(*session.peers.gather(own), strict=True)
+        by_memory = rules.follow_speed and all(self._capacities) and not rules.converted
+        self._start_weights = self._capacities if by_memory else None
+        self._rooms: Sequence[int] = self._limits
+
+    def regroup(self) -> bool:
+        """Collective. Start from what each member has shown. False if a batch does not fit."""
+        room = UNLIMITED if self._rules.piece or self.by_cost else self._room
+        own = sum(self.shares), self._speed, room
+        self._meet()
+        batches, speeds, rooms = zip(*self._session.peers.gather(own), strict=True)
+        self._rooms = [*map(min, self._limits, presumed_rooms(rooms, speeds, self._capacities))]
+        if sum(self._rooms) < (batch := max(batches)):
+            return False
+        known = [speed for speed in speeds if speed] or [1.0]
+        weights = [speed or math.fsum(known) / len(known) for speed in speeds]
+        self._start(batch, proportional(batch, weights, self._rooms, least=self._rules.least))
+        return True
+
+    def fits_without(self, ranks: Collection[int]) -> bool:
+        rooms = [room for rank, room in enumerate(self._rooms) if rank not in ranks]
+        return bool(rooms) and sum(rooms) >= sum(self.shares)
+
+    def can_spare_any(self) -> bool:
+        rooms = self._rooms
+        return len(rooms) == 1 or sum(rooms) - max(rooms) >= sum(self.shares)
 
     @property
     def shares(self) -> Shares:
@@ -145,6 +174,7 @@ class SampleDivider:
             if self._dealer:
                 self._dealer.room = room
             speeds = self.costs.speeds if self.costs.is_known else np.array(shares) / seconds
+            self._speed = float(speeds[self._rank])
             return self.costs.parts, speeds.tolist()
         balancer = self._balancer
         assert balancer is not None
@@ -160,6 +190,7 @@ class SampleDivider:
         speeds = np.array(shares) / seconds
         if estimate:
             speeds = estimate.samples / estimate.seconds
+        self._speed, self._rooms = float(speeds[self._rank]), [*map(min, self._limits, room)]
         return [share / balancer.batch for share in balancer.shares], speeds.tolist()
 
     def _start(self, size: int, known: Shares | None) -> None:

@@ -1,6 +1,7 @@
 """How many samples this rank's memory would hold, judged from the steps that it has run."""
 
 import resource
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.balance.shares import UNLIMITED
@@ -20,6 +21,20 @@ def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:
         return UNLIMITED
     fits = int(samples * (USABLE * capacity - resting) / (peak - resting))
     return min(max(fits, samples), UNLIMITED)
+
+
+def presumed_rooms(
+    rooms: Sequence[int], has_trained: Sequence[float], capacities: Sequence[int]
+) -> list[int]:
+    """A rank that has not trained yet may hold as much for each byte as the least of the others."""
+    ranks = [*zip(rooms, has_trained, capacities, strict=True)]
+    known = [(room, size) for room, trained, size in ranks if trained and room < UNLIMITED]
+
+    def presumed(own: int) -> int:
+        each = (room * own // size if own and size else room for room, size in known)
+        return max(min(each, default=UNLIMITED), 1)
+
+    return [room if trained else presumed(size) for room, trained, size in ranks]
 
 
 class Memory:

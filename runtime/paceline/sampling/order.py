@@ -70,6 +70,7 @@ class Order:
         per_rank: bool = False,
         accumulated: int = 1,
         as_stock: bool = False,
+        has_begun: bool = False,
     ) -> None:
         """Collective. A batch is `accumulated` of the sampler's in a row."""
         self._loader, self._peers = loader, peers
@@ -79,7 +80,7 @@ class Order:
         self._generators = randomness.generators_of(loader)
         self._ahead: deque[Indices] = deque()
         self._exhausted = True
-        self._begun = False
+        self._begun = has_begun
         self.seed = 0
         """The seed that the script's loader would have given its workers."""
         self.seed_source: torch.Tensor | None = None

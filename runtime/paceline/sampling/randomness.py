@@ -55,10 +55,11 @@ def presumed(theirs: State, own_then: State, own_now: State) -> State:
     A stream of its own that has moved on cannot be followed. It is marked, to be seeded afresh.
     """
     # Only a rank itself knows the state in which it loaded its next batch.
-    theirs = {name: state for name, state in theirs.items() if name != PRELOAD}
+    marked = theirs.get("stale", ())
+    theirs = {name: state for name, state in theirs.items() if name not in (PRELOAD, "stale")}
     alike = [name for name in theirs if _is_same(theirs[name], own_then[name])]
     moved = [name for name in theirs if not _is_same(own_now[name], own_then[name])]
-    stale = [name for name in moved if name not in alike]
+    stale = [name for name in theirs if name in (*moved, *marked) and name not in alike]
     return theirs | {name: own_now[name] for name in alike} | {"stale": stale}
 
 

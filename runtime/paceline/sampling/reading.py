@@ -32,6 +32,8 @@ class Reading:
     """Each rank draws the random numbers that it would have. Not so if samples are dealt."""
     preloads: bool = field(default=False, compare=False)
     """A batch is loaded before the one before it is trained on, as Accelerate does."""
+    has_begun: bool = field(default=False, compare=False)
+    """Whether the script's loader would have had a pass already."""
     cost: Cost | None = field(default=None, compare=False)
     """Of each sample, if the script has given it."""
 
@@ -59,6 +61,7 @@ def open_source(
             per_rank=reading.per_rank,
             accumulated=reading.accumulated,
             as_stock=as_stock,
+            has_begun=reading.has_begun,
         )
         if callable(reading.cost):
             return MeasuredSource(loader, peers, order, trader)

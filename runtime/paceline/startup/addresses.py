@@ -50,6 +50,13 @@ def own() -> str | None:
     return _of_hostname() or next((a for a in _interfaces() if not _is_loopback(a)), None)
 
 
+def for_peers() -> str:
+    """The address at which Gloo listens."""
+    named = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    of_interface = next((a for a, name in _interfaces().items() if name == named), None)
+    return of_interface or _of_hostname() or "127.0.0.1"
+
+
 def towards(peer: str) -> str | None:
     """This host's IPv4 address on the way to `peer`, unless that is loopback."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:

@@ -15,6 +15,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from paceline.compat.internals import HashStore, PrefixStore, Store, TCPStore
 from paceline.startup import addresses
+from paceline_core.contract import env
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -49,6 +50,18 @@ def locate(environ: Mapping[str, str], *, use_mpi: bool) -> Place:
     if "RANK" in environ or "WORLD_SIZE" in environ:
         return _read("env", _TORCH, environ)
     return Place("none")
+
+
+def seat_of_newcomer(environ: Mapping[str, str]) -> Place | None:
+    """The place in a running job of a process whose own launcher stands alone."""
+    if not (text := environ.get(env.JOINS_AS, "").strip()):
+        return None
+    index, _, workers = text.partition("/")
+    if not (index.isdecimal() and workers.isdecimal() and int(workers)):
+        raise ValueError(f"{env.JOINS_AS} must be INDEX/WORKERS, such as 2/4, not {text!r}")
+    own = locate(environ, use_mpi=False)
+    rank = int(index) * own.local_size + own.local_rank
+    return replace(own, rank=rank, size=int(workers) * own.local_size)
 
 
 def adopt(environ: Mapping[str, str], rank: int, size: int, use_mpi: bool) -> Place:

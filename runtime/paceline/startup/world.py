@@ -20,7 +20,7 @@ from paceline.common import shutdown
 from paceline.common.log import logger
 from paceline.compat.internals import Store
 from paceline.hardware import devices, gpu_check
-from paceline.startup import addresses, launchers
+from paceline.startup import addresses, groups, launchers
 from paceline_core.contract import env
 
 Backend = Literal["nccl", "gloo", "mpi"]
@@ -43,19 +43,22 @@ class World:
     device: torch.device
     backend: Backend
     timeout: timedelta
+    is_newcomer: bool = False
+    """Whether it came to a job that was running. It is alone until its training loop begins."""
 
 
 def join(timeout: timedelta) -> World:
     """Collective."""
     wanted = _wanted_backend()
     backend = _backend(wanted)
+    seat = launchers.seat_of_newcomer(os.environ)
     if dist.is_initialized():
         place = launchers.adopt(
             os.environ, dist.get_rank(), dist.get_world_size(), backend == "mpi"
         )
         device = _adopted_device(place, backend)
     else:
-        place = launchers.locate(os.environ, use_mpi=backend == "mpi")
+        place = seat or launchers.locate(os.environ, use_mpi=backend == "mpi")
         device = _own_device(place)
     problem = _nccl_problem(place) if backend == "nccl" else None
     if unusable := gpu_check.problem(os.environ, device.index):
@@ -64,15 +67,29 @@ def join(timeout: timedelta) -> World:
             logger.warning("rank %d trains on the CPU. It %s.", place.rank, unusable)
         else:
             problem = f"{unusable}. To train on the CPU instead, set {env.BACKEND}=gloo."
-    store = _meet(place, backend, problem, timeout)
+    if seat and problem:
+        raise JoinError(f"rank {seat.rank} {problem}")
+    store = None if seat else _meet(place, backend, problem, timeout)
     devices.of(device).activate()
     # torch aborts if a Gloo thread lets go of its last tensor while Python shuts down.
     shutdown.at_exit(functools.partial(time.sleep, 0.1))
     if not dist.is_initialized():
-        _start_group(place, store, device if backend == "nccl" else None, timeout)
-    return World(
-        place.rank, place.size, place.local_rank, place.local_size, device, backend, timeout
-    )
+        if may_change():  # Or torch would end a survivor before it could go on, or save.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        if store:
+            nccl_device = device if backend == "nccl" else None
+            groups.start_default(store, place.rank, place.size, nccl_device, timeout)
+        else:
+            groups.start_alone(place.rank, place.size, timeout)
+        shutdown.at_exit(_leave)
+    where = place.rank, place.size, place.local_rank, place.local_size
+    return World(*where, device, backend, timeout, is_newcomer=bool(seat))
+
+
+def may_change() -> bool:
+    """Whether the launcher replaces single workers."""
+    names = env.IN_PLACE, env.JOINS_AS
+    return any(os.environ.get(name, "").strip() not in ("", "0") for name in names)
 
 
 def _wanted_backend() -> Backend | None:
@@ -171,21 +188,6 @@ def _agree(backends: Sequence[Backend], problems: Sequence[str | None]) -> None:
                 f"rank 0 uses {backends[0]}, but rank {rank} uses {backend}. Give every rank a GPU "
                 f"or none, and the same {env.BACKEND}. With gloo, GPUs and CPUs can work together."
             )
-
-
-def _start_group(
-    place: launchers.Place, store: Store, nccl_device: torch.device | None, timeout: timedelta
-) -> None:
-    """From torch 2.15 NCCL connects here, and would otherwise guess the device."""
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if nccl_device else "gloo",
-        store=store,
-        rank=place.rank,
-        world_size=place.size,
-        timeout=timeout,
-        device_id=nccl_device,
-    )
-    shutdown.at_exit(_leave)
 
 
 def _leave() -> None:

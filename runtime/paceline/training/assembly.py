@@ -3,9 +3,9 @@
 import os
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -18,10 +18,10 @@ from paceline.gradients.alone import Alone
 from paceline.gradients.ddp import Exchange
 from paceline.gradients.replication import start_alike
 from paceline.gradients.whole_batch_norm import WholeBatchNorm
+from paceline.guards import variables
 from paceline.guards.coupling import CouplingGuard
 from paceline.guards.drift import DriftCheck
 from paceline.guards.rebalancing import Rebalancing
-from paceline.guards.variables import make_alike
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
 from paceline.job import sharded
@@ -41,6 +41,9 @@ from paceline.training.loop import Loop
 from paceline.training.step_stats import StepStatsExchange
 from paceline.training.watchdog import watch
 from paceline_core.contract import env
+
+if TYPE_CHECKING:
+    from paceline.gradients.replica import Replica
 
 _Root = tuple[nn.Module, Callable[[], bool]]
 
@@ -63,11 +66,15 @@ class Assembly:
         reading: Reading,
         rules: Sharing,
         exchange: Exchange,
+        *,
+        is_plain_loop: bool = False,
     ) -> None:
         self._session, peers = session, session.peers
         whole = models[0] if len(models) == 1 else nn.ModuleList(models)
+        self._seek_obstacles(whole, rules, is_plain_loop)
+        has_peers = session.has_peers
         norms = [m for m in whole.modules() if isinstance(m, BatchNorm)]
-        norms = norms if rules.is_declared and (peers.size > 1 or rules.piece) else []
+        norms = norms if rules.is_declared and (has_peers or rules.piece) else []
         rules, held = _with_batch_norm(rules, norms)
         device = device_of(whole, session)
         start_reporting(session, whole, device, rules.follow_speed)
@@ -75,24 +82,28 @@ class Assembly:
         self.divider = LendingDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
         if batch := reading.full_batch(loader, peers.size):
             self.divider.deal(batch)
-        deals = rules.is_declared and rules.follow_speed and peers.size > 1
+        deals = rules.is_declared and rules.follow_speed and has_peers
         self.rebalancing = Rebalancing(session.progress, converted=rules.converted, deals=deals)
         stats = StepStatsExchange(session, Clock(device), self.divider)
         self.current = CurrentBatch(stats)
         if rules.converted and peers.size > 1:
             self.current = ConvertedBatch(stats, self.rebalancing, rules)
-        self._coupling = CouplingGuard(self.current, peers.rank)
+        self._coupling = CouplingGuard(self.current, peers)
         self._participants: list[StepParticipant] = [self.rebalancing]
         if deals:
             self._participants.append(self._coupling)
         if held:
             verdict.holds(session.progress, *held)
-        elif norms and batch_norm.is_exact() and not rules.converted and peers.size > 1:
-            self._participants.append(WholeBatchNorm(whole, peers, self.current, stats.clock))
-        source = self._open(whole, loader, reading)
+            session.obstacles.add(held[0])
+        elif norms and batch_norm.is_exact() and not rules.converted and has_peers:
+            self._participants.append(WholeBatchNorm(whole, session, self.current, stats.clock))
+        source, self._reading = self._open(whole, loader, reading), reading
+        self._replicas: list[Replica] = []
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
         self.loop = Loop(whole, loader, self.current, source, gradients)
         self.loop.converted = rules.converted
+        if session.obstacles.are_sought and not session.obstacles.reason:
+            self.loop.team = self
         self.loop.participants += self._participants
         session.part(Latest).loop = weakref.ref(self.loop)
         watch(self.loop)
@@ -118,6 +129,46 @@ class Assembly:
         """Collective. Later passes are over this loader."""
         self.loop.change_loader(loader, self._open(self.loop.model, loader, reading))
 
+    def fits_without(self, ranks: Collection[int]) -> bool:
+        return self.divider.fits_without(ranks)
+
+    def can_spare_any(self) -> bool:
+        return self.divider.can_spare_any()
+
+    def regroup(self) -> bool:
+        loop = self.loop
+        if not self.divider.regroup():
+            return False
+        loop.session.progress.ranks, loop.session.progress.seats = (), loop.peers.seats
+        _name_devices(loop.session, self.divider.device)
+        self.current.stats.regroup()
+        self.read(loop.loader, replace(self._reading, has_begun=True))
+        for replica in self._replicas:
+            replica.regroup()
+        for participant in loop.participants:
+            participant.after_regroup()
+        return True
+
+    def _seek_obstacles(self, model: nn.Module, rules: Sharing, is_plain_loop: bool) -> None:
+        """Collective."""
+        session, obstacles = self._session, self._session.obstacles
+        self.variables: dict[str, float] = {}
+        if not obstacles.are_sought:
+            return
+        if session.part(Latest).loop:
+            obstacles.insist("the script prepares more than one loop")
+        for reason, holds in {
+            "the script uses a trainer": not is_plain_loop,
+            "each rank holds a part of the model": shards.within(model) or sharded.within(model),
+            "each rank has a batch of its own": rules.converted or ddp.within(model),
+            "the script passes balance=False": not rules.follow_speed,
+        }.items():
+            if holds:
+                obstacles.add(reason)
+        self.variables = {} if obstacles.reason else variables.summaries(model)
+        if name := variables.differ(self.variables, session.peers):
+            obstacles.add(f"each rank makes other values for {name}")
+
     def _open(self, model: nn.Module, loader: DataLoader[Any], reading: Reading) -> Source:
         ahead, deal = bool(sharded.within(model)), self.divider.deal
         reading = replace(reading, as_stock=not self._rules.is_declared)
@@ -127,7 +178,7 @@ class Assembly:
     def _strategy(self, model: nn.Module, exchange: Exchange, rules: Sharing) -> GradientStrategy:
         session, peers, current = self._session, self._session.peers, self.current
         release(session, model)
-        if peers.size == 1:
+        if not session.has_peers:
             if wrapper := ddp.within(model):
                 ddp.take_over(wrapper, exchange)
             self._roots += [] if fsdp2.shards(model) else [(model, lambda: True)]
@@ -160,7 +211,7 @@ class Assembly:
             model, exchange = wrapper, ddp.take_over(wrapper, exchange)
         else:
             start_alike(model, peers)
-            make_alike(model, peers)
+            variables.make_alike(model, peers)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return Alone(model)
         session.part(OwnCollectives)
@@ -175,6 +226,7 @@ class Assembly:
                 CarriedState(model, replica, current, peers, self.rebalancing)
             )
         self._coupling.replicas.append(replica)
+        self._replicas.append(replica)
         self._roots.append((model, replica.wants_exchange))
         return replica
 
@@ -213,8 +265,7 @@ def start_reporting(
     session: Session, model: nn.Module, device: devices.Device, balance: bool
 ) -> None:
     """Collective. Begin the progress record afresh."""
-    pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
-    members = session.peers.gather((pod, device.name))
+    _name_devices(session, device)
     progress = session.progress
     progress.step, progress.ranks, progress.mean_loss = 0, (), None
     progress.global_batch, progress.tokens = None, (0.0, 0.0)
@@ -223,7 +274,13 @@ def start_reporting(
         # With a gradient and, as under Adam, two moments for each that trains.
         copies = (p.numel() * p.itemsize * (4 if p.requires_grad else 1) for p in divided)
         progress.sharded_bytes = sum(copies)
-    progress.devices = {rank: name for rank, (at, name) in enumerate(members) if at == pod}
+
+
+def _name_devices(session: Session, device: devices.Device) -> None:
+    """Collective."""
+    pod = socket.gethostname(), os.environ.get(env.METRICS_PORT)
+    members = session.peers.gather((pod, session.world.rank, device.name))
+    session.progress.devices = {seat: name for at, seat, name in members if at == pod}
 
 
 def _with_batch_norm(rules: Sharing, norms: list[BatchNorm]) -> tuple[Sharing, tuple[str, ...]]:

@@ -20,7 +20,8 @@ _FRAMES = 12
 _SECONDS_TO_READ = 2.0
 _PACKAGE = Path(__file__).parents[1]
 _WAITS_IN = tuple(
-    str(_PACKAGE / name) for name in ("collectives", "job/peers.py", "job/waiting.py")
+    str(_PACKAGE / name)
+    for name in ("collectives", "job/members.py", "job/peers.py", "job/waiting.py")
 )
 
 

@@ -1,6 +1,7 @@
 """The loaders that scripts hold. Attributes that they lack are those of the script's own loader."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,13 +11,16 @@ from torch.utils.data import DataLoader
 
 from paceline.balance.shares import UNLIMITED, Shares, proportional
 from paceline.common.arguments import check_whole
+from paceline.common.lost import PeerLostError
 from paceline.job import sharded
-from paceline.job.seams import Part
+from paceline.job.seams import Part, Source
 from paceline.job.session import Session
 from paceline.sampling.collation import may_drop
 from paceline.sampling.deal import Deal, Pieces
 from paceline.sampling.reading import Reading, open_source
 from paceline.training.loop import Loop
+
+_SECONDS_TO_MEET = 120.0
 
 
 class _Wrapper:
@@ -40,22 +44,39 @@ class SplitLoader(_Wrapper):
     ) -> None:
         super().__init__(loader)
         self._session, self._training, self._peers = session, training, session.peers
-        self._source = open_source(loader, self._peers, self._deal, reading)
+        self._open = functools.partial(open_source, loader, self._peers, self._deal, reading)
+        self._source: Source | None = None
+        self._generation = -1
         self._may_drop = may_drop(loader.collate_fn) and bool(
             session.part(sharded.idle_rank_servers)
         )
 
     def __iter__(self) -> Iterator[Any]:
+        self._session.obstacles.see_split()
+        source = self._source_for_members()
         if self._training:
             self._training.share_buffers()
-        self._source.begin()
-        while self._source.has_next():
-            part = self._source.take()
+        source.begin()
+        while source.has_next():
+            part = source.take()
             short = not all(part.shares) or (self._may_drop and self._any_is_empty(part))
             with sharded.serving_while_idle(self._session) if short else contextlib.nullcontext():
                 if part.shares[self._peers.rank] > part.dropped:
                     yield part.batch
-        self._source.end()
+        source.end()
+
+    def _source_for_members(self) -> Source:
+        """Collective."""
+        peers, step = self._peers, self._session.progress.step
+        in_doubt = peers.generation and peers.size > 1
+        if in_doubt and not peers.all_come(f"split {step}", _SECONDS_TO_MEET):
+            raise PeerLostError(
+                "the job must restart: workers have come or gone, and only some now evaluate. "
+                "Decide when to by loader.step, which is the same on all."
+            )
+        if not self._source or self._generation != peers.generation:
+            self._source, self._generation = self._open(), peers.generation
+        return self._source
 
     def _any_is_empty(self, part: Part) -> bool:
         """Collective. Whether `collate_fn` has dropped all the samples of some rank."""

@@ -17,6 +17,7 @@ from paceline.balance.shares import Shares
 from paceline.common.log import logger
 from paceline.compat import internals
 from paceline.hardware.clock import Clock
+from paceline.job.obstacles import Stage, turn_away
 from paceline.job.seams import (
     DataPlace,
     DataSource,
@@ -26,6 +27,8 @@ from paceline.job.seams import (
     Request,
     Scattered,
     Source,
+    Supervisor,
+    Team,
 )
 from paceline.job.updates import Participants, Updates
 from paceline.reporting import verdict
@@ -75,7 +78,10 @@ class Loop:
         self.position = 0
         """Batches handed out in this epoch."""
         self.in_run = False
+        self.team: Team | None = None
+        self.supervisor: Supervisor | None = None
         self._last_epoch: int | None = None
+        self._last_step: int | None = None
         self._current, self._source, self._gradients = current, source, gradients
         self._stats: StepStatsExchange = current.stats
         self._saved: DataPlace | None = None
@@ -120,10 +126,23 @@ class Loop:
         """Not in a second pass of one epoch, which a later run would take for the first."""
         return self.in_run and not self.epoch_trained
 
+    @property
+    def steps_left(self) -> int | None:
+        """In a run of so many steps."""
+        return None if self._last_step is None else max(self._last_step - self.step, 0)
+
+    @property
+    def stage(self) -> Stage:
+        if self._open:
+            return Stage.IN_STEP
+        return Stage.BEFORE_BATCHES if self.can_be_resumed else Stage.OUTSIDE
+
     def begin_run(self) -> None:
         self.in_run = True
         for participant in self.participants:
             participant.begin_run()
+        if self.peers.is_outside:
+            turn_away("its script does not call paceline.checkpoint with a folder")
 
     def end_run(self) -> None:
         for participant in self.participants:
@@ -131,7 +150,7 @@ class Loop:
 
     def leave_run(self) -> None:
         self._leave_pass()
-        self.in_run, self._last_epoch = False, None
+        self.in_run, self._last_epoch, self._last_step = False, None, None
         for participant in self.participants:
             participant.leave_run()
 
@@ -158,19 +177,17 @@ class Loop:
     def steps(self, count: int) -> Iterator[Any]:
         self.session.progress.total_steps, self.epoch_trained = count, False
         try:
+            self._last_step = count
             self.begin_run()
-            while self.step < count:
+            # A newcomer that has come for the very end must still end the run with the others.
+            while self.steps_left or (self.supervisor and self.supervisor.has_just_joined):
                 resumed, before = self._saved is not None, self.step
                 for owner in (self.loader.dataset, *samplers_of(self.loader)):
                     if hasattr(owner, "set_epoch"):
                         owner.set_epoch(self.epoch)
-                for batch in self.batches():
-                    yield batch
-                    if self.step >= count:
-                        self.between_steps()
-                        self.end_pass()
-                        self.end_run()
-                        return
+                yield from self.batches()
+                if not self.steps_left:
+                    return
                 if self.step == before and not resumed:
                     raise ValueError(f"the loader gave no batch in epoch {self.epoch}")
                 self.next_epoch()
@@ -179,20 +196,29 @@ class Loop:
 
     def batches(self, skip: int = 0) -> Iterator[Any]:
         """One pass. Only a converted script's can `skip` its first batches."""
-        self._begin_pass(skip)
-        this_pass, new_pass = self.passes, True
+        return self.supervisor.supervise(self._pass) if self.supervisor else self._pass(skip)
+
+    def _pass(self, skip: int = 0) -> Iterator[Any]:
+        """A change of members ends it early."""
+        void, this_pass, new_pass = self.session.void, self.passes + 1, True
         try:
-            while self.clock.load(self._source.has_next):
-                yield self._begin_step(new_pass=new_pass)
-                if this_pass != self.passes:
-                    raise RuntimeError(
-                        "a prepared loader runs one training pass at a time. To evaluate on it in "
-                        "mid-epoch, loop over it under torch.no_grad()."
-                    )
-                self.between_steps()
-                self.end_step()
-                new_pass = False
-            self.end_pass()
+            with void.absorbing():
+                self._begin_pass(skip)
+                while self.steps_left != 0 and self.clock.load(self._source.has_next):
+                    yield self._begin_step(new_pass=new_pass)
+                    if this_pass != self.passes:
+                        raise RuntimeError(
+                            "a prepared loader runs one training pass at a time. To evaluate on it "
+                            "in mid-epoch, loop over it under torch.no_grad()."
+                        )
+                    if void.cause:
+                        return
+                    self.between_steps()
+                    self.end_step()
+                    new_pass = False
+                self.end_pass()
+                if self.steps_left == 0:
+                    self.end_run()
         except (Exception, SystemExit, KeyboardInterrupt):
             self.failed = True
             raise
@@ -236,7 +262,8 @@ class Loop:
 
     def ask_to_save(self) -> None:
         """Collective."""
-        if self.peers.size > 1 and not self.peers.all_come(f"save {self.step}", _SECONDS_TO_ASK):
+        asks = self.peers.size > 1 and not self.session.void.cause
+        if asks and not self.peers.all_come(f"save {self.step}", _SECONDS_TO_ASK):
             raise RuntimeError("only some ranks called loader.save(). Call it on every rank.")
         if not self.checkpointed and self.peers.rank == 0:
             logger.warning("loader.save() does nothing without paceline.checkpoint and a folder")
@@ -285,7 +312,7 @@ class Loop:
             )
         self.step, self.epoch, self.position = saved["step"], saved["epoch"], saved["position"]
         self._restore_random(saved["random"])
-        self._saved = saved if saved["source"] else None
+        self._saved, self._request = saved if saved["source"] else None, Request.NONE
 
     def _place(self, source: Any) -> DataPlace:
         return DataPlace(
@@ -354,7 +381,8 @@ class Loop:
         if (opened := self._open) is None or self._is_finalizing():
             return
         self.session.clock = None
-        if self._current.is_active and self._trace() == opened.trace:
+        may_be_look = self._current.is_active and not self.session.void.cause
+        if may_be_look and self._trace() == opened.trace:
             self.step, self.position = opened.step, opened.position
             self._saved = opened.saved or self._saved
         else:

@@ -96,7 +96,7 @@ def prepare(
         by_cost=cost is not None,
     )
     exchange = ddp.Exchange(find_unused_parameters, wire_dtype)
-    parts = Assembly(session, models, loader, reading, rules, exchange)
+    parts = Assembly(session, models, loader, reading, rules, exchange, is_plain_loop=True)
     return model, Loader(parts.loop, reading, models if pieces else None)
 
 

@@ -2,12 +2,12 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from enum import Enum, auto
 
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.hardware.devices import Device
 from paceline.job.seams import StepParticipant
 
 
@@ -33,8 +33,8 @@ class Step(StepParticipant):
         """Those that have begun, in all steps."""
         self.lock = threading.RLock()
         """While another thread holds it, no update begins."""
-        self.gate: Device | None = None
-        """If set, no update begins before this device holds the sum of the gradients."""
+        self.gate: Callable[[], None] | None = None
+        """Called before an update begins. It raises unless the sum of the gradients is whole."""
         self._model = model
         self._optimisers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._last_updated = 0
@@ -67,7 +67,7 @@ class Step(StepParticipant):
         """No update follows an exchange that failed, so a survivor has nothing to undo."""
         if self.is_by(optimiser):
             if self.gate:
-                self.gate.mark().wait()
+                self.gate()
             with self.lock:
                 self.phase, self.updates = Phase.UPDATING, self.updates + 1
 

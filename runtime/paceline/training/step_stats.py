@@ -56,7 +56,17 @@ class StepStatsExchange:
         self._last_weight = 1.0
         self._room = UNLIMITED
         self._blocked = self._reported_blocked = 0.0
-        self._totals = np.zeros((self.peers.size, 5))
+        self._rank, self._totals = self.peers.rank, np.zeros((self.peers.size, 5))
+
+    def regroup(self) -> None:
+        """Collective. What was timed or sent in the old group is dropped."""
+        self._rows = self._weights = self._timing = self._told = None
+        self._blocked = self._reported_blocked = 0.0
+        self.clock.drop_all()
+        self._rank, self._totals = (
+            self.peers.rank,
+            self.peers.start_gather(self._totals[self._rank])(),
+        )
 
     def send(self, step: int, part: Part | None, request: Request) -> None:
         """Tell the others this rank's weight for the step that starts, and its latest times.
@@ -98,9 +108,9 @@ class StepStatsExchange:
         if self._weight is None:
             weights: Sequence[float] = self._part.shares
             if not self.divider.weighs_by_shares:
-                with self.clock.pause():
+                with self.clock.pause(), self.session.void.absorbing():
                     given = self._weights()[:, _Column.WEIGHT].tolist()
-                weights = given if any(given) else weights
+                    weights = given if any(given) else weights
             self._weight = weights[self.peers.rank] / math.fsum(weights)
         return self._weight
 

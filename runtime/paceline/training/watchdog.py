@@ -4,14 +4,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
 from paceline.common import shutdown
+from paceline.common.lost import is_lost_peer
 from paceline.hardware.devices import Mark
 from paceline.job.session import Session
 from paceline.job.waiting import OwnCollectives
 from paceline.reporting import process
 from paceline.reporting.progress import Hang
-from paceline.reporting.summary import is_lost_peer
 from paceline.training.hangs import Board, Sighting, sight_main_thread
 from paceline.training.loop import Loop
 
@@ -25,7 +26,7 @@ _SECONDS_BEFORE_TIMEOUT = 30.0
 
 def watch(loop: Loop) -> None:
     """Collective."""
-    if loop.peers.size > 1:
+    if loop.session.has_peers:
         loop.session.part(Watchdog).follow(loop)
 
 
@@ -38,7 +39,8 @@ class Watchdog:
         self.on_wait: Callable[[float, bool], None] | None = None
         """Called in the watchdog's thread: for how long, and whether the timeout is near."""
         self._progress, self._timeout = session.progress, session.world.timeout.total_seconds()
-        self._board, self._device = Board(session.peers), session.device
+        self._peers, self._device = session.peers, session.device
+        self._board = Board(self._peers)
         self._loop: Callable[[], Loop | None] = lambda: None
         self._step = -1
         self._wait: tuple[Sighting, Mark | None] | None = None
@@ -52,6 +54,12 @@ class Watchdog:
     def follow(self, loop: Loop) -> None:
         self._loop = weakref.ref(loop)
 
+    def after_regroup(self) -> None:
+        """Collective."""
+        self._board = Board(self._peers)
+        with self._noting:
+            self.error = self._wait = self._progress.hang = None
+
     def close(self) -> None:
         self._closed.set()
         self._thread.join(TICK_SECONDS)
@@ -60,7 +68,8 @@ class Watchdog:
         """For the summary too. Rank 0 may have left with the store, so the last answer stands."""
         hang = self._board.find_hang()
         if not self._board.is_gone:
-            self._progress.hang = hang
+            seats = self._peers.seats
+            self._progress.hang = hang and replace(hang, rank=seats[min(hang.rank, len(seats) - 1)])
         return self._progress.hang
 
     def _note(self, error: RuntimeError) -> None:

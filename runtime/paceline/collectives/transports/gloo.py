@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from paceline.collectives.transports.base import Transfer, Transport, Wait
 from paceline.compat.internals import all_gather_single, reduce_scatter_single
 from paceline.job import peers
+from paceline.startup import groups
 
 
 class Gloo(Transport):
@@ -25,7 +25,7 @@ class Gloo(Transport):
             raise RuntimeError("this torch was built without Gloo; install an official build")
         # Sharing DDP's group from another thread would interleave its calls with ours.
         with calming_new_threads():
-            self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+            self._group = groups.new("gloo", timeout)
         self.rank, self.size = self._group.rank(), self._group.size()
 
     def close(self) -> None:

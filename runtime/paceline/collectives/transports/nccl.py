@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from torch import Tensor
 from paceline.collectives.transports.base import Gathering, Transfer, Transport, Wait
 from paceline.compat.internals import all_gather_single, reduce_scatter_single, urgent_nccl_options
 from paceline.job import peers
-from paceline.startup import addresses
+from paceline.startup import addresses, groups
 
 
 class TorchGrouped(Transport):
@@ -29,8 +29,7 @@ class TorchGrouped(Transport):
     ) -> None:
         """The group must carry tensors on the host as well as on `device`."""
         self.name, self.device = name, device
-        options = {"backend": name, "timeout": timeout, **group_options}
-        self._group = cast(dist.ProcessGroup, dist.new_group(**options))
+        self._group = groups.new(group_options.pop("backend", name), timeout, **group_options)
         self.rank, self.size = self._group.rank(), self._group.size()
         # A group's first call must involve every rank, which a batch of sends need not.
         self.barrier()

@@ -1,0 +1,66 @@
+"""Why workers cannot come and go in this job, once something shows it. The job then restarts."""
+
+import sys
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NoReturn
+
+from paceline.common.log import logger
+from paceline.common.lost import PeerLostError
+from paceline.job.peers import Peers
+from paceline.reporting import process
+from paceline.startup.world import World, may_change
+from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
+
+
+class Stage(Enum):
+    OUTSIDE = auto()
+    """Before the run, after an epoch's batches, or after the run."""
+    BEFORE_BATCHES = auto()
+    """At the top of an epoch, which a newcomer goes through while the others are further on."""
+    IN_STEP = auto()
+
+
+class Obstacles:
+    def __init__(self, world: World, peers: Peers) -> None:
+        self._world, self._peers = world, peers
+        self.are_sought = may_change()
+        self.reason: str | None = None
+        self.stage: Callable[[], Stage] = lambda: Stage.OUTSIDE
+        self.has_split = False
+        """Whether a loader was divided for evaluation since the last step."""
+
+    def add(self, reason: str) -> None:
+        """Not collective."""
+        if not self.are_sought or self.reason:
+            return
+        if self._peers.is_outside:
+            turn_away(reason)
+        self.reason = reason
+        process.current().regroups = False
+        if self._peers.rank == 0:
+            logger.info("a change of workers restarts this job, since %s", reason)
+
+    def see_call(self, name: str) -> None:
+        """Of the script's own, to other ranks."""
+        waits_only = "barrier" in name and self.stage() is Stage.OUTSIDE
+        if not (waits_only or (self.has_split and name.replace("_", "") == "allreduce")):
+            self.insist("the script has collectives of its own")
+
+    def insist(self, reason: str) -> None:
+        """For one that may count on the ranks with which the script started."""
+        self.add(reason)
+        if self._peers.seats != tuple(range(self._world.size)):
+            raise PeerLostError(f"the job must restart: workers have come or gone, and {reason}")
+
+    def see_split(self) -> None:
+        self.has_split = True
+        if self.stage() is Stage.BEFORE_BATCHES:
+            self.add("the script evaluates before an epoch's batches")
+
+
+def turn_away(reason: str) -> NoReturn:
+    """A newcomer that cannot join must not train by itself."""
+    logger.warning("this worker cannot join the others, since %s", reason)
+    process.mark_left()
+    sys.exit(INTERRUPTED_EXIT_CODE)
