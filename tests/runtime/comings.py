@@ -2,9 +2,11 @@
 
 import copy
 import os
+import pkgutil
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import torch
 from torch import nn
@@ -45,7 +47,7 @@ class Event:
     place: str = "forward"
 
 
-def die(*_):
+def die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -70,11 +72,11 @@ class Call:
 class DieIn:
     """At the next call of this function of the runtime's."""
 
-    owner: object
-    name: str
+    path: str
 
     def __call__(self, *_):
-        setattr(self.owner, self.name, die)
+        owner, _, name = self.path.rpartition(".")
+        setattr(pkgutil.resolve_name(f"paceline.{owner}"), name, die)
 
 
 def wait_until(condition, seconds=60):
@@ -102,6 +104,8 @@ def train(
     width=0,
     steps=None,
     extra=None,
+    teacher=None,
+    timeout=None,
     **options,
 ):
     """Three epochs, of seven batches unless they are `even`."""
@@ -110,6 +114,10 @@ def train(
     order.WINDOW = 16 if kind == "long" else order.WINDOW
     if folder:
         process._summary = SummaryFile(folder / f"summary-{number}")
+    if timeout:
+        joined = session.current()
+        joined.world = replace(joined.world, timeout=timedelta(seconds=timeout))
+        joined.timeout = joined.world.timeout
     torch.manual_seed(0)
     model = network(width, norm)
     average = copy.deepcopy(model)
@@ -157,7 +165,7 @@ def train(
         counts["epochs"].append(epoch)
     pass_by("end")
     result = model.state_dict(), average.state_dict(), counts
-    return result, session.current().peers.seats
+    return result, session.current().peers.seats, paceline.init().size
 
 
 def come_and_go(size, folder, *events, seats=(), script=train, **options):
@@ -174,11 +182,13 @@ def come_and_go(size, folder, *events, seats=(), script=train, **options):
 
 def assert_as_one_process(ended, numbers, seats, **options):
     """These processes have finished, in these seats."""
-    expected, _ = run(1, train, None, **options)[0].value
-    errors = [each.error for each in ended]
+    errors = "\n".join(f"{n}: {each.error}" for n, each in enumerate(ended) if each.error)
     assert [n for n, each in enumerate(ended) if not each.exit_code] == numbers, errors
+    # A stream's shards are read in as many lanes as the job first had ranks.
+    ranks = ended[numbers[0]].value[2] if options.get("kind") == "shards" else 1
+    expected, *_ = run(ranks, train, None, **options)[0].value
     for number in numbers:
-        result, present = ended[number].value
+        result, present, _ = ended[number].value
         assert present == seats
         torch.testing.assert_close(result, expected, rtol=1e-7, atol=1e-9)
 

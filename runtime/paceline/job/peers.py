@@ -32,6 +32,7 @@ class Peers:
     def __init__(self, place: world.World) -> None:
         self.generation, self.is_outside = 0, place.is_newcomer
         """How often the members have changed, and whether this process is yet to join them."""
+        self.first_size = place.size
         seats = (place.rank,) if place.is_newcomer else tuple(range(place.size))
         self._form(seats.index(place.rank), seats, place.timeout)
 

@@ -95,7 +95,7 @@ class ShardedStream(_Lanes):
 
     def __init__(self, loader: DataLoader[Any], peers: Peers, trader: Trader) -> None:
         super().__init__(loader, peers, trader)
-        self._count = min(shards.most_parts(loader.dataset), peers.size)
+        self._count = min(shards.most_parts(loader.dataset), peers.first_size)
         self._batch: int = loader.batch_size or 1
         self._living = np.zeros(0, np.int64)
         self._checked = False
