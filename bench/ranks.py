@@ -88,7 +88,7 @@ class Cluster:
         network = Network(self.name)
         shared = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth0", **(env or {})}
         with tempfile.TemporaryDirectory() as folder:
-            commands = list(self._commands(arguments, Path(folder)))
+            commands = list(self.commands(arguments, Path(folder)))
             reports = [Path(folder, f"{rank}.json") for rank in range(len(commands))]
             if mpi:
                 commands = [network.hub.command(mpi.command(*commands))]
@@ -96,7 +96,8 @@ class Cluster:
             run_together(commands, shared, timeout)
             return [json.loads(path.read_text()) if path.exists() else None for path in reports]
 
-    def _commands(self, arguments: Argv, folder: Path) -> Iterator[list[str]]:
+    def commands(self, arguments: Argv, folder: Path) -> Iterator[list[str]]:
+        """Each rank's, which reports in `folder`."""
         network = Network(self.name)
         places = [(i, local) for i, node in enumerate(self.nodes) for local in range(node.ranks)]
         for rank, (index, local_rank) in enumerate(places):

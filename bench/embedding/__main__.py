@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from bench.balance import UNEVEN_CORES
+from bench import peers
 from bench.embedding import peer
 from bench.embedding.sizes import LINK, MEMORY_LIMIT, SERVERS, WORKERS
 from bench.harness import OUTPUT, Result, chosen_cases, publish, speedup
@@ -33,7 +34,7 @@ os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
 def timed(case: str) -> Samples:
     env = {}
     if case == "torchrec":
-        paths = [os.environ.get("PYTHONPATH"), str(peer.install())]
+        paths = [os.environ.get("PYTHONPATH"), str(peers.install("TorchRec", peer.PACKAGES))]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     shape = [Node(link=LINK)] * (WORKERS + SERVERS * (case == "rivals"))
     if case == "uneven":  # The ranks lower their quotas themselves, once the tables are filled.

@@ -75,9 +75,6 @@ def joined(place: world.World) -> None:
     """This process has joined a job. What a script reported before that stands."""
     global _place
     _place = place
-    if _progress and place.is_newcomer:  # Its launcher stands alone, and has numbered it so.
-        _progress.rank, _progress.world_size = place.rank, place.size
-        _progress.devices = _locate().devices
 
 
 def stop() -> None:

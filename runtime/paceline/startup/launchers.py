@@ -59,9 +59,15 @@ def seat_of_newcomer(environ: Mapping[str, str]) -> Place | None:
     index, _, workers = text.partition("/")
     if not (index.isdecimal() and workers.isdecimal() and int(workers)):
         raise ValueError(f"{env.JOINS_AS} must be INDEX/WORKERS, such as 2/4, not {text!r}")
-    own = locate(environ, use_mpi=False)
+    own = _read("env", _TORCH, {**environ, "RANK": "0", "WORLD_SIZE": "1"})
     rank = int(index) * own.local_size + own.local_rank
     return replace(own, rank=rank, size=int(workers) * own.local_size)
+
+
+def take_seat() -> None:
+    """Or a script that reads its rank from the environment would take itself for rank 0."""
+    if seat := seat_of_newcomer(os.environ):
+        os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size))
 
 
 def adopt(environ: Mapping[str, str], rank: int, size: int, use_mpi: bool) -> Place:

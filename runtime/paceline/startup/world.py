@@ -27,6 +27,8 @@ Backend = Literal["nccl", "gloo", "mpi"]
 
 _CPU = torch.device("cpu")
 
+launchers.take_seat()
+
 
 class JoinError(RuntimeError):
     """The job cannot start as it is set up."""

@@ -1,0 +1,1 @@
+"""Workers that leave, join and are killed while a job trains."""
