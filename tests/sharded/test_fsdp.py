@@ -1,5 +1,6 @@
 """Uneven shares over FSDP2 give the parameters of one process."""
 
+import gc
 import time
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 import paceline
 from paceline.reporting import process
 from tests.runtime.ranks import run
-from tests.runtime.scripts import mlp
+from tests.runtime.scripts import Points, mlp
 from tests.sharded.scripts import POINTS, Recipe, assert_same, build, train, whole
 
 RECIPES = {
@@ -172,3 +173,17 @@ def refusals():
 
 def test_what_cannot_be_balanced_is_refused_by_name():
     assert [rank.value for rank in run(2, refusals)] == [1, 1]
+
+
+def evaluate_beside_a_dropped_model():
+    model = mlp()
+    kept = [paceline.prepare(fully_shard(model), DataLoader(Points(), 8))]
+    del model
+    if dist.get_rank():
+        kept.clear()
+        gc.collect()
+    return sum(len(x) for x, _, _ in paceline.split(DataLoader(Points(9), 8)))
+
+
+def test_a_model_that_only_some_ranks_have_collected_holds_up_no_evaluation():
+    assert sum(rank.value for rank in run(2, evaluate_beside_a_dropped_model)) == 9

@@ -38,13 +38,15 @@ def check_torch() -> None:
         nn.Module._call_impl nn.Module._compiled_call_impl _C._is_fwd_grad_enabled
         _C._len_torch_function_stack overrides._pop_mode overrides._push_mode
         _C._autograd._top_saved_tensors_default_hooks _C._disabled_torch_function_impl
-        Tensor._make_wrapper_subclass UntypedStorage._cdata""",
+        Tensor._make_wrapper_subclass UntypedStorage._cdata
+        ops.aten._amp_foreach_non_finite_check_and_unscale_""",
     )
     with torch.inference_mode(False), torch.enable_grad():
         mean = torch.zeros(1, device="cpu", requires_grad=True).mean()
     require_of_torch(
         mean, "_backward_hooks _post_accumulate_grad_hooks _base grad_fn._set_sequence_nr"
     )
+    require_of_torch(torch.nn.RNN(1, 1, device="meta"), "_flat_weights_names")
     require_of_torch(torch.nn.Module(), "_forward_hooks _forward_pre_hooks _parameters")
 
 

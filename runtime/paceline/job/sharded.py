@@ -128,9 +128,12 @@ def idle_rank_servers(session: Session) -> list[Callable[[], IdleRankServer | No
 
 @contextlib.contextmanager
 def serving_while_idle(session: Session) -> Iterator[None]:
-    """Around a batch in which some rank has no samples, and so does not run the model."""
+    """Collective. Around a batch in which some rank has no samples, and so runs no model."""
+    servers = [reference() for reference in session.part(idle_rank_servers)]
+    # A model that the script has dropped may have been collected on some ranks only.
+    dropped = session.peers.start_any([not server for server in servers])() if servers else ()
     with contextlib.ExitStack() as stack:
-        for reference in session.part(idle_rank_servers):
-            if server := reference():
+        for server, is_dropped in zip(servers, dropped, strict=True):
+            if server and not is_dropped:
                 stack.enter_context(server())
         yield
