@@ -1,9 +1,8 @@
 """Click logs as streams of (ids, counts, label): Criteo's, Avazu's, or a generated one."""
 
-import csv
+import contextlib
 import functools
 import hashlib
-import io
 import itertools
 import math
 import re
@@ -13,12 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet
 import torch
-import webencodings
 from torch.utils.data import IterableDataset
-from xopen import xopen
+
+from paceline import delimited
 
 
 class LogError(ValueError):
@@ -50,8 +48,6 @@ AVAZU = Schema(
 )
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 LABELS = {0: 0, 1: 1, "false": 0, "true": 1}
-FIRST_LINES = 20
-"""How far down a header is looked for."""
 # What a spreadsheet adds below: a row that is called a total, or a word and a number alone.
 TOTAL = re.compile(r'(?i)\W*(grand |sub)?(totals?|sum)\b|"?[^\W\d]+"?[\t,;]"?\d*[\t,;"]{20,}$')
 
@@ -59,9 +55,9 @@ TOTAL = re.compile(r'(?i)\W*(grand |sub)?(totals?|sum)\b|"?[^\W\d]+"?[\t,;]"?\d*
 class Log:
     """One file. Listing its rows is cheap, so that each rank can parse only those it trains on."""
 
-    def __init__(self, path):
-        path = Path(path)
-        self._file = (ParquetFile if path.suffix in (".parquet", ".pq") else TextFile)(path)
+    def __init__(self, path, encoding="utf-8"):
+        is_parquet = Path(path).suffix.lower() in (".parquet", ".pq")
+        self._file = ParquetFile(path) if is_parquet else TextFile(path, encoding)
         self.schema, self.rows = self._file.schema, self._file.rows
 
     def __iter__(self):
@@ -72,23 +68,24 @@ class Log:
     def parse(self, rows):
         """Arrays of the rows' ids, counts and labels."""
 
-        def convert(function, column):
-            distinct, values = column.combine_chunks().dictionary_encode(), []
-            for cell in distinct.dictionary.to_pylist():
+        def convert(function, name, dtype):
+            values = {}
+            for cell in dict.fromkeys(column := columns[name]):
                 try:
-                    values.append(function(cell))
+                    values[cell] = function(cell)
                 except LogError as error:
-                    row = rows[column.to_pylist().index(cell)]
-                    raise LogError(f"{self._file.place(row)}: {error}") from None
-            return np.array(values)[distinct.indices.to_numpy()]
+                    place = self._file.place(rows[column.index(cell)])
+                    raise LogError(f"{place}: {error}") from None
+            return np.fromiter(map(values.get, column), dtype, len(column))
 
-        cells, schema = self._file.read(rows), self.schema
-        labels = convert(click, cells["label"]).astype(np.float32)
+        schema = self.schema
+        columns = dict(zip(schema.columns, self._file.columns(rows), strict=True))
+        labels = convert(click, "label", np.float32)
         counts = np.zeros((len(rows), len(schema.counts)), np.float32)
         for place, name in enumerate(schema.counts):
-            counts[:, place] = convert(functools.partial(scaled_count, name), cells[name])
+            counts[:, place] = convert(functools.partial(scaled_count, name), name, np.float32)
         ids = [
-            convert(hour_id if n == "hour" else category_id, cells[n]) for n in schema.categories
+            convert(hour_id if n == "hour" else category_id, n, np.int64) for n in schema.categories
         ]
         return np.stack(ids, axis=1), counts, labels
 
@@ -114,7 +111,7 @@ class ParquetFile:
     def place(self, row):
         return f"{self._path}, row {row + 1}"
 
-    def read(self, rows):
+    def columns(self, rows):
         rows = np.array(rows)
         groups = self._firsts.searchsorted(rows, side="right") - 1
         try:
@@ -125,102 +122,65 @@ class ParquetFile:
             cells = [table[name].cast(pa.string()).fill_null("") for name in self._names]
         except (OSError, pa.ArrowException) as error:
             raise LogError(f"cannot read {self.place(rows[0])}: {error}") from None
-        return pa.table(cells, names=self.schema.columns)
+        return [column.to_pylist() for column in cells]
 
     def _read_group(self, group):
         return self._file.read_row_group(group, self._names)
 
 
 class TextFile:
-    """With tabs, commas or semicolons, with or without a header. A row is its line and its text."""
+    """A row is its line's number and text."""
 
-    def __init__(self, path):
-        self._path = path
-        lines = list(itertools.islice(self._lines(), FIRST_LINES))
-        self._mark = max("\t,;", key=lambda mark: sum(text.count(mark) for _, text in lines))
-        head = list(itertools.islice(self._records(), FIRST_LINES))
-        if not head:
+    def __init__(self, path, encoding):
+        self._path, self._encoding = path, encoding
+        with self._opened() as table:
+            first = [row for row in itertools.islice(table.rows, 20) if not TOTAL.match(row[1])]
+        if not (first or table.header):
             raise LogError(f"{path} is empty")
-        cells = [self._cells(line, [text]) for line, text in head]
-        named = (n for n, row in enumerate(cells) if "label" in map(column_name, row))
-        header = next(named, None)
-        below = header + 1 if header is not None else int(is_numbering(cells[0]) and len(head) > 1)
-        self._header_line, self._header = head[below - 1] if below else (0, None)
-        rows = [cells[n] for n in range(below, len(head)) if self._is_sample(*head[n])]
-        if header is None:
-            layout = unnamed_columns(rows or cells, self.place(head[below]))
+        self._cells, rows = table.cells, [table.cells(text) for _, text in first]
+        names = table.cells(table.header[1]) if table.header else []
+        if names and not is_numbering(names):
+            options = named_layouts(names, self.place(table.header))
         else:
-            layout = columns_under(cells[header], rows, self.place(head[header]))
-        self.schema, self._places, self._width = layout
+            options = unnamed_layouts(
+                len((rows or [names])[0]), self.place(table.header or first[0])
+            )
+        fitting = (option for option in options if fits(rows, *option[1:]))
+        self.schema, self._places, self._width = next(fitting, options[0])
 
     def rows(self):
-        for line, text in self._records():
-            if self._is_sample(line, text):
-                even = text.count(self._mark) + 1 == self._width and '"' not in text
-                yield line, text if even else self._evened(line, text)
+        with self._opened() as table:
+            for line, text in table.rows:
+                if TOTAL.match(text):
+                    warnings.warn(f"{self._path}, line {line}: skipping a total", stacklevel=1)
+                    continue
+                even = text.count(table.separator) + 1 == self._width and '"' not in text
+                if not (even or has_width(cells := table.cells(text), self._width)):
+                    found = f"expected {self._width} columns, but found {len(cells)}"
+                    raise LogError(f"{self._path}, line {line}: {found}")
+                yield line, text
 
     def place(self, row):
         return f"{self._path}, line {row[0]}"
 
-    def read(self, rows):
-        names = list(map(str, range(self._width)))
-        wanted = {names[place]: pa.string() for place in self._places}
-        return pyarrow.csv.read_csv(
-            pa.py_buffer("\n".join(text for _, text in rows).encode()),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=self._mark, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
-        ).rename_columns(self.schema.columns)
+    def columns(self, rows):
+        columns = list(zip(*(self._cells(text) for _, text in rows), strict=False))
+        return [columns[place] for place in self._places]
 
-    def _is_sample(self, line, text):
-        if line <= self._header_line or text == self._header:  # Joined files repeat it.
-            return False
-        if total := TOTAL.match(text):
-            warnings.warn(f"{self._path}, line {line}: skipping a total", stacklevel=1)
-        return not total
-
-    def _evened(self, line, text):
-        """The row without the empty cells that some programs leave at its end."""
-        cells = self._cells(line, [text])
-        if len(cells) < self._width or any(cell.strip() for cell in cells[self._width :]):
-            found = f"expected {self._width} columns, but found {len(cells)}"
-            raise LogError(f"{self._path}, line {line}: {found}")
-        return self._quoted(cells[: self._width])
-
-    def _records(self):
-        lines = self._lines()
-        for line, text in lines:
-            if '"' in text:  # A quoted cell may go on over several lines.
-                rest = (more for _, more in lines)
-                text = self._quoted(self._cells(line, itertools.chain([text], rest)))
-            if text.strip(self._mark + '" \t\n') and not text.lstrip('" ').startswith("# "):
-                yield line, text.removesuffix("\n")
-
-    def _cells(self, line, texts):
+    @contextlib.contextmanager
+    def _opened(self):
         try:
-            return next(csv.reader(texts, delimiter=self._mark, skipinitialspace=True))
-        except csv.Error as error:
-            raise LogError(f"{self._path}, line {line}: {error}") from None
-
-    def _quoted(self, cells):
-        return self._mark.join('"' + cell.replace('"', '""') + '"' for cell in cells)
-
-    def _lines(self):
-        line = 0
-        try:
-            # Without its name the content decides: browsers unpack a .gz and keep the suffix.
-            with self._path.open("rb") as raw, xopen(nameless(raw), "rb", threads=0) as file:
-                _, encoding = webencodings.decode(file.peek(4)[:4], "utf-8")
-                texts = io.TextIOWrapper(file, encoding.codec_info.name, errors="replace")
-                for line, text in enumerate(texts, 1):
-                    yield line, text.removeprefix("\ufeff")
-        except Exception as error:  # Each kind of compression has errors of its own.
-            where = f" after line {line}" if line else ""
-            raise LogError(f"cannot read {self._path}{where}: {error}") from None
+            yield delimited.read(
+                self._path, is_header=is_header, encoding=self._encoding, comments=("# ",)
+            )
+        except LogError:
+            raise
+        except (OSError, ValueError) as error:
+            raise LogError(f"cannot read {self._path}: {error}") from None
 
 
-def nameless(file):
-    return open(file.fileno(), "rb", closefd=False)
+def is_header(cells):
+    return "label" in map(column_name, cells) or is_numbering(cells)
 
 
 def named_columns(header, where):
@@ -235,23 +195,18 @@ def named_columns(header, where):
     return schema, [names.index(name) for name in schema.columns]
 
 
-def columns_under(header, rows, where):
-    """R, and pandas on request, write a row index for which the header has no name."""
-    (schema, places), width = named_columns(header, where), len(header)
-    if not reads_as(rows, places[0], width) and reads_as(rows, places[0] + 1, width + 1):
-        return schema, [place + 1 for place in places], width + 1
-    return schema, places, width
+def named_layouts(header, where):
+    """Each is a schema, its columns' places and a row's width. R gives its row index no name."""
+    schema, places = named_columns(header, where)
+    return [(schema, [place + n for place in places], len(header) + n) for n in (0, 1)]
 
 
-def unnamed_columns(rows, where):
+def unnamed_layouts(width, where):
     """A row index and the row's own id may stand before the label, and a separator at the end."""
-    width = len(rows[0])
     for schema in CRITEO, AVAZU:
         needed = len(schema.columns)
         if 0 <= (extra := width - needed) <= 2:
-            firsts = (n for n in range(extra, -1, -1) if reads_as(rows, n, n + needed))
-            first = next(firsts, extra)
-            return schema, range(first, first + needed), width
+            return [(schema, range(n, n + needed), n + needed) for n in range(extra, -1, -1)]
     raise LogError(
         f"{where}: found {width} columns, and no header that names a label or click column. "
         "Criteo's logs have 40 or 41, and Avazu's 24. The competitions' test files have no "
@@ -259,12 +214,13 @@ def unnamed_columns(rows, where):
     )
 
 
-def reads_as(rows, label, width):
-    """Whether every row has a label at that place, and nothing past that width."""
-    return all(
-        len(row) >= width and label_of(row[label]) is not None and not "".join(row[width:]).strip()
-        for row in rows
-    )
+def fits(rows, places, width):
+    return all(has_width(row, width) and label_of(row[places[0]]) is not None for row in rows)
+
+
+def has_width(cells, width):
+    """Some programs leave empty cells at a row's end."""
+    return len(cells) >= width and not any(cells[width:])
 
 
 def is_numbering(cells):
@@ -274,7 +230,7 @@ def is_numbering(cells):
 
 
 def column_name(cell):
-    name = re.sub(r"[ -]", "_", cell.strip("\ufeff").strip().lower())
+    name = re.sub(r"[ -]", "_", cell.strip().lower())
     return "label" if name == "click" else name
 
 

@@ -58,6 +58,7 @@ def evaluate(model, loader, device):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", nargs="*", metavar="LOG", help="with none, clicks are generated")
+    parser.add_argument("--encoding", default="utf-8", help="the logs', such as utf-16 or cp1252")
     parser.add_argument("--rows", type=positive, default=30_000, help="how many to generate")
     parser.add_argument("--epochs", type=positive, default=1)
     parser.add_argument("--batch-size", type=positive, default=512, help="of all ranks together")
@@ -76,7 +77,7 @@ def positive(text):
 
 def main():
     args = parse()
-    logs = [Log(path) for path in args.logs] or [Generated(args.rows)]
+    logs = [Log(path, args.encoding) for path in args.logs] or [Generated(args.rows)]
     if len({log.schema for log in logs}) > 1:
         raise LogError("Criteo's and Avazu's logs have different columns; give logs of one kind")
     world = paceline.init()

@@ -65,7 +65,9 @@ def move_signs_to_nodes(snapshot):
 def load(options):
     if options.data:
         columns = options.columns and [name or None for name in options.columns.split(",")]
-        snapshots = graph.read(options.data, period=options.period, columns=columns)
+        snapshots = graph.read(
+            options.data, period=options.period, columns=columns, encoding=options.encoding
+        )
     else:
         snapshots = list(generate())
     if any(each.edge_weight is not None and (each.edge_weight < 0).any() for each in snapshots):
@@ -161,6 +163,7 @@ def parse_options():
     parser.add_argument("--data", help="an edge list, or a PyTorch Geometric Temporal JSON file")
     parser.add_argument("--period", help="for an edge list, the length of a snapshot, such as 1d")
     parser.add_argument("--columns", help="for an edge list, such as source,target,weight,time")
+    parser.add_argument("--encoding", default="utf-8", help="the file's, such as utf-16 or cp1252")
     parser.add_argument("--task", choices=[*TASKS, "both"], default="both")
     parser.add_argument("--model", choices=MODELS, default="tgcn")
     parser.add_argument("--window", type=int, default=4)

@@ -10,7 +10,6 @@ import re
 from pathlib import Path
 
 import torch
-import webencodings
 from torch.utils.data import DataLoader, random_split
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
@@ -38,7 +37,7 @@ def paragraphs(path):
         text = "\n\n".join(topics.values())
     else:
         try:
-            text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+            text = path.read_text(encoding="utf-8-sig")
         except OSError as error:
             raise SystemExit(f"cannot read {path}: {error.strerror}") from None
         except UnicodeDecodeError as error:

@@ -73,7 +73,7 @@ def make(python, *goal):
 
 
 def test_that_python_lacks_what_a_gpu_machine_may(python):
-    absent = "paceline trl xopen bs4 hatchling pydantic pytest_timeout datasets sklearn"
+    absent = "paceline trl xopen clevercsv hatchling pydantic pytest_timeout datasets sklearn"
     find = "import importlib.util as u, sys; print(*filter(u.find_spec, sys.argv[1:]))"
     command = [python, "-I", "-c", find, "torch", *absent.split()]
     assert subprocess.check_output(command, text=True).split() == ["torch"]

@@ -65,7 +65,7 @@ FORMS = {
     "gzip": lambda header, rows: gzip.compress(text([header, *rows], "\t").encode()),
     "semicolons": lambda header, rows: text([header, *rows], ";"),
     "Windows": lambda _, rows: text(rows).replace("\n", "\r\n").encode("utf-8-sig"),
-    "UTF-16": lambda header, rows: text([header, *rows], "\t").encode("utf-16"),
+    "bars": lambda header, rows: text([header, *rows], "|"),
     "quotes": lambda header, rows: text([[f'"{c}"' for c in row] for row in [header, *rows]]),
     "blank lines": lambda _, rows: "\n" + text(rows).replace("\n", "\n\n") + ",,,",
     "a title": lambda header, rows: "Clicks, day 1\n\n" + text([header, *rows]),
@@ -116,6 +116,12 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, contents, message):
 def test_a_row_of_totals_is_no_sample(tmp_path, header, total):
     with pytest.warns(UserWarning, match=f"line {len(header) + 3}: skipping a total"):
         assert read(tmp_path, text([*header, *CRITEO]) + total) == read(tmp_path, text(CRITEO))
+
+
+def test_another_encoding_is_refused_until_it_is_given(tmp_path):
+    with pytest.raises(clicks.LogError, match=r"line 1: this is not text in utf-8.*utf-16"):
+        read(tmp_path, text(CRITEO).encode("utf-16"))
+    assert [label for *_, label in clicks.Log(tmp_path / "log", "utf-16")] == [1, 0]
 
 
 def test_a_log_that_was_unpacked_but_kept_its_suffix_opens(tmp_path):

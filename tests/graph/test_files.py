@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -64,6 +65,11 @@ FORMS = {
     "all but the time named": "when,target,source\n" + lines("{2},{1},{0}"),
     "title": "Messages\n\nsource,target,time\n" + lines("{},{},{}"),
     "data frame": ",source,target,time\n" + lines("0,{},{},{}.0"),
+    "notes on an export": "Report,,\nMade,2024-03-01,\n,,\nSOURCE,TARGET,TIME\n"
+    + lines("{},{},{}"),
+    "a title and other words": "Post\nvon;nach;zeit\n" + lines("{};{};{}"),
+    "a note of two lines": "u,v,t,note\n" + lines('{},{},{},"x\n\n# y,1,2"'),
+    "bars": lines("{}|{}|{}"),
     "joined files": "u v t\n" + lines("{} {} {}\nu v t"),
     "weight first": lines("{} {} 1 {}"),
     "weight last": lines("{},{},{},1.0"),
@@ -78,8 +84,6 @@ FORMS = {
     "ISO with a space": lines("{} {} {}", iso("%Y-%m-%d %H:%M:%S")),
     "Windows": b"\xef\xbb\xbf" + PLAIN.replace("\n", "\r\n").encode(),
     "old Mac": PLAIN.replace("\n", "\r"),
-    "UTF-16": PLAIN.encode("utf-16"),
-    "Latin-1": ("# café\n" + PLAIN).encode("latin-1"),
     "gzip": gzip.compress(PLAIN.encode()),
 }
 
@@ -123,6 +127,19 @@ def test_nodes_are_numbered_once_and_described_by_their_degrees(read):
     assert first.x.expm1().round().tolist() == [[1, 0], [1, 0], [0, 2]]
 
 
+def test_one_id_is_one_node_however_it_is_spelt(read):
+    assert edges(read("1.00e+01 2.0 1\n10 2 1\n")) == [{("10", "2"): 2}]
+    assert edges(read("e\u0301 b 1\n\xe9 b 1\n")) == [{("\xe9", "b"): 2}]
+
+
+def test_a_pipe_loses_no_rows():
+    reading, writing = os.pipe()
+    os.write(writing, PLAIN.encode())
+    os.close(writing)
+    assert edges(graph.read(f"/dev/fd/{reading}", period="1d")) == EXPECTED
+    os.close(reading)
+
+
 def test_options(read):
     assert edges(read("a b 1\nb a 1\nc c 1", undirected=True)) == [
         {("a", "b"): 2, ("b", "a"): 2, ("c", "c"): 1}
@@ -131,6 +148,7 @@ def test_options(read):
     assert ([s.num_nodes for s in everyone], edges(everyone)) == ([3, 3, 3], EXPECTED)
     columns = ["time", None, "weight", "target", "source"]
     assert edges(read("3 x 0.5 b a", columns=columns)) == [{("a", "b"): 0.5}]
+    assert edges(read("a:b:1", separator=":")) == [{("a", "b"): 1}]
     assert len(read("a b 0.1\na b 0.3", period=0.1)) == 3
     for period in ("24h", "1440 min", "86400s", "1 Day", "86400", DAY):
         assert edges(read(PLAIN, period=period)) == EXPECTED
@@ -150,7 +168,7 @@ def test_options(read):
         ("u;v;t;w\na;b;1;1,200\n", {}, "line 2: the weight"),
         ("a b 1 2\n", {}, "line 1: cannot tell which .* is the time"),
         (lines("{2} 1 2"), {}, "line 1: cannot tell which .* is the time"),
-        ("source,target,weight\na,b,1\n", {}, "line 1: no column is named as the time"),
+        ("source,target,weight\na,b,1\n", {}, "line 1: cannot tell .* is the time"),
         ("u,v,date,time\na,b,2024-01-01,12:00\n", {}, "line 1: cannot tell .* is the time"),
         (PLAIN + "a b 0\n", {"period": "1h"}, "from line 4 to line 2 span"),
         ("".join(f"a b {t}\n" for t in range(200)), {}, "200 distinct times"),
@@ -164,6 +182,14 @@ def test_options(read):
         ("# nothing\n", {}, "no edges"),
         ("source,target,time\n", {}, "no edges"),
         (gzip.compress(PLAIN.encode())[:-9], {}, "cut short"),
+        (PLAIN.encode("utf-16"), {}, "line 1: this is not text in utf-8.* give its encoding"),
+        (PLAIN.encode("utf-16-le"), {}, "line 1: this is not text in utf-8"),
+        ((PLAIN * 999 + "é b 1").encode("cp1252"), {}, "line 2998: this is not text in utf-8"),
+        (PLAIN, {"encoding": "ansi-1"}, "unknown encoding"),
+        (PLAIN, {"separator": "::"}, "one character"),
+        ('a,b,1\n"a,b,2\na,b,3\n', {}, "line 2: a quote is not closed"),
+        ('1,2,1\n"1,234",2,1\n', {}, "line 2: node ids are whole numbers"),
+        ("a\tb\t1\nNew York\t2\n", {}, "line 2: expected 3 fields"),
         (b"PK\x03\x04\0\0", {}, "not text"),
         (PLAIN, {"columns": ["source", "target"]}, "columns must list"),
         *((PLAIN, {"period": p}, "period must be") for p in (0, -1, "1M", "5ms", "0d", "day")),
@@ -200,7 +226,9 @@ def test_an_unused_column_is_named(read, caplog):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
 def test_ids_keep_their_accents(read, encoding):
-    assert edges(read("café señor 1\n".encode(encoding))) == [{("café", "señor"): 1}]
+    assert edges(read("café señor 1\n".encode(encoding), encoding=encoding)) == [
+        {("café", "señor"): 1}
+    ]
 
 
 PAIRS, WEIGHTS, VALUES = [[0, 1], [2, 1]], [2, 0.5], [[1, 2, 3], [4, 5, 6]]

@@ -1,11 +1,10 @@
 """Reading snapshots from files."""
 
-import io
+import itertools
 import os
 import re
 from collections.abc import Sequence
 from datetime import timedelta
-from pathlib import Path
 
 from torch_geometric.data import Data
 
@@ -21,6 +20,8 @@ def read(
     columns: Sequence[str | None] | None = None,
     undirected: bool = False,
     all_nodes: bool = False,
+    separator: str | None = None,
+    encoding: str = "utf-8",
 ) -> list[Data]:
     """Read a timestamped edge list, or a JSON file of PyTorch Geometric Temporal.
 
@@ -34,36 +35,23 @@ def read(
             for one to skip. The default goes by the header, or is source, target, time.
         undirected: Add the reverse of every edge.
         all_nodes: Put every node in every snapshot, not only in those where it has an edge.
+        separator: What stands between columns, for a file that has several readings.
+        encoding: The file's, if it is not UTF-8.
     """
+    from paceline import delimited  # Graphs that are built in memory train without its libraries.
+
     length, roles = slicing.parse_period(period), edge_list.check_columns(columns)
     try:
-        text = _decode(Path(path).read_bytes())
-        if _JSON.match(text[:4096]):
+        lines = delimited.lines(path, encoding)
+        head = list(itertools.islice(lines, 20))
+        lines = itertools.chain(head, lines)
+        if _JSON.match("".join(text[:4096] for _, text in head)):
             if period is not None or columns is not None or undirected:
                 raise ValueError("period, columns and undirected are for edge lists, not JSON")
-            return temporal_json.snapshots(text)
-        edges = edge_list.parse(io.StringIO(text, newline=None), roles)
+            return temporal_json.snapshots("".join(text for _, text in lines))
+        lines = edge_list.without_remarks(lines)
+        table = delimited.read(lines, is_header=edge_list.is_header, separator=separator)
+        edges = edge_list.parse(table, roles)
         return slicing.snapshots(edges, length, undirected=undirected, all_nodes=all_nodes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def _decode(data: bytes) -> str:
-    # Graphs that are built in memory train without these two.
-    try:
-        from bs4.dammit import UnicodeDammit
-        from xopen import xopen
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "paceline.graph.read needs xopen and Beautiful Soup: pip install 'paceline[graph]'",
-            name=error.name,
-        ) from None
-    try:
-        data = xopen(io.BytesIO(data), "rb", threads=0).read()
-    except Exception as error:  # Each kind of compression has errors of its own.
-        raise ValueError(f"the compressed file is damaged or cut short: {error}") from None
-    # Latin-1 keeps distinct ids distinct, whatever the code page.
-    text = UnicodeDammit(data, user_encodings=["utf-8", "latin-1"]).unicode_markup or ""
-    if "\0" in text[:4096]:
-        raise ValueError("this is not text. Unpack it, or export it as CSV in UTF-8.")
-    return text

@@ -5,12 +5,15 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from paceline.common.log import logger
-from paceline.graph.files import fields
+from paceline.graph.files import values
+
+if TYPE_CHECKING:
+    from paceline.delimited import Row, Table
 
 Roles = tuple[str | None, ...]
-_Line = tuple[int, str]
 
 _NAMES = {
     "source": "source src from sender u i node1 start origin",
@@ -19,11 +22,11 @@ _NAMES = {
     "weight": "weight weights w count",
 }
 _NEEDED = ("source", "target", "time")
-_COMMENTS = ("#", "%", "//")
-_REMARK = re.compile(r'\s+#\s[^"]*$')
-WHOLE = re.compile(r"\d+(\.0+)?")
-_SPOILED = re.compile(r"nan|n/?a|<na>|null|none|-?inf|\\n|[-?]|#.*|[\d.,]+e[+-]\d+", re.IGNORECASE)
-_HEAD = 50
+_REMARK = re.compile(r'(?<=\S)\s+#\s[^"]*\Z')
+_SPOILED = re.compile(
+    r"nan|n/?a|<na>|null|none|-?inf|\\n|[-?]|#.*|[\d.,]+e[+-]\d+|\d{1,3}([,.\s]\d{3})+",
+    re.IGNORECASE,
+)
 _SAY_COLUMNS = 'Say what they hold, as in columns=["source", "target", "weight", "time"].'
 
 
@@ -52,62 +55,42 @@ def check_columns(columns: Sequence[str | None] | None) -> Roles | None:
     return tuple(columns)
 
 
-def parse(text: Iterable[str], roles: Roles | None) -> Edges:
-    comments: list[_Line] = []
-    lines = _content(text, comments)
-    head = list(itertools.islice(lines, _HEAD))
-    delimiter = fields.find_delimiter([line for _, line in head])
-    roles, skipped = _layout(head, comments, delimiter, roles)
-    edges = Edges()
-    reader = _RowReader(edges, roles, delimiter, header=head[skipped - 1][1] if skipped else None)
-    for number, line in itertools.chain(head[skipped:], lines):
-        try:
-            reader.add(number, line)
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}: {line.strip()[:120]!r}") from None
-    if not edges.times:
+def without_remarks(lines: Iterable["Row"]) -> Iterator["Row"]:
+    return ((n, _REMARK.sub("\n", text) if "#" in text else text) for n, text in lines)
+
+
+def is_header(cells: list[str]) -> bool:
+    roles = set(map(_role, cells))
+    named = "time" in roles or {"source", "target"} <= roles
+    return named and sum(map(bool, cells)) >= 3 and not any(map(values.is_time, cells))
+
+
+def parse(table: "Table", roles: Roles | None) -> Edges:
+    if (first := next(table.rows, None)) is None:
         raise ValueError("it has no edges")
+    if table.header and not is_header(table.cells(table.header[1])):
+        logger.warning("taking line %d for a header: %r", *table.header)
+    edges = _edges(table, itertools.chain([first], table.rows), roles or _roles(table, first))
     _check_ids(edges)
-    _warn_of_hashtags(comments, delimiter, roles)
     return edges
 
 
-def _content(text: Iterable[str], comments: list[_Line]) -> Iterator[_Line]:
-    for number, line in enumerate(text, 1):
-        if line.lstrip().startswith(_COMMENTS):
-            comments.append((number, line.strip()))
-        elif line.strip(' \t\n,;|"\xa0\x1a'):
-            yield number, (_REMARK.sub("", line) if "#" in line else line).rstrip("\n")
+def _roles(table: "Table", first: "Row") -> Roles:
+    """What each column holds: by the header, by a comment that names them, or by their order."""
+    if table.header and is_header(names := table.cells(table.header[1])):
+        return _named(_trimmed(names), table.header[0])
+    cells = _trimmed(table.cells(first[1]))
+    for _, comment in table.comments:
+        roles = tuple(map(_role, re.findall(r"[^\s,;|#%/]+", re.sub(r"\(.*?\)", "", comment))))
+        if len(roles) == len(cells) and all(roles.count(role) == 1 for role in _NEEDED):
+            return roles
+    return _ordered(cells, first[0])
 
 
-def _layout(
-    head: list[_Line], comments: list[_Line], delimiter: str | None, given: Roles | None
-) -> tuple[Roles, int]:
-    """What each column holds, and how many lines come before the first edge."""
-    rows = [fields.split(line, delimiter) for _, line in head]
-    if not rows:
-        raise ValueError("it has no edges")
-    for place, row in enumerate(rows):
-        if "time" in map(_role, row) and len(row) >= 3 and not any(map(fields.is_time, row)):
-            return given or _named(row, head[place][0]), place + 1
-        if len(row) >= 3 and any(map(fields.is_time, row[1:])):
-            break  # An edge, so what came before it is no title.
-    skipped = int(len(rows) > 1 and len(rows[0]) >= 3 and not re.search(r"\d", rows[0][-1]))
-    if skipped := skipped and not any(map(fields.is_time, rows[0])):
-        logger.warning("taking line %d for a header: %r", *head[0])
-    number, first = head[skipped][0], rows[skipped]
-    if given:
-        return given, skipped
-    if skipped and {"source", "target"} <= set(roles := tuple(map(_role, rows[0]))):
-        if roles.count(None) == 1:
-            return tuple(role or "time" for role in roles), skipped
-        raise ValueError(f"line {head[0][0]}: no column is named as the time. {_SAY_COLUMNS}")
-    for _, comment in (entry for entry in comments if entry[0] < number):
-        names = comment.lstrip("#%/ ")
-        roles = tuple(map(_role, fields.split(names, fields.find_delimiter([names]))))
-        if len(roles) == len(first) and all(roles.count(role) == 1 for role in _NEEDED):
-            return roles, skipped
-    return _guessed(first, number), skipped
+def _trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _role(name: str) -> str | None:
@@ -121,6 +104,8 @@ def _named(header: list[str], number: int) -> Roles:
     others = [place for place, role in enumerate(roles) if role is None and header[place]]
     if len(others) == 2 and "source" not in roles and "target" not in roles:
         roles[others[0]], roles[others[1]] = "source", "target"
+    elif len(roles) == 3 and len(others) == 1 and "time" not in roles:
+        roles[others[0]] = "time"
     for role in _NAMES:
         if roles.count(role) > 1 or (role in _NEEDED and role not in roles):
             raise ValueError(
@@ -135,8 +120,8 @@ def _named(header: list[str], number: int) -> Roles:
     return tuple(roles)
 
 
-def _guessed(row: list[str], number: int) -> Roles:
-    moments = [fields.date(text) is not None or (fields.number(text) or 0) >= 1e8 for text in row]
+def _ordered(row: list[str], number: int) -> Roles:
+    moments = [values.date(text) is not None or (values.number(text) or 0) >= 1e8 for text in row]
     if len(row) < 3 or (len(row) == 3 and (moments[2] or not any(moments))):
         return _NEEDED
     if len(row) == 4 and moments[2] != moments[3]:
@@ -144,67 +129,59 @@ def _guessed(row: list[str], number: int) -> Roles:
     raise ValueError(f"line {number}: cannot tell which of {row} is the time. {_SAY_COLUMNS}")
 
 
-class _RowReader:
-    def __init__(
-        self, edges: Edges, roles: Roles, delimiter: str | None, *, header: str | None
-    ) -> None:
-        self._edges, self._delimiter, self._header = edges, delimiter, header
-        self._source, self._target, self._time = map(roles.index, _NEEDED)
-        self._weight = roles.index("weight") if "weight" in roles else None
-        self._most = len(roles)
-        used = [place for place, role in enumerate(roles) if role]
-        self._least = used[-1] + 1 if delimiter else len(roles)
-        self._needed = ", ".join(role or "another" for role in roles)
+def _edges(table: "Table", rows: Iterable["Row"], roles: Roles) -> Edges:
+    source, target, time = map(roles.index, _NEEDED)
+    weight = roles.index("weight") if "weight" in roles else None
+    edges = Edges()
+    names, ends, width = edges.names, edges.ends, len(roles)
+    for line, text in rows:
+        try:
+            if len(cells := table.cells(text)) != width:
+                cells = _fitted(cells, text, roles, table.separator)
+            if not (cells[source] and cells[target]):
+                raise ValueError("a node id is empty")
+            if (amount := 1.0 if weight is None else values.number(cells[weight])) is None:
+                raise ValueError("the weight is not a finite number with a point for decimals")
+            edges.times.append(_time(cells[time], edges))
+        except ValueError as error:
+            raise ValueError(f"line {line}: {error}: {text.strip()[:120]!r}") from None
+        ends.append(names.setdefault(cells[source], len(names)))
+        ends.append(names.setdefault(cells[target], len(names)))
+        edges.weights.append(amount)
+        edges.lines.append(line)
+    return edges
 
-    def add(self, number: int, line: str) -> None:
-        if line == self._header:  # As where files were joined.
-            return
-        row = fields.split(line, self._delimiter)
-        if not self._least <= len(row) <= self._most:
-            # Tabs and spaces are often mixed.
-            row = fields.split(line, None) if self._delimiter == "\t" else row
-            if len(row) != self._most:
-                raise ValueError(f"expected {self._most} fields ({self._needed}), not {len(row)}")
-        edges = self._edges
-        if not (row[self._source] and row[self._target]):
-            raise ValueError("a node id is empty")
-        weight = 1.0 if self._weight is None else fields.number(row[self._weight])
-        if weight is None:
-            raise ValueError("the weight is not a finite number with a point for decimals")
-        edges.times.append(self._read_time(row[self._time]))
-        edges.ends.append(edges.names.setdefault(row[self._source], len(edges.names)))
-        edges.ends.append(edges.names.setdefault(row[self._target], len(edges.names)))
-        edges.weights.append(weight)
-        edges.lines.append(number)
 
-    def _read_time(self, text: str) -> float:
-        edges, time = self._edges, fields.number(text)
-        dated = time is None
-        if time is None and (time := fields.date(text)) is None:
-            raise ValueError(
-                f"the time {text!r} is neither a number nor ISO 8601, such as 2024-01-31 or "
-                "2024-01-31T12:00:00Z"
-            )
-        if not edges.times:
-            edges.dated = dated
-        elif dated != edges.dated:
-            raise ValueError(f"times mix numbers and dates (compare line {edges.lines[0]})")
-        return time
+def _fitted(cells: list[str], text: str, roles: Roles, separator: str) -> list[str]:
+    """Some programs add separators to a row's end, and others leave off those of empty cells."""
+    if separator == "\t" and not ("\t" in text and " " in text) and len(text.split()) == len(roles):
+        return text.split()  # Typed by hand, with spaces or with several tabs.
+    count = len(_trimmed(cells))
+    # Between blanks, nothing shows which cell is missing.
+    if count > len(roles) or any(roles[count:]) or separator == " ":
+        needed = ", ".join(role or "another" for role in roles)
+        raise ValueError(f"expected {len(roles)} fields ({needed}), not {count}")
+    return cells
+
+
+def _time(text: str, edges: Edges) -> float:
+    time = values.number(text)
+    dated = time is None
+    if time is None and (time := values.date(text)) is None:
+        raise ValueError(
+            f"the time {text!r} is neither a number nor ISO 8601, such as 2024-01-31 or "
+            "2024-01-31T12:00:00Z"
+        )
+    if not edges.times:
+        edges.dated = dated
+    elif dated != edges.dated:
+        raise ValueError(f"times mix numbers and dates (compare line {edges.lines[0]})")
+    return time
 
 
 def _check_ids(edges: Edges) -> None:
     """Among ids that are whole numbers, find what a spreadsheet made of a missing or long one."""
-    others = [name for name in edges.names if not WHOLE.fullmatch(name)]
+    others = [name for name in edges.names if not values.whole(name)]
     if 0 < len(others) < len(edges.names) and all(map(_SPOILED.fullmatch, others)):
         line = edges.lines[edges.ends.index(edges.names[others[0]]) // 2]
         raise ValueError(f"line {line}: node ids are whole numbers, but one is {others[0]!r}")
-
-
-def _warn_of_hashtags(comments: list[_Line], delimiter: str | None, roles: Roles) -> None:
-    rows = [(n, fields.split(line, delimiter)) for n, line in comments if re.match(r"#\w", line)]
-    time = roles.index("time")
-    if lost := [n for n, row in rows if len(row) == len(roles) and fields.is_time(row[time])]:
-        logger.warning(
-            "%d comment(s) look like edges, from line %d on. Quote an id that starts with #.",
-            *(len(lost), lost[0]),
-        )

@@ -1,7 +1,9 @@
 """Cutting a list of timed edges into snapshots. The order of the rows makes no difference."""
 
+import itertools
 import math
 import re
+import unicodedata
 from datetime import timedelta
 from numbers import Real
 
@@ -13,8 +15,8 @@ from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, degree
 
 from paceline.balance.speed import Floats
-from paceline.graph.files import fields
-from paceline.graph.files.edge_list import WHOLE, Edges
+from paceline.graph.files import values
+from paceline.graph.files.edge_list import Edges
 
 Period = float | timedelta | None
 
@@ -34,7 +36,7 @@ def parse_period(period: object) -> Period:
     found = period
     if isinstance(period, str):
         match = re.fullmatch(r"\s*(\d*\.?\d+)\s*([a-z]+?)s?\s*", period.replace("M", "?").lower())
-        found = fields.number(period) or math.nan
+        found = values.number(period) or math.nan
         for seconds, names in _UNITS.items():
             if match and match[2] in names.split() and not period.endswith("ms"):
                 found = timedelta(seconds=float(match[1]) * seconds)
@@ -79,9 +81,9 @@ def _snapshot(ends: Tensor, weights: Tensor, ids: Tensor | None, undirected: boo
 
 def _numbered(written: list[str]) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
     """The distinct ids in order, and the place among them of each id as it was written."""
-    whole = all(map(WHOLE.fullmatch, written))
-    if whole:  # Data frames write whole numbers as 7.0.
-        written = [name.partition(".")[0] for name in written]
+    digits = list(itertools.takewhile(bool, (values.whole(name) or "" for name in written)))
+    whole = len(digits) == len(written)
+    written = digits if whole else [unicodedata.normalize("NFC", name) for name in written]
     names = sorted(set(written), key=lambda name: (len(name) if whole else 0, name))
     place = {name: number for number, name in enumerate(names)}
     return np.array(names, dtype=object), np.array([place[name] for name in written], np.int64)
@@ -120,7 +122,7 @@ def _unix_seconds(times: Floats) -> Floats:
     """From seconds, from milli-, micro- or nanoseconds since 1973, or from dates like 20240131."""
     if times.min() >= 1800_00_00 and times.max() < 2200_00_00:
         days, places = np.unique(times, return_inverse=True)
-        dates = [fields.date(f"{day:.0f}") if day % 1 == 0 else None for day in days]
+        dates = [values.date(f"{day:.0f}") if day % 1 == 0 else None for day in days]
         if None not in dates:
             return np.array(dates, dtype=np.float64)[places]
     typical = float(np.median(times))
