@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import math
 import re
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -236,7 +237,7 @@ def column_name(cell):
 
 def plain(cell):
     """The same text whether or not the file has been through a data frame or a spreadsheet."""
-    text = cell.strip().lower()
+    text = unicodedata.normalize("NFC", cell.strip().lower())
     return "" if text in EMPTY else re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 

@@ -31,10 +31,9 @@ __all__ = ["Table", "lines", "read"]
 Row = tuple[int, str]
 """A line's number, and its text."""
 
-_SEPARATORS = "\t;,| "
+_SEPARATORS = "\t;,|"
 """Of those that fit equally well, the first is taken."""
-_FILLING = _SEPARATORS + '"\n\xa0\x1a'
-_PADDING = re.compile(r" *([\t;,|]) *| +")
+_FILLING = _SEPARATORS + ' "\n\xa0\x1a'
 _SAMPLE_ROWS = 50
 # A time of day belongs to the date before it, though a blank stands between them.
 _WORD = re.compile(
@@ -77,14 +76,7 @@ class Table:
 
     def cells(self, text: str) -> list[str]:
         """The cells of a row, without quotes and without the blanks around them."""
-        if self.separator == " ":
-            if '"' not in text and ":" not in text:
-                return text.split()
-            return [(word["plain"] or word["quoted"]).strip() for word in _WORD.finditer(text)]
-        if '"' not in text:
-            return list(map(str.strip, text.split(self.separator)))
-        quoted = csv.reader([text], delimiter=self.separator, skipinitialspace=True)
-        return list(map(str.strip, next(quoted)))
+        return _cells(text, self.separator)
 
     def _records(self, numbered: Iterator[Row], marks: tuple[str, ...], head: int) -> Iterator[Row]:
         for line, text in numbered:
@@ -160,23 +152,23 @@ def lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[Row
             with xopen(file, "rt", encoding=encoding, threads=0) as texts:
                 for line, text in enumerate(texts, 1):
                     if "\0" in text:
-                        raise UnicodeError
+                        raise ValueError(f"line {line}: a NUL shows that {_not_text(encoding)}")
                     yield line, text.removeprefix("\ufeff")
         except UnicodeError as error:
-            raise ValueError(
-                f"{_place(error, line)}this is not text in {encoding}. Save it as CSV in UTF-8, or "
-                'give its encoding, such as "utf-16" or "cp1252".'
-            ) from None
-        except LookupError as error:
+            if isinstance(error, UnicodeDecodeError):  # A block of lines is decoded at a time.
+                line += error.object.count(b"\n", 0, error.start)
+            raise ValueError(f"line {line + 1}: {_not_text(encoding)}") from None
+        except (LookupError, ValueError) as error:
             raise ValueError(str(error)) from None
         except Exception as error:  # Each kind of compression has errors of its own.
             raise ValueError(f"it is damaged or cut short after line {line}: {error}") from None
 
 
-def _place(error: UnicodeError, line: int) -> str:
-    if isinstance(error, UnicodeDecodeError):  # Lines are decoded ahead, a block at a time.
-        line += 1 + error.object.count(b"\n", 0, error.start)
-    return f"line {max(line, 1)}: "
+def _not_text(encoding: str) -> str:
+    return (
+        f"this is not text in {encoding}. Save it as CSV in UTF-8, or give its encoding, such as "
+        '"utf-16" or "cp1252".'
+    )
 
 
 def _head(numbered: Iterator[Row], marks: tuple[str, ...]) -> list[Row]:
@@ -193,13 +185,25 @@ def _has_content(text: str, marks: tuple[str, ...]) -> bool:
 
 
 def _find_separator(texts: list[str]) -> str:
-    # Blanks that align or pad cells would count as empty ones.
-    sample = "".join(_PADDING.sub(lambda found: found[1] or " ", t.strip(" ")) for t in texts)
-    dialects = [SimpleDialect(separator, '"', "") for separator in _SEPARATORS]
-    scores = ConsistencyDetector().compute_consistency_scores(sample, dialects)
-    best = str(max(dialects, key=lambda dialect: scores[dialect].Q or 0).delimiter)
-    # Tabs that make no table by themselves are blanks like any other.
-    return " " if best == "\t" and not any(_is_full(t.strip().split("\t")) for t in texts) else best
+    """CleverCSV's choice. Blanks are left to last, since names and dates hold them too."""
+    rows = {s: [_cells(text, s) for text in texts] for s in _SEPARATORS}
+    usable = [s for s in _SEPARATORS if 3 * sum(map(_is_full, rows[s])) > len(texts)]
+    usable = [s for s in usable if any(map(_holds_data, rows[s]))] or usable
+    dialects = [SimpleDialect(separator, '"', "") for separator in usable]
+    scores = ConsistencyDetector().compute_consistency_scores("".join(texts), dialects)
+    return str(max(dialects, key=lambda d: scores[d].Q or 0).delimiter) if dialects else " "
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    if separator == " ":
+        if '"' not in text and ":" not in text:
+            return text.split()
+        return [(word["plain"] or word["quoted"]).strip() for word in _WORD.finditer(text)]
+    if '"' not in text:
+        return list(map(str.strip, text.split(separator)))
+    return list(
+        map(str.strip, next(csv.reader([text], delimiter=separator, skipinitialspace=True)))
+    )
 
 
 def _is_full(cells: list[str]) -> bool:

@@ -132,6 +132,11 @@ def test_one_id_is_one_node_however_it_is_spelt(read):
     assert edges(read("e\u0301 b 1\n\xe9 b 1\n")) == [{("\xe9", "b"): 2}]
 
 
+@pytest.mark.parametrize("name", ["Ann B Lee", "Lee, Ann", "sp|P12|AB", "http://a.org/?b;c"])
+def test_an_id_may_hold_another_separator(read, name):
+    assert edges(read(f"{name}\t{name}\t2024-01-01 10:00\n" * 2)) == [{(name, name): 2}]
+
+
 def test_a_pipe_loses_no_rows():
     reading, writing = os.pipe()
     os.write(writing, PLAIN.encode())
@@ -183,13 +188,14 @@ def test_options(read):
         ("source,target,time\n", {}, "no edges"),
         (gzip.compress(PLAIN.encode())[:-9], {}, "cut short"),
         (PLAIN.encode("utf-16"), {}, "line 1: this is not text in utf-8.* give its encoding"),
-        (PLAIN.encode("utf-16-le"), {}, "line 1: this is not text in utf-8"),
+        (PLAIN.encode("utf-16-le"), {}, "line 1: a NUL shows that this is not text in utf-8"),
         ((PLAIN * 999 + "é b 1").encode("cp1252"), {}, "line 2998: this is not text in utf-8"),
         (PLAIN, {"encoding": "ansi-1"}, "unknown encoding"),
         (PLAIN, {"separator": "::"}, "one character"),
         ('a,b,1\n"a,b,2\na,b,3\n', {}, "line 2: a quote is not closed"),
         ('1,2,1\n"1,234",2,1\n', {}, "line 2: node ids are whole numbers"),
         ("a\tb\t1\nNew York\t2\n", {}, "line 2: expected 3 fields"),
+        ("Messages\n" + PLAIN, {}, "line 1: .* If this is a title"),
         (b"PK\x03\x04\0\0", {}, "not text"),
         (PLAIN, {"columns": ["source", "target"]}, "columns must list"),
         *((PLAIN, {"period": p}, "period must be") for p in (0, -1, "1M", "5ms", "0d", "day")),

@@ -144,12 +144,21 @@ def _edges(table: "Table", rows: Iterable["Row"], roles: Roles) -> Edges:
                 raise ValueError("the weight is not a finite number with a point for decimals")
             edges.times.append(_time(cells[time], edges))
         except ValueError as error:
-            raise ValueError(f"line {line}: {error}: {text.strip()[:120]!r}") from None
+            advice = "" if edges.times else _advice(table)
+            raise ValueError(f"line {line}: {error}: {text.strip()[:120]!r}{advice}") from None
         ends.append(names.setdefault(cells[source], len(names)))
         ends.append(names.setdefault(cells[target], len(names)))
         edges.weights.append(amount)
         edges.lines.append(line)
     return edges
+
+
+def _advice(table: "Table") -> str:
+    """A fault in the first row may lie in how the file was understood."""
+    return (
+        f". If this is a title or a note, start it with #. If {table.separator!r} does not "
+        "separate the columns, pass separator."
+    )
 
 
 def _fitted(cells: list[str], text: str, roles: Roles, separator: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -34,7 +35,7 @@ def is_time(text: str) -> bool:
 def whole(text: str) -> str | None:
     """A whole number's digits. Data frames write 7 as 7.0, and NumPy as 7.00e+00."""
     if re.fullmatch(r"\d+(\.0+)?", text):
-        return text.partition(".")[0]
+        return unicodedata.normalize("NFKC", text.partition(".")[0])
     if re.fullmatch(r"\d(\.\d+)?[eE]\+\d\d?", text):
         value = Decimal(text)
         # 1.2E+15 has lost digits, and may stand for many ids.
