@@ -48,6 +48,7 @@ AVAZU = Schema(
     ),
 )
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+POINT_ZERO = re.compile(r"(-?\d+)[.,]0+")
 LABELS = {0: 0, 1: 1, "false": 0, "true": 1}
 # What a spreadsheet adds below: a row that is called a total, or a word and a number alone.
 TOTAL = re.compile(r'(?i)\W*(grand |sub)?(totals?|sum)\b|"?[^\W\d]+"?[\t,;]"?\d*[\t,;"]{20,}$')
@@ -70,14 +71,12 @@ class Log:
         """Arrays of the rows' ids, counts and labels."""
 
         def convert(function, name, dtype):
-            values = {}
-            for cell in dict.fromkeys(column := columns[name]):
-                try:
-                    values[cell] = function(cell)
-                except LogError as error:
-                    place = self._file.place(rows[column.index(cell)])
-                    raise LogError(f"{place}: {error}") from None
-            return np.fromiter(map(values.get, column), dtype, len(column))
+            cells = iter(columns[name])
+            try:
+                return np.fromiter(map(function, cells), dtype, len(rows))
+            except LogError as error:
+                row = rows[-1 - len(list(cells))]
+                raise LogError(f"{self._file.place(row)}: {error}") from None
 
         schema = self.schema
         columns = dict(zip(schema.columns, self._file.columns(rows), strict=True))
@@ -238,7 +237,9 @@ def column_name(cell):
 def plain(cell):
     """The same text whether or not the file has been through a data frame or a spreadsheet."""
     text = unicodedata.normalize("NFC", cell.strip().lower())
-    return "" if text in EMPTY else re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+    if found := POINT_ZERO.fullmatch(text):
+        return found[1]
+    return "" if text in EMPTY else text
 
 
 def whole(cell):
@@ -276,6 +277,7 @@ def category_id(cell):
     return int.from_bytes(digest, "little", signed=True)
 
 
+@functools.lru_cache(1 << 10)
 def hour_id(cell):
     """Avazu's times are YYMMDDHH. Only the hour of the day ever comes again."""
     return category_id(plain(cell)[-2:])
