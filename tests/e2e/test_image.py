@@ -26,6 +26,12 @@ def test_a_job_can_build_a_python_extension_and_load_the_rdma_libraries(user):
     assert "3 True" in printed(user, EXTENSION)
 
 
+def test_the_runtime_is_there_without_the_control_plane(user):
+    names = ["paceline", "paceline_cli", "paceline_operator", "kopf", "kubernetes"]
+    find = f"import importlib.util as u; print(list(filter(u.find_spec, {names})))"
+    assert "['paceline']" in printed(user, find)
+
+
 @pytest.mark.long
 def test_a_job_can_use_torch_compile(user):
     assert "[1.0, 3.0, 5.0]" in printed(user, COMPILE)
