@@ -137,6 +137,18 @@ def test_an_id_may_hold_another_separator(read, name):
     assert edges(read(f"{name}\t{name}\t2024-01-01 10:00\n" * 2)) == [{(name, name): 2}]
 
 
+def test_a_data_frame_reads_as_its_file_does():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(ROWS)
+    assert edges(graph.read(frame, period="1d")) == EXPECTED
+    frame = pandas.DataFrame(
+        {"Date": pandas.to_datetime(frame[2], unit="s", utc=True), "to": frame[1], "from": "#a"}
+    )
+    assert edges(graph.read(frame, period="1d")) == [{("#a", "b"): 2}, {}, {("#a", "c"): 1}]
+    with pytest.raises(ValueError, match="data frame as CSV: line 2: a node id is empty"):
+        graph.read(frame.assign(to=None))
+
+
 def test_a_pipe_loses_no_rows():
     reading, writing = os.pipe()
     os.write(writing, PLAIN.encode())

@@ -1,10 +1,13 @@
 """Reading snapshots from files."""
 
+import csv
+import io
 import itertools
 import os
 import re
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any, Protocol, runtime_checkable
 
 from torch_geometric.data import Data
 
@@ -13,8 +16,15 @@ from paceline.graph.files import edge_list, slicing, temporal_json
 _JSON = re.compile(r'\s*(//.*\n\s*)*\{\s*["}]')
 
 
+@runtime_checkable
+class DataFrame(Protocol):
+    """What is used of a pandas DataFrame."""
+
+    def to_csv(self, *arguments: Any, **options: Any) -> Any: ...
+
+
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | DataFrame,
     *,
     period: float | str | timedelta | None = None,
     columns: Sequence[str | None] | None = None,
@@ -25,8 +35,8 @@ def read(
 ) -> list[Data]:
     """Read a timestamped edge list, or a JSON file of PyTorch Geometric Temporal.
 
-    It may be compressed. The options are for edge lists. Any fault in the file raises a ValueError
-    that names its place.
+    It may be compressed, and an edge list may be a pandas DataFrame. The options are for edge
+    lists. Any fault in the file raises a ValueError that names its place.
 
     Args:
         period: The length of a snapshot: "6h", "1d", "2w", a timedelta, or a number in the file's
@@ -42,16 +52,21 @@ def read(
 
     length, roles = slicing.parse_period(period), edge_list.check_columns(columns)
     try:
-        lines = delimited.lines(path, encoding)
-        head = list(itertools.islice(lines, 20))
-        lines = itertools.chain(head, lines)
-        if _JSON.match("".join(text[:4096] for _, text in head)):
-            if period is not None or columns is not None or undirected:
-                raise ValueError("period, columns and undirected are for edge lists, not JSON")
-            return temporal_json.snapshots("".join(text for _, text in lines))
-        lines = edge_list.without_remarks(lines)
-        table = delimited.read(lines, is_header=edge_list.is_header, separator=separator)
+        if isinstance(path, DataFrame):
+            text = io.StringIO(path.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC))
+            table = delimited.read(enumerate(text, 1), is_header=lambda _: True, separator=",")
+        else:
+            lines = delimited.lines(path, encoding)
+            head = list(itertools.islice(lines, 20))
+            lines = itertools.chain(head, lines)
+            if _JSON.match("".join(text[:4096] for _, text in head)):
+                if period is not None or columns is not None or undirected:
+                    raise ValueError("period, columns and undirected are for edge lists, not JSON")
+                return temporal_json.snapshots("".join(text for _, text in lines))
+            lines = edge_list.without_remarks(lines)
+            table = delimited.read(lines, is_header=edge_list.is_header, separator=separator)
         edges = edge_list.parse(table, roles)
         return slicing.snapshots(edges, length, undirected=undirected, all_nodes=all_nodes)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        name = "the data frame as CSV" if isinstance(path, DataFrame) else path
+        raise ValueError(f"{name}: {error}") from None
