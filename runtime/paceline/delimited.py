@@ -34,7 +34,7 @@ Row = tuple[int, str]
 _SEPARATORS = "\t;,|"
 """Of those that fit equally well, the first is taken."""
 _FILLING = _SEPARATORS + ' "\n\xa0\x1a'
-_SAMPLE_ROWS = 50
+_SAMPLE_ROWS, _SAMPLE_WIDTH = 50, 4096
 # A time of day belongs to the date before it, though a blank stands between them.
 _WORD = re.compile(
     r'"(?P<quoted>[^"]*)"(?!\S)'
@@ -62,7 +62,7 @@ class Table:
     ) -> None:
         head = _head(numbered, marks)
         self.separator = separator or _find_separator(
-            [text for _, text in head if _has_content(text, marks)]
+            [text[:_SAMPLE_WIDTH] for _, text in head if _has_content(text, marks)]
         )
         self.comments, self._has_warned = [], False
         rows = self._records(itertools.chain(head, numbered), marks, len(head))
@@ -201,9 +201,11 @@ def _cells(text: str, separator: str) -> list[str]:
         return [(word["plain"] or word["quoted"]).strip() for word in _WORD.finditer(text)]
     if '"' not in text:
         return list(map(str.strip, text.split(separator)))
-    return list(
-        map(str.strip, next(csv.reader([text], delimiter=separator, skipinitialspace=True)))
-    )
+    try:
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise ValueError(f"cannot cut {text[:40]!r} into cells: {error}") from None
+    return list(map(str.strip, cells))
 
 
 def _is_full(cells: list[str]) -> bool:

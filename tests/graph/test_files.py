@@ -208,6 +208,8 @@ def test_options(read):
         ('1,2,1\n"1,234",2,1\n', {}, "line 2: node ids are whole numbers"),
         ("a\tb\t1\nNew York\t2\n", {}, "line 2: expected 3 fields"),
         ("Messages\n" + PLAIN, {}, "line 1: .* If this is a title"),
+        ('"a,b,1\na,b,2\nc",b,3\n', {}, "line 1: a quoted node id holds a line break"),
+        pytest.param('a,b,"' + "x" * 200_000 + '"', {}, "field limit", id="a huge cell"),
         (b"PK\x03\x04\0\0", {}, "not text"),
         (PLAIN, {"columns": ["source", "target"]}, "columns must list"),
         *((PLAIN, {"period": p}, "period must be") for p in (0, -1, "1M", "5ms", "0d", "day")),

@@ -42,6 +42,9 @@ class Edges:
     dated: bool = False
     """The times were written as dates, and are now Unix time."""
 
+    def line_of(self, name: str) -> int:
+        return self.lines[self.ends.index(self.names[name]) // 2]
+
 
 def check_columns(columns: Sequence[str | None] | None) -> Roles | None:
     if columns is None:
@@ -189,8 +192,10 @@ def _time(text: str, edges: Edges) -> float:
 
 
 def _check_ids(edges: Edges) -> None:
-    """Among ids that are whole numbers, find what a spreadsheet made of a missing or long one."""
+    """Find what stray quotes made of several rows, or a spreadsheet of a missing or long number."""
+    if joined := next((name for name in edges.names if "\n" in name), None):
+        raise ValueError(f"line {edges.line_of(joined)}: a quoted node id holds a line break")
     others = [name for name in edges.names if not values.whole(name)]
     if 0 < len(others) < len(edges.names) and all(map(_SPOILED.fullmatch, others)):
-        line = edges.lines[edges.ends.index(edges.names[others[0]]) // 2]
+        line = edges.line_of(others[0])
         raise ValueError(f"line {line}: node ids are whole numbers, but one is {others[0]!r}")
