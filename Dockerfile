@@ -8,12 +8,14 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS builder
 RUN pip install --no-cache-dir hatchling
 WORKDIR /src
-COPY . ./
-RUN pip install --no-cache-dir --no-deps --no-build-isolation --root /installed/all . && \
-    pip install --no-cache-dir --no-deps --no-build-isolation --root /installed/runtime ./runtime
+COPY pyproject.toml ./
+COPY runtime/pyproject.toml runtime/
 RUN list="import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)['project']['dependencies'], sep='\n')" && \
     python -c "$list" < pyproject.toml > /all.txt && \
     python -c "$list" < runtime/pyproject.toml > /runtime.txt
+COPY . ./
+RUN pip install --no-cache-dir --no-deps --no-build-isolation --root /installed/all . && \
+    pip install --no-cache-dir --no-deps --no-build-isolation --root /installed/runtime ./runtime
 
 FROM ${BASE} AS common
 ENV PYTHONUNBUFFERED=1
