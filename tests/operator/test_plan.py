@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import WorkerMeasurement
 from paceline_operator.planning import progress
-from paceline_operator.planning.plan import Refusal
+from paceline_operator.planning.records import Refusal
 from paceline_operator.verdicts import judge
 from tests.operator.world import World, running
 

@@ -6,7 +6,8 @@ import pytest
 
 from paceline_operator.builders import manifests
 from paceline_operator.model.team import Team, team_of
-from paceline_operator.planning.plan import Observed, plan
+from paceline_operator.planning.plan import plan
+from paceline_operator.planning.records import Observed
 from tests.operator.world import World, job_of, running
 from tests.support import training_job
 

@@ -6,7 +6,8 @@ from paceline_core.times import parse_time
 from paceline_operator.model.job import read_job
 from paceline_operator.model.pod import Exit, Pod
 from paceline_operator.model.team import Team
-from paceline_operator.planning.plan import Observed, plan
+from paceline_operator.planning.plan import plan
+from paceline_operator.planning.records import Observed
 from tests.support import training_job
 
 

@@ -23,7 +23,8 @@ from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod, read_pod
 from paceline_operator.model.team import Team, read_team, team_of
 from paceline_operator.planning import admission, quota, succession
-from paceline_operator.planning.plan import Observed, Plan, plan
+from paceline_operator.planning.plan import plan
+from paceline_operator.planning.records import Observed, Plan
 
 _log = logging.getLogger(__name__)
 _WORKERS, _RECALLERS = 16, 4

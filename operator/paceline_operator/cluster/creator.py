@@ -16,7 +16,7 @@ from paceline_operator.cluster.job_cache import Tracked
 from paceline_operator.model import history, obstacles, reasons
 from paceline_operator.model.job import Job
 from paceline_operator.planning import quota
-from paceline_operator.planning.plan import Refusal
+from paceline_operator.planning.records import Refusal
 
 ECHO_SECONDS = 10
 """How long a pod that we created may take to show in the watch before we ask again."""

@@ -13,7 +13,7 @@ from paceline_operator.cluster.last_words import LastWords
 from paceline_operator.cluster.slow_starts import SlowStarts
 from paceline_operator.model.job import Job, read_job
 from paceline_operator.model.pod import Pod
-from paceline_operator.planning.plan import Refusal
+from paceline_operator.planning.records import Refusal
 
 _log = logging.getLogger(__name__)
 _ALL = path(PLURAL, group=API_VERSION)

@@ -4,22 +4,27 @@ The status must be stored before anything else in a plan is carried out. An oper
 between then decides the same again, and no verdict is lost with the pods that showed it.
 """
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict
 from paceline_core.api.status import ConditionType as Type
-from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
 from paceline_operator.model import history, reasons
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
-from paceline_operator.model.team import Team
-from paceline_operator.planning import attempt_state, progress, sizing, succession, time_limits
-from paceline_operator.planning.quota import Allowance, Shortfall
-from paceline_operator.verdicts import blame, judge
+from paceline_operator.planning import (
+    attempt_state,
+    progress,
+    sizing,
+    succession,
+    summaries,
+    time_limits,
+)
+from paceline_operator.planning.records import Observed, Plan
+from paceline_operator.verdicts import judge
 
 # How long past its grace period a pod may linger before the next gang starts without waiting.
 _LINGER_SECONDS = 30
@@ -41,60 +46,6 @@ _PEER_EXITED = (
 )
 _SUSPENDING = reasons.IDLE, reasons.DEACTIVATED
 _AWAITED_SECONDS = 5
-_AND = "; "
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """The job's objects could not be created."""
-
-    message: str
-    final: bool
-    """The manifest itself is wrong, so asking again cannot help."""
-    retry_at: float
-    reason: str = reasons.CREATE_REFUSED
-    shortfall: Shortfall | None = None
-    allowance: Allowance | None = None
-
-
-@dataclass(frozen=True)
-class Observed:
-    pods: Sequence[Pod] = ()
-    lost_nodes: Container[str] = ()
-    refusal: Refusal | None = None
-    live: Mapping[str, WorkerMeasurement] = field(default_factory=dict)
-    """By pod name."""
-    give_way: str | None = None
-    """Why a gang that waits should leave its quota to another."""
-    rival: str | None = None
-    """Why the job may not write to its checkpoint folder."""
-    departed: Sequence[Pod] = ()
-    """Pods that had exited, and have gone since the last plan."""
-    predecessor: Job | None = None
-    """The job that this one waits for, if that exists."""
-    awaited: bool = False
-    """Another job has yet to learn how this one ended."""
-    team: Team = field(default_factory=Team)
-    idle_nodes: Container[str] = ()
-    """Those whose agents say that no GPU works."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    status: TrainingJobStatus
-    create: Sequence[int] = ()
-    """Indices of the current attempt's pods."""
-    add_spare: int | None = None
-    """The index of a pod to add to a whole gang, once its quota has room."""
-    delete: Sequence[Pod] = ()
-    grace_seconds: int | None = None
-    """For the pods to delete, in place of their own."""
-    delete_job: bool = False
-    suspend: bool = False
-    """Set the job's `runPolicy.suspend`."""
-    abandoned_groups: Sequence[str] = ()
-    """Kueue's Workloads that would keep their quota, since a pod of theirs never ends."""
-    look_again_at: float | None = None
 
 
 def plan(job: Job, seen: Observed, now: float) -> Plan:
@@ -102,7 +53,7 @@ def plan(job: Job, seen: Observed, now: float) -> Plan:
     if job.status.observed_generation is None:
         draft.update(folder=job.own_folder)
     draft.update(observed_generation=job.generation)
-    _record_last_words(draft, seen)
+    summaries.record(draft, seen)
     if job.status.completion_time:
         decided = _clean_up(job, draft, seen, now)
     elif job.policy.cancel:
@@ -124,39 +75,6 @@ def _abandoned_groups(job: Job, seen: Observed) -> list[str]:
     stuck = {pod.attempt for pod in grouped if pod.gone_by and pod.node in seen.lost_nodes}
     alive = {pod.attempt for pod in grouped if pod.node and pod.node not in seen.lost_nodes}
     return [job.gang_name(attempt) for attempt in sorted(stuck - alive)]
-
-
-def _record_last_words(draft: StatusDraft, seen: Observed) -> None:
-    """Workers that are stopped after the verdict may still save, or name a rank that hangs."""
-    if (attempt := draft.status.attempt) is None:
-        return
-    pods = _pods_of(attempt, seen)
-    progress.record_summaries(draft, pods)
-    if (verdict := attempt.verdict) is None:
-        return
-    if verdict.reason == reasons.STALLED and (hang := blame.find_hang(pods)):
-        verdict = _name_hang(draft, attempt, verdict, hang)
-    history.record(draft, attempt, verdict, progress.furthest_summary(pods))
-
-
-def _name_hang(
-    draft: StatusDraft, attempt: Attempt, verdict: Verdict, hang: blame.Cause
-) -> Verdict:
-    # Not once the worker with the stack has gone, and the others only know the rank.
-    message = f"{verdict.message.partition(_AND)[0]}{_AND}{hang.message}"
-    if len(message) <= len(verdict.message):
-        return verdict
-    named = hang.verdict(parse_time(verdict.time))
-    verdict = named.model_copy(update={"reason": verdict.reason, "message": message})
-    draft.update_attempt(attempt, verdict=verdict)
-    for kind in (Type.RESTARTING, Type.FAILED):
-        if (said := draft.get(kind)) and said.status == "True" and said.reason == verdict.reason:
-            draft.set(kind, True, verdict.reason, message)
-    return verdict
-
-
-def _pods_of(attempt: Attempt, seen: Observed) -> list[Pod]:
-    return [pod for pod in (*seen.pods, *seen.departed) if pod.attempt == attempt.number]
 
 
 def _grace(job: Job, status: TrainingJobStatus) -> int | None:
@@ -311,7 +229,7 @@ def _conclude(
 
 def _close(draft: StatusDraft, attempt: Attempt, verdict: Verdict, seen: Observed) -> None:
     draft.update_attempt(attempt, verdict=verdict, trouble_time=None)
-    _record_last_words(draft, seen)
+    summaries.record(draft, seen)
     if attempt.release_time:
         ran = int(parse_time(verdict.time) - parse_time(attempt.release_time))
         draft.update(service_seconds=(draft.status.service_seconds or 0) + max(0, ran))
