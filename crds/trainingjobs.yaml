@@ -170,7 +170,7 @@ spec:
                 maximum: 4096
                 minimum: 1
                 type: integer
-                description: 'The job may start with as few workers as this. Default: all.'
+                description: 'The job may run with as few workers as this. Default: all.'
               processesPerWorker:
                 maximum: 1024
                 minimum: 1
@@ -294,8 +294,8 @@ spec:
                 properties:
                   backoffLimit:
                     default: 3
-                    description: How often the gang is started again after a failure. Disruptions do not
-                      count.
+                    description: How often the gang, or a worker that failed alone, is started again after
+                      a failure. Disruptions do not count.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -460,7 +460,8 @@ spec:
                 description: How many workers are running.
               failures:
                 type: integer
-                description: How many attempts have failed.
+                description: How many retries were spent, on attempts that failed and on workers that
+                  failed alone.
               serviceSeconds:
                 type: integer
                 description: How long the attempts that have ended ran.
@@ -519,6 +520,27 @@ spec:
                         share:
                           type: number
                           description: Its part of the global batch, from 0 to 1, if the script uses `paceline.prepare`.
+                        presence:
+                          enum:
+                          - Absent
+                          - Joining
+                          type: string
+                          description: 'Absent: the pod has left, and the others train on. Joining: it
+                            is a new pod that has not been seen to train yet. Unset for a member of the
+                            gang.'
+                        generation:
+                          type: integer
+                          description: Counts the pods that were made to join at this index, up to this
+                            one.
+                        releaseTime:
+                          format: date-time
+                          type: string
+                          description: When the scheduler let such a pod start.
+                        troubleTime:
+                          format: date-time
+                          type: string
+                          description: Since when such a pod has been unable to start, or a member has
+                            not answered.
                       required:
                       - pod
                       - uid
@@ -541,6 +563,15 @@ spec:
                     format: date-time
                     type: string
                     description: Since when no GPU of its nodes has been at work.
+                  regroups:
+                    type: boolean
+                    description: Whether single workers can leave and join, as the script last reported.
+                      Unset if they never could.
+                  shortTime:
+                    format: date-time
+                    type: string
+                    description: Since when it has trained with fewer workers than it may, or without
+                      worker 0.
                   verdict:
                     properties:
                       outcome:
@@ -650,6 +681,48 @@ spec:
                   type: object
                 type: array
                 description: The last ten attempts that have ended, oldest first.
+              departures:
+                items:
+                  properties:
+                    attempt:
+                      description: The number of the attempt, which went on.
+                      type: integer
+                    worker:
+                      description: The worker's index.
+                      type: integer
+                    node:
+                      type: string
+                      description: Where it ran.
+                    outcome:
+                      description: Only Failed counts against `backoffLimit`.
+                      enum:
+                      - Failed
+                      - Disrupted
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    message:
+                      description: The cause, for people. A long message keeps its start and its end.
+                      type: string
+                    time:
+                      description: When the operator gave the pod up.
+                      format: date-time
+                      type: string
+                    rejoinTime:
+                      format: date-time
+                      type: string
+                      description: When a new pod was first seen to train in its place.
+                  required:
+                  - attempt
+                  - worker
+                  - outcome
+                  - reason
+                  - message
+                  - time
+                  type: object
+                type: array
+                description: The last twenty workers that left while the others trained on, oldest first.
             type: object
             description: How it is going.
         x-kubernetes-validations:

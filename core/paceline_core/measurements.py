@@ -56,7 +56,7 @@ class NodeMeasurement:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerMeasurement:
-    """A running pod's metrics. Only a gang's first worker has those of the whole job."""
+    """A running pod's metrics. Only a gang's lowest worker has those of the whole job."""
 
     up: float | None = None
     share: float | None = None
@@ -67,6 +67,8 @@ class WorkerMeasurement:
     saved_step: float | None = None
     resumed_step: float | None = None
     resumable: float | None = None
+    regroups: float | None = None
+    regroup_seconds: float | None = None
     step_seconds: float | None = None
     global_batch: float | None = None
     gradient_bytes: float | None = None

@@ -96,7 +96,8 @@ class RunPolicy(Model):
     )
 
     backoff_limit: int = Field(3, ge=0, le=10_000)
-    """How often the gang is started again after a failure. Disruptions do not count."""
+    """How often the gang, or a worker that failed alone, is started again after a failure.
+    Disruptions do not count."""
     final_exit_codes: list[ExitCode] | None = Field(None, max_length=255)
     """A worker that exits with one of these fails the job at once."""
     free_exit_codes: list[ExitCode] | None = Field(None, max_length=255)
@@ -167,7 +168,7 @@ class TrainingJobSpec(Model):
     template: PodTemplate
     """The pod that each worker runs."""
     min_workers: int | None = Field(None, ge=1, le=gang.MAX_SIZE)
-    """The job may start with as few workers as this. Default: all."""
+    """The job may run with as few workers as this. Default: all."""
     processes_per_worker: int | None = Field(None, ge=1, le=1024)
     """How many processes torchrun, accelerate or mpiexec starts in a pod. Default: one for each
     GPU, else 1."""

@@ -46,6 +46,15 @@ class Worker(Model):
     """When the operator first saw that its trainer had exited."""
     share: float | None = None
     """Its part of the global batch, from 0 to 1, if the script uses `paceline.prepare`."""
+    presence: Literal["Absent", "Joining"] | None = None
+    """Absent: the pod has left, and the others train on. Joining: it is a new pod that has not
+    been seen to train yet. Unset for a member of the gang."""
+    generation: int | None = None
+    """Counts the pods that were made to join at this index, up to this one."""
+    release_time: Time | None = None
+    """When the scheduler let such a pod start."""
+    trouble_time: Time | None = None
+    """Since when such a pod has been unable to start, or a member has not answered."""
 
 
 class Verdict(Model):
@@ -82,8 +91,32 @@ class Attempt(Model):
     """Since when a worker has been failing or unable to start."""
     idle_time: Time | None = None
     """Since when no GPU of its nodes has been at work."""
+    regroups: bool | None = None
+    """Whether single workers can leave and join, as the script last reported. Unset if they never
+    could."""
+    short_time: Time | None = None
+    """Since when it has trained with fewer workers than it may, or without worker 0."""
     verdict: Verdict | None = None
     """How the attempt ended. It is stored before any pod is deleted."""
+
+
+class Departure(Model):
+    attempt: int
+    """The number of the attempt, which went on."""
+    worker: int
+    """The worker's index."""
+    node: str | None = None
+    """Where it ran."""
+    outcome: Literal["Failed", "Disrupted"]
+    """Only Failed counts against `backoffLimit`."""
+    reason: str
+    """The cause, as one word for programs."""
+    message: str
+    """The cause, for people. A long message keeps its start and its end."""
+    time: Time
+    """When the operator gave the pod up."""
+    rejoin_time: Time | None = None
+    """When a new pod was first seen to train in its place."""
 
 
 class PastAttempt(Model):
@@ -158,7 +191,7 @@ class TrainingJobStatus(Model):
     active: int | None = None
     """How many workers are running."""
     failures: int | None = None
-    """How many attempts have failed."""
+    """How many retries were spent, on attempts that failed and on workers that failed alone."""
     service_seconds: int | None = None
     """How long the attempts that have ended ran."""
     progress: Progress | None = None
@@ -167,3 +200,5 @@ class TrainingJobStatus(Model):
     """The current gang, or the last."""
     history: list[PastAttempt] | None = None
     """The last ten attempts that have ended, oldest first."""
+    departures: list[Departure] | None = None
+    """The last twenty workers that left while the others trained on, oldest first."""

@@ -82,6 +82,11 @@ def rendezvous(*, index: int, processes: int, address: str, port: int) -> dict[s
     }
 
 
+def joining(*, index: int, workers: int) -> dict[str, str]:
+    """What a newcomer has beside a rendezvous with itself. The attempt began with `workers`."""
+    return {JOINS_AS: f"{index}/{workers}", **dict.fromkeys(WORLD_SIZE_VARIABLES, "1")}
+
+
 RESERVED = frozenset(
     {*rendezvous(index=0, processes=1, address="", port=0), *WORLD_SIZE_VARIABLES, JOB_UID, ATTEMPT}
 ) - {"MASTER_PORT"}

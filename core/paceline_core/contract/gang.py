@@ -68,6 +68,16 @@ BARRED_NODES = "paceline.dev/barred-nodes"
 AVOIDED_NODES = "paceline.dev/avoided-nodes"
 """The same form, for nodes that the gang leaves if others have room now. The worst comes first."""
 
+IN_PLACE = "paceline.dev/in-place"
+"""With "true", the controller replaces single workers while they report that they can regroup."""
+
+GENERATION = "paceline.dev/generation"
+"""On a newcomer, a pod that can only join a running gang: 1, or one more than the last of its
+index."""
+
+RUNNING_SINCE = "paceline.dev/running-since"
+"""On a newcomer: when the gang was released, since it may outlive all the first pods. RFC 3339."""
+
 # Annotations that the scheduler sets.
 
 WAITING = "paceline.dev/waiting"
@@ -92,8 +102,11 @@ NARROWED = "paceline.dev/narrowed"
 EVICTED = "paceline.dev/evicted"
 """Why the scheduler evicts the pod."""
 
+EVICTED_ALONE = "paceline.dev/evicted-alone"
+"""In place of that, if the rest of the gang is to train on."""
+
 WORLD_SIZE = "paceline.dev/world-size"
-"""How many of the gang's pods were released. The rest stay gated, as spares."""
+"""How many of the gang's pods were released at its start. The rest stay gated, as spares."""
 
 MAX_SIZE = 4096
 """The largest gang. A TrainingJob's status lists every worker, and must fit in etcd."""

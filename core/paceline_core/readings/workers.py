@@ -15,6 +15,8 @@ _GAUGES = {
     "saved_step": worker.SAVED_STEP,
     "resumed_step": worker.RESUMED_STEP,
     "resumable": worker.RESUMABLE,
+    "regroups": worker.REGROUPS,
+    "regroup_seconds": worker.REGROUP_SECONDS,
     "step_seconds": worker.STEP_SECONDS,
     "global_batch": worker.GLOBAL_BATCH,
     "gradient_bytes": worker.GRADIENT_BYTES,

@@ -9,6 +9,7 @@ from paceline_core.contract import env, gang, kueue, storage
 from paceline_core.pods import Json
 from paceline_operator.builders import launchers, volumes, workload
 from paceline_operator.model.job import Job
+from paceline_operator.model.roster import Newcomer
 from paceline_operator.verdicts import bad_nodes
 
 _GRACE_SECONDS, _GRACE_SECONDS_TO_SAVE = 30, 300
@@ -42,12 +43,13 @@ def pod(
     size: int = 0,
     claimed_gpus: int = 0,
     claims: volumes.Claims = _PLAIN_CLAIMS,
+    newcomer: Newcomer | None = None,
 ) -> Json:
     """`size` is the gang's, if that is not the spec's."""
     spec = spec.with_claimed(claimed_gpus)
     template = spec.template.to_json()
     theirs, body = template.get("metadata", {}), template["spec"]
-    name = job.pod_name(attempt, index)
+    name = job.pod_name(attempt, index, newcomer.generation if newcomer else 0)
     labels = {
         gang.JOB: job.name,
         gang.GANG: job.gang_name(attempt),
@@ -66,12 +68,15 @@ def pod(
         subdomain=job.service_name,
         schedulerName=gang.SCHEDULER_NAME,
         schedulingGates=[*body.get("schedulingGates", ()), {"name": gang.GATE}],
-        restartPolicy="Never",  # a rank that restarts alone never meets the others again
+        restartPolicy="Never",  # the same process would look for a rendezvous that is long over
     )
     _add_pod_defaults(body, spec)
     _add_shared_memory(body)
     volumes.add(body, job, spec, attempt, index, claims)
-    _add_environment(body, job, spec, attempt, index, claimed_gpus, claims)
+    in_place = spec.launcher != "mpi" and env.CHECKPOINT_DIR in volumes.variables(job, spec, claims)
+    place = _place(job, spec, attempt, index, claimed_gpus, newcomer)
+    place |= {env.IN_PLACE: "1"} if in_place else {}
+    _add_environment(body, job, spec, attempt, place, claimed_gpus, claims)
     launchers.adapt(body, job, spec)
     metadata = {
         "name": name,
@@ -79,6 +84,7 @@ def pod(
         "annotations": {
             **notes,
             **_gang_annotations(job, spec, size or spec.workers),
+            **(_regrouping_annotations(job, newcomer) if in_place else {}),
             **bad_nodes.annotations(job.status),
         },
         "ownerReferences": _owner(job),
@@ -141,6 +147,29 @@ def _gang_annotations(job: Job, spec: TrainingJobSpec, size: int) -> dict[str, s
     return {key: str(value) for key, value in notes.items() if value is not None}
 
 
+def _regrouping_annotations(job: Job, newcomer: Newcomer | None) -> dict[str, str]:
+    notes = {gang.IN_PLACE: "true"}
+    if newcomer and job.status.attempt and (since := job.status.attempt.release_time):
+        notes |= {gang.GENERATION: str(newcomer.generation), gang.RUNNING_SINCE: since}
+    return notes
+
+
+def _place(
+    job: Job,
+    spec: TrainingJobSpec,
+    attempt: int,
+    index: int,
+    claimed_gpus: int,
+    newcomer: Newcomer | None,
+) -> dict[str, str]:
+    """The variables by which a worker finds the others. A newcomer's launcher runs alone."""
+    if newcomer:
+        alone = spec.environment(index=0, address="127.0.0.1", claimed_gpus=claimed_gpus)
+        return alone | env.joining(index=index, workers=newcomer.first_size)
+    address = f"{job.pod_name(attempt, 0)}.{job.service_name}.{job.namespace}.svc"
+    return spec.environment(index=index, address=address, claimed_gpus=claimed_gpus)
+
+
 def _add_pod_defaults(body: Json, spec: TrainingJobSpec) -> None:
     grace = _GRACE_SECONDS_TO_SAVE if spec.checkpoint or spec.outputs else _GRACE_SECONDS
     body.setdefault("terminationGracePeriodSeconds", grace)
@@ -170,16 +199,13 @@ def _add_environment(
     job: Job,
     spec: TrainingJobSpec,
     attempt: int,
-    index: int,
+    place: Mapping[str, str],
     claimed_gpus: int,
     claims: volumes.Claims,
 ) -> None:
     trainer = pods.trainer_of(body)
-    values = spec.environment(
-        index=index,
-        address=f"{job.pod_name(attempt, 0)}.{job.service_name}.{job.namespace}.svc",
-        claimed_gpus=claimed_gpus,
-    ) | {
+    values = {
+        **place,
         env.JOB_UID: job.uid,
         env.ATTEMPT: str(attempt),
         env.TERMINATION_LOG: trainer.get("terminationMessagePath", "/dev/termination-log"),
@@ -201,7 +227,11 @@ def _add_environment(
     size = {"fieldRef": {"fieldPath": f"metadata.annotations['{gang.WORLD_SIZE}']"}}
     # Ours come first, so that the user's can refer to them as $(NAME).
     trainer["env"] = [
-        *({"name": name, "valueFrom": size} for name in env.WORLD_SIZE_VARIABLES),
+        *(
+            {"name": name, "valueFrom": size}
+            for name in env.WORLD_SIZE_VARIABLES
+            if name not in values
+        ),
         *({"name": name, "value": value} for name, value in values.items() if name not in theirs),
         *trainer.get("env", ()),
     ]

@@ -168,6 +168,9 @@ class Controller:
             tracked = self.jobs.get(old.job_uid) if not new and old.exit else None
             if tracked and tracked.job.namespace == old.namespace and not tracked.job.deleting:
                 tracked.departed.append(old)
+            # What it held of a quota is free now.
+            if (not new or new.stopped) and (owner := self.jobs.get(old.job_uid)):
+                owner.spare_at = 0
         if new:
             self._pods_of.setdefault(new.job_uid, {})[new.uid] = new
             ending = (new.exit or new.gone_by) and len(self._pods_of[new.job_uid]) <= _SMALL_GANG
@@ -242,6 +245,8 @@ class Controller:
             self._queue.add_after(job.uid, creator.SPARE_SECONDS)
             if job.namespace not in self._claimants:  # a job that has no pods comes first
                 await creator.add_spare(self._kube, tracked, decided.add_spare)
+        if decided.newcomers:
+            await self._add_newcomers(tracked, decided)
         await self._release_groups(tracked, decided.abandoned_groups)
         if decided.suspend:
             body = {"metadata": {"uid": job.uid}, "spec": {"runPolicy": {"suspend": True}}}
@@ -250,6 +255,13 @@ class Controller:
             await self._kube.delete(_job_path(job), job.uid)
         for time in filter(None, (decided.look_again_at, tracked.slow_starts.look_again_at)):
             self._queue.add_after(job.uid, time - self._kube.clock.now())
+
+    async def _add_newcomers(self, tracked: Tracked, decided: Plan) -> None:
+        """A job that has no pods comes before a gang that only grows."""
+        attempt, pause = decided.status.attempt, float(creator.SPARE_SECONDS)
+        if (attempt and attempt.short_time) or tracked.job.namespace not in self._claimants:
+            pause = await creator.add_newcomers(self._kube, tracked, decided.newcomers)
+        self._queue.add_after(tracked.job.uid, pause)
 
     async def _release_groups(self, tracked: Tracked, groups: Collection[str]) -> None:
         for name in set(groups) - tracked.released_groups:

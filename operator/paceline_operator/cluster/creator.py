@@ -1,6 +1,7 @@
 """Creates a gang's objects, and says why if it cannot."""
 
 import asyncio
+import logging
 import random
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,13 +16,16 @@ from paceline_operator.cluster import claims, volumes
 from paceline_operator.cluster.job_cache import Tracked
 from paceline_operator.model import history, obstacles, reasons
 from paceline_operator.model.job import Job
+from paceline_operator.model.roster import Newcomer
 from paceline_operator.planning import quota
 from paceline_operator.planning.records import Refusal
 
+_log = logging.getLogger(__name__)
 ECHO_SECONDS = 10
 """How long a pod that we created may take to show in the watch before we ask again."""
 SPARE_SECONDS = 30
 """How often a full quota is asked for a spare."""
+_REPLACEMENT_SECONDS = 2
 _AT_ONCE = 32
 _PLURALS = {"NetworkPolicy": "networkpolicies"}
 
@@ -73,14 +77,46 @@ async def add_spare(kube: Kube, tracked: Tracked, index: int) -> None:
         tracked.spare_at = now + SPARE_SECONDS
 
 
+async def add_newcomers(kube: Kube, tracked: Tracked, newcomers: Sequence[Newcomer]) -> float:
+    """In order, until one is refused. Returns the seconds after which to look again."""
+    job, now = tracked.job, kube.clock.now()
+    if not job.spec or not (attempt := job.status.attempt) or now < tracked.spare_at:
+        return max(1, tracked.spare_at - now)
+    for each in newcomers:
+        name = job.pod_name(attempt.number, each.worker, each.generation)
+        if now < tracked.created.get(name, 0) + ECHO_SECONDS:
+            continue
+        size = max(attempt.size or job.spec.workers, each.worker + 1)
+        error: Exception | None
+        try:
+            (body,), _ = await _pods(kube, job, job.spec, attempt.number, [each.worker], size, each)
+            error = await _create_one(kube, tracked, body)
+        except claims.UnusableError as why:
+            error = why
+        if error:
+            # A quota has room for a replacement once the pod before it has stopped.
+            pause = _REPLACEMENT_SECONDS if attempt.short_time else SPARE_SECONDS
+            tracked.spare_at = now + pause
+            level = logging.INFO if attempt.short_time else logging.DEBUG
+            _log.log(level, "the pod %s/%s cannot be made yet: %s", job.namespace, name, error)
+            return pause
+    return ECHO_SECONDS
+
+
 async def _pods(
-    kube: Kube, job: Job, spec: TrainingJobSpec, attempt: int, indices: Sequence[int], size: int
+    kube: Kube,
+    job: Job,
+    spec: TrainingJobSpec,
+    attempt: int,
+    indices: Sequence[int],
+    size: int,
+    newcomer: Newcomer | None = None,
 ) -> tuple[list[Json], int]:
     """Also how many GPUs each gets through resource claims."""
     found = await volumes.prepare(kube, job, spec, indices)
     gpus = await claims.claimed_gpus(kube, job.namespace, spec)
     build = partial(manifests.pod, job, spec, attempt, size=size, claimed_gpus=gpus, claims=found)
-    return list(map(build, indices)), gpus
+    return [build(index, newcomer=newcomer) for index in indices], gpus
 
 
 async def _take_refusal(

@@ -62,7 +62,8 @@ class LogKeeper:
 
         ran = (p for p in pods if p.attempt == attempt.number and (p.started or p.exit))
         readable = (pod for pod in ran if pod.node not in self._lost and not pod.rejection)
-        return sorted(readable, key=order)[: kept_logs.MAX_WORKERS]
+        newest = {pod.index: pod for pod in sorted(readable, key=lambda pod: pod.generation)}
+        return sorted(newest.values(), key=order)[: kept_logs.MAX_WORKERS]
 
     async def _copy(
         self, job: Job, number: int, pods: Sequence[Pod], size: int

@@ -10,7 +10,7 @@ from paceline_core.prometheus import Prometheus, PrometheusError
 from paceline_core.readings import gpus, workers
 
 _log = logging.getLogger(__name__)
-_FIELDS = ("up", "share", "step", "total_steps", "saved_step", "step_seconds")
+_FIELDS = ("up", "share", "step", "total_steps", "saved_step", "step_seconds", "regroups")
 
 
 @dataclass(frozen=True)

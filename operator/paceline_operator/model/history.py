@@ -42,7 +42,7 @@ def record(draft: StatusDraft, attempt: Attempt, verdict: Verdict, summary: Summ
         nodes=list(nodes)[:_MAX_NODES] or None,
         outcome=verdict.outcome,
         reason=verdict.reason,
-        message=_shorten(verdict.message),
+        message=shorten(verdict.message),
         worker=verdict.worker,
         node=verdict.node,
         saved_step=saved,
@@ -109,7 +109,7 @@ def backoff_seconds(status: TrainingJobStatus) -> float:
     return min(_LONGEST_WAIT, first * 2.0 ** (times - 1)) if times > 0 else 0
 
 
-def _shorten(message: str) -> str:
+def shorten(message: str) -> str:
     """The start names the worker, and the end has the exception."""
     half = _MAX_MESSAGE // 2
     return message if len(message) <= _MAX_MESSAGE else f"{message[:half]} … {message[-half:]}"

@@ -70,8 +70,8 @@ class Job:
         """New for each attempt, so that a stuck pod neither blocks nor reaches the next gang."""
         return f"{self.service_name}-{attempt}"
 
-    def pod_name(self, attempt: int, index: int) -> str:
-        return f"{self.gang_name(attempt)}-{index}"
+    def pod_name(self, attempt: int, index: int, generation: int = 0) -> str:
+        return f"{self.gang_name(attempt)}-{index}" + (f"-{generation}" if generation else "")
 
     def logs_name(self, attempt: int) -> str:
         return f"{self.gang_name(attempt)}-logs"

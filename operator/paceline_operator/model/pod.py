@@ -48,6 +48,10 @@ class Pod:
     index: int
     trainer: str = gang.TRAINER
     """The container's name."""
+    generation: int = 0
+    """Above 0 for a newcomer."""
+    in_place: bool = False
+    """It was told that single workers are replaced."""
     gang_size: int | None = None
     """How many pods the gang was meant to have when this one was made."""
     queue: str = ""
@@ -71,12 +75,19 @@ class Pod:
     gone_by: float | None = None
     """It is being deleted, and its grace period ends then."""
     disruption: str | None = None
+    with_gang: bool = False
+    """The scheduler or Kueue stops it, and means the whole gang."""
     deactivated: bool = False
     """Kueue has stopped it, and would not admit its group again."""
     rejection: str | None = None
     """Why its kubelet refused to run it."""
     obstacle: tuple[str, str] | None = None
     """The reason and message of whatever keeps it from starting."""
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """By its summary."""
+        return self.exit.summary.outcome if self.exit and self.exit.summary else None
 
     @property
     def title(self) -> str:
@@ -96,6 +107,8 @@ def read_pod(body: Json) -> Pod | None:
     states = {each["name"]: each["state"] for each in status.get("containerStatuses", ())}
     trainer: Json = states.get(name, {})
     deleted = metadata.get("deletionTimestamp")
+    why = _disruption(status)
+    by_kueue = any(each["type"] == kueue.STOPPED for each in status.get("conditions", ()))
     return Pod(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -104,6 +117,8 @@ def read_pod(body: Json) -> Pod | None:
         attempt=int(metadata["labels"][gang.ATTEMPT]),
         index=int(metadata["labels"][gang.INDEX]),
         trainer=name,
+        generation=int(made) if (made := notes.get(gang.GENERATION, "")).isdecimal() else 0,
+        in_place=notes.get(gang.IN_PLACE) == "true",
         gang_size=int(size) if (size := notes.get(gang.SIZE, "")).isdecimal() else None,
         queue=metadata["labels"].get(kueue.QUEUE, ""),
         in_kueue=kueue.MANAGED in metadata["labels"],
@@ -120,7 +135,8 @@ def read_pod(body: Json) -> Pod | None:
             for each in body["spec"]["containers"]
         ),
         gone_by=parse_time(deleted) if deleted else None,
-        disruption=(why := _disruption(status)) and notes.get(gang.EVICTED, why),
+        disruption=why and (notes.get(gang.EVICTED) or notes.get(gang.EVICTED_ALONE, why)),
+        with_gang=by_kueue or gang.EVICTED in notes,
         deactivated=any(
             each["type"] == kueue.STOPPED and each.get("reason", "").startswith(kueue.DEACTIVATED)
             for each in status.get("conditions", ())

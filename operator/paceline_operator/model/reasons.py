@@ -11,6 +11,7 @@ WORKERS_RUNNING = "WorkersRunning"
 WORKERS_SUCCEEDED = "WorkersSucceeded"
 SUSPENDED = "Suspended"
 RESUMED = "Resumed"
+WORKER_JOINED = "WorkerJoined"
 
 # Why an attempt ends without counting against `backoffLimit`.
 DISRUPTED = "Disrupted"
@@ -20,6 +21,8 @@ POD_REJECTED = "PodRejected"
 SPEC_CHANGED = "SpecChanged"
 WITHDRAWN = "Withdrawn"
 FREE_EXIT_CODE = "FreeExitCode"
+WORKER_LEFT = "WorkerLeft"
+TOO_FEW_WORKERS = "TooFewWorkers"
 
 # The same, and the job is then suspended.
 IDLE = "Idle"

@@ -16,6 +16,12 @@ class StatusDraft:
         self.status = stored
         self.now = format_time(now)
 
+    @property
+    def attempt(self) -> Attempt:
+        """For those who know that the job has one."""
+        assert self.status.attempt
+        return self.status.attempt
+
     def update(self, **fields: Any) -> None:
         self.status = self.status.model_copy(update=fields)
 

@@ -5,23 +5,25 @@ from collections.abc import Mapping
 from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import Attempt, Worker
 from paceline_core.api.status import ConditionType as Type
-from paceline_operator.model import reasons
+from paceline_operator.model import reasons, roster
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
 from paceline_operator.verdicts import judge
 
+_NAMED = 16
 _UNHEARD = "the gang waits for the Paceline scheduler"
 
 
 def describe(
     draft: StatusDraft, attempt: Attempt, pods: Mapping[int, Pod], spec: TrainingJobSpec
 ) -> Attempt:
-    trainers = enumerate(judge.trainers(attempt, pods))
+    trainers = enumerate(roster.trainers(attempt, pods))
     workers = [_worker(worker, pods.get(index), spec, draft.now) for index, worker in trainers]
-    live = [pods[index] for index in range(len(workers)) if index in pods]
+    members = roster.members(workers)
+    live = [pods[index] for index in members if index in pods]
     explanation = pods[0].explanation if 0 in pods else ""
     draft.update(active=sum(pod.started and not pod.exit for pod in live))
-    if not any(pod.world_size for pod in live):
+    if not any(pod.world_size for pod in live) and attempt.regroups is None:
         draft.update(state="Queued")
         draft.set(Type.SCHEDULED, False, reasons.WAITING, explanation or _UNHEARD)
         return attempt
@@ -29,7 +31,7 @@ def describe(
         attempt, workers=workers, release_time=attempt.release_time or draft.now
     )
     obstacle = next((judge.describe_obstacle(p) for p in live if p.obstacle and not p.started), "")
-    if not all(worker.node for worker in workers):
+    if not all(worker.node for worker in members.values()):
         draft.update(state="Starting")
         draft.set(Type.SCHEDULED, False, reasons.WAITING, obstacle or "the pods are being bound")
         return attempt
@@ -40,8 +42,12 @@ def describe(
         reason = reasons.CANNOT_START if obstacle else reasons.STARTING
         draft.set(Type.RUNNING, False, reason, obstacle or "the containers are starting")
         return attempt
-    message = f"{len(workers)} of {spec.workers} workers have started"
-    if len(workers) < spec.workers:
+    message = f"{len(members)} of {spec.workers} workers have started"
+    if joining := [str(i) for i, each in enumerate(workers) if each.presence and each.release_time]:
+        message += f". Still to join: {', '.join(joining[:_NAMED])}"
+    elif attempt.short_time:
+        message += ". They train on for a while, in case a replacement finds room"
+    elif len(members) < spec.workers:
         message += _not_growing(attempt, pods, spec)
     draft.update(state="Running")
     draft.set(Type.RUNNING, True, reasons.WORKERS_RUNNING, message + _idle_gpus(spec))

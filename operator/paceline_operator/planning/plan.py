@@ -11,12 +11,13 @@ from paceline_core.api.spec import TrainingJobSpec
 from paceline_core.api.status import Attempt, TrainingJobStatus, Verdict
 from paceline_core.api.status import ConditionType as Type
 from paceline_core.times import parse_time
-from paceline_operator.model import history, reasons
+from paceline_operator.model import history, reasons, roster
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
 from paceline_operator.planning import (
     attempt_state,
+    membership,
     progress,
     sizing,
     succession,
@@ -121,7 +122,7 @@ def _advance(
     if attempt is None or attempt.verdict:
         attempt = Attempt(number=attempt.number + 1 if attempt else 0, spec_digest=job.digest)
         draft.update(attempt=attempt, state="Pending", active=0)
-    pods = {pod.index: pod for pod in seen.pods if pod.attempt == attempt.number}
+    pods = roster.current(attempt, seen.pods)
     if attempt.spec_digest != job.digest:
         changed = _disrupted(draft, reasons.SPEC_CHANGED, "the spec was changed")
         return _conclude(job, draft, attempt, changed, seen, now)
@@ -131,36 +132,44 @@ def _advance(
     if seen.give_way and not attempt.release_time and not any(p.world_size for p in pods.values()):
         withdrawn = _disrupted(draft, reasons.WITHDRAWN, seen.give_way)
         return _conclude(job, draft, attempt, withdrawn, seen, now)
-    attempt = attempt_state.describe(draft, attempt, pods, spec)
-    found = _judge(job, spec, draft, attempt, pods, seen, now)
+    attempt = membership.observe(draft, attempt, seen)
+    attempt_state.describe(draft, attempt, roster.current(attempt, seen.pods), spec)
+    found = _judge(job, spec, draft, seen, now)
+    attempt = draft.attempt
     if found.verdict:
-        return _conclude(job, draft, draft.status.attempt or attempt, found.verdict, seen, now)
+        return _conclude(job, draft, attempt, found.verdict, seen, now)
+    if attempt.regroups is not None:  # some may just have been given up
+        attempt_state.describe(draft, attempt, roster.current(attempt, seen.pods), spec)
     stale = [pod for pod in seen.pods if pod.attempt < attempt.number]
-    spare = sizing.next_spare(draft.status, spec, pods)
-    return Plan(draft.status, add_spare=spare, delete=stale, look_again_at=found.look_again_at)
+    newcomers, due = membership.wanted(draft, spec, seen, now)
+    return Plan(
+        draft.status,
+        add_spare=sizing.next_spare(draft.status, spec, pods),
+        newcomers=newcomers,
+        delete=[*stale, *membership.needless(attempt, seen.pods)],
+        look_again_at=min(filter(None, (found.look_again_at, due)), default=None),
+    )
 
 
 def _judge(
-    job: Job,
-    spec: TrainingJobSpec,
-    draft: StatusDraft,
-    attempt: Attempt,
-    pods: Mapping[int, Pod],
-    seen: Observed,
-    now: float,
+    job: Job, spec: TrainingJobSpec, draft: StatusDraft, seen: Observed, now: float
 ) -> judge.Judgement:
     """By the pods, and then by the steps and the GPUs of an attempt in which nothing has failed."""
-    found = judge.judge(attempt, pods, seen.lost_nodes, job, now)
+    found, attempt = membership.review(job, draft, seen, now), draft.attempt
+    pods = roster.current(attempt, seen.pods)
     trouble_time = (attempt.trouble_time or draft.now) if found.troubled else None
     attempt = draft.update_attempt(attempt, trouble_time=trouble_time)
     if found.verdict or found.troubled:
         return found
     limit = job.policy.progress_deadline_seconds
     stalled = progress.watch(draft, attempt, pods, seen.live, limit, now)
-    attempt, workers = draft.status.attempt or attempt, list(pods.values())
+    short = membership.watch_size(draft, spec, seen, now)
+    attempt, workers = draft.attempt, list(pods.values())
     idle = time_limits.watch_idle(draft, attempt, spec, workers, seen.idle_nodes, seen.team, now)
-    looks = filter(None, (found.look_again_at, stalled.look_again_at))
-    return judge.Judgement(stalled.verdict or idle, look_again_at=min(looks, default=None))
+    looks = filter(None, (found.look_again_at, stalled.look_again_at, short.look_again_at))
+    return judge.Judgement(
+        stalled.verdict or short.verdict or idle, look_again_at=min(looks, default=None)
+    )
 
 
 def _create(
@@ -228,7 +237,7 @@ def _conclude(
 
 
 def _close(draft: StatusDraft, attempt: Attempt, verdict: Verdict, seen: Observed) -> None:
-    draft.update_attempt(attempt, verdict=verdict, trouble_time=None)
+    draft.update_attempt(attempt, verdict=verdict, trouble_time=None, short_time=None)
     summaries.record(draft, seen)
     if attempt.release_time:
         ran = int(parse_time(verdict.time) - parse_time(attempt.release_time))

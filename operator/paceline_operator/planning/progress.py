@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from paceline_core.api.status import Attempt, Progress
+from paceline_core.api.status import Attempt, Progress, Worker
 from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import parse_time
-from paceline_operator.model import reasons
+from paceline_operator.model import reasons, roster
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
 from paceline_operator.verdicts.blame import Cause
@@ -43,12 +43,12 @@ def watch(
     now: float,
 ) -> Judgement:
     """Record the steps of an attempt in which nothing has failed, and end it if they stop."""
-    if not (workers := attempt.workers):
+    if not (workers := roster.members(attempt.workers)):
         return Judgement()
-    first = workers[0]
+    first = _reporter(list(workers.values()), live)
     if not first.exit_time:
-        attempt = _record_live(draft, attempt, live, now)
-    exits = [worker.exit_time for worker in workers if worker.exit_time]
+        attempt = _record_live(draft, attempt, first, live, now)
+    exits = [worker.exit_time for worker in workers.values() if worker.exit_time]
     signs_of_life = [*exits, attempt.step_time] if attempt.step_time else exits
     if limit is None or not signs_of_life:
         return Judgement()
@@ -60,7 +60,7 @@ def watch(
     if not exits:
         message = f"no step after step {(draft.status.progress or Progress()).step} for {within}"
         return Judgement(Cause("Failed", reasons.STALLED, message).verdict(now))
-    pod = next(pods[i] for i, w in enumerate(workers) if not (w.exit_time or w.finished))
+    pod = next(pods[i] for i, w in workers.items() if not (w.exit_time or w.finished))
     message = (
         f"{len(exits)} of {len(workers)} workers have exited, but {pod.title} neither"
         f" exited nor reported a step for {within}"
@@ -68,11 +68,20 @@ def watch(
     return Judgement(Cause("Failed", reasons.STALLED, message, pod).verdict(now))
 
 
+def _reporter(members: Sequence[Worker], live: Mapping[str, WorkerMeasurement]) -> Worker:
+    """The lowest that trains serves the job's series. One that hangs may have been dropped."""
+    stepping = (each for each in members if each.pod in live and live[each.pod].step is not None)
+    return next(stepping, members[0])
+
+
 def _record_live(
-    draft: StatusDraft, attempt: Attempt, live: Mapping[str, WorkerMeasurement], now: float
+    draft: StatusDraft,
+    attempt: Attempt,
+    reporter: Worker,
+    live: Mapping[str, WorkerMeasurement],
+    now: float,
 ) -> Attempt:
-    workers = attempt.workers or []
-    first = live.get(workers[0].pod) if workers else None
+    workers, first = attempt.workers or [], live.get(reporter.pod)
     if first is None or not first.step:
         return attempt
     if attempt.step_time and (
@@ -82,7 +91,7 @@ def _record_live(
     draft.update(
         progress=_progress(first.step, first.total_steps, first.saved_step, first.step_seconds)
     )
-    shares = [live[w.pod].share if w.pod in live else None for w in workers]
+    shares = [live[w.pod].share if w.pod in live and not w.presence else None for w in workers]
     workers = [
         worker if share is None else worker.model_copy(update={"share": round(min(share, 1), 4)})
         for worker, share in zip(workers, shares, strict=True)

@@ -8,6 +8,7 @@ from paceline_core.measurements import WorkerMeasurement
 from paceline_operator.model import reasons
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
+from paceline_operator.model.roster import Newcomer
 from paceline_operator.model.team import Team
 from paceline_operator.planning.quota import Allowance, Shortfall
 
@@ -54,6 +55,7 @@ class Plan:
     """Indices of the current attempt's pods."""
     add_spare: int | None = None
     """The index of a pod to add to a whole gang, once its quota has room."""
+    newcomers: Sequence[Newcomer] = ()
     delete: Sequence[Pod] = ()
     grace_seconds: int | None = None
     """For the pods to delete, in place of their own."""

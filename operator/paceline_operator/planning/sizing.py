@@ -40,7 +40,7 @@ def record_workers(
     draft: StatusDraft, spec: TrainingJobSpec, attempt: Attempt, pods: Mapping[int, Pod]
 ) -> Attempt:
     """Those of a gang that has just become whole, and each spare that it gains while it waits."""
-    if attempt.workers is not None and not attempt.quota:
+    if attempt.workers is not None and (not attempt.quota or attempt.regroups is not None):
         return attempt
     known = attempt.workers or []
     made = min(spec.workers, _first_missing(pods, len(known)))
@@ -65,7 +65,7 @@ def next_spare(
     """Only for a gang that could use one: it still waits, or it has saved and can restart."""
     if not (attempt := status.attempt) or not attempt.quota:
         return None
-    if any(pod.in_kueue for pod in pods.values()):
+    if attempt.regroups is not None or any(pod.in_kueue for pod in pods.values()):
         return None
     saved = spec.checkpoint and status.progress and status.progress.saved_step
     if attempt.release_time and (not saved or any(pod.exit for pod in pods.values())):

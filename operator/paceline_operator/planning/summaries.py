@@ -2,8 +2,9 @@
 
 from paceline_core.api.status import Attempt, Verdict
 from paceline_core.api.status import ConditionType as Type
+from paceline_core.contract.worker import Outcome
 from paceline_core.times import parse_time
-from paceline_operator.model import history, reasons
+from paceline_operator.model import history, reasons, roster
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.status_draft import StatusDraft
 from paceline_operator.planning import progress
@@ -43,4 +44,6 @@ def _name_hang(
 
 
 def _pods_of(attempt: Attempt, seen: Observed) -> list[Pod]:
-    return [pod for pod in (*seen.pods, *seen.departed) if pod.attempt == attempt.number]
+    """Without those that the others have outlived, whose steps are old."""
+    pods = roster.current(attempt, (*seen.departed, *seen.pods)).values()
+    return [pod for pod in pods if pod.outcome != Outcome.LEFT]

@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from paceline_core.api.status import PastAttempt, TrainingJobStatus
+from paceline_core.api.status import Departure, PastAttempt, TrainingJobStatus
 from paceline_core.contract import gang
 from paceline_core.times import format_time, parse_time
-from paceline_operator.model import history, obstacles, reasons
+from paceline_operator.model import departures, history, obstacles, reasons
 from paceline_operator.model.pod import Pod
 from paceline_operator.verdicts import blame
 from paceline_operator.verdicts.blame import Cause, Failure
@@ -61,13 +61,22 @@ def blocks_start(stuck: Pod, pods: Sequence[Pod], status: TrainingJobStatus) -> 
 
 
 def annotations(status: TrainingJobStatus) -> dict[str, str]:
-    """For the pods of the next attempt."""
+    """For the next pods: those of a new attempt, or a newcomer."""
     past = [e for e in status.history or () if e.node and history.is_current(e, status)]
-    crashes = Counter(entry.node for entry in past if entry.outcome == "Failed")
+    alone = [each for each in departures.since_resumed(status) if each.node]
+    blamed: list[PastAttempt | Departure] = [*past, *alone]
+    crashes = Counter(entry.node for entry in blamed if entry.outcome == "Failed")
     loop = {entry.number for entry in history.streak(status)}
     latest = status.history[-1].number if status.history else None
     barred: dict[str | None, float] = {}
     avoided: dict[str | None, float] = {}
+    for each in reversed(alone):
+        left = parse_time(each.time)
+        if each.reason in BLAMING:
+            barred.setdefault(each.node, left + _BARRED_SECONDS[each.reason])
+        crashed = each.outcome == "Failed" and (not each.rejoin_time or crashes[each.node] > 1)
+        if crashed or each.reason in BLAMING:
+            avoided.setdefault(each.node, left + _MEMORY_SECONDS)
     for entry in reversed(past):
         ended = parse_time(entry.end_time)
         if entry.reason in BLAMING:
@@ -89,7 +98,8 @@ def annotations(status: TrainingJobStatus) -> dict[str, str]:
 
 def _follows_job(node: str | None, status: TrainingJobStatus) -> bool:
     """It has blamed too many nodes in a row, or has run out of others and come back to this one."""
-    blamed = {e.node for e in history.streak(status) if e.reason == reasons.NODE_FAILED}
+    loop: list[PastAttempt | Departure] = [*history.streak(status), *departures.unreplaced(status)]
+    blamed = {entry.node for entry in loop if entry.reason == reasons.NODE_FAILED}
     return len(blamed) > 1 if node in blamed else len(blamed) >= _MOST_BLAMED
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from paceline_core.api.status import Attempt, Verdict, Worker
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE, Outcome
 from paceline_core.times import format_time, parse_time
-from paceline_operator.model import reasons
+from paceline_operator.model import reasons, roster
 from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.verdicts import bad_nodes, blame
@@ -31,6 +31,10 @@ class Judgement:
     troubled: bool = False
     """A worker is failing or cannot start, but has not been for long enough."""
     look_again_at: float | None = None
+    worker: int | None = None
+    """The index of the worker that the verdict is about, even if its pod has gone."""
+    echo: bool = False
+    """Those that failed say only that they lost a peer."""
 
 
 def judge(
@@ -40,16 +44,16 @@ def judge(
     job: Job,
     now: float,
 ) -> Judgement:
-    """`pods` are the attempt's, by index."""
-    workers = trainers(attempt, pods)
+    """`pods` are the attempt's, by index. Only the members count."""
+    workers = roster.members(roster.trainers(attempt, pods))
     # Before all else, since Kueue stops the pods one by one, and some may have gone.
     if stopped := next((pod for pod in pods.values() if pod.deactivated), None):
         message = stopped.disruption or "Kueue stopped it"
         return Judgement(Cause("Disrupted", reasons.DEACTIVATED, message).verdict(now))
-    for index, worker in enumerate(workers):
-        if not worker.finished and (why := _disruption(index, worker, pods.get(index), lost_nodes)):
-            return Judgement(Cause("Disrupted", *why, pods.get(index)).verdict(now))
-    left = [pods[index] for index, worker in enumerate(workers) if not worker.finished]
+    for index, worker in workers.items():
+        if not worker.finished and (why := disruption(index, worker, pods.get(index), lost_nodes)):
+            return Judgement(Cause("Disrupted", *why, pods.get(index)).verdict(now), worker=index)
+    left = [pods[index] for index, worker in workers.items() if not worker.finished]
     if all(pod.exit and pod.exit.code == 0 for pod in left):
         success = Cause("Succeeded", reasons.WORKERS_SUCCEEDED, _success(len(workers)))
         return Judgement(success.verdict(now))
@@ -66,7 +70,9 @@ def judge(
     if now < since + SETTLE_SECONDS and not _is_settled(left, culprits[0], job):
         return Judgement(troubled=True, look_again_at=since + SETTLE_SECONDS)
     cause = bad_nodes.behind_exit(culprits, gang, job.status, now)
-    return Judgement((cause or blame.find_cause(culprits, gang, job.policy)).verdict(now))
+    verdict = (cause or blame.find_cause(culprits, gang, job.policy)).verdict(now)
+    echo = culprits[0].is_echo and verdict.reason == reasons.WORKER_FAILED
+    return Judgement(verdict, worker=verdict.worker, echo=echo)
 
 
 def _is_settled(pods: Sequence[Pod], first: Failure, job: Job) -> bool:
@@ -83,29 +89,32 @@ def _judge_start(
     if stuck := next((pod for pod in late if pod.obstacle and pod.node), None):
         if now < since + STUCK_SECONDS:
             return Judgement(troubled=True, look_again_at=since + STUCK_SECONDS)
-        cause = Cause("Failed", reasons.CANNOT_START, describe_obstacle(stuck), stuck)
-        if bad_nodes.blocks_start(stuck, pods, job.status):
-            cause = cause._replace(outcome="Disrupted", reason=reasons.NODE_FAILED)
-        return Judgement(cause.verdict(now))
+        return Judgement(cannot_start(stuck, pods, job).verdict(now))
     if not late or not attempt.release_time:
         return Judgement()
     if now < (deadline := parse_time(attempt.release_time) + START_SECONDS):
         return Judgement(look_again_at=deadline)
-    message = f"{late[0].title} did not start in {START_SECONDS} s; see the pod's events"
-    return Judgement(Cause("Failed", reasons.CANNOT_START, message, late[0]).verdict(now))
+    return Judgement(too_late(late[0]).verdict(now))
 
 
-def trainers(attempt: Attempt, pods: Mapping[int, Pod]) -> list[Worker]:
-    """The attempt's workers without the spares."""
-    sizes = [pod.world_size for pod in pods.values() if pod.world_size]
-    return (attempt.workers or [])[: max(sizes, default=None)]
+def cannot_start(stuck: Pod, pods: Sequence[Pod], job: Job) -> Cause:
+    cause = Cause("Failed", reasons.CANNOT_START, describe_obstacle(stuck), stuck)
+    if bad_nodes.blocks_start(stuck, pods, job.status):
+        return cause._replace(outcome="Disrupted", reason=reasons.NODE_FAILED)
+    return cause
+
+
+def too_late(pod: Pod) -> Cause:
+    message = f"{pod.title} did not start in {START_SECONDS} s; see the pod's events"
+    return Cause("Failed", reasons.CANNOT_START, message, pod)
 
 
 def is_done(worker: Worker, pod: Pod | None) -> bool:
     """Its trainer exited with 0 while nothing was wrong with its pod."""
     if pod is None or pod.uid != worker.uid or pod.gone_by or pod.disruption:
         return False
-    return pod.exit is not None and pod.exit.code == 0 and not _interrupted(pod)
+    stopped = pod.outcome in (Outcome.INTERRUPTED, Outcome.LEFT)
+    return pod.exit is not None and pod.exit.code == 0 and not stopped
 
 
 def describe_obstacle(pod: Pod) -> str:
@@ -113,7 +122,7 @@ def describe_obstacle(pod: Pod) -> str:
     return f"{pod.title} cannot start: {reason}: {message}"
 
 
-def _disruption(
+def disruption(
     index: int, worker: Worker, pod: Pod | None, lost_nodes: Container[str]
 ) -> tuple[str, str] | None:
     if pod is None or pod.uid != worker.uid:
@@ -126,14 +135,12 @@ def _disruption(
         return reasons.DISRUPTED, f"{pod.title} was deleted"
     if pod.node in lost_nodes:
         return reasons.NODE_LOST, f"{pod.title} is on a node that has stopped reporting"
-    if _interrupted(pod):
+    if pod.outcome == Outcome.INTERRUPTED:
         return reasons.DISRUPTED, f"{pod.title} stopped because a worker was told to"
+    if pod.outcome == Outcome.LEFT:
+        how = "left without being seen to train" if worker.presence else "has left the others"
+        return reasons.WORKER_LEFT, f"{pod.title} {how}"
     return None
-
-
-def _interrupted(pod: Pod) -> bool:
-    summary = pod.exit.summary if pod.exit else None
-    return summary is not None and summary.outcome == Outcome.INTERRUPTED
 
 
 def _success(count: int) -> str:

@@ -6,7 +6,7 @@ A namespace is one user, whose scripts may be broken in the same way. So it take
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from paceline_core.api.status import PastAttempt, TrainingJobStatus
+from paceline_core.api.status import Departure, PastAttempt, TrainingJobStatus
 from paceline_core.api.suspects import Accusation, NodeRecord, Suspects, Suspicion
 from paceline_core.times import parse_time
 from paceline_operator.model import history, reasons
@@ -31,14 +31,23 @@ def accusations(job: Job) -> dict[str, Accusation]:
     void = loop if len(blamed) > 1 and not _trains(status) else []
     for position, entry in enumerate(past):
         if entry.node and entry not in void and _points_at_node(status, position):
-            found[entry.node] = Accusation(
-                namespace=job.namespace,
-                job=job.name,
-                uid=job.uid,
-                time=int(parse_time(entry.end_time)),
-                refused_devices=_refused_devices(entry),
-            )
+            found[entry.node] = _accusation(job, entry, entry.end_time)
+    # The other workers trained on, so these failures did not follow the job.
+    for each in status.departures or ():
+        if each.node and each.reason in bad_nodes.BLAMING:
+            new = _accusation(job, each, each.time)
+            found[each.node] = max(found.get(each.node, new), new, key=lambda one: one.time)
     return found
+
+
+def _accusation(job: Job, entry: PastAttempt | Departure, time: str) -> Accusation:
+    return Accusation(
+        namespace=job.namespace,
+        job=job.name,
+        uid=job.uid,
+        time=int(parse_time(time)),
+        refused_devices=_refused_devices(entry),
+    )
 
 
 def review(
@@ -85,7 +94,7 @@ def _trains(status: TrainingJobStatus) -> bool:
     return status.state == "Running" and (saved or 0) > (before or 0)
 
 
-def _refused_devices(entry: PastAttempt) -> bool:
+def _refused_devices(entry: PastAttempt | Departure) -> bool:
     return entry.reason == reasons.POD_REJECTED and f": {DEVICE_REFUSAL}:" in entry.message
 
 
