@@ -19,9 +19,9 @@ from paceline_scheduler.cluster.notices import Notice, Notices
 from paceline_scheduler.cluster.reporter import Findings, Reporter
 from paceline_scheduler.cluster.snapshots import SnapshotBuilder
 from paceline_scheduler.cluster.state import ClusterState, ClusterView, PodPlan
-from paceline_scheduler.cluster.writer import Writer
+from paceline_scheduler.cluster.writer import Mark, Writer
 from paceline_scheduler.learning.store import WorkloadStore
-from paceline_scheduler.model.records import WaitingGang
+from paceline_scheduler.model.records import RunningGang, WaitingGang
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain
 from paceline_scheduler.queue.cooldowns import Cooldowns
@@ -133,7 +133,7 @@ class Planner:
         undersized = {
             gang.name: explain.not_growing(gang, snapshot, self._policy)
             for gang in snapshot.running
-            if gang.min_size <= groups[gang.name].world_size < gang.size
+            if gang.min_size <= _size(gang, groups[gang.name]) < gang.size
             and gang.unbound_since is None
         }
         return _Outcome(
@@ -160,13 +160,18 @@ class Planner:
             notes = {}
 
     def _evict(self, evict: Evict, group: PodGroup, now: float) -> None:
-        _log.info("%s is evicted %s", evict.gang.name, evict.message)
-        message = f"{evict.reason}: {evict.message}"
-        for worker in (each for each in group.workers if each.live and each.node):
+        workers = [each for each in group.workers if each.live and each.node]
+        key, who = contract.EVICTED, evict.gang.name
+        if evict.only:
+            workers = [each for each in workers if each.booking in evict.only]
+            key, who = contract.EVICTED_ALONE, f"a part of {who}"
+        _log.info("%s is evicted %s", who, evict.message)
+        mark = Mark(key, f"{evict.reason}: {evict.message}")
+        for worker in workers:
             if evict.reason == RECLAIMED:
-                self._writer.take_back(worker, message, now)
+                self._writer.take_back(worker, mark, now)
             else:
-                self._writer.evict(worker, message)
+                self._writer.evict(worker, mark)
         metrics.EVICTIONS.labels(evict.reason).inc()
 
     def _preempt(self, preemptions: list[Preempt], now: float) -> None:
@@ -176,6 +181,10 @@ class Planner:
                     "the pod %s/%s is preempted by %s", pod.namespace, pod.name, each.gang.name
                 )
                 self._writer.preempt(pod, each.gang.name, now, reclaims=each.reclaims)
+
+
+def _size(gang: RunningGang, group: PodGroup) -> int:
+    return len(gang.bookings) if gang.regrouping else group.world_size
 
 
 def _explained(ledger: Ledger, start: Start) -> _Release:

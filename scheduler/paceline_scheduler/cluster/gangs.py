@@ -9,7 +9,7 @@ from paceline_core.contract.gang import ATTEMPT
 from paceline_scheduler.cluster import waves
 from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.cluster.volumes import Volumes
-from paceline_scheduler.model.records import Booking, DisruptionBudget, RunningGang, WaitingGang
+from paceline_scheduler.model.records import DisruptionBudget, Regrouping, RunningGang, WaitingGang
 from paceline_scheduler.model.rules import matches
 
 
@@ -23,16 +23,25 @@ class PodGroup:
     unplanned: Sequence[GangPod] = ()
     """Those that a start would release, in this order."""
     world_size: int = 0
+    """How many workers it began with."""
     obstacle: str = ""
     """Why the gang is not even in the queue."""
     last_wave: bool = False
     """It has fewer pods than its size. It may start once no more are coming."""
+    newest: GangPod | None = None
+    """The pod whose annotations stand for the gang's, if that is not the first."""
 
 
 def form(
-    pods: Iterable[GangPod], budgets: Iterable[DisruptionBudget], volumes: Volumes
+    pods: Iterable[GangPod],
+    budgets: Iterable[DisruptionBudget],
+    volumes: Volumes,
+    regroup_seconds: float | None = None,
 ) -> PodGroup:
+    """`regroup_seconds` is above 0 for a gang whose workers can leave and join now."""
     every = sorted(pods, key=lambda w: (w.member.index is None, w.member.index, w.pod.name))
+    if regroup_seconds or any(worker.is_newcomer for worker in every):
+        return _regrouping(every, budgets, volumes, regroup_seconds or None)
     workers, before = waves.current(every)
     live = [worker for worker in workers if worker.live]
     # Once a worker has succeeded the gang's size is settled, and its spares must never start.
@@ -119,22 +128,67 @@ def _released(
         and not (worker.member.foreign_gate or worker.member.obstacle)
         and (worker.member.index or 0) < before + size
     ][: max(0, lacking)]
-    bookings = tuple(Booking(worker.node or "", worker.pod.footprint) for worker in placed)
+    bookings = tuple(worker.booking for worker in placed)
     released_at = min(worker.member.planned_at or worker.member.created_at for worker in placed)
     unbound = [w.member.created_at for w in (*placed, *unplanned) if not w.pod.node]
-    covered = Counter(
-        budget
-        for budget in budgets
-        for worker in placed
-        if matches(budget.selector, worker.pod.footprint.labels)
-    )
     gang = _gang(unplanned or placed, volumes).running(bookings, released_at)
     gang = replace(
         gang.first(size) if before else replace(gang, size=max(size, _size(live))),
         unplanned=len(unplanned),
         unbound_since=max(released_at, *unbound) if unbound else None,
         leaving=lacking > len(unplanned) and any(worker.pod.terminating for worker in workers),
-        protected=any(count > budget.allowed for budget, count in covered.items()),
-        budgets=tuple(covered.elements()),
     )
-    return PodGroup(workers, gang, unplanned, size)
+    return PodGroup(workers, _with_budgets(gang, placed, budgets), unplanned, size)
+
+
+def _regrouping(
+    workers: list[GangPod],
+    budgets: Iterable[DisruptionBudget],
+    volumes: Volumes,
+    seconds: float | None,
+) -> PodGroup:
+    """A worker that goes leaves only a gap. Newcomers can fill gaps, and never start a gang."""
+    placed = [worker for worker in workers if worker.live and worker.node]
+    if not placed:
+        return PodGroup(workers)
+    held = {worker.member.index for worker in placed}
+    if ending := any(w.pod.succeeded or (w.pod.terminating and w.member.evicted) for w in workers):
+        seconds = None
+    gated = [w for w in workers if w.live and not w.node and not w.member.foreign_gate]
+    spares = [w for w in gated if w.member.index not in held and not w.member.obstacle]
+    newcomers = [worker for worker in spares if worker.is_newcomer]
+    # The newest pod knows of the latest bad nodes, and is not yet held to a volume's zone.
+    newest = max([*placed, *newcomers], key=lambda w: (w.member.created_at, w.is_newcomer))
+    own = newest.member.annotations
+    released = [worker.member.planned_at or worker.member.created_at for worker in placed]
+    unbound = [worker for worker in placed if not worker.pod.node]
+    gang = replace(
+        _gang([newest], volumes).running(
+            tuple(worker.booking for worker in placed), own.running_since or min(released)
+        ),
+        size=max(own.min_size, len(held) + len(spares)),
+        unbound_since=max(released) if unbound else None,
+        leaving=any(worker.pod.terminating and worker.member.evicted for worker in workers),
+        regrouping=Regrouping(
+            seconds=seconds,
+            newcomers=len(newcomers),
+            needed=0 if ending else max(own.min_size - len(held), int(0 not in held)),
+            unbound=tuple(worker.booking for worker in unbound),
+            changed_at=max(released),
+        ),
+    )
+    size = max(worker.member.world_size for worker in placed)
+    return PodGroup(workers, _with_budgets(gang, placed, budgets), newcomers, size, newest=newest)
+
+
+def _with_budgets(
+    gang: RunningGang, placed: Sequence[GangPod], budgets: Iterable[DisruptionBudget]
+) -> RunningGang:
+    covered = Counter(
+        budget
+        for budget in budgets
+        for worker in placed
+        if matches(budget.selector, worker.pod.footprint.labels)
+    )
+    protected = any(count > budget.allowed for budget, count in covered.items())
+    return replace(gang, protected=protected, budgets=tuple(covered.elements()))

@@ -15,7 +15,14 @@ from paceline_core.quantity import parse_quantity
 from paceline_core.times import parse_time
 from paceline_scheduler.model import rules, topology
 from paceline_scheduler.model.dra.records import ClaimReference, read_references
-from paceline_scheduler.model.records import Demand, DeviceRules, DisruptionBudget, Footprint, Node
+from paceline_scheduler.model.records import (
+    Booking,
+    Demand,
+    DeviceRules,
+    DisruptionBudget,
+    Footprint,
+    Node,
+)
 from paceline_scheduler.model.resources import pod_requests, read_resources
 
 T = TypeVar("T")
@@ -48,6 +55,10 @@ class GangAnnotations:
     barred: tuple[tuple[str, float], ...] = ()
     """Nodes, each with the time until which that holds."""
     avoided: tuple[tuple[str, float], ...] = ()
+    in_place: bool = False
+    generation: int = 0
+    """The pod's own, and above 0 for a newcomer."""
+    running_since: float | None = None
     mistake: str = ""
 
 
@@ -79,6 +90,8 @@ class Membership:
     world_size: int = 0
     waiting: str = ""
     not_growing: str = ""
+    evicted: bool = False
+    """It is marked to go with its whole gang."""
     summary: Summary | None = None
     user: str = ""
 
@@ -115,6 +128,14 @@ class GangPod(NamedTuple):
     @property
     def live(self) -> bool:
         return not (self.pod.ended or self.pod.terminating)
+
+    @property
+    def is_newcomer(self) -> bool:
+        return self.member.annotations.generation > 0
+
+    @property
+    def booking(self) -> Booking:
+        return Booking(self.node or "", self.pod.footprint)
 
     @property
     def node(self) -> str | None:
@@ -246,6 +267,9 @@ def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
             steps_left=read(gang.STEPS_LEFT, _between(0, 2**63, float), None),
             barred=read(gang.BARRED_NODES, _nodes_until, ()),
             avoided=read(gang.AVOIDED_NODES, _nodes_until, ()),
+            in_place=read(gang.IN_PLACE, _truth, False),
+            generation=read(gang.GENERATION, _between(1, 2**31, int), 0),
+            running_since=read(gang.RUNNING_SINCE, parse_time, None),
         )
     except ValueError as error:
         return GangAnnotations(mistake=str(error))
@@ -280,6 +304,7 @@ def _member(body: Json, footprint: Footprint) -> Membership:
         keep=tuple(key for key in KEEP if key not in notes),
         waiting=notes.get(gang.WAITING, ""),
         not_growing=notes.get(gang.NOT_GROWING, ""),
+        evicted=gang.EVICTED in notes,
         summary=_summary(body),
         user=sys.intern(notes.get(gang.USER, "")[:200]),
         **({} if gates else _plan(notes)),

@@ -15,6 +15,8 @@ from paceline_scheduler.placement.ledger import Ledger
 
 # The first steps include warming up, tuning and finding the shares.
 _STEPS_TO_SETTLE = 10
+# Until a gang has measured its own.
+_REGROUP_SECONDS = 1.0
 
 LiveReports = Mapping[PodKey, WorkerMeasurement]
 
@@ -51,6 +53,23 @@ def recall_running(
     return _updated(gang, workload, resumable, steps_left=steps_left, **seconds)
 
 
+def regroup_seconds(
+    workers: Sequence[GangPod], live: LiveReports, last: float | None
+) -> float | None:
+    """What a change of workers costs the gang. 0 if it can only restart, None if nobody has said.
+
+    The last word stands while its series move to another pod. Before any, newcomers show that its
+    controller has had one.
+    """
+    if not workers[0].member.annotations.in_place:
+        return None
+    for worker in _placed([each for each in workers if each.live]):
+        said = live.get((worker.pod.namespace, worker.pod.name))
+        if said and said.regroups is not None:
+            return (said.regroup_seconds or last or _REGROUP_SECONDS) if said.regroups else 0
+    return _REGROUP_SECONDS if last is None and any(w.is_newcomer for w in workers) else last
+
+
 def _updated(
     gang: AnyGang, workload: Workload, resumable: bool, **progress: float | None
 ) -> AnyGang:
@@ -66,9 +85,12 @@ def learn_from_running(
     group: PodGroup, ledger: Ledger, store: WorkloadStore, live: LiveReports, now: float
 ) -> None:
     if isinstance(gang := group.gang, RunningGang):
-        workers = _placed(group.workers)
-        report = _live_report(workers, live)
-        if report and len(gang.bookings) == len(workers) == group.world_size:
+        workers = _placed([w for w in group.workers if w.live or not gang.regrouping])
+        if not (report := _live_report(workers, live)):
+            return
+        # A newcomer has a speed once it has joined.
+        size = len(report.speeds) if gang.regrouping else group.world_size
+        if len(gang.bookings) == len(workers) == size:
             _learn(workers, gang.bookings, report, ledger, store, now)
 
 
@@ -80,8 +102,9 @@ def learn_from_ended(
     now: float,
 ) -> None:
     """`booked` is what the gang still holds in the ledger."""
-    workers = _placed(workers)
-    ends = [(worker, worker.member.summary) for worker in workers if worker.member.summary]
+    regrouped, workers = any(worker.is_newcomer for worker in workers), _placed(workers)
+    summaries = ((worker, worker.member.summary) for worker in workers)
+    ends = [(worker, each) for worker, each in summaries if each and each.outcome != Outcome.LEFT]
     if not ends:
         return
     summary = max(
@@ -91,7 +114,7 @@ def learn_from_ended(
     report = _from_summary(summary, len(workers))
     starved = (w.pod.node for w, s in ends if s.outcome == Outcome.FAILED and s.out_of_memory)
     report.out_of_memory_on = next(starved, None)
-    report.partial = len(workers) != workers[0].member.world_size
+    report.partial = regrouped or len(workers) != workers[0].member.world_size
     _learn(workers, booked, report, ledger, store, now)
 
 

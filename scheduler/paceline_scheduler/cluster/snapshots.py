@@ -43,6 +43,7 @@ class _Formed(NamedTuple):
     budgets: Sequence[DisruptionBudget]
     volumes: Volumes | None
     """None if its pods claim none."""
+    regroup_seconds: float | None
     group: PodGroup
 
 
@@ -72,10 +73,11 @@ class SnapshotBuilder:
         avoidance = Avoidance(view.suspects, now)
         for name, group in groups.items():
             workers = group.workers
-            gang = group.gang and avoidance.apply(group.gang, workers[0].member.annotations)
+            annotations = (group.newest or workers[0]).member.annotations
+            gang = group.gang and avoidance.apply(group.gang, annotations)
             if isinstance(gang, RunningGang):
                 # It may have been given a barred node, and must be able to complete itself there.
-                gang = gang.unbarred() if gang.barred else gang
+                gang = gang.unbarred() if gang.barred and not gang.regrouping else gang
                 gang = runs.recall_running(gang, workers, self._store, view.live, now)
                 if gang.unbound_since is not None:
                     gang = replace(gang, unbound_since=self._unbound_since(group, unbound, now))
@@ -102,7 +104,8 @@ class SnapshotBuilder:
 
     def _unbound_since(self, group: PodGroup, before: Mapping[str, float], now: float) -> float:
         """On our own clock: other machines wrote the times on the pods."""
-        released = (*(w for w in group.workers if w.live and w.node), *group.unplanned)
+        planned = (w for w in group.workers if w.live and w.node)
+        released = (*planned, *(w for w in group.unplanned if not w.is_newcomer))
         since = {w.pod.uid: before.get(w.pod.uid, now) for w in released if not w.pod.node}
         self._unbound |= since
         return max(since.values(), default=now)
@@ -119,14 +122,19 @@ class SnapshotBuilder:
         before, self._formed = self._formed, {}
         for name, pods in view.gangs.items():
             formed, own = before.get(name), budgets.get(pods[0].pod.namespace, ())
+            last = formed.regroup_seconds if formed else None
+            seconds = runs.regroup_seconds(pods, view.live, last)
             if not (
                 formed
+                and seconds == last
                 and formed.pods is pods
                 and formed.budgets == own
                 and formed.volumes in (None, view.volumes)
             ):
                 volumes = view.volumes if any(p.member.volume_claims for p in pods) else None
-                formed = _Formed(pods, own, volumes, gangs.form(pods, own, view.volumes))
+                formed = _Formed(
+                    pods, own, volumes, seconds, gangs.form(pods, own, view.volumes, seconds)
+                )
             self._formed[name] = formed
         return {name: formed.group for name, formed in self._formed.items()}
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection, Coroutine, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline_core.contract import gang as contract
 from paceline_core.kube import STRATEGIC, ApiError, Kube, path
@@ -19,8 +19,19 @@ _log = logging.getLogger(__name__)
 _AT_ONCE = 16
 # One budget refuses with 429, and several that cover one pod with 500.
 _REFUSED_BY_BUDGETS = (429, 500)
-_IN_AN_OWNERS_WAY = "Reclaimed: it keeps another team from the devices that it is guaranteed"
 _LIFT = {"schedulingGates": [{"name": contract.GATE, "$patch": "delete"}]}
+
+
+class Mark(NamedTuple):
+    """The annotation that says why a pod is evicted."""
+
+    key: str
+    message: str
+
+
+_IN_AN_OWNERS_WAY = Mark(
+    contract.EVICTED, "Reclaimed: it keeps another team from the devices that it is guaranteed"
+)
 
 
 class Writer:
@@ -63,12 +74,12 @@ class Writer:
                 spec["affinity"] = {"nodeAffinity": rules.with_gpu_memory(least)}
             self._spawn(worker.pod, self._patch(worker.pod, {}, spec))
 
-    def evict(self, worker: GangPod, message: str) -> None:
-        self._spawn(worker.pod, self._evict_marked(worker.pod, message))
+    def evict(self, worker: GangPod, mark: Mark) -> None:
+        self._spawn(worker.pod, self._evict_marked(worker.pod, mark))
 
-    def take_back(self, worker: GangPod, message: str, now: float) -> None:
+    def take_back(self, worker: GangPod, mark: Mark, now: float) -> None:
         """Evict a borrower's pod. Its disruption budget must not keep another team's GPUs."""
-        self._spawn(worker.pod, self._take_back(worker.pod, message, now))
+        self._spawn(worker.pod, self._take_back(worker.pod, mark, now))
 
     def preempt(self, pod: WatchedPod, gang: str, now: float, *, reclaims: bool) -> None:
         """Evict a pod that is in no gang, and hold its node for this one."""
@@ -85,24 +96,24 @@ class Writer:
         await self._holds.sync(node)
         await (self._take_back(pod, _IN_AN_OWNERS_WAY, now) if reclaims else self._evict(pod))
 
-    async def _evict_marked(self, pod: WatchedPod, message: str) -> None:
-        await self._patch(pod, {contract.EVICTED: message})
+    async def _evict_marked(self, pod: WatchedPod, mark: Mark) -> None:
+        await self._patch(pod, {mark.key: mark.message})
         try:
             await self._evict(pod)
         except ApiError as error:
             if error.status:  # or the mark would explain a later eviction that is not ours
-                await self._patch(pod, {contract.EVICTED: None})
+                await self._patch(pod, {mark.key: None})
             raise
 
-    async def _take_back(self, pod: WatchedPod, message: str, now: float) -> None:
-        await self._patch(pod, {contract.EVICTED: message})
+    async def _take_back(self, pod: WatchedPod, mark: Mark, now: float) -> None:
+        await self._patch(pod, {mark.key: mark.message})
         try:
             await self._evict(pod)
         except ApiError as error:
             if error.status not in _REFUSED_BY_BUDGETS:
                 raise
             where = path("pods", pod.namespace, pod.name)
-            condition = {"type": "DisruptionTarget", "status": "True", "message": message}
+            condition = {"type": "DisruptionTarget", "status": "True", "message": mark.message}
             condition |= {"reason": "PreemptionByScheduler", "lastTransitionTime": format_time(now)}
             body = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
             await self._kube.patch(f"{where}/status", body, STRATEGIC)

@@ -54,6 +54,15 @@ class Booking(NamedTuple):
     footprint: Footprint
 
 
+def others_than(bookings: Sequence[Booking], some: Sequence[Booking]) -> tuple[Booking, ...]:
+    """Each of `some` takes one away. Of equal bookings, the first stay."""
+    left = list(reversed(bookings))
+    for booking in some:
+        if booking in left:
+            left.remove(booking)
+    return tuple(reversed(left))
+
+
 @dataclass(frozen=True, slots=True)
 class DeviceRules:
     """Which GPUs a gang accepts: a TrainingJob's `devices`."""
@@ -275,6 +284,22 @@ class WaitingGang(Gang):
     """For each worker, the node that it was stopped to move to."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Regrouping:
+    """What is known of a gang whose workers can leave and join singly."""
+
+    seconds: float | None = None
+    """For how long training stands still at a change. None while the gang can make none."""
+    newcomers: int = 0
+    """The gated pods that could join."""
+    needed: int = 0
+    """The workers that it lacks, and without which it will soon be stopped."""
+    unbound: tuple[Booking, ...] = ()
+    """Of the newcomers that were released, and are on no node yet."""
+    changed_at: float = 0
+    """When a worker was last released."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RunningGang(Gang):
     """A gang that was released, and holds room whether or not its pods have started."""
@@ -292,10 +317,27 @@ class RunningGang(Gang):
     """A PodDisruptionBudget forbids evicting it."""
     budgets: tuple["DisruptionBudget", ...] = ()
     """Each once for every worker that it covers."""
+    regrouping: Regrouping | None = None
+    """Worker 0's is then the first of the bookings, unless it is among those needed."""
 
     @property
     def gpus_held(self) -> int:
         return self.gpus(len(self.bookings))
+
+    @property
+    def is_steady(self) -> bool:
+        """It has the workers that it needs, and none is on its way."""
+        return not (self.regrouping and (self.regrouping.needed or self.regrouping.unbound))
+
+    def without(self, gone: Sequence[Booking]) -> Self:
+        """The gang once these workers have left. Their newcomers do not exist yet."""
+        left = others_than(self.bookings, gone)
+        state = self.regrouping and replace(
+            self.regrouping, unbound=others_than(self.regrouping.unbound, gone)
+        )
+        since = self.unbound_since if state and state.unbound else None
+        size = max(self.min_size, self.size - len(gone))
+        return replace(self, bookings=left, size=size, regrouping=state, unbound_since=since)
 
     def as_mover(self) -> Self:
         """The gang, which may stay on a node that it avoids but never moves to one."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang
+from paceline_scheduler.model.records import Booking, Gang, RunningGang, WaitingGang, others_than
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.queue.decisions import (
     INCOMPLETE,
@@ -52,12 +52,19 @@ class _Returning(NamedTuple):
     """Until when its next gang is expected in the queue."""
 
 
+class _Shrinking(NamedTuple):
+    staying: tuple[Booking, ...]
+    until: float
+
+
 @dataclass(frozen=True)
 class Cooldowns:
     """Whoever runs cycles calls `Snapshot.under` before each, and `after` with its decisions."""
 
     evicted: Mapping[str, float] = field(default_factory=dict)
     """By a gang's name or an ordinary pod's UID, until when it counts as leaving."""
+    shrinking: Mapping[str, _Shrinking] = field(default_factory=dict)
+    """By gang, until the watch shows that the workers which were evicted alone are going."""
     failed_binds: Mapping[str, _Backoff] = field(default_factory=dict)
     """By job. The planner does not see what stopped it, and would plan the same again at once."""
     preemptions: Mapping[str, _Backoff] = field(default_factory=dict)
@@ -81,7 +88,13 @@ class Cooldowns:
     def after(self, decisions: Sequence[Decision], policy: Policy, now: float) -> Self:
         evictions = [each for each in decisions if isinstance(each, Evict)]
         preemptions = [each for each in decisions if isinstance(each, Preempt)]
-        gone = [each.gang.name for each in evictions] + [each.pod.uid for each in preemptions]
+        whole = [each for each in evictions if not each.only]
+        shrinking = {
+            e.gang.name: _Shrinking(others_than(e.gang.bookings, e.only), now + _EVICTION_SECONDS)
+            for e in evictions
+            if e.only
+        }
+        gone = [each.gang.name for each in whole] + [each.pod.uid for each in preemptions]
         failed = {
             job: self.failed_binds.get(job, _NEVER).again(
                 2 * policy.bind_seconds, _BIND_DOUBLINGS, now
@@ -94,7 +107,7 @@ class Cooldowns:
             )
             for name in (each.gang.name for each in preemptions)
         }
-        returning = {e.gang.job: _Returning(e, now, now + _RETURN_SECONDS) for e in evictions}
+        returning = {e.gang.job: _Returning(e, now, now + _RETURN_SECONDS) for e in whole}
         # An eviction that is asked for again, because it was refused, counts once.
         counted = (each.gang.job for each in evictions if each.reason != INCOMPLETE)
         allowances = {
@@ -112,6 +125,7 @@ class Cooldowns:
         return replace(
             self,
             evicted={**self.evicted, **dict.fromkeys(gone, now + _EVICTION_SECONDS)},
+            shrinking={**self.shrinking, **shrinking},
             failed_binds={**self.failed_binds, **failed},
             preemptions={**self.preemptions, **preempting},
             returning={**self.returning, **returning},
@@ -133,6 +147,11 @@ class Cooldowns:
         return replace(
             self,
             evicted={name: until for name, until in self.evicted.items() if now < until},
+            shrinking={
+                gang.name: self.shrinking[gang.name]
+                for gang in (gangs if self.shrinking else ())
+                if self.going(gang) and now < self.shrinking[gang.name].until
+            },
             failed_binds={
                 job: backoff
                 for job, backoff in self.failed_binds.items()
@@ -145,8 +164,14 @@ class Cooldowns:
             allowances=self.allowances if roster == self.roster else {},
         )
 
+    def going(self, gang: Gang) -> tuple[Booking, ...]:
+        """Its workers that were evicted alone, and still seem to run."""
+        if not (entry := self.shrinking.get(gang.name)) or not isinstance(gang, RunningGang):
+            return ()
+        return others_than(gang.bookings, entry.staying)
+
     def holds_back(self, gang: Gang, now: float) -> bool:
-        """Whether the gang stays out of the queue, because its job could not bind."""
+        """Whether none of its pods is released, because the last could not bind."""
         return now < self.failed_binds.get(gang.job, _NEVER).until
 
     def keeps_failing_to_bind(self, gang: Gang) -> bool:

@@ -5,7 +5,7 @@ from itertools import chain
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.sharding import lacking, with_room_for_state
-from paceline_scheduler.queue import auction, guarantees
+from paceline_scheduler.queue import auction, guarantees, joins
 from paceline_scheduler.queue.admission import Admission
 from paceline_scheduler.queue.decisions import Decision
 from paceline_scheduler.queue.eviction import incomplete, move
@@ -74,3 +74,5 @@ class Cycle:
             occupancy.complete(gang, placement)
         elif eviction := incomplete.eviction(gang, occupancy.policy, occupancy.now):
             occupancy.evict(eviction)
+        else:
+            joins.replace_lost(occupancy, gang)

@@ -16,12 +16,12 @@ class Start:
 
     gang: Gang
     placement: Placement
-    """For a gang that is already released in part, only its unplanned workers."""
+    """For a gang that is already released in part, only its unplanned workers or its newcomers."""
 
 
 @dataclass(frozen=True)
 class Evict:
-    """Evict all of a gang's pods."""
+    """Evict a gang's pods: all of them, or some while the rest train on."""
 
     gang: RunningGang
     reason: str
@@ -30,6 +30,12 @@ class Evict:
     """The room in which it is to start again: smaller, or where it is moved to."""
     trying: str = ""
     """The GPU model that it is moved to try."""
+    only: tuple[Booking, ...] = ()
+    """The workers that go, if the gang regroups without them."""
+
+    @property
+    def gone(self) -> tuple[Booking, ...]:
+        return self.only or self.gang.bookings
 
     @property
     def has_destination(self) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from paceline_scheduler.model.records import Booking, Gang, RunningGang
+from paceline_scheduler.model.records import Booking, Gang, Regrouping, RunningGang, others_than
 from paceline_scheduler.queue import progress, rough_forecast, team_shares
 from paceline_scheduler.queue.cycle import Cycle
 from paceline_scheduler.queue.decisions import Evict, Preempt, Start, Wait
@@ -52,6 +52,13 @@ def _hopeful(cycle: Cycle) -> list[Wait]:
     return [each for each in cycle.decisions if isinstance(each, Wait) and not each.fits_nowhere]
 
 
+def _settled(gang: RunningGang) -> RunningGang:
+    """It is taken to keep the workers that it has, unless it must give some back."""
+    state = gang.regrouping and Regrouping(seconds=gang.regrouping.seconds, changed_at=math.inf)
+    size = max(gang.min_size, len(gang.bookings)) if state else gang.size
+    return replace(gang, size=size, unplanned=0, unbound_since=None, regrouping=state)
+
+
 class _Future:
     """The cluster as it would be if every gang did as predicted."""
 
@@ -61,9 +68,7 @@ class _Future:
         # Half of a restart is taken to go to saving and exiting, and half to starting.
         self._half_restart = cycle.occupancy.policy.restart_seconds / 2
         self._waiting = {gang.name: gang for gang in snapshot.waiting}
-        self._running = {
-            gang.name: replace(gang, unplanned=0, unbound_since=None) for gang in snapshot.running
-        }
+        self._running = {gang.name: _settled(gang) for gang in snapshot.running}
         self._ordinary = list(snapshot.ordinary)
         self._terminating = [(self._now + self._half_restart, b) for b in snapshot.terminating]
         self._until: dict[str, float] = {}
@@ -98,6 +103,13 @@ class _Future:
                     self._running[name] = self._waiting.pop(name).running(bookings, self._now)
                     self._bookings += bookings
                     started.add(name)
+                case Start(Gang(name=name) as gang, placement) if self._running[name].regrouping:
+                    bookings = placement.bookings(gang)
+                    self._resize(name, self._running[name].bookings + bookings)
+                    self._bookings += bookings
+                case Evict(Gang(name=name), only=only) if only:
+                    self._resize(name, others_than(self._running[name].bookings, only))
+                    self._terminating += [(gone, booking) for booking in only]
                 case Evict(Gang(name=name)):
                     self._running[name] = replace(self._running[name], leaving=True)
                     self._until[name] = gone
@@ -108,6 +120,10 @@ class _Future:
             running = self._running[name]
             work = 0 if running.leaving else progress.seconds_left(cycle.ledger, running)
             self._until[name] = work + (gone if running.leaving or name in started else self._now)
+
+    def _resize(self, name: str, bookings: tuple[Booking, ...]) -> None:
+        self._running[name] = _settled(replace(self._running[name], bookings=bookings))
+        self._until.pop(name, None)
 
     def _advance(self, moment: float) -> None:
         self._release([booking for at, booking in self._terminating if at <= moment])

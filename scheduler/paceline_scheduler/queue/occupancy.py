@@ -205,6 +205,9 @@ class Occupancy:
         victim: Tenant
         if isinstance(eviction, Preempt):
             self.ordinary.remove(victim := eviction.pod)
+        elif eviction.only:
+            self.running[self.running.index(eviction.gang)] = eviction.gang.without(eviction.only)
+            victim = replace(eviction.gang, bookings=eviction.only)
         else:
             self.running.remove(victim := eviction.gang)
             if eviction.kept:

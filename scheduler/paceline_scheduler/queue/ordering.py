@@ -84,7 +84,8 @@ class Policy:
         return gang.resumable and not gang.protected and self.yields_from(gang) <= now
 
     def may_move(self, gang: RunningGang, now: float) -> bool:
-        return gang.resumable and not gang.protected and self.moves_from(gang) <= now
+        free = gang.resumable and not gang.protected and gang.is_steady
+        return free and self.moves_from(gang) <= now
 
 
 def remaining(gang: Gang) -> float | None:

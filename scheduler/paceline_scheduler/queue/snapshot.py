@@ -38,16 +38,18 @@ class Snapshot:
         kept = (booking for each in cooldowns.due_back(self.waiting, now) for booking in each.kept)
         evicted = cooldowns.evicted
         preempted = (pod.bookings[0] for pod in self.ordinary if pod.uid in evicted)
+        going = [booking for gang in self.running for booking in cooldowns.going(gang)]
+        running = (g.without(gone) if (gone := cooldowns.going(g)) else g for g in self.running)
         return replace(
             self,
             bookings=[*self.bookings, *kept],
-            terminating=[*self.terminating, *preempted],
+            terminating=[*self.terminating, *preempted, *going],
             waiting=[
                 cooldowns.on_return(gang, now)
                 for gang in self.waiting
                 if not cooldowns.holds_back(gang, now)
             ],
-            running=[replace(g, leaving=True) if g.name in evicted else g for g in self.running],
+            running=[replace(g, leaving=True) if g.name in evicted else g for g in running],
             ordinary=[pod for pod in self.ordinary if pod.uid not in evicted],
             cooldowns=cooldowns,
         )
