@@ -55,16 +55,18 @@ class World:
         self.plan = plan(self.job, seen, self.now)
         if self.plan.suspend:
             self.body["spec"].setdefault("runPolicy", {})["suspend"] = True
-        changed = self.plan.status != self.status or self.plan.create or self.plan.delete
+        made = [(index, 0) for index in self.plan.create]
+        made += [(each.worker, each.generation) for each in self.plan.newcomers]
+        changed = self.plan.status != self.status or made or self.plan.delete
         # Through JSON, as a restarted operator would find it.
         self.job = job_of(self.body | {"status": self.plan.status.to_json()})
         self.deleted |= self.plan.delete_job
         for pod in self.plan.delete:
             self.delete(pod)
-        for index in self.plan.create:
+        for index, generation in made:
             self.made += 1
             number = self.status.attempt.number
-            name = self.job.pod_name(number, index)
+            name = self.job.pod_name(number, index, generation)
             self.pods[name] = Pod(
                 namespace="space",
                 name=name,
@@ -72,6 +74,8 @@ class World:
                 job_uid="uid",
                 attempt=number,
                 index=index,
+                generation=generation,
+                in_place="checkpoint" in self.body["spec"],
             )
         return changed
 

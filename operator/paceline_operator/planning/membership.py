@@ -65,7 +65,7 @@ def _followed(
             return _absent(worker)  # it never ran, so it is no departure
     if pod is None:
         return worker
-    if worker.presence and (_trains(said) or judge.is_done(worker, pod)):
+    if worker.presence and ((pod.started and _trains(said)) or judge.is_done(worker, pod)):
         fields["presence"] = None
         departures.record_return(draft, index)
     if worker.presence:
