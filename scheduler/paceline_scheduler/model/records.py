@@ -329,6 +329,13 @@ class RunningGang(Gang):
         """It has the workers that it needs, and none is on its way."""
         return not (self.regrouping and (self.regrouping.needed or self.regrouping.unbound))
 
+    def can_spare(self, gone: Sequence[Booking]) -> bool:
+        """Whether it would train on without these workers. Worker 0 must stay."""
+        if not (state := self.regrouping) or state.seconds is None or state.needed:
+            return False
+        left = others_than(self.bookings, gone)
+        return len(left) >= self.min_size and left[0] == self.bookings[0]
+
     def without(self, gone: Sequence[Booking]) -> Self:
         """The gang once these workers have left. Their newcomers do not exist yet."""
         left = others_than(self.bookings, gone)

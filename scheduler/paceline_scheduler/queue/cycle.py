@@ -44,7 +44,7 @@ class Cycle:
         homeless = (each.gang.waiting() for each in away if not each.has_destination)
         admission.awards = auction.hold(occupancy, [*waiting, *homeless])
 
-        # 2. Complete or evict the gangs that run in part.
+        # 2. Complete or evict the gangs that run in part, and replace the workers that are lost.
         for running in list(occupancy.running):
             self._repair(running)
         leaving = len(occupancy.leaving)
@@ -63,7 +63,10 @@ class Cycle:
                 return
             admission.serve(gang)
 
-        # 6. Move one running gang to better room, unless room is being cleared already.
+        # 6. Let the gangs that regroup grow into the room that is left.
+        joins.grow(occupancy, admission.blocked)
+
+        # 7. Move one running gang to better room, unless room is being cleared already.
         if may_move and len(occupancy.leaving) == leaving:
             for eviction in move.evictions(occupancy, admission.awards, admission.blocked):
                 occupancy.evict(eviction)

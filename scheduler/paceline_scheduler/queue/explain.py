@@ -115,6 +115,10 @@ def waiting(cycle: Cycle, waits: Sequence[Wait]) -> dict[Wait, str]:
 
 def not_growing(gang: RunningGang, snapshot: Snapshot, policy: Policy) -> str:
     """Why a gang that runs below its size stays so, in words that seldom change."""
+    if gang.regrouping and gang.regrouping.seconds and gang.regrouping.newcomers:
+        if snapshot.cooldowns.is_pinned(gang):
+            return "it has been shrunk or moved too often, and stays until a job arrives or ends"
+        return "no idle room would make it faster"
     if not gang.resumable:
         return "it has not reported a checkpoint from which it would resume"
     if gang.protected:

@@ -56,6 +56,11 @@ class Policy:
     def payback_seconds(self) -> float:
         return self.payback_restarts * self.restart_seconds
 
+    def payback_in_place(self, gang: RunningGang) -> float:
+        """What a change of workers must save. It costs a regrouping, and no restart."""
+        seconds = gang.regrouping and gang.regrouping.seconds
+        return self.payback_restarts * (seconds or self.restart_seconds)
+
     def yields_from(self, gang: RunningGang) -> float:
         """When the gang may first be stopped for one of its own priority."""
         return gang.released_at + self._backoffs[min(gang.attempt, _MOST_ATTEMPTS)]

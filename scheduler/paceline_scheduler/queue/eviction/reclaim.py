@@ -9,7 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from paceline_scheduler.model.records import Booking, Gang, OrdinaryPod, RunningGang, Tenant
+from paceline_scheduler.model.records import (
+    Booking,
+    Gang,
+    OrdinaryPod,
+    RunningGang,
+    Tenant,
+    others_than,
+)
 from paceline_scheduler.model.teams import Team
 from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.gangs import place_gang
@@ -133,6 +140,14 @@ def _largest_first(tenants: Sequence[Tenant]) -> list[Tenant]:
     return sorted(tenants, key=lambda other: (*_standing(other), -_gpus(other)))
 
 
+def _regrouping_first(tenants: Sequence[Tenant]) -> list[Tenant]:
+    return sorted(tenants, key=lambda other: (*_standing(other), not _regroups(other)))
+
+
+def _regroups(tenant: Tenant) -> bool:
+    return isinstance(tenant, RunningGang) and tenant.can_spare(())
+
+
 def _standing(tenant: Tenant) -> tuple[bool, bool, int]:
     """A gang goes before a pod: it is made to be restarted, and a notebook is not."""
     return isinstance(tenant, OrdinaryPod), tenant.protected, tenant.priority
@@ -158,7 +173,10 @@ def _choices(quotas: Quotas, gang: Gang, tenants: Sequence[Tenant]) -> Iterator[
         useful = [booking for booking in reversed(other.bookings) if booking.node in usable]
         return [replace(other, bookings=(each,)) for each in _spare(quotas.ledger, other, useful)]
 
-    yield [quotas.borrowers(w for other in order for w in spare_workers(other)) for order in orders]
+    elastic = (*orders, _regrouping_first(tenants)) if any(map(_regroups, tenants)) else orders
+    yield [
+        quotas.borrowers(w for other in order for w in spare_workers(other)) for order in elastic
+    ]
     yield [quotas.borrowers(order) for order in orders]
     yield [quotas.borrowers(order, in_part=True) for order in orders]
 
@@ -190,11 +208,18 @@ def _with(
     with ledger.without(bookings_of([*evicted, *pods])):
         ledger.book(claimed := placement.bookings(gang))
         evictions = [_eviction(other, _keep(ledger, other)) for other in evicted]
-        ledger.release([*claimed, *(booking for each in evictions for booking in each.kept)])
+        ledger.release([*claimed, *(booking for each in evictions for booking in _left(each))])
     return Reclamation(gang, placement, evictions, pods)
 
 
+def _left(eviction: Evict) -> tuple[Booking, ...]:
+    """The room that its gang still has afterwards."""
+    return eviction.kept or others_than(eviction.gang.bookings, eviction.gone)
+
+
 def _eviction(victim: RunningGang, kept: tuple[Booking, ...]) -> Evict:
+    if kept and victim.can_spare(gone := others_than(victim.bookings, kept)):
+        return Evict(victim, RECLAIMED, _WHY, only=gone)
     return Evict(victim, RECLAIMED, f"{_WHY}, and starts again smaller" if kept else _WHY, kept)
 
 
@@ -222,8 +247,17 @@ def _unsaved(tenant: Tenant) -> float:
 
 def _harm(reclamation: Reclamation) -> tuple[float, ...]:
     gangs = [victim.gang for victim in reclamation.evictions]
-    stopped = sum(not victim.kept for victim in reclamation.evictions)
+    stopped = sum(not _left(victim) for victim in reclamation.evictions)
+    restarted = [victim.gang for victim in reclamation.evictions if not victim.only]
     priority = max((gang.priority for gang in gangs), default=0)
     protected = sum(gang.protected for gang in gangs)
     pods = len(reclamation.pods)
-    return pods, protected, priority, stopped, len(gangs), sum(map(_unsaved, gangs))
+    return (
+        pods,
+        protected,
+        priority,
+        stopped,
+        len(restarted),
+        len(gangs),
+        sum(map(_unsaved, restarted)),
+    )

@@ -16,6 +16,8 @@ def eviction(occupancy: Occupancy) -> Evict | None:
     for gang in occupancy.running:
         if gang.mixes or len(gang.bookings) < 2 or gang.protected or not gang.workload.seconds:
             continue
+        if not gang.is_steady:
+            continue
         if len(devices_of(ledger, gang.bookings)) < 2 or not is_simple(ledger, gang):
             continue
         young = gang.unsaved_seconds <= policy.payback_seconds
