@@ -26,11 +26,13 @@ from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.queue import explain
 from paceline_scheduler.queue.cooldowns import Cooldowns
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import RECLAIMED, Evict, Preempt, Start, Wait
+from paceline_scheduler.queue.decisions import RECLAIMED, Evict, Preempt, Relocate, Start, Wait
 from paceline_scheduler.queue.ordering import Policy
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 5
+# For a controller to create a worker's successor. Its room is kept for so long.
+_SUCCESSOR_SECONDS = 60
 # Up to here kube-scheduler looks at every node quickly enough.
 _NARROW_ABOVE_NODES, _SPARES = 100, 3
 
@@ -107,6 +109,8 @@ class Planner:
         for evict in outcome.evictions:
             self._evict(evict, groups[evict.gang.name], now)
         self._preempt(outcome.preemptions, now)
+        for move in (each for each in cycle.decisions if isinstance(each, Relocate)):
+            self._relocate(move, groups[move.gang.name], now)
         for release in outcome.releases:
             self._release(release, groups[release.start.gang.name], now)
             await asyncio.sleep(0)
@@ -135,6 +139,7 @@ class Planner:
             for gang in snapshot.running
             if gang.min_size <= _size(gang, groups[gang.name]) < gang.size
             and gang.unbound_since is None
+            and gang.is_steady(now)
         }
         return _Outcome(
             findings=Findings(view, cycle, groups, waits),
@@ -154,10 +159,18 @@ class Planner:
             notes[contract.PREDICTED_STEP] = f"{placement.prediction.step:.4g}"
             metrics.STARTS.inc()
             metrics.WAIT_SECONDS.observe(max(0, now - group.unplanned[0].member.created_at))
-        for worker, node in zip(group.unplanned, placement.nodes, strict=False):
+        gated = {w.member.index: w for w in group.workers if w.live and not w.node}
+        workers = [gated[index] for index in release.start.succeeding] or group.unplanned
+        for worker, node in zip(workers, placement.nodes, strict=False):
             plan = PodPlan(node, group.world_size or len(placement.nodes), now)
             self._writer.release(worker, plan, notes, release.spares)
             notes = {}
+
+    def _relocate(self, move: Relocate, group: PodGroup, now: float) -> None:
+        _log.info("%s is moved in place, %s", move.gang.name, move.message)
+        workers = (each for each in group.workers if each.live and each.booking in move.leaving)
+        for worker, node in zip(workers, move.nodes, strict=False):
+            self._writer.ask_to_move(worker, node, now + _SUCCESSOR_SECONDS)
 
     def _evict(self, evict: Evict, group: PodGroup, now: float) -> None:
         workers = [each for each in group.workers if each.live and each.node]

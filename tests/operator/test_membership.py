@@ -308,6 +308,51 @@ def test_a_departure_and_a_join_each_have_an_event():
     assert seen == ["Disrupted", "WorkerJoined"]
 
 
+def moving(workers=3):
+    job = Gang(workers)
+    old = job.newest(0)
+    job.set(0, move_until=job.now + 60)
+    assert job.newest(0).generation == 1 and job.members == list(range(workers))
+    return job, old
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("heard", [True, False])
+def test_a_move_is_a_join_and_then_a_leave(workers, heard):
+    job, old = moving(workers)
+    if heard:
+        job.join(0)
+        assert job.pods[old.name].gone_by
+    else:
+        job.release(0)
+    job.change(old, exit=Exit(143, "Error", job.now, "", LEFT), stopped=True)
+    job.settle()
+    job.wait(2 * JOIN_SECONDS)
+    assert job.goes_on and job.status.attempt.workers[0].pod == job.newest(0).name
+    assert [(each.reason, each.node) for each in job.status.departures] == [("Moved", "n0")]
+
+
+@pytest.mark.parametrize("fate", ["gated", "fails", "hangs"])
+def test_a_move_that_comes_to_nothing_costs_nothing(fate):
+    job, old = moving()
+    if fate != "gated":
+        job.release(0)
+    if fate == "fails":
+        job.end(0, 1)
+    job.wait(61 + JOIN_SECONDS * (fate == "hangs"))
+    job.reap()
+    assert job.goes_on and job.newest(0).name == old.name and job.made == 4
+    assert not job.status.failures and not job.status.departures
+
+
+def test_a_successor_replaces_a_worker_that_is_lost_meanwhile():
+    job, old = moving()
+    job.release(0)
+    job.change(old, gone_by=job.now + 300)
+    job.settle()
+    assert job.status.attempt.workers[0].presence == "Joining" and job.made == 4
+
+
 def variables(job, **options):
     made = manifests.pod(job.job, job.job.spec, 0, 2, **options)
     return {each["name"]: each.get("value") for each in made["spec"]["containers"][0]["env"]}

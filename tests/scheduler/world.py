@@ -1,16 +1,23 @@
 """Seeded random clusters, on which cycles are carried out with the delays of a real one."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from paceline_scheduler.model.records import RunningGang, WaitingGang
+from paceline_scheduler.model.records import (
+    Booking,
+    Regrouping,
+    RunningGang,
+    WaitingGang,
+    others_than,
+)
 from paceline_scheduler.model.teams import Allotment, Team
 from paceline_scheduler.model.workload import Workload
 from paceline_scheduler.queue.cooldowns import Cooldowns
 from paceline_scheduler.queue.cycle import Cycle
-from paceline_scheduler.queue.decisions import Evict, Start
+from paceline_scheduler.queue.decisions import Evict, Relocate, Start
 from paceline_scheduler.queue.ordering import Order, Policy
 from tests.scheduler.build import gang_of, snapshot_of
 
@@ -42,6 +49,9 @@ class World:
         self._returning = {}
         """By job: the gang that will queue, the cycle when its pods go, and when it is back."""
         self._cycles = 0
+        self.sizes, self.in_place, self._regrouping = {}, Counter(), set()
+        self._going = []
+        """The bookings of workers that were evicted alone, each with the cycle when it goes."""
 
     @property
     def running(self):
@@ -51,7 +61,9 @@ class World:
     def waiting(self):
         return [gang for gang in self.gangs.values() if isinstance(gang, WaitingGang)]
 
-    def submit(self, gang):
+    def submit(self, gang, *, regroups=False):
+        self.sizes[gang.name] = gang.size
+        self._regrouping |= {gang.name} if regroups else set()
         self.gangs[gang.name] = replace(gang, queued_at=self.now)
 
     def end(self, name):
@@ -69,20 +81,23 @@ class World:
                 self.gangs[name] = gang
                 del self._returning[name]
         running = self.running
+        self._going = [each for each in self._going if each[1] > self._cycles]
+        going = [booking for booking, _ in self._going]
         snapshot = replace(
             self._empty,
             now=self.now,
-            bookings=[booking for gang in running for booking in gang.bookings],
+            bookings=[booking for gang in running for booking in gang.bookings] + going,
+            terminating=going,
             waiting=self.waiting,
             running=running,
         ).under(self.cooldowns)
         self.cycle = Cycle(snapshot, self.policy)
         decisions = self.cycle.decide()
         self.cooldowns = snapshot.cooldowns.after(decisions, self.policy, self.now)
-        changes = [each for each in decisions if isinstance(each, Start | Evict)]
+        changes = [each for each in decisions if isinstance(each, Start | Evict | Relocate)]
         for each in changes:
             self._carry_out(each)
-        return bool(changes or self._returning)
+        return bool(changes or self._returning or self._going)
 
     def settle(self, most_evictions=200):
         """Run cycles until a long pause changes nothing."""
@@ -95,9 +110,26 @@ class World:
     def _carry_out(self, decision):
         gang = self.gangs[decision.gang.name]
         if isinstance(decision, Start):
-            self.gangs[gang.name] = gang.running(decision.placement.bookings(gang), self.now)
+            added = decision.placement.bookings(gang)
+            if isinstance(gang, RunningGang):
+                self.in_place["joined"] += 1
+                self._run(gang, gang.bookings + added)
+            else:
+                self._run(gang.running(added, self.now), added)
+            return
+        if isinstance(decision, Relocate):
+            self.in_place["moved"] += 1
+            added = tuple(Booking(node, gang.demand.footprint) for node in decision.nodes)
+            self._run(gang, others_than(gang.bookings, decision.leaving) + added)
             return
         self.evictions.append(decision)
+        if decision.only:
+            self.in_place["shrunk"] += 1
+            gone = self._cycles + 1 + self.chance.choice(self._delays[0])
+            self._going += [(booking, gone) for booking in decision.only]
+            self._run(gang, others_than(gang.bookings, decision.only))
+            assert self.gangs[gang.name].bookings[0] == gang.bookings[0]
+            return
         self.gangs[gang.name] = replace(gang, leaving=True)
         saving, away = map(self.chance.choice, self._delays)
         gone = self._cycles + 1 + saving
@@ -106,6 +138,11 @@ class World:
             gone,
             gone + away,
         )
+
+    def _run(self, gang, bookings):
+        state = Regrouping(seconds=1, newcomers=gang.size - len(bookings), changed_at=self.now)
+        regrouping = state if gang.name in self._regrouping else None
+        self.gangs[gang.name] = replace(gang, bookings=bookings, regrouping=regrouping)
 
 
 def random_world(seed):

@@ -105,6 +105,12 @@ EVICTED = "paceline.dev/evicted"
 EVICTED_ALONE = "paceline.dev/evicted-alone"
 """In place of that, if the rest of the gang is to train on."""
 
+MOVE_TO = "paceline.dev/move-to"
+"""`NODE=TIME`. Until that time, the scheduler would release there a newcomer with this pod's index.
+
+The controller creates it. This pod leaves by itself when the newcomer has joined.
+"""
+
 WORLD_SIZE = "paceline.dev/world-size"
 """How many of the gang's pods were released at its start. The rest stay gated, as spares."""
 

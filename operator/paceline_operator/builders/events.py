@@ -28,7 +28,8 @@ def _of_workers(job: Job, new: TrainingJobStatus, now: float) -> Iterator[Json]:
     known = {(each.worker, each.time, each.message) for each in job.status.departures or ()}
     for each in new.departures or ():
         if (each.worker, each.time, each.message) not in known:
-            yield _event(job, each.reason, f"the others train on after {each.message}", True, now)
+            bad = each.reason != reasons.MOVED
+            yield _event(job, each.reason, f"the others train on after {each.message}", bad, now)
     old, attempt = job.status.attempt, new.attempt
     if old and attempt and old.number == attempt.number:
         before = {worker.uid for worker in roster.members(old.workers).values()}

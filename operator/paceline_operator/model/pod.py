@@ -66,6 +66,8 @@ class Pod:
     not_growing: str = ""
     """The scheduler's: why an elastic gang stays at its size."""
     predicted_step: float | None = None
+    move_until: float | None = None
+    """The scheduler asks for a successor, and would release it until then."""
     started: bool = False
     exit: Exit | None = None
     stopped: bool = False
@@ -127,6 +129,7 @@ def read_pod(body: Json) -> Pod | None:
         explanation=notes.get(gang.PLACEMENT) or notes.get(gang.WAITING, ""),
         not_growing=notes.get(gang.NOT_GROWING, ""),
         predicted_step=_number(notes.get(gang.PREDICTED_STEP)),
+        move_until=_time(notes.get(gang.MOVE_TO, "").partition("=")[2]),
         started="running" in trainer or "terminated" in trainer,
         exit=_exit(status, trainer),
         stopped=status.get("phase") in ("Succeeded", "Failed"),
@@ -149,6 +152,13 @@ def read_pod(body: Json) -> Pod | None:
 def _number(text: str | None) -> float | None:
     try:
         return float(text or "")
+    except ValueError:
+        return None
+
+
+def _time(text: str) -> float | None:
+    try:
+        return parse_time(text)
     except ValueError:
         return None
 

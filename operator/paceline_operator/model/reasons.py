@@ -12,6 +12,7 @@ WORKERS_SUCCEEDED = "WorkersSucceeded"
 SUSPENDED = "Suspended"
 RESUMED = "Resumed"
 WORKER_JOINED = "WorkerJoined"
+MOVED = "Moved"
 
 # Why an attempt ends without counting against `backoffLimit`.
 DISRUPTED = "Disrupted"

@@ -17,6 +17,7 @@ from paceline_operator.model.job import Job
 from paceline_operator.model.pod import Pod
 from paceline_operator.model.roster import Newcomer
 from paceline_operator.model.status_draft import StatusDraft
+from paceline_operator.planning import moves
 from paceline_operator.planning.records import Observed
 from paceline_operator.verdicts import alone, judge
 from paceline_operator.verdicts.blame import Cause
@@ -40,18 +41,33 @@ def observe(draft: StatusDraft, attempt: Attempt, seen: Observed) -> Attempt:
         attempt = draft.update_attempt(attempt, regroups=bool(gauge))
     if attempt.regroups is None:
         return attempt
+    for move in moves.of(attempt, own):
+        new = move.successor
+        if new and new.started and (move.has_left or _trains(seen.live.get(new.name))):
+            _take_over(draft, move.old, new)
+    attempt = draft.attempt
     for pod in sorted(own, key=lambda pod: (pod.index, pod.generation)):
         if pod.generation == _next_generation(attempt, pod.index) and _is_vacant(
             attempt, pod.index
         ):
-            new = Worker(pod=pod.name, uid=pod.uid, generation=pod.generation, presence="Joining")
-            attempt = _put(draft, attempt, pod.index, new)
+            attempt = _put(draft, pod.index, _listed(pod, presence="Joining"))
     pods = roster.current(attempt, own)
     workers = [
         _followed(draft, index, worker, pods.get(index), seen.live.get(worker.pod))
         for index, worker in enumerate(attempt.workers or ())
     ]
     return draft.update_attempt(attempt, workers=workers)
+
+
+def _take_over(draft: StatusDraft, old: Pod, new: Pod) -> None:
+    moved = Cause("Disrupted", reasons.MOVED, f"{old.title} was moved to {new.node}", old)
+    _give_up(draft, old.index, moved.verdict(parse_time(draft.now)))
+    _put(draft, new.index, _listed(new, release_time=draft.now))
+    departures.record_return(draft, new.index)
+
+
+def _listed(pod: Pod, **fields: Any) -> Worker:
+    return Worker(pod=pod.name, uid=pod.uid, generation=pod.generation, **fields)
 
 
 def _followed(
@@ -172,7 +188,7 @@ def watch_size(draft: StatusDraft, spec: TrainingJobSpec, seen: Observed, now: f
 def wanted(
     draft: StatusDraft, spec: TrainingJobSpec, seen: Observed, now: float
 ) -> tuple[list[Newcomer], float | None]:
-    """The newcomers to create now, and when the next is due."""
+    """The newcomers to create now, and when to look again."""
     attempt = draft.attempt
     own = [pod for pod in seen.pods if pod.attempt == attempt.number]
     size = roster.first_size(own)
@@ -191,10 +207,15 @@ def wanted(
             later.append(at)
         elif index not in counted:
             due.append(Newcomer(index, generation, size))
+    for move in moves.of(attempt, own):
+        if move.lacks_successor(now):
+            due.append(Newcomer(move.old.index, move.old.generation + 1, size))
+        if move.ends_at > now:
+            later.append(move.ends_at)
     return due, min(later, default=None)
 
 
-def needless(attempt: Attempt, pods: Sequence[Pod]) -> list[Pod]:
+def needless(attempt: Attempt, pods: Sequence[Pod], now: float) -> list[Pod]:
     """Spares, which cannot join, and pods that were given up. The last to stop keeps its log."""
     if attempt.regroups is None:
         return []
@@ -208,7 +229,8 @@ def needless(attempt: Attempt, pods: Sequence[Pod]) -> list[Pod]:
         given_up = behind > 0 or (behind == 0 and worker.presence == "Absent")
         return given_up and not (pod.stopped and behind <= 1)
 
-    return [pod for pod in pods if pod.attempt == attempt.number and goes(pod)]
+    late = [m.successor for m in moves.of(attempt, pods) if m.successor and now >= m.ends_at]
+    return [pod for pod in pods if pod.attempt == attempt.number and goes(pod)] + late
 
 
 def _is_ending(draft: StatusDraft) -> bool:
@@ -223,7 +245,7 @@ def _give_up(draft: StatusDraft, index: int, verdict: Verdict) -> None:
     departures.record(
         draft, attempt.number, index, verdict.model_copy(update={"node": worker.node})
     )
-    _put(draft, attempt, index, _absent(worker))
+    _put(draft, index, _absent(worker))
 
 
 def _absent(worker: Worker) -> Worker:
@@ -241,5 +263,6 @@ def _next_generation(attempt: Attempt, index: int) -> int:
     return (workers[index].generation or 0) + 1 if index < len(workers) else 1
 
 
-def _put(draft: StatusDraft, attempt: Attempt, index: int, worker: Worker) -> Attempt:
+def _put(draft: StatusDraft, index: int, worker: Worker) -> Attempt:
+    attempt = draft.attempt
     return draft.update_attempt(attempt, workers=roster.with_worker(attempt, index, worker))

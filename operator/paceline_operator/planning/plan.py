@@ -146,7 +146,7 @@ def _advance(
         draft.status,
         add_spare=sizing.next_spare(draft.status, spec, pods),
         newcomers=newcomers,
-        delete=[*stale, *membership.needless(attempt, seen.pods)],
+        delete=[*stale, *membership.needless(attempt, seen.pods, now)],
         look_again_at=min(filter(None, (found.look_again_at, due)), default=None),
     )
 

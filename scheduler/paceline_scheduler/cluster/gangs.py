@@ -1,7 +1,7 @@
 """Groups pods into gangs, and says what state each is in."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from paceline_core.contract import kueue
@@ -9,7 +9,13 @@ from paceline_core.contract.gang import ATTEMPT
 from paceline_scheduler.cluster import waves
 from paceline_scheduler.cluster.objects import GangPod
 from paceline_scheduler.cluster.volumes import Volumes
-from paceline_scheduler.model.records import DisruptionBudget, Regrouping, RunningGang, WaitingGang
+from paceline_scheduler.model.records import (
+    DisruptionBudget,
+    Regrouping,
+    RunningGang,
+    Transfer,
+    WaitingGang,
+)
 from paceline_scheduler.model.rules import matches
 
 
@@ -175,10 +181,25 @@ def _regrouping(
             needed=0 if ending else max(own.min_size - len(held), int(0 not in held)),
             unbound=tuple(worker.booking for worker in unbound),
             changed_at=max(released),
+            may_overlap=kueue.MANAGED not in newest.pod.footprint.labels,
+            transfers=tuple(_transfers(workers, placed, gated)),
+            overlapping=len(held) < len(placed),
         ),
     )
     size = max(worker.member.world_size for worker in placed)
     return PodGroup(workers, _with_budgets(gang, placed, budgets), newcomers, size, newest=newest)
+
+
+def _transfers(
+    workers: Sequence[GangPod], placed: Sequence[GangPod], gated: Sequence[GangPod]
+) -> Iterator[Transfer]:
+    for worker in placed:
+        for node, until in worker.member.annotations.move_to[:1]:
+            index, generation = worker.member.index or 0, worker.member.annotations.generation
+            same = (w for w in workers if w.member.index == index)
+            successors = [w for w in same if w.member.annotations.generation > generation]
+            waits = any(each in gated for each in successors)
+            yield Transfer(index, node, until, waits, any(each.node for each in successors))
 
 
 def _with_budgets(

@@ -59,6 +59,8 @@ class GangAnnotations:
     generation: int = 0
     """The pod's own, and above 0 for a newcomer."""
     running_since: float | None = None
+    move_to: tuple[tuple[str, float], ...] = ()
+    """Also the pod's own: a node and a time, if it was asked to move."""
     mistake: str = ""
 
 
@@ -270,6 +272,7 @@ def read_annotations(notes: Mapping[str, str]) -> GangAnnotations:
             in_place=read(gang.IN_PLACE, _truth, False),
             generation=read(gang.GENERATION, _between(1, 2**31, int), 0),
             running_since=read(gang.RUNNING_SINCE, parse_time, None),
+            move_to=read(gang.MOVE_TO, _nodes_until, ()),
         )
     except ValueError as error:
         return GangAnnotations(mistake=str(error))

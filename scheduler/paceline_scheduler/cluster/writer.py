@@ -74,6 +74,10 @@ class Writer:
                 spec["affinity"] = {"nodeAffinity": rules.with_gpu_memory(least)}
             self._spawn(worker.pod, self._patch(worker.pod, {}, spec))
 
+    def ask_to_move(self, worker: GangPod, node: str, until: float) -> None:
+        note = {contract.MOVE_TO: f"{node}={format_time(until)}"}
+        self._spawn(worker.pod, self._patch(worker.pod, note))
+
     def evict(self, worker: GangPod, mark: Mark) -> None:
         self._spawn(worker.pod, self._evict_marked(worker.pod, mark))
 

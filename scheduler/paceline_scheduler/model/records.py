@@ -284,6 +284,19 @@ class WaitingGang(Gang):
     """For each worker, the node that it was stopped to move to."""
 
 
+class Transfer(NamedTuple):
+    """A worker that was asked to move, and has not yet."""
+
+    worker: int
+    node: str
+    until: float
+    """Its successor is not released any later."""
+    gated: bool = False
+    """Its successor waits to be released."""
+    released: bool = False
+    """It was released, and may since have failed."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Regrouping:
     """What is known of a gang whose workers can leave and join singly."""
@@ -298,6 +311,14 @@ class Regrouping:
     """Of the newcomers that were released, and are on no node yet."""
     changed_at: float = 0
     """When a worker was last released."""
+    may_overlap: bool = True
+    """Its controller can give it a pod more than its size for a while."""
+    transfers: tuple[Transfer, ...] = ()
+    overlapping: bool = False
+    """A worker and its successor are both among the bookings."""
+
+    def is_moving(self, now: float) -> bool:
+        return self.overlapping or any(now < each.until for each in self.transfers)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -324,14 +345,14 @@ class RunningGang(Gang):
     def gpus_held(self) -> int:
         return self.gpus(len(self.bookings))
 
-    @property
-    def is_steady(self) -> bool:
+    def is_steady(self, now: float) -> bool:
         """It has the workers that it needs, and none is on its way."""
-        return not (self.regrouping and (self.regrouping.needed or self.regrouping.unbound))
+        state = self.regrouping
+        return not (state and (state.needed or state.unbound or state.is_moving(now)))
 
     def can_spare(self, gone: Sequence[Booking]) -> bool:
         """Whether it would train on without these workers. Worker 0 must stay."""
-        if not (state := self.regrouping) or state.seconds is None or state.needed:
+        if not (state := self.regrouping) or not state.seconds or state.needed or state.overlapping:
             return False
         left = others_than(self.bookings, gone)
         return len(left) >= self.min_size and left[0] == self.bookings[0]

@@ -17,6 +17,7 @@ from paceline_scheduler.queue.decisions import (
     Decision,
     Evict,
     Preempt,
+    Relocate,
     Wait,
     WaitReason,
 )
@@ -109,10 +110,11 @@ class Cooldowns:
         }
         returning = {e.gang.job: _Returning(e, now, now + _RETURN_SECONDS) for e in whole}
         # An eviction that is asked for again, because it was refused, counts once.
-        counted = (each.gang.job for each in evictions if each.reason != INCOMPLETE)
+        counted = [each.gang.job for each in evictions if each.reason != INCOMPLETE]
+        relocated = [each.gang.job for each in decisions if isinstance(each, Relocate)]
         allowances = {
             job: self.allowances.get(job, policy.eviction_allowance) - 1
-            for job in counted
+            for job in (*counted, *relocated)
             if job not in self.returning
         }
         waits = [each for each in decisions if isinstance(each, Wait)]
@@ -121,7 +123,7 @@ class Cooldowns:
             for wait in waits
             if wait.reason is WaitReason.WHOLE_NODES or wait.gang.name in self.holding_out
         }
-        moved = any(each.reason == MOVED for each in evictions)
+        moved = relocated or any(each.reason == MOVED for each in evictions)
         return replace(
             self,
             evicted={**self.evicted, **dict.fromkeys(gone, now + _EVICTION_SECONDS)},

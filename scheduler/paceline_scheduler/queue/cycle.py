@@ -67,7 +67,11 @@ class Cycle:
         joins.grow(occupancy, admission.blocked)
 
         # 7. Move one running gang to better room, unless room is being cleared already.
-        if may_move and len(occupancy.leaving) == leaving:
+        if not may_move or len(occupancy.leaving) != leaving:
+            return
+        if relocation := move.in_place(occupancy, admission.awards, admission.blocked):
+            self.decisions.append(relocation)
+        else:
             for eviction in move.evictions(occupancy, admission.awards, admission.blocked):
                 occupancy.evict(eviction)
 
@@ -78,4 +82,4 @@ class Cycle:
         elif eviction := incomplete.eviction(gang, occupancy.policy, occupancy.now):
             occupancy.evict(eviction)
         else:
-            joins.replace_lost(occupancy, gang)
+            joins.serve(occupancy, gang)

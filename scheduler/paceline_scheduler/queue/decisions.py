@@ -17,6 +17,19 @@ class Start:
     gang: Gang
     placement: Placement
     """For a gang that is already released in part, only its unplanned workers or its newcomers."""
+    succeeding: tuple[int, ...] = ()
+    """For a move: the indices of the workers whose successors these are."""
+
+
+@dataclass(frozen=True)
+class Relocate:
+    """Ask for successors to some of a gang's workers. Each leaves when its own has joined."""
+
+    gang: RunningGang
+    leaving: tuple[Booking, ...]
+    nodes: tuple[str, ...]
+    """One for each of those."""
+    message: str
 
 
 @dataclass(frozen=True)
@@ -94,4 +107,4 @@ class Wait:
 
 
 Eviction = Evict | Preempt
-Decision = Start | Eviction | Wait
+Decision = Start | Relocate | Eviction | Wait

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline_scheduler.model.records import Gang, RunningGang
+from paceline_scheduler.model.records import Gang, Regrouping, RunningGang, Transfer
 from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import standing
@@ -15,11 +15,31 @@ from paceline_scheduler.queue.progress import predict
 _TRIES = 8
 
 
-def replace_lost(occupancy: Occupancy, gang: RunningGang) -> None:
-    """Give a gang the workers that it needs. Until their pods and the room are there, keep it."""
-    state = gang.regrouping
-    if not state or not state.needed or not _may_join(occupancy, gang):
+def serve(occupancy: Occupancy, gang: RunningGang) -> None:
+    """Start the newcomers that cannot wait for the queue. Until they can start, keep their room."""
+    if not (state := gang.regrouping) or not _may_join(occupancy, gang):
         return
+    if state.needed:
+        _replace_lost(occupancy, gang, state)
+    elif due := [t for t in state.transfers if occupancy.now < t.until and not t.released]:
+        _start_successors(occupancy, gang, due)
+
+
+def room_on(occupancy: Occupancy, gang: RunningGang, nodes: Sequence[str]) -> Placement | None:
+    """For more workers on exactly these nodes."""
+    return occupancy.fit_on(gang.first(len(nodes)), nodes)
+
+
+def _start_successors(occupancy: Occupancy, gang: RunningGang, due: Sequence[Transfer]) -> None:
+    if not (placement := room_on(occupancy, gang, [each.node for each in due])):
+        return
+    if all(each.gated for each in due):
+        occupancy.complete(gang, placement, tuple(each.worker for each in due))
+    else:
+        occupancy.keep(placement.bookings(gang), 0)
+
+
+def _replace_lost(occupancy: Occupancy, gang: RunningGang, state: Regrouping) -> None:
     if state.newcomers >= state.needed and (
         placement := _place(occupancy, gang, state.needed, state.needed)
     ):
@@ -53,9 +73,10 @@ def grow(occupancy: Occupancy, blocked: Sequence[Gang]) -> None:
 
 def _may_grow(occupancy: Occupancy, gang: RunningGang) -> bool:
     """A gang that may not be evicted again would never give back what it takes."""
-    if not gang.is_steady or gang.name in occupancy.started or occupancy.cooldowns.is_pinned(gang):
+    if not gang.is_steady(occupancy.now) or gang.name in occupancy.started:
         return False
-    return _may_join(occupancy, gang) and bool(occupancy.ledger.vacant(gang))
+    free = _may_join(occupancy, gang) and not occupancy.cooldowns.is_pinned(gang)
+    return free and bool(occupancy.ledger.vacant(gang))
 
 
 def _is_faster(occupancy: Occupancy, gang: RunningGang, more: Placement) -> bool:

@@ -195,11 +195,13 @@ class Occupancy:
         self.running.append(replace(running, protected=True))
         self.decisions.append(Start(gang, placement))
 
-    def complete(self, gang: RunningGang, placement: Placement) -> None:
+    def complete(
+        self, gang: RunningGang, placement: Placement, succeeding: tuple[int, ...] = ()
+    ) -> None:
         """Start the workers that a running gang lacks."""
         whole = replace(gang, bookings=gang.bookings + self._take(gang, placement), protected=True)
         self.running[self.running.index(gang)] = whole
-        self.decisions.append(Start(gang, placement))
+        self.decisions.append(Start(gang, placement, succeeding))
 
     def evict(self, eviction: Eviction) -> None:
         victim: Tenant

@@ -81,16 +81,37 @@ class Policy:
 
     def pays(self, gang: Gang, present: float, better: float, lost: float, *, sure: bool) -> bool:
         """Whether the better step is worth a restart, and the `lost` seconds of work."""
+        return self._saves(gang, present, better, self.payback_seconds + lost, sure)
+
+    def pays_in_place(
+        self, gang: RunningGang, present: float, better: float, *, sure: bool
+    ) -> bool:
+        """The new workers take about as long to start as a restart, and gain nothing meanwhile."""
+        starting = self.restart_seconds * (1 - better / present)
+        return self._saves(gang, present, better, self.payback_in_place(gang) + starting, sure)
+
+    def _saves(self, gang: Gang, present: float, better: float, seconds: float, sure: bool) -> bool:
         speedup = min(self.min_speedup, self.min_measured_speedup) if sure else self.min_speedup
         saved = (gang.steps_left or 0) * (present - better)
-        return present >= speedup * better and saved >= self.payback_seconds + lost
+        return present >= speedup * better and saved >= seconds
 
     def may_yield(self, gang: RunningGang, now: float) -> bool:
         return gang.resumable and not gang.protected and self.yields_from(gang) <= now
 
     def may_move(self, gang: RunningGang, now: float) -> bool:
-        free = gang.resumable and not gang.protected and gang.is_steady
+        free = gang.resumable and not gang.protected and gang.is_steady(now)
         return free and self.moves_from(gang) <= now
+
+    def may_move_in_place(self, gang: RunningGang, now: float) -> bool:
+        """One whose last move came to nothing is left to restart."""
+        state = gang.regrouping
+        if not state or not state.seconds or not state.may_overlap or state.transfers:
+            return False
+        # Its newest worker must have started, and have been measured.
+        settled = (
+            state.changed_at + self.restart_seconds + self.restarts_before_move * state.seconds
+        )
+        return not gang.protected and gang.is_steady(now) and settled <= now
 
 
 def remaining(gang: Gang) -> float | None:

@@ -1,19 +1,23 @@
-"""Eviction of a gang that would gain clearly from a restart, on faster nodes, more or fewer."""
+"""Eviction of a gang that would gain clearly from a restart, on faster nodes, more or fewer.
+
+A gang that regroups moves without one, if the new room is free while it still holds the old.
+"""
 
 import math
 import random
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 
-from paceline_scheduler.model.records import Footprint, Gang, RunningGang
+from paceline_scheduler.model.records import Booking, Footprint, Gang, RunningGang
 from paceline_scheduler.placement.cost import StepPredictor
 from paceline_scheduler.placement.ledger import Host, Ledger
 from paceline_scheduler.placement.search import Placement
-from paceline_scheduler.queue import auction
+from paceline_scheduler.queue import auction, joins
 from paceline_scheduler.queue.auction import Awards
-from paceline_scheduler.queue.decisions import MOVED, Evict
+from paceline_scheduler.queue.decisions import MOVED, Evict, Relocate
 from paceline_scheduler.queue.eviction import outbid, reclaim, trial, unbalanced
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import Policy, rank, standing
@@ -27,6 +31,37 @@ _TRIES, _WINNERS_TRIED = 4, 16
 
 _Offers = Iterator[tuple[RunningGang, Placement | None]]
 """Gangs, each with the best room that it would get after a restart."""
+_Pays = Callable[[RunningGang, Policy, float, float, bool], bool]
+"""Whether to go from the present step to the better, and by whether that is measured."""
+
+
+def in_place(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> Relocate | None:
+    """The first move that pays and needs no restart. The gang keeps its size."""
+    policy, now = occupancy.policy, occupancy.now
+    if now < occupancy.cooldowns.next_move:
+        return None
+    movable = [
+        g.first(len(g.bookings)) for g in occupancy.running if policy.may_move_in_place(g, now)
+    ]
+    offers = _on_free_room(occupancy, awards, movable, blocked, _pays_in_place)
+    for gang, better, why in _paying(occupancy, offers, _pays_in_place):
+        nodes = tuple((Counter(better.nodes) - Counter(b.node for b in gang.bookings)).elements())
+        leaving = _not_on(gang.bookings, better.nodes)
+        # Its workers join one by one, so for a while it has both models.
+        models = devices_of(occupancy.ledger, (*gang.bookings, *better.bookings(gang)))
+        if nodes and (gang.mixes or len(models) < 2) and joins.room_on(occupancy, gang, nodes):
+            return Relocate(gang, leaving, nodes, why)
+    return None
+
+
+def _not_on(bookings: Sequence[Booking], nodes: Sequence[str]) -> tuple[Booking, ...]:
+    """The workers for which `nodes` has no place where they are. The lowest stay."""
+    places, left = Counter(nodes), []
+    for booking in bookings:
+        places[booking.node] -= 1
+        if places[booking.node] < 0:
+            left.append(booking)
+    return tuple(left)
 
 
 def evictions(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> list[Evict]:
@@ -38,17 +73,19 @@ def evictions(occupancy: Occupancy, awards: Awards, blocked: Sequence[Gang]) -> 
     movable = [g for g in occupancy.running if occupancy.policy.may_move(g, occupancy.now)]
     offers = chain(
         _on_won_model(occupancy, awards),
-        _on_free_room(occupancy, awards, movable, blocked),
+        _on_free_room(occupancy, awards, movable, blocked, _pays),
         _on_guarantee(occupancy, movable, blocked),
     )
-    if faster := _to_better_room(occupancy, offers):
-        return [faster]
+    if found := next(_paying(occupancy, offers, _pays), None):
+        return [Evict(found[0], MOVED, found[2])]
     if together := _to_whole_nodes(occupancy, awards, movable):
         return together
     return [tried] if not blocked and (tried := trial.eviction(occupancy, movable)) else []
 
 
-def _to_better_room(occupancy: Occupancy, offers: _Offers) -> Evict | None:
+def _paying(
+    occupancy: Occupancy, offers: _Offers, pays: _Pays
+) -> Iterator[tuple[RunningGang, Placement, str]]:
     for gang, better in offers:
         if not better or not (present := predict(occupancy.ledger, gang)):
             continue
@@ -57,9 +94,8 @@ def _to_better_room(occupancy: Occupancy, offers: _Offers) -> Evict | None:
         other = models != {hosts[node].model_for(gang) for node, _ in gang.bookings}
         # Within one model, nodes differ by measurements that wander.
         sure = other and models <= gang.workload.seconds.keys()
-        if _pays(gang, occupancy.policy, present.step, better.prediction.step, sure=sure):
-            return Evict(gang, MOVED, _why(gang, present.step, better))
-    return None
+        if pays(gang, occupancy.policy, present.step, better.prediction.step, sure):
+            yield gang, better, _why(gang, present.step, better)
 
 
 def _to_whole_nodes(
@@ -108,7 +144,11 @@ def _on_won_model(occupancy: Occupancy, awards: Awards) -> _Offers:
 
 
 def _on_free_room(
-    occupancy: Occupancy, awards: Awards, movable: Sequence[RunningGang], blocked: Sequence[Gang]
+    occupancy: Occupancy,
+    awards: Awards,
+    movable: Sequence[RunningGang],
+    blocked: Sequence[Gang],
+    pays: _Pays,
 ) -> _Offers:
     ledger, policy, now = occupancy.ledger, occupancy.policy, occupancy.now
     # A gang that is behind a waiting one would lose its room altogether.
@@ -123,12 +163,12 @@ def _on_free_room(
         if present := predict(ledger, gang):
             model = StepPredictor(gang, ledger.survey)
             at_best = 1 / (gang.size * max(map(model.rate, hosts)))
-            if len(gang.bookings) < gang.size or _pays(
+            if len(gang.bookings) < gang.size or pays(
                 gang,
                 policy,
                 present.step,
                 min(at_best, present.compute),
-                sure=len(gang.workload.seconds) > 1,
+                len(gang.workload.seconds) > 1,
             ):
                 hopeful.append(gang)
     for gang in _a_few(hopeful, policy, now):
@@ -195,5 +235,11 @@ def _best_free(ledger: Ledger, gang: RunningGang) -> list[Host]:
     return list(best.values())
 
 
-def _pays(gang: RunningGang, policy: Policy, present: float, better: float, *, sure: bool) -> bool:
+def _pays(gang: RunningGang, policy: Policy, present: float, better: float, sure: bool) -> bool:
     return policy.pays(gang, present, better, gang.unsaved_seconds, sure=sure)
+
+
+def _pays_in_place(
+    gang: RunningGang, policy: Policy, present: float, better: float, sure: bool
+) -> bool:
+    return policy.pays_in_place(gang, present, better, sure=sure)

@@ -16,7 +16,7 @@ def eviction(occupancy: Occupancy) -> Evict | None:
     for gang in occupancy.running:
         if gang.mixes or len(gang.bookings) < 2 or gang.protected or not gang.workload.seconds:
             continue
-        if not gang.is_steady:
+        if not gang.is_steady(occupancy.now):
             continue
         if len(devices_of(ledger, gang.bookings)) < 2 or not is_simple(ledger, gang):
             continue
