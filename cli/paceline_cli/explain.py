@@ -7,7 +7,7 @@ from statistics import fmean
 from paceline_cli import outputs, queue, readings
 from paceline_cli.cluster import Cluster
 from paceline_cli.readings import Node
-from paceline_cli.workers import has_run
+from paceline_cli.workers import has_run, members
 from paceline_core import pods
 from paceline_core.kube import ApiError
 from paceline_core.measurements import RankMeasurement
@@ -17,6 +17,7 @@ from paceline_core.prometheus import PrometheusError
 # A part of the time below this is not worth a user's attention.
 _NOTABLE = 0.2
 # For each condition and status that says something of the present, what it is the answer to.
+_DEPARTURES = 5
 _TOPICS = {
     ("Failed", "True"): "Failed",
     ("Succeeded", "True"): "Succeeded",
@@ -87,6 +88,18 @@ def from_status(job: Json) -> Iterator[Finding]:
     for entry in status.get("history", ()):
         if entry["outcome"] != "Succeeded":
             yield Finding(f"Attempt {entry['number']}", _past(entry))
+    for entry in status.get("departures", ())[-_DEPARTURES:]:
+        yield Finding(f"Worker {entry['worker']}", _departure(entry))
+
+
+def _departure(entry: Json) -> str:
+    back = f", replaced at {entry['rejoinTime']}" if "rejoinTime" in entry else ""
+    when = f"at {entry['time']} in attempt {entry['attempt']}"
+    return f"{entry['reason']} {when}{back}; {_headline(entry)}"
+
+
+def _headline(entry: Json) -> str:
+    return str(entry["message"]).partition("\n")[0].removesuffix(":")
 
 
 def _past(entry: Json) -> str:
@@ -94,14 +107,13 @@ def _past(entry: Json) -> str:
     text = f"{entry['reason']} at {entry['endTime']}{where}"
     if "stepsLost" in entry:
         text += f", back to step {entry.get('savedStep', 0)} with {entry['stepsLost']} lost"
-    first_line = entry["message"].partition("\n")[0]
-    return f"{text}; {first_line.removesuffix(':')}"
+    return f"{text}; {_headline(entry)}"
 
 
 def from_readings(
     job: Json, ranks: Sequence[RankMeasurement], nodes: Sequence[Node]
 ) -> Iterator[Finding]:
-    workers = job["status"]["attempt"]["workers"]
+    workers = members(job)
     used = [node for node in nodes if any(each.get("node") == node.name for each in workers)]
     yield Finding("Limit", _limit(ranks, used))
     trainer = pods.trainer_of(job["spec"]["template"]["spec"])

@@ -59,11 +59,10 @@ async def read(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerp
     number = latest if attempt is None else attempt
     if number > latest:
         raise CliError(f"{name} has no attempt {number}; its latest is {latest}")
-    pods = {
-        workers.index(pod): pod
-        for pod in await workers.started(cluster, job)
-        if _attempt(pod) == number
-    }
+    pods: dict[int, list[Json]] = {}
+    for pod in sorted(await workers.started(cluster, job), key=_place):
+        if _attempt(pod) == number:
+            pods.setdefault(workers.index(pod), []).append(pod)
     try:
         kept = await _kept(cluster, job, number, but=pods)
     except ApiError as error:
@@ -75,9 +74,9 @@ async def read(cluster: Cluster, job: Json, attempt: int | None, excerpt: Excerp
     if attempt is None and number and indices:
         output.tell(f"attempt {number} of {name}:")
     for index in indices:
-        if index in pods:
-            await _copy(cluster, pods[index], excerpt, follow=False)
-        else:
+        for pod in pods.get(index, ()):
+            await _copy(cluster, pod, excerpt, follow=False)
+        if index not in pods:
             _hand_over({index: kept[index]}, excerpt)
     if indices:
         return
@@ -98,7 +97,7 @@ async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
     """Return the job once it has ended. A worker that starts meanwhile is shown whole."""
     job = await cluster.job(name)
     workers.check_index(job, excerpt.worker)
-    reading: dict[tuple[int, int], asyncio.Task[None]] = {}
+    reading: dict[tuple[int, int, int], asyncio.Task[None]] = {}
     unfinished, announced, state = _latest(job), 0, None
     while True:
         try:
@@ -119,7 +118,7 @@ async def follow(cluster: Cluster, name: str, excerpt: Excerpt) -> Json:
         # Pods can come and go between two looks.
         while unfinished < _latest(job) + ended:
             known = (*reading, *map(_place, pods))
-            seen = {index for number, index in known if number == unfinished}
+            seen = {index for number, index, _ in known if number == unfinished}
             with suppress(ApiError):
                 _hand_over(await _kept(cluster, job, unfinished, seen), excerpt)
             unfinished += 1
@@ -204,5 +203,5 @@ def _attempt(pod: Json) -> int:
     return int(pod["metadata"]["labels"][gang.ATTEMPT])
 
 
-def _place(pod: Json) -> tuple[int, int]:
-    return _attempt(pod), workers.index(pod)
+def _place(pod: Json) -> tuple[int, int, int]:
+    return _attempt(pod), workers.index(pod), workers.generation(pod)

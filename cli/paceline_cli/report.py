@@ -7,6 +7,7 @@ from paceline_cli import explain, outcome, page, readings, views
 from paceline_cli.cluster import Cluster
 from paceline_cli.page import Series
 from paceline_cli.ranking import BY_LOSS, Ranking
+from paceline_cli.workers import members
 from paceline_core.api.status import TrainingJobStatus
 from paceline_core.contract import sweep, worker
 from paceline_core.measurements import even_step_seconds
@@ -120,7 +121,7 @@ async def _padding(cluster: Cluster, mine: str, began: float, end: float) -> lis
 async def _live_steps(cluster: Cluster, job: Json) -> tuple[float, float] | None:
     """The time per step now, and what it would be with even shares."""
     ranks = [(rank.share or 0, rank.speed or 0) for rank in await readings.ranks(cluster, job)]
-    first = f'{readings.selector(job)},pod="{job["status"]["attempt"]["workers"][0]["pod"]}"'
+    first = f'{readings.selector(job)},pod="{members(job)[0]["pod"]}"'
     steps, batches = [
         await cluster.query(f"{metric}{{{first}}}")
         for metric in (worker.STEP_SECONDS, worker.GLOBAL_BATCH)

@@ -59,7 +59,7 @@ async def running(cluster: Cluster, job: Json) -> dict[int, Container]:
     """By index."""
     pods = (pod for pod in await started(cluster, job) if "running" in trainer_state(pod))
     staying = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
-    return {index(pod): Container(cluster, pod) for pod in staying}
+    return {index(pod): Container(cluster, pod) for pod in sorted(staying, key=generation)}
 
 
 def has_run(job: Json) -> bool:
@@ -76,6 +76,17 @@ def check_index(job: Json, worker: int | None) -> None:
 
 def index(pod: Json) -> int:
     return int(pod["metadata"]["labels"][gang.INDEX])
+
+
+def generation(pod: Json) -> int:
+    """Above 0 for a pod that joined a running attempt."""
+    return int(pod["metadata"].get("annotations", {}).get(gang.GENERATION, 0))
+
+
+def members(job: Json) -> list[Json]:
+    """The workers in the status that train, the lowest first."""
+    listed = job.get("status", {}).get("attempt", {}).get("workers", ())
+    return [worker for worker in listed if "presence" not in worker]
 
 
 def is_of(owned: Json, job: Json) -> bool:
