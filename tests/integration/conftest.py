@@ -13,6 +13,7 @@ from lab import programs
 from lab.api import Api
 from lab.control_plane import DRA_GATES, on_loopback
 from lab.services import Services
+from paceline_core.api import API_VERSION
 from tests.cli.test_run import PACELINE
 from tests.integration.space import SCHEDULER_FLAGS, Space
 from tests.support import eventually, need_programs
@@ -54,6 +55,29 @@ def space(plane, services):
     api.delete("jobs")
     api.delete("pods", gracePeriodSeconds="0")
     api.delete("nodes", labelSelector=f"pool={name}")
+
+
+@pytest.fixture
+def quota(space):
+    def create(name, *namespaces, **spec):
+        body = {"apiVersion": API_VERSION, "kind": "TeamQuota", "metadata": {"name": name}}
+        space.api.create("teamquotas", body | {"spec": {"namespaces": namespaces, **spec}})
+
+    yield create
+    space.api.delete("teamquotas")
+
+
+@pytest.fixture
+def guest(plane, space):
+    """Another namespace on the same nodes."""
+    api = Api(plane, f"{space.name}-guest")
+    api.create("namespaces", {"metadata": {"name": api.namespace}})
+    eventually(lambda: api.items("serviceaccounts"))
+    other = Space(api)
+    other.name = space.name
+    yield other
+    api.delete("trainingjobs")
+    api.delete("pods", gracePeriodSeconds="0")
 
 
 @pytest.fixture

@@ -49,6 +49,8 @@ class Kueue:
             notes, spec = pod["metadata"]["annotations"], pod["spec"]
             assert notes[f"{PREFIX}pod-group-total-count"] == str(len(pods))
             assert notes[f"{PREFIX}retriable-in-group"] == "false"
+            if not spec.get("schedulingGates"):  # it runs, and another has been replaced
+                continue
             gates = [gate for gate in spec["schedulingGates"] if gate["name"] != GATE]
             change = {"schedulingGates": gates, "nodeSelector": spec["nodeSelector"] | flavour}
             self.api.patch(f"pods/{pod['metadata']['name']}", {"spec": change})

@@ -5,34 +5,10 @@ import json
 import pytest
 
 from lab import jobs
-from lab.api import Api, RefusedError
-from paceline_core.api import API_VERSION
-from tests.integration.space import ONE_GPU, Space
+from lab.api import RefusedError
+from tests.integration.space import ONE_GPU
 from tests.integration.test_chart import may
 from tests.support import eventually
-
-
-@pytest.fixture
-def quota(space):
-    def create(name, *namespaces, **spec):
-        body = {"apiVersion": API_VERSION, "kind": "TeamQuota", "metadata": {"name": name}}
-        space.api.create("teamquotas", body | {"spec": {"namespaces": namespaces, **spec}})
-
-    yield create
-    space.api.delete("teamquotas")
-
-
-@pytest.fixture
-def guest(plane, space):
-    """Another namespace on the same nodes."""
-    api = Api(plane, f"{space.name}-guest")
-    api.create("namespaces", {"metadata": {"name": api.namespace}})
-    eventually(lambda: api.items("serviceaccounts"))
-    other = Space(api)
-    other.name = space.name
-    yield other
-    api.delete("trainingjobs")
-    api.delete("pods", gracePeriodSeconds="0")
 
 
 def status(space, name):

@@ -84,6 +84,15 @@ def test_a_lost_workers_room_is_kept_for_its_replacement():
     assert not cluster.evicted
 
 
+def test_worker_0s_room_goes_to_no_other_newcomer():
+    cluster = Running({"a": {}, "b": {}}, "ab", size=3, least=1)
+    cluster.end("g-0")
+    cluster.cycle()
+    cluster.newcomer(0)
+    cluster.cycle()
+    assert cluster.where("g-0-1") == "a" and not cluster.where("g-2-1")
+
+
 def test_the_queue_comes_before_a_worker_that_the_gang_can_do_without():
     cluster = Running(THREE, "abc", least=1)
     cluster.gang("other", 1)

@@ -163,6 +163,8 @@ def _regrouping(
     gated = [w for w in workers if w.live and not w.node and not w.member.foreign_gate]
     spares = [w for w in gated if w.member.index not in held and not w.member.obstacle]
     newcomers = [worker for worker in spares if worker.is_newcomer]
+    if 0 not in held and newcomers and newcomers[0].member.index:
+        newcomers = []  # the next room is worker 0's
     # The newest pod knows of the latest bad nodes, and is not yet held to a volume's zone.
     newest = max([*placed, *newcomers], key=lambda w: (w.member.created_at, w.is_newcomer))
     own = newest.member.annotations
