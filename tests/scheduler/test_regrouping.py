@@ -192,6 +192,15 @@ def test_a_borrower_that_cannot_shrink_in_place_goes_whole(options):
     assert len(cluster.evicted) == 4 and cluster.note("g-0", gang.EVICTED)
 
 
+@pytest.mark.parametrize(("wanted", "evicted"), [(2, "23"), (3, "0123")])
+def test_a_higher_priority_takes_only_spare_workers_if_those_suffice(wanted, evicted):
+    cluster = Running({"a": {"gpus": 4}}, "aaaa", least=2)
+    cluster.gang("urgent", wanted, priority=1)
+    cluster.cycle()
+    cluster.cycle()
+    assert sorted(cluster.evicted) == [f"g-{index}" for index in evicted]
+
+
 FASTER = {"a": {"model": "H100"}, "b": {}, "c": {"model": "H100"}}
 
 

@@ -17,7 +17,7 @@ WAIT_SECONDS = Histogram(
 MEASURED = Gauge(control.MEASURED, "Nodes with current measurements.")
 PROMETHEUS_UP = Gauge(control.PROMETHEUS_UP, "0 while old measurements are in use.")
 STARTS = Counter(control.STARTS, "Gangs released.")
-EVICTIONS = Counter(control.EVICTIONS, "Gangs evicted.", ["reason"])
+EVICTIONS = Counter(control.EVICTIONS, "Gangs evicted or shrunk.", ["reason"])
 SWAPS = Counter(control.SWAPS, "Pods sent to another node than planned.")
 _IDLE_GPUS = Gauge(control.IDLE_GPUS, "GPUs that pods hold, and that do no work.", ["name"])
 

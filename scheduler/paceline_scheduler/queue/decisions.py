@@ -64,6 +64,10 @@ class Preempt:
     reclaims: bool = False
     """By a guarantee, which no disruption budget stops."""
 
+    @property
+    def gone(self) -> tuple[Booking, ...]:
+        return self.pod.bookings
+
 
 class WaitReason(Enum):
     """Why a gang stays in the queue."""

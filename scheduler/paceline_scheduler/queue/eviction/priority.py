@@ -6,6 +6,7 @@ together. What the waiter lacks is either room on the nodes, or room under its t
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from paceline_scheduler.model.records import Gang, OrdinaryPod, RunningGang, Tenant, WaitingGang
 from paceline_scheduler.queue import victims
@@ -37,7 +38,9 @@ def for_room(
         chosen = occupancy.fewest_victims(gang, [each for each in candidates if each not in owners])
         if chosen and _would_reclaim(occupancy, gang, chosen):
             return None
-    return None if chosen is None else [_eviction(victim, gang) for victim in chosen]
+    if chosen is None:
+        return None
+    return _in_place(occupancy, gang, [_eviction(victim, gang) for victim in chosen])
 
 
 def for_limit(occupancy: Occupancy, gang: WaitingGang) -> list[Eviction]:
@@ -56,6 +59,22 @@ def for_limit(occupancy: Occupancy, gang: WaitingGang) -> list[Eviction]:
         if fits_without(rest := [other for other in chosen if other is not victim]):
             chosen = rest
     return [_eviction(victim, gang) for victim in chosen]
+
+
+def _in_place(occupancy: Occupancy, gang: Gang, evictions: list[Eviction]) -> list[Eviction]:
+    """The evictions, in which a victim that regroups loses only spare workers if those suffice."""
+    ledger = occupancy.ledger
+    for position, each in enumerate(evictions):
+        if not isinstance(each, Evict) or not (victim := each.gang).can_spare(()):
+            continue
+        useful = [b for b in reversed(victim.bookings[1:]) if b.node in ledger.usable(gang)]
+        spare = useful[: len(victim.bookings) - victim.min_size]
+        others = (booking for other in evictions if other is not each for booking in other.gone)
+        with ledger.without([*occupancy.leaving, *others]):
+            taken = victims.fewest(ledger, gang, [replace(victim, bookings=(b,)) for b in spare])
+        if taken:
+            evictions[position] = replace(each, only=tuple(bookings_of(taken)))
+    return evictions
 
 
 def _would_reclaim(occupancy: Occupancy, gang: Gang, chosen: Sequence[Tenant]) -> list[Tenant]:
