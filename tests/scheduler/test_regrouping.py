@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from paceline_core.contract import gang, kueue
+from paceline_core.contract.worker import Outcome, Summary
 from paceline_core.measurements import WorkerMeasurement
 from paceline_core.times import format_time
 from paceline_scheduler.cluster.teams import read_team_quota
@@ -91,6 +92,16 @@ def test_worker_0s_room_goes_to_no_other_newcomer():
     cluster.newcomer(0)
     cluster.cycle()
     assert cluster.where("g-0-1") == "a" and not cluster.where("g-2-1")
+
+
+def test_a_worker_that_ran_out_of_memory_is_replaced_on_the_model_that_the_others_use():
+    cluster = Running(THREE, "abc")
+    summary = Summary(outcome=Outcome.FAILED, error="x", out_of_memory=True).encode()
+    ended = {"name": "trainer", "state": {"terminated": {"exitCode": 1, "message": summary}}}
+    cluster.add(cluster.pods["g-1"] | {"status": {"phase": "Failed", "containerStatuses": [ended]}})
+    cluster.newcomer(1)
+    cluster.cycle()
+    assert cluster.where("g-1-1") == "b"
 
 
 def test_the_queue_comes_before_a_worker_that_the_gang_can_do_without():
@@ -247,10 +258,11 @@ def test_gangs_that_regroup_come_to_rest_without_overbooking_or_using_up_allowan
     changes, pinned = Counter(), set()
     for seed in batch:
         world = random_world(seed)
-        for number in range(10):
-            world.submit(random_gang(world, f"g{number}"), regroups=world.chance.random() < 0.7)
-            if world.running and world.chance.random() < 0.3:
-                world.end(world.chance.choice(world.running).name)
+        for number in range(14):
+            if len(world.gangs) > 2 and world.chance.random() < 0.6:
+                world.end(world.chance.choice(list(world.gangs)))
+            else:
+                world.submit(random_gang(world, f"g{number}"), regroups=world.chance.random() < 0.7)
             world.settle()
             check(world)
             pinned |= {seed for each in world.running if world.cooldowns.is_pinned(each)}

@@ -10,6 +10,7 @@ from paceline_scheduler.placement.search import Placement
 from paceline_scheduler.queue.occupancy import Occupancy
 from paceline_scheduler.queue.ordering import standing
 from paceline_scheduler.queue.progress import predict
+from paceline_scheduler.queue.quotas import devices_of
 
 # Placing is costly, so a cycle tries only so many of the gangs that might grow.
 _TRIES = 8
@@ -102,4 +103,8 @@ def _may_join(occupancy: Occupancy, gang: RunningGang) -> bool:
 
 
 def _place(occupancy: Occupancy, gang: RunningGang, least: int, most: int) -> Placement | None:
-    return occupancy.quotas.place(replace(gang, size=most, min_size=least, unplanned=most))
+    """A model on which one worker ran out of memory still serves, if the others train on it."""
+    small = gang.workload.too_small.difference(devices_of(occupancy.ledger, gang.bookings))
+    workload = replace(gang.workload, too_small=small)
+    more = replace(gang, size=most, min_size=least, unplanned=most, workload=workload)
+    return occupancy.quotas.place(more)
