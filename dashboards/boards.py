@@ -88,7 +88,7 @@ def job() -> Dashboard:
             figure("Step", "none", step),
             figure("Last saved step", "none", one(worker.SAVED_STEP)),
             figure("Restarts", "none", one(control.ATTEMPT)),
-            figure("Of which failures", "none", one(control.FAILURES)),
+            figure("Retries spent", "none", one(control.FAILURES)),
             lines("Loss", "short", {"loss": one(worker.LOSS)}, signed=True),
             lines("Step time", "s", {"real": seconds, "predicted": one(control.PREDICTED_STEP)}),
             listing("Allreduce", plan),

@@ -54,7 +54,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.training_job }} holds its nodes but makes no steps"
-          action: Run `paceline logs` on the job. Delete one of its pods to restart it, and set progressDeadlineSeconds to have that done for you.
+          action: Run `paceline logs` on the job. Delete its pods to restart it, and set progressDeadlineSeconds to have that done for you.
       - alert: PacelineGpusIdle
         expr: max by (node) (label_replace(paceline_scheduler_idle_gpus, "node", "$1", "name", "(.*)")) > 0
         for: 30m

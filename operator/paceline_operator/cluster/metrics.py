@@ -23,7 +23,7 @@ class OperatorCollector(Collector):
         labels = ["namespace", "training_job"]
         state = GaugeMetricFamily(control.STATE, "Always 1.", labels=[*labels, "state"])
         attempt = GaugeMetricFamily(control.ATTEMPT, "Restarts so far.", labels=labels)
-        failures = GaugeMetricFamily(control.FAILURES, "Attempts that failed.", labels=labels)
+        failures = GaugeMetricFamily(control.FAILURES, "Retries spent.", labels=labels)
         predicted = GaugeMetricFamily(control.PREDICTED_STEP, "The scheduler's.", labels=labels)
         for job, pods in self._jobs():
             status, who = job.status, [job.namespace, job.name]
