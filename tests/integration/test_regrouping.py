@@ -1,79 +1,43 @@
 """Workers that come and go within one attempt. The test plays the kubelets and Prometheus."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs
 
 import pytest
 
 from paceline_core.contract import env, gang
 from paceline_core.contract.worker import Outcome, Summary
-from paceline_core.readings import workers
-from tests.integration import kueue
+from tests.integration import kueue, readings
 from tests.integration.space import SCHEDULER_FLAGS
 from tests.integration.test_sizes import set_quota
 from tests.operator.test_manifests import environment
 from tests.support import eventually
 
 LEFT = Summary(outcome=Outcome.LEFT).encode()
-FIELDS = {query: field for field, query in workers.QUERIES.items()}
-JOB = {"step": 100, "total_steps": 1e5, "step_seconds": 2, "global_batch": 32, "regroups": 1}
-JOB |= {"balanced": 1, "gradient_bytes": 12}
-
-
-class Answers(BaseHTTPRequestHandler):
-    def do_POST(self):
-        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        field = FIELDS.get(asked["query"][0])
-        rows = [
-            {"metric": {"namespace": namespace, "pod": pod}, "value": [0, str(figures[field])]}
-            for (namespace, pod), figures in self.server.said.items()
-            if field in figures
-        ]
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps({"data": {"result": rows}}).encode())
-
-    def log_message(self, *arguments):
-        pass
 
 
 class Control:
     """The operator and the scheduler, reading what the test says of the workers."""
 
-    def __init__(self, services, server):
-        self._services, self._server = services, server
-        server.said = {}
+    def __init__(self, services, prometheus):
+        self._services, self._prometheus = services, prometheus
 
     def restart(self, *, heard=True):
-        url = f"--prometheus-url=http://127.0.0.1:{self._server.server_port}"
-        flags = [url, "--poll-seconds=0.3"] if heard else []
-        for name, own in (
-            ("operator", []),
-            ("scheduler", [*SCHEDULER_FLAGS, "--restart-seconds=1"] if heard else SCHEDULER_FLAGS),
-        ):
-            self._services.stop(name)
-            self._services.start(name, *flags, *own)
+        flags = self._prometheus.flags if heard else []
+        hasty = ["--restart-seconds=1"] if heard else []
+        for part, own in (("operator", []), ("scheduler", [*SCHEDULER_FLAGS, *hasty])):
+            self._services.stop(part)
+            self._services.start(part, *flags, *own)
 
     def train(self, *pods):
-        """These are the members, the lowest first."""
-        keys = [(pod["metadata"]["namespace"], name(pod)) for pod in pods]
-        said = {key: {"up": 1, "share": 1 / len(pods), "speed": 16 / len(pods)} for key in keys}
-        said[keys[0]] |= JOB
-        self._server.said = said
+        self._prometheus.said = readings.of_members(pods)
 
 
 @pytest.fixture(scope="module")
 def control(services):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Answers)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    control = Control(services, server)
-    control.restart()
-    yield control
-    control.restart(heard=False)
-    server.shutdown()
-    server.server_close()
+    with readings.stand_in() as prometheus:
+        control = Control(services, prometheus)
+        control.restart()
+        yield control
+        control.restart(heard=False)
 
 
 def name(pod):

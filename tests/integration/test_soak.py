@@ -8,6 +8,7 @@ import pytest
 from lab import programs
 from lab.control_plane import on_loopback
 from lab.services import Services
+from tests.integration import readings
 from tests.integration.soak.cluster import SERVICES, Cluster
 from tests.integration.soak.faults import FAULTS, WEIGHTS
 from tests.support import eventually, need_programs
@@ -45,16 +46,16 @@ def soak(cluster, script):
 @pytest.mark.timeout(3600)
 def test_no_job_is_lost_or_stuck_no_node_overbooked_and_no_attempts_overlap(tmp_path):
     need_programs(*programs.CONTROL_PLANE)
-    with on_loopback(tmp_path) as plane:
+    with on_loopback(tmp_path) as plane, readings.stand_in() as prometheus:
         services = Services(plane)
         try:
             services.install_chart()
-            cluster = Cluster(plane, services, random.Random(SEED))
+            cluster = Cluster(plane, services, prometheus, random.Random(SEED))
             soak(cluster, random.Random(SEED))
             eventually(lambda: cluster.tick(refill=False) or not cluster.api.items("pods"))
             assert [services.processes[name].poll() for name in SERVICES] == [None] * len(SERVICES)
         finally:
             services.stop_all()
-    assert cluster.succeeded >= 20
+    assert cluster.succeeded >= 20 and len(cluster.rejoined) >= 20
     for name in SERVICES:
         assert '"exception"' not in services.log(name).read_text(), services.log(name)

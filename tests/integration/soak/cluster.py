@@ -17,6 +17,7 @@ NODES, GPUS, JOBS = [f"n{number}" for number in range(12)], 3, 10
 NAMESPACES = ["one", "two", "three"]
 SERVICES = ["operator", "operator-2", "scheduler", "scheduler-2"]
 FREE_CODE = 75
+CLAIM = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
 # So short that pausing a process for a moment takes its Lease.
 LEASE = ["--lease-duration-seconds=5", "--renew-deadline-seconds=4", "--retry-period-seconds=1"]
 # Beyond its back-off. A job may have to wait for others to end, and for a bar to be lifted.
@@ -24,12 +25,14 @@ STUCK_SECONDS = 240
 
 
 class Cluster:
-    def __init__(self, plane, services, chance):
+    def __init__(self, plane, services, prometheus, chance):
+        self.prometheus = prometheus
         self.plane, self.services, self.chance = plane, services, chance
         self.api = Api(plane)
         self.apis = {name: Api(plane, name) for name in NAMESPACES}
         self.kubelets = Kubelets(self.apis, chance)
         self.jobs, self.succeeded = {}, 0
+        self.rejoined = set()
         self._numbers = itertools.count()
         self._moved = {}
         """For each job that must exist: how far it had come, and when that last changed."""
@@ -37,6 +40,7 @@ class Cluster:
         for name, api in self.apis.items():
             api.create("namespaces", {"metadata": {"name": name}})
             eventually(lambda api=api: api.items("serviceaccounts"))
+            api.create("persistentvolumeclaims", {"metadata": {"name": "c"}, "spec": CLAIM})
         for name in NODES:
             self.add_node(name)
         for name in SERVICES:
@@ -48,7 +52,7 @@ class Cluster:
         self.api.add_node(name, gpus=GPUS, labels={"nvidia.com/gpu.product": model})
 
     def start(self, name):
-        part, flags = name.partition("-")[0], list(LEASE)
+        part, flags = name.partition("-")[0], [*LEASE, *self.prometheus.flags]
         if part == "scheduler":
             flags += ["--bind-seconds=15", f"--extender-port={free_ports(1)[0]}"]
         self.services.start(part, *flags, name=name, wait=False)
@@ -61,6 +65,7 @@ class Cluster:
         spec = {"runPolicy": {"backoffLimit": 1000, "freeExitCodes": [FREE_CODE]}}
         spec |= {"devices": {"mix": "always"}} if urgent else {}
         spec |= {"minWorkers": 1} if not urgent and chance.random() < 0.3 else {}
+        spec |= {"checkpoint": {"claimName": "c"}} if not urgent and chance.random() < 0.5 else {}
         trainer = {"resources": {"limits": {gang.GPU_RESOURCE: 1}}}
         body = jobs.manifest(name, workers, trainer, pod, **spec)
         self.apis[chance.choice(NAMESPACES)].create("trainingjobs", body)
@@ -87,6 +92,7 @@ class Cluster:
         self._check_attempts(pods)
         self._check_jobs()
         self.kubelets.act(pods)
+        self.prometheus.said = self.kubelets.said
         while refill and self.unfinished < JOBS:
             self.submit(self.chance.randint(1, 4))
 
@@ -113,6 +119,9 @@ class Cluster:
             written = self.jobs[name].get("status", {})
             status, steps = TrainingJobStatus.model_validate(written), self.kubelets.steps[name]
             assert status.state != "Failed", (name, written)
+            self.rejoined |= {
+                (name, e.worker, e.time) for e in status.departures or () if e.rejoin_time
+            }
             if status.state == "Succeeded":
                 assert steps == STEPS, (name, written)
                 self.succeeded += 1
