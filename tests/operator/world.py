@@ -6,7 +6,8 @@ from paceline_core.times import parse_time
 from paceline_operator.model.job import read_job
 from paceline_operator.model.pod import Exit, Pod
 from paceline_operator.model.team import Team
-from paceline_operator.planning.plan import Observed, plan
+from paceline_operator.planning.plan import plan
+from paceline_operator.planning.records import Observed
 from tests.support import training_job
 
 
@@ -54,16 +55,18 @@ class World:
         self.plan = plan(self.job, seen, self.now)
         if self.plan.suspend:
             self.body["spec"].setdefault("runPolicy", {})["suspend"] = True
-        changed = self.plan.status != self.status or self.plan.create or self.plan.delete
+        made = [(index, 0) for index in self.plan.create]
+        made += [(each.worker, each.generation) for each in self.plan.newcomers]
+        changed = self.plan.status != self.status or made or self.plan.delete
         # Through JSON, as a restarted operator would find it.
         self.job = job_of(self.body | {"status": self.plan.status.to_json()})
         self.deleted |= self.plan.delete_job
         for pod in self.plan.delete:
             self.delete(pod)
-        for index in self.plan.create:
+        for index, generation in made:
             self.made += 1
             number = self.status.attempt.number
-            name = self.job.pod_name(number, index)
+            name = self.job.pod_name(number, index, generation)
             self.pods[name] = Pod(
                 namespace="space",
                 name=name,
@@ -71,6 +74,8 @@ class World:
                 job_uid="uid",
                 attempt=number,
                 index=index,
+                generation=generation,
+                in_place="checkpoint" in self.body["spec"],
             )
         return changed
 

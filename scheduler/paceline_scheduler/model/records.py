@@ -54,6 +54,15 @@ class Booking(NamedTuple):
     footprint: Footprint
 
 
+def others_than(bookings: Sequence[Booking], some: Sequence[Booking]) -> tuple[Booking, ...]:
+    """Each of `some` takes one away. Of equal bookings, the first stay."""
+    left = list(reversed(bookings))
+    for booking in some:
+        if booking in left:
+            left.remove(booking)
+    return tuple(reversed(left))
+
+
 @dataclass(frozen=True, slots=True)
 class DeviceRules:
     """Which GPUs a gang accepts: a TrainingJob's `devices`."""
@@ -275,6 +284,43 @@ class WaitingGang(Gang):
     """For each worker, the node that it was stopped to move to."""
 
 
+class Transfer(NamedTuple):
+    """A worker that was asked to move, and has not yet."""
+
+    worker: int
+    node: str
+    until: float
+    """Its successor is not released any later."""
+    gated: bool = False
+    """Its successor waits to be released."""
+    released: bool = False
+    """It was released, and may since have failed."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Regrouping:
+    """What is known of a gang whose workers can leave and join singly."""
+
+    seconds: float | None = None
+    """For how long training stands still at a change. None while the gang can make none."""
+    newcomers: int = 0
+    """The gated pods that could join."""
+    needed: int = 0
+    """The workers that it lacks, and without which it will soon be stopped."""
+    unbound: tuple[Booking, ...] = ()
+    """Of the newcomers that were released, and are on no node yet."""
+    changed_at: float = 0
+    """When a worker was last released."""
+    may_overlap: bool = True
+    """Its controller can give it a pod more than its size for a while."""
+    transfers: tuple[Transfer, ...] = ()
+    overlapping: bool = False
+    """A worker and its successor are both among the bookings."""
+
+    def is_moving(self, now: float) -> bool:
+        return self.overlapping or any(now < each.until for each in self.transfers)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RunningGang(Gang):
     """A gang that was released, and holds room whether or not its pods have started."""
@@ -292,10 +338,34 @@ class RunningGang(Gang):
     """A PodDisruptionBudget forbids evicting it."""
     budgets: tuple["DisruptionBudget", ...] = ()
     """Each once for every worker that it covers."""
+    regrouping: Regrouping | None = None
+    """Worker 0's is then the first of the bookings, unless it is among those needed."""
 
     @property
     def gpus_held(self) -> int:
         return self.gpus(len(self.bookings))
+
+    def is_steady(self, now: float) -> bool:
+        """It has the workers that it needs, and none is on its way."""
+        state = self.regrouping
+        return not (state and (state.needed or state.unbound or state.is_moving(now)))
+
+    def can_spare(self, gone: Sequence[Booking]) -> bool:
+        """Whether it would train on without these workers. Worker 0 must stay."""
+        if not (state := self.regrouping) or not state.seconds or state.needed or state.overlapping:
+            return False
+        left = others_than(self.bookings, gone)
+        return len(left) >= self.min_size and left[0] == self.bookings[0]
+
+    def without(self, gone: Sequence[Booking]) -> Self:
+        """The gang once these workers have left. Their newcomers do not exist yet."""
+        left = others_than(self.bookings, gone)
+        state = self.regrouping and replace(
+            self.regrouping, unbound=others_than(self.regrouping.unbound, gone)
+        )
+        since = self.unbound_since if state and state.unbound else None
+        size = max(self.min_size, self.size - len(gone))
+        return replace(self, bookings=left, size=size, regrouping=state, unbound_since=since)
 
     def as_mover(self) -> Self:
         """The gang, which may stay on a node that it avoids but never moves to one."""

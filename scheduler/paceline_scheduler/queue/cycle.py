@@ -5,7 +5,7 @@ from itertools import chain
 from paceline_scheduler.model.records import RunningGang
 from paceline_scheduler.placement.gangs import place_gang
 from paceline_scheduler.placement.sharding import lacking, with_room_for_state
-from paceline_scheduler.queue import auction, guarantees
+from paceline_scheduler.queue import auction, guarantees, joins
 from paceline_scheduler.queue.admission import Admission
 from paceline_scheduler.queue.decisions import Decision
 from paceline_scheduler.queue.eviction import incomplete, move
@@ -44,7 +44,7 @@ class Cycle:
         homeless = (each.gang.waiting() for each in away if not each.has_destination)
         admission.awards = auction.hold(occupancy, [*waiting, *homeless])
 
-        # 2. Complete or evict the gangs that run in part.
+        # 2. Complete or evict the gangs that run in part, and replace the workers that are lost.
         for running in list(occupancy.running):
             self._repair(running)
         leaving = len(occupancy.leaving)
@@ -63,8 +63,15 @@ class Cycle:
                 return
             admission.serve(gang)
 
-        # 6. Move one running gang to better room, unless room is being cleared already.
-        if may_move and len(occupancy.leaving) == leaving:
+        # 6. Let the gangs that regroup grow into the room that is left.
+        joins.grow(occupancy, admission.blocked)
+
+        # 7. Move one running gang to better room, unless room is being cleared already.
+        if not may_move or len(occupancy.leaving) != leaving:
+            return
+        if relocation := move.in_place(occupancy, admission.awards, admission.blocked):
+            self.decisions.append(relocation)
+        else:
             for eviction in move.evictions(occupancy, admission.awards, admission.blocked):
                 occupancy.evict(eviction)
 
@@ -74,3 +81,5 @@ class Cycle:
             occupancy.complete(gang, placement)
         elif eviction := incomplete.eviction(gang, occupancy.policy, occupancy.now):
             occupancy.evict(eviction)
+        else:
+            joins.serve(occupancy, gang)

@@ -16,12 +16,25 @@ class Start:
 
     gang: Gang
     placement: Placement
-    """For a gang that is already released in part, only its unplanned workers."""
+    """For a gang that is already released in part, only its unplanned workers or its newcomers."""
+    succeeding: tuple[int, ...] = ()
+    """For a move: the indices of the workers whose successors these are."""
+
+
+@dataclass(frozen=True)
+class Relocate:
+    """Ask for successors to some of a gang's workers. Each leaves when its own has joined."""
+
+    gang: RunningGang
+    leaving: tuple[Booking, ...]
+    nodes: tuple[str, ...]
+    """One for each of those."""
+    message: str
 
 
 @dataclass(frozen=True)
 class Evict:
-    """Evict all of a gang's pods."""
+    """Evict a gang's pods: all of them, or some while the rest train on."""
 
     gang: RunningGang
     reason: str
@@ -30,6 +43,12 @@ class Evict:
     """The room in which it is to start again: smaller, or where it is moved to."""
     trying: str = ""
     """The GPU model that it is moved to try."""
+    only: tuple[Booking, ...] = ()
+    """The workers that go, if the gang regroups without them."""
+
+    @property
+    def gone(self) -> tuple[Booking, ...]:
+        return self.only or self.gang.bookings
 
     @property
     def has_destination(self) -> bool:
@@ -44,6 +63,10 @@ class Preempt:
     pod: OrdinaryPod
     reclaims: bool = False
     """By a guarantee, which no disruption budget stops."""
+
+    @property
+    def gone(self) -> tuple[Booking, ...]:
+        return self.pod.bookings
 
 
 class WaitReason(Enum):
@@ -88,4 +111,4 @@ class Wait:
 
 
 Eviction = Evict | Preempt
-Decision = Start | Eviction | Wait
+Decision = Start | Relocate | Eviction | Wait

@@ -195,16 +195,21 @@ class Occupancy:
         self.running.append(replace(running, protected=True))
         self.decisions.append(Start(gang, placement))
 
-    def complete(self, gang: RunningGang, placement: Placement) -> None:
+    def complete(
+        self, gang: RunningGang, placement: Placement, succeeding: tuple[int, ...] = ()
+    ) -> None:
         """Start the workers that a running gang lacks."""
         whole = replace(gang, bookings=gang.bookings + self._take(gang, placement), protected=True)
         self.running[self.running.index(gang)] = whole
-        self.decisions.append(Start(gang, placement))
+        self.decisions.append(Start(gang, placement, succeeding))
 
     def evict(self, eviction: Eviction) -> None:
         victim: Tenant
         if isinstance(eviction, Preempt):
             self.ordinary.remove(victim := eviction.pod)
+        elif eviction.only:
+            self.running[self.running.index(eviction.gang)] = eviction.gang.without(eviction.only)
+            victim = replace(eviction.gang, bookings=eviction.only)
         else:
             self.running.remove(victim := eviction.gang)
             if eviction.kept:
