@@ -74,6 +74,7 @@ def pod(
     _add_shared_memory(body)
     volumes.add(body, job, spec, attempt, index, claims)
     in_place = spec.launcher != "mpi" and env.CHECKPOINT_DIR in volumes.variables(job, spec, claims)
+    in_place &= spec.workers > 1  # A script for one worker need not be fit for dividing.
     place = _place(job, spec, attempt, index, claimed_gpus, newcomer)
     place |= {env.IN_PLACE: "1"} if in_place else {}
     _add_environment(body, job, spec, attempt, place, claimed_gpus, claims)

@@ -127,7 +127,7 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
             progress.claim(progress.resumed_step),
         ),
         (worker.RESUMABLE, "1 if a restart would resume.", progress.resumable or None),
-        (worker.REGROUPS, "1 if single workers can come and go.", progress.regroups or None),
+        (worker.REGROUPS, "1 if single workers can come and go.", progress.regroups),
         (worker.REGROUP_SECONDS, "The stall when they last did.", progress.regroup_seconds),
     ):
         if value is not None:

@@ -81,7 +81,7 @@ class Progress:
     balanced: bool = False
     tokens: tuple[float, float] = (0.0, 0.0)
     """With padding: those that the stock run would have computed, and those that were."""
-    regroups: bool = False
+    regroups: bool | None = None
     regroup_seconds: float | None = None
     interrupted: bool = False
     has_left: bool = False
