@@ -1,5 +1,6 @@
 """Workers that come and go: against torchft, against restarts, and against no change at all."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -8,15 +9,23 @@ from statistics import median
 from bench.elastic import peer, resizing, runs
 from bench.elastic.workload import RANKS
 from bench.harness import Result, chosen_cases, fastest, interleave, paired, publish
+from lab.shell import LabError
 
 _CORES = 0.6
 
 _Found = tuple[list[Result], object]
 
 
+def _stall(settings: peer.Settings) -> float:
+    """Limits that are too short may leave it without a quorum."""
+    try:
+        return runs.kill(settings).stall
+    except LabError:
+        return math.inf
+
+
 def _kill() -> _Found:
-    stalls = {each: lambda each=each: runs.kill(each).stall for each in peer.SETTINGS}
-    best = fastest(stalls, rounds=2)
+    best = fastest({each: partial(_stall, each) for each in peer.SETTINGS}, rounds=2)
     contenders = {"ours": partial(runs.kill, None), "torchft": partial(runs.kill, best)}
     found = interleave(contenders, rounds=5, warmup=0)
     ours, theirs = (median(run.stall for run in found[name]) for name in contenders)
@@ -24,7 +33,7 @@ def _kill() -> _Found:
     case = f"one of three ranks is killed: {ours:.3f} s, and torchft's {theirs:.3f} s"
     results = [
         Result("stall_vs_torchft", ours / theirs, case, at_most=1.0),
-        Result("samples_lost", lost, "in the 31 steps from the kill on", at_most=0),
+        Result("samples_lost", lost, "in the 101 steps from the kill on", at_most=0),
         Result("torchft_samples_lost", their_lost, "in the same steps"),
     ]
     return results, {"settings": asdict(best)} | {n: [*map(asdict, found[n])] for n in found}

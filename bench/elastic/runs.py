@@ -73,7 +73,7 @@ class Kill:
 def kill(settings: peer.Settings | None) -> Kill:
     """Ours, or torchft with these settings."""
     with _crew() as crew:
-        plan = Plan(str(crew.folder), steps=_FATAL_STEP + 40, fatal_step=_FATAL_STEP)
+        plan = Plan(str(crew.folder), steps=_FATAL_STEP + 110, fatal_step=_FATAL_STEP)
         if settings:
             paths = [str(peers.install("torchft", peer.PACKAGES)), os.environ.get("PYTHONPATH", "")]
             arguments = "-m", "bench.elastic.peer", plan.encode(), json.dumps(vars(settings))

@@ -39,6 +39,9 @@ _UPDATES_IN_DOUBT = 4
 
 _MOST_TRIES = 8
 
+_STEPS_BEFORE_TUNING = 64
+"""One change is often followed by another, and shares should settle first."""
+
 
 class _Planned(RuntimeError):
     """Closes the pass for a change that all have agreed on."""
@@ -313,7 +316,8 @@ class InPlace(LoopCheckpointer):
         loop, peers, whole, items = self._loop, self._peers, self._whole, self._format.items
         assert whole is not None
         with self._session.regrouping(self.members):
-            communicator.for_tensors([*loop.model.parameters()][:1])
+            comm = communicator.for_tensors([next(loop.model.parameters())])
+            comm.tuner.steps_to_rest = _STEPS_BEFORE_TUNING
             standings = peers.gather(own := self._standing())
         if isinstance(choice := choose(standings), str):
             return choice

@@ -39,15 +39,16 @@ class WholeSteps:
         self.unlike_first_rank: set[str] = set()
         """The items that were seen to differ from rank 0's."""
         self._agreed: _Agreed | None = None
-        self._agreed_at, self._steps = (0, 0), 0
+        self._agreed_at, self._steps, self._has_just_begun = (0, 0), 0, False
 
     def before_step(self, saved_step: int) -> None:
         """Collective."""
         self._steps += 1
         occasion = self._loop.passes, saved_step
-        if occasion != self._agreed_at or self._steps == _EARLY_STEP:
+        is_due = occasion != self._agreed_at or self._steps == _EARLY_STEP
+        if is_due and not self._has_just_begun:
             self.agree()
-            self._agreed_at = occasion
+        self._agreed_at, self._has_just_begun = occasion, False
 
     def between_steps(self) -> None:
         if self._agreed_at[0] == self._loop.passes and self._loop.can_be_resumed:
@@ -67,7 +68,7 @@ class WholeSteps:
         self._loop.restore(place)
         self._step.begin_run()
         self._agreed, self._agreed_at = _Agreed(place, self._random()), (0, 0)
-        self._steps = _EARLY_STEP
+        self._steps, self._has_just_begun = _EARLY_STEP, bool(place["source"])
         self.note(Boundary(self._items))
 
     def note(self, boundary: Boundary | None = None) -> None:

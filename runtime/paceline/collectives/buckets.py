@@ -39,10 +39,6 @@ class BucketTuner:
         """A `fixed` size is one that the script has chosen."""
         self._comm, self._gradient_bytes, self._adjoining = comm, gradient_bytes, adjoining
         self.ddp_size, self._fixed = ddp_size, fixed
-        if not comm.pin and comm.transport.size > 1 and gradient_bytes >= LARGE_BYTES:
-            # Now, while no backward pass competes for the cores.
-            comm.executor.join()
-            comm.tuner.survey_links()
         self._step = comm.transport.stopwatch()
         # A small model may do best with a single exchange, which a ramp would rule out.
         self._first = self._ramp = ddp_size if gradient_bytes > 4 * ddp_size else math.inf
@@ -50,7 +46,12 @@ class BucketTuner:
         self._restart()
 
     def _restart(self) -> None:
-        sizes, transport = self._candidates(), self._comm.transport
+        comm, transport = self._comm, self._comm.transport
+        if not comm.pin and transport.size > 1 and self._gradient_bytes >= LARGE_BYTES:
+            # Now, while no backward pass competes for the cores.
+            comm.executor.join()
+            comm.tuner.survey_links()
+        sizes = self._candidates()
         # On the host, a CPU quota or a change of shares moves a step more than its buckets do.
         race = Race(sizes, patient=not transport.is_stream_ordered)
         # Ranks begin backward at different moments and end together, so the mean follows the end.
@@ -100,7 +101,7 @@ class BucketTuner:
         # A bucket size is judged only by steps whose algorithms are settled.
         settled = tuner.unsettled_calls[True] == self._unsettled_calls
         self._unsettled_calls = tuner.unsettled_calls[True]
-        if not finished:
+        if not (finished or tuner.steps_to_rest):
             if settled and trials.up_next():
                 trials.record(self._step.stop())
             trials.settle()

@@ -121,6 +121,8 @@ class Tuner:
         """The `bits` of foreground allreduces that need neither a plan nor watching."""
         self.generation = 0
         """Counts the times that changed links have undone all choices."""
+        self.steps_to_rest = 0
+        """For so many backward passes, the library gets every call and nothing is measured."""
 
     def links(self) -> Links:
         """Collective the first time, when the links are measured."""
@@ -131,7 +133,7 @@ class Tuner:
 
     def survey_links(self) -> None:
         """Collective. Measure the links now, if any choice will depend on them."""
-        if not self._in_one_pod():
+        if not (self._in_one_pod() or self.steps_to_rest):
             self.links()
 
     def ports(self) -> list[float]:
@@ -146,12 +148,16 @@ class Tuner:
         """
         if not self._transport.is_stream_ordered:
             return False
-        if nbytes < LARGE_BYTES or self._in_one_pod():
+        if nbytes < LARGE_BYTES or self._in_one_pod() or self.steps_to_rest:
             return True
         return _even_and_fast(self.links(), self._transport.pods)
 
     def end_step(self) -> None:
         """Collective. Share what the background calls have shown, once a backward pass is over."""
+        if self.steps_to_rest:
+            self.steps_to_rest -= 1
+            self.generation += not self.steps_to_rest
+            return
         for key, state in self._states.items():
             if (key := SizeClass(*key)).background:
                 if state.settled:
@@ -174,6 +180,8 @@ class Tuner:
         self, operation: Operation, nbytes: int, src: int = 0, background: bool = False
     ) -> Plan | None:
         """The plan for a call that needs no timing. If there is none, use `run`."""
+        if self.steps_to_rest:
+            return self._pinned if self._pinned and operation == "all_reduce" else LIBRARY
         state = self._states.get((operation, nbytes.bit_length(), src, background))
         if state is None:
             return None

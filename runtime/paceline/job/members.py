@@ -153,7 +153,7 @@ class Members:
         return agreed
 
     def _adopt(self, roster: Roster) -> None:
-        if roster.generation:
+        if roster.generation and not self.is_broken:
             groups.sever(internals.process_groups())
         with self._presence.changed:
             self.roster, self.is_broken = roster, False

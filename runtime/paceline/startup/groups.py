@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, cast
@@ -15,6 +16,8 @@ from paceline.compat.internals import HashStore, Store
 
 _ALONE = "alone"
 _UNUSED_TAG = 1 << 30
+# Freeing a Gloo group waits for its threads, which should not hold up the next step.
+_SECONDS_TO_HOLD = 0.3
 _WAIT = dist.Work.wait  # The runtime later wraps it, and would report the timeout as a hang.
 
 
@@ -54,8 +57,7 @@ def start_alone(rank: int, size: int, timeout: timedelta) -> None:
 def restart_default(
     store: Store, rank: int, size: int, nccl_device: torch.device | None, timeout: timedelta
 ) -> None:
-    """Collective for the new members. All earlier groups go."""
-    sever(internals.process_groups())
+    """Collective for the new members. All earlier groups go, and must have been severed."""
     hook = sys.excepthook  # torch would wrap it once more each time.
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -71,11 +73,11 @@ def set_timeout(timeout: timedelta) -> None:
 
 
 def sever(groups: Iterable[dist.ProcessGroup]) -> None:
-    """From any thread. Calls that wait in these groups end, and no later one works."""
+    """From any thread. Calls that wait in these groups soon end, and no later one works."""
     aborting = []
     for backend in (each for group in groups for each in internals.backends_of(group)):
         if isinstance(backend, internals.ProcessGroupGloo):
-            _close_connections(backend)
+            threading.Thread(target=_close_connections, args=(backend,)).start()
         else:  # One NCCL communicator's abort may wait for another's.
             aborting.append(threading.Thread(target=backend.abort, daemon=True))
             aborting[-1].start()
@@ -89,3 +91,4 @@ def _close_connections(gloo: Any) -> None:
         with contextlib.suppress(RuntimeError):
             nothing = gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
             _WAIT(nothing, timedelta(milliseconds=1))
+    time.sleep(_SECONDS_TO_HOLD)
