@@ -24,6 +24,8 @@ class Fault:
     """Against `backoffLimit`, unless the operator finds the node to blame."""
     leaves_a_peer: bool = False
     """One worker dies or hangs, and the other could save."""
+    is_local: bool = False
+    """It takes one worker, which a job that regroups has replaced within its attempt."""
 
 
 @dataclass(frozen=True)
@@ -182,14 +184,18 @@ def _helm_upgraded(trial: Trial) -> Iterator[None]:
 
 
 FAULTS = {
-    "worker_killed": Fault(partial(_worker_killed, 1), counts=True, leaves_a_peer=True),
-    "first_worker_killed": Fault(partial(_worker_killed, 0), counts=True, leaves_a_peer=True),
+    "worker_killed": Fault(
+        partial(_worker_killed, 1), counts=True, leaves_a_peer=True, is_local=True
+    ),
+    "first_worker_killed": Fault(
+        partial(_worker_killed, 0), counts=True, leaves_a_peer=True, is_local=True
+    ),
     "worker_hung": Fault(_worker_hung, counts=True, leaves_a_peer=True),
     "node_kills": Fault(_node_kills, counts=True, leaves_a_peer=True),
     "volume_full": Fault(_volume_full),
-    "pod_deleted": Fault(_pod_deleted),
-    "node_drained": Fault(_node_drained),
-    "node_cut_off": Fault(_node_cut_off, leaves_a_peer=True),
+    "pod_deleted": Fault(_pod_deleted, is_local=True),
+    "node_drained": Fault(_node_drained, is_local=True),
+    "node_cut_off": Fault(_node_cut_off, leaves_a_peer=True, is_local=True),
     "operator_killed": Fault(_operator_killed),
     "scheduler_killed": Fault(_scheduler_killed),
     "api_server_restarted": Fault(_api_server_restarted, restarts=False),
@@ -201,17 +207,24 @@ FAULTS = {
 }
 
 
+IN_PLACE = [name for name, fault in FAULTS.items() if fault.is_local or not fault.restarts]
+"""Those through which a job that regroups keeps its attempt."""
+
+
 def endure(trial: Trial, name: str) -> Recovery:
     """Apply one fault, and raise unless the job gets over it as it should."""
     fault = FAULTS[name]
     trial.settle()
-    attempt, failures = trial.attempt(), trial.job()["status"].get("failures", 0)
-    began = time.time()
+    status, is_replaced = trial.job()["status"], trial.in_place and fault.is_local
+    attempt, failures = trial.attempt(), status.get("failures", 0)
+    began, restarts = time.time(), fault.restarts and not is_replaced
     with fault.inject(trial):
-        seconds = trial.next_step(began, attempt + fault.restarts) - began
+        seconds = trial.next_step(began, attempt + restarts) - began
+        if is_replaced:
+            trial.wait_for_members(2, len(status.get("departures", ())) + 1)
     trial.settle()
     status = trial.job()["status"]
-    if not fault.restarts and status["attempt"]["number"] != attempt:
+    if not restarts and status["attempt"]["number"] != attempt:
         raise LabError(f"{name} restarted the gang: {status}")
     ended = {each["number"]: each["reason"] for each in status.get("history", ())}
     counted = fault.counts and ended.get(attempt) != "NodeFailed"

@@ -7,13 +7,16 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from lab import jobs
 from lab.shape import STANDARD
 from lab.shell import LabError, run, wait_until
 from lab.user import CLAIM, User
+from paceline_core.contract import env
 from paceline_core.pods import Json
 
 NAME = "trial"
@@ -22,9 +25,11 @@ _OWNED = "pods,services,configmaps,secrets,networkpolicies"
 
 
 class Trial:
-    def __init__(self, user: User, pod: Json | None = None, **spec: Any) -> None:
-        """Returns once the job trains."""
-        self.user, self.lab = user, user.lab
+    def __init__(
+        self, user: User, pod: Json | None = None, *, in_place: bool = False, **spec: Any
+    ) -> None:
+        """Returns once the job trains. Unless it is `in_place`, every change restarts it."""
+        self.user, self.lab, self.in_place = user, user.lab, in_place
         self.folder = user.add_claim()
         (self.folder / "steps").touch()
         (self.folder / "steps").chmod(0o666)
@@ -37,7 +42,8 @@ class Trial:
         spec = {"runPolicy": {"backoffLimit": 10}} | spec
         trainer = most_of_a_node(user) | spec.pop("trainer", {})
         node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
-        trainer["env"] = [*trainer.get("env", ()), node]
+        restarts = [] if in_place else [{"name": env.IN_PLACE, "value": "0"}]
+        trainer["env"] = [*trainer.get("env", ()), node, *restarts]
         user.apply(NAME, command, 2, trainer, {"affinity": affinity, **(pod or {})}, **spec)
         self.next_step(0, 0)
 
@@ -76,7 +82,33 @@ class Trial:
     def settle(self) -> None:
         """Until the status shows the gang that trains, and it has made a few steps."""
         self.user.wait(NAME, "Running")
+        if self.in_place:
+            self.wait_for_members(2)
         self.next_step(time.time() + 1, self.attempt())
+
+    def wait_for_members(self, count: int, departures: int = 0) -> None:
+        """Until the status shows a gang of this size that can regroup, after so many departures."""
+
+        def reached() -> bool:
+            status = self.job()["status"]
+            attempt, gone = status["attempt"], status.get("departures", ())
+            members = [each for each in attempt.get("workers", ()) if "presence" not in each]
+            return (
+                bool(attempt.get("regroups")) and len(members) == count and len(gone) >= departures
+            )
+
+        try:
+            wait_until(reached, f"{count} members", timeout=300, every=1)
+        except LabError as error:
+            raise LabError(f"{error}: {self.job().get('status')}") from None
+
+    def seconds_lost(self, since: float) -> float:
+        """From then to the latest step, beyond what as many steps usually take."""
+        steps = self._steps()
+        usual = median(b[1] - a[1] for a, b in pairwise(steps))
+        _, began, first = [step for step in steps if step[1] <= since][-1]
+        _, ended, last = steps[-1]
+        return ended - began - (last - first) * usual
 
     def finish(self) -> None:
         """Raise unless the job succeeds, with the parameters of one undisturbed process."""

@@ -34,6 +34,7 @@ def suffer(folder: Path, who: str) -> None:
     """Whatever the files in the folder ask for."""
     die_on_a_deadly_node(folder)
     if (folder / f"kill-{who}").exists():
+        (folder / f"kill-{who}").unlink()  # A replacement has the same rank.
         os.kill(os.getpid(), signal.SIGKILL)
     if (folder / f"hang-{who}").exists():
         time.sleep(3600)
@@ -57,7 +58,7 @@ def train(folder: Path) -> None:
             optimizer.zero_grad()
             nn.functional.mse_loss(model(x), y).backward()
             optimizer.step()
-            if rank == 0:
+            if torch.distributed.get_rank() == 0:  # The first of those that are present.
                 limit_files(None)
                 with (folder / "steps").open("a") as steps:
                     steps.write(f"{attempt} {time.time()} {loader.step}\n")

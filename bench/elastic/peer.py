@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bench.elastic import workload
@@ -45,7 +46,6 @@ def main(plan: workload.Plan, settings: Settings) -> None:
     model, data = workload.model(), workload.Data(plan)
     adamw = torch.optim.AdamW(model.parameters())
 
-
     def load(state: Any) -> None:
         model.load_state_dict(state["model"])
         adamw.load_state_dict(state["optimizer"])
@@ -53,7 +53,7 @@ def main(plan: workload.Plan, settings: Settings) -> None:
     # All have loaded by the end of this, so the first quorum has every replica.
     dist.init_process_group("gloo")
     dist.barrier()
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timedelta(seconds=5)),
         load_state_dict=load,
@@ -68,7 +68,10 @@ def main(plan: workload.Plan, settings: Settings) -> None:
         hostname="127.0.0.1",
         heartbeat_interval=timedelta(milliseconds=settings.heartbeat_timeout / 5),
     )
-    wrapper, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, adamw)
+    wrapper, optimizer = (
+        torchft.DistributedDataParallel(manager, model),
+        torchft.Optimizer(manager, adamw),
+    )
     sampler: Any = DistributedSampler(data, workload.RANKS, rank, shuffle=False)
     log = workload.Log(plan, rank)
     dist.barrier()

@@ -1,5 +1,6 @@
 """Single runs, each in a folder of its own."""
 
+import itertools
 import json
 import os
 import signal
@@ -143,7 +144,7 @@ def goodput(entries: Sequence[Entry], rates: Mapping[int, float]) -> float:
 
 
 def _changes(entries: Sequence[Entry]) -> int:
-    return sum(a.members != b.members for a, b in zip(entries, entries[1:], strict=False))
+    return sum(a.members != b.members for a, b in itertools.pairwise(entries))
 
 
 def _has_reached(folder: Path, step: int) -> bool:

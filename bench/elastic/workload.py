@@ -1,5 +1,6 @@
 """The model that both contenders train, and the log that each of their processes keeps."""
 
+import itertools
 import json
 import os
 import signal
@@ -80,4 +81,4 @@ def read(folder: Path, rank: int | str = "*") -> list[Entry]:
 
 
 def gaps(entries: Sequence[Entry]) -> list[float]:
-    return [later.time - entry.time for entry, later in zip(entries, entries[1:], strict=False)]
+    return [later.time - entry.time for entry, later in itertools.pairwise(entries)]

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench.balance import UNEVEN_CORES
 from bench import peers
+from bench.balance import UNEVEN_CORES
 from bench.embedding import peer
 from bench.embedding.sizes import LINK, MEMORY_LIMIT, SERVERS, WORKERS
 from bench.harness import OUTPUT, Result, chosen_cases, publish, speedup

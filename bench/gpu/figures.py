@@ -24,6 +24,12 @@ def overhead(name: str, samples: Samples) -> Iterator[Result]:
         1 - paired(step["no_exchange"], step["ddp"]),
         "the part of DDP's step that it saves under no_sync",
     )
+    if "checkpointed" in step:
+        yield Result(
+            f"{name}_wait_for_sum",
+            paired(step["checkpointed"], step["paceline"]) - 1,
+            "extra step time in a job that can save or regroup, whose host waits for the sum",
+        )
 
 
 def gain(name: str, samples: Samples) -> Iterator[Result]:

@@ -68,7 +68,7 @@ class Trainer:
         self.model, self.loader = model, loader
         self.delay_per_sample = 0.0
         self._device = paceline.init().device
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def epoch(self, *, exchanging: bool = True) -> Times:
         """Collective. Time from when all devices are idle until all are idle again.
@@ -105,8 +105,8 @@ class Trainer:
             logits = self.model(tokens[:, :-1])
             loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":

@@ -2,8 +2,11 @@
 
 import gc
 import logging
+import math
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -42,7 +45,29 @@ def even(settings: StepSettings, workload: Workload, ddp: Trainer) -> Samples:
     ours = prepared(workload, balance=False)
     # DDP's replicas drift apart without the exchange, which changes no time.
     no_exchange = partial(ddp.epoch, exchanging=False)
-    return {"even": _race(settings, ours, {"ddp": ddp.epoch, "no_exchange": no_exchange})}
+    others: dict[str, Callable[[], Times]] = {"ddp": ddp.epoch, "no_exchange": no_exchange}
+    with ExitStack() as stack:
+        if not workload.compiler:  # Another compilation would take minutes, and show no more.
+            others["checkpointed"] = stack.enter_context(_checkpointed(workload, settings.settling))
+        return {"even": _race(settings, ours, others)}
+
+
+@contextmanager
+def _checkpointed(workload: Workload, settling: int) -> Iterator[Callable[[], Times]]:
+    """No save falls due, but the host waits for each sum of gradients, so that it could save."""
+    trainer = prepared(workload, balance=False)
+    with tempfile.TemporaryDirectory() as folder:
+        state = {"optimizer": trainer.optimizer}
+        paceline.checkpoint(trainer.loader, state, directory=folder, every_seconds=math.inf)
+        with closing(trainer.loader.epochs(sys.maxsize)) as epochs:
+
+            def epoch() -> Times:
+                next(epochs)
+                return trainer.epoch()
+
+            for _ in range(settling):
+                epoch()
+            yield epoch
 
 
 def balanced(settings: StepSettings, workload: Workload, ddp: Trainer) -> Samples:

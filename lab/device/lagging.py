@@ -50,13 +50,14 @@ class _LaggingMark(devices.Mark):
         self._due = device.step + device.steps_behind
 
     def reached(self) -> bool:
-        if reached := self._device.step >= self._due:
+        if reached := self._device.step >= self._due and self._device.runs.is_set():
             self._device.complete(self.position)
         return reached
 
     def wait(self) -> None:
         if not self.reached():
             self._device.note_wait("the device")
+            self._device.runs.wait()
             self._due = 0
             self._device.complete(self.position)
 
@@ -86,12 +87,25 @@ class LaggingDevice(devices.Device):
         """For each call in which the training thread would have waited: for what, and where."""
         self.done: Position = Counter()
         self.local = threading.local()
+        self.runs, self.is_aborted = threading.Event(), False
+        """It is stuck while a transfer waits for a dead peer, until its groups are aborted."""
+        self.runs.set()
         self.default_stream = LaggingStream(self, "training's stream")
         self._copies: list[_CopyToHost] = []
         self._lock = threading.RLock()
 
     def end_step(self) -> None:
         self.step += 1
+
+    def stick(self) -> None:
+        with self._lock:
+            if not self.is_aborted:
+                self.runs.clear()
+
+    def abort(self) -> None:
+        with self._lock:
+            self.is_aborted = True
+            self.runs.set()
 
     def note_wait(self, what: str) -> None:
         if threading.current_thread() is threading.main_thread():

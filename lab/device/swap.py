@@ -18,6 +18,9 @@ from paceline.collectives.transports.base import Transfer, Wait
 from paceline.collectives.transports.nccl import TorchGrouped
 from paceline.hardware import devices
 from paceline.job import peers, session
+from paceline.startup import groups
+
+_RUBBISH = 7
 
 
 class SimulatedNccl(TorchGrouped):
@@ -28,6 +31,7 @@ class SimulatedNccl(TorchGrouped):
     def __init__(self, device: LaggingDevice, pods: Sequence[int], timeout: timedelta) -> None:
         self._device, self._stream = device, device.new_stream(urgent=True)
         self._stream.name, self.pods = "NCCL's stream", pods
+        device.is_aborted = False
         super().__init__("gloo", device.place, timeout)
 
     def post(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Wait:
@@ -48,8 +52,13 @@ class SimulatedNccl(TorchGrouped):
         self._enqueue(lambda: None, [], [tensor])()
 
     def _enqueue(self, transfer: Wait, reads: list[Tensor], writes: list[Tensor]) -> Wait:
-        transfer()
         device = self._device
+        try:
+            transfer()
+        except RuntimeError:  # NCCL tells the host nothing, and an abort leaves any values.
+            device.stick()
+            for tensor in writes:
+                tensor.fill_(_RUBBISH)
         self._stream.wait_for(device.mark())
         if isinstance(device, CheckedDevice):
             with self._stream.current():
@@ -62,8 +71,14 @@ def use(device: LaggingDevice, pods: Sequence[int]) -> None:
     """From now on this process's tensors are on `device`. `pods` has a number for each rank."""
     joined = session.current()
     joined.world = replace(joined.world, backend="nccl")
+
+    def sever(severed: Any, plain: Any = groups.sever) -> None:
+        plain(severed)
+        device.abort()
+
     stand_ins: dict[Any, dict[str, Any]] = {
         devices: {"of": lambda place: device},
+        groups: {"sever": sever},
         communicator: {"Nccl": lambda _, timeout: SimulatedNccl(device, pods, timeout)},
     }
     for module, names in stand_ins.items():

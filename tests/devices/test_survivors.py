@@ -1,8 +1,4 @@
-"""A rank is killed, another saves the last whole step, and training goes on from there.
-
-On a GPU several faults are known, from reading and from a simulated device. Those cases are
-expected failures, whose reasons also say what the ranks were seen to do.
-"""
+"""A rank is killed, another saves the last whole step, and training goes on from there."""
 
 import os
 import signal
@@ -22,12 +18,6 @@ from tests.devices.training import Recipe, Run, assert_as_one_process, fit
 
 VICTIM, FATAL_STEP = 1, 10
 PATIENCE_SECONDS = 15
-
-UNNOTICED = "a host that waits for its device does not notice that a peer has died"
-DEADLOCK = "the host reads the GradScaler while it holds the lock that saving needs"
-ENDED_BY_TORCH = "torch ends a process whose NCCL peer is lost, before it has saved"
-NO_SUMMARY = "a survivor that torch ends leaves no summary, so it may be blamed"
-CLAIM_LOST = "if the rank that began to save is killed, the others give up"
 
 # Up to 2.14 torch ends a survivor after four such waits, a minute by default. From 2.15 it takes
 # about a second.
@@ -89,25 +79,9 @@ def lose_a_rank(pods, tmp_path):
 
 
 @pytest.fixture
-def known_on_gpus(request, platform):
-    """Marks a failure as expected only once it is seen, so that no other hides behind it."""
-
-    def mark(fault, seen):
-        if platform.device == "cuda":
-            request.applymarker(pytest.mark.xfail(reason=f"{fault} ({seen})"))
-
-    return mark
-
-
-@pytest.fixture
-def assert_saved(known_on_gpus, ranks, one_process, tmp_path):
-    """A `fault` excuses a GPU for not saving, but never for saving something wrong."""
-
-    def check(case, seen, fault=None):
+def assert_saved(ranks, one_process, tmp_path):
+    def check(case, seen):
         saved = [path.name for path in tmp_path.glob("step-*")]
-        fault = fault or (torch.__version__ >= "2.15" and ENDED_BY_TORCH)
-        if fault and not saved:
-            known_on_gpus(fault, seen)
         assert saved == [f"step-{FATAL_STEP - 1:09d}"], seen
         after = ranks(2).run(fit_and_save, case.recipe, tmp_path)
         expected = one_process(fit, case.recipe, True)
@@ -125,7 +99,7 @@ def test_a_host_that_waits_at_the_gate_saves_after_sigterm(lose_a_rank, assert_s
 @pytest.mark.platforms("cpu-long", "nccl")
 def test_a_host_that_waits_for_its_device_saves(lose_a_rank, assert_saved):
     case = Case(reads_device=True)
-    assert_saved(case, lose_a_rank(case), UNNOTICED)
+    assert_saved(case, lose_a_rank(case))
 
 
 @pytest.mark.platforms("cpu-long", "nccl")
@@ -136,21 +110,19 @@ def test_a_host_that_waits_for_its_device_saves_after_sigterm(lose_a_rank, asser
 
 def test_a_live_scaler_is_saved_after_sigterm(lose_a_rank, assert_saved):
     case = Case(Recipe(fused=True, scale_doubles_every=7))
-    assert_saved(case, lose_a_rank(case, terminate=[0]), DEADLOCK)
+    assert_saved(case, lose_a_rank(case, terminate=[0]))
 
 
 @pytest.mark.platforms("cpu-long", "nccl")
 def test_a_write_may_take_longer_than_torch_would_wait(lose_a_rank, assert_saved):
     case = Case(seconds_to_write=5)
-    assert_saved(case, lose_a_rank(case, **HASTY_TORCH), ENDED_BY_TORCH)
+    assert_saved(case, lose_a_rank(case, **HASTY_TORCH))
 
 
 @pytest.mark.platforms("cpu-long", "nccl")
-def test_a_survivor_says_that_it_lost_a_peer(lose_a_rank, known_on_gpus, tmp_path):
+def test_a_survivor_says_that_it_lost_a_peer(lose_a_rank, tmp_path):
     seen, file = lose_a_rank(Case(seconds_to_write=5), **HASTY_TORCH), tmp_path / "summary-0"
     summary = parse_summary(file.read_text()) if file.exists() else None
-    if summary is None:
-        known_on_gpus(NO_SUMMARY, seen)
     assert summary and summary.lost_peer, seen
 
 
@@ -159,4 +131,28 @@ def test_another_pod_saves_if_torchrun_kills_the_victims_sibling(lose_a_rank, as
     """torchrun sends it SIGTERM at once, and kills it 30 s later, which a long write outlasts."""
     case = Case(killed_writing=0)
     seen = lose_a_rank(case, (0, 0, 1), terminate=[0], seconds=2 * PATIENCE_SECONDS)
-    assert_saved(case, seen, CLAIM_LOST)
+    assert_saved(case, seen)
+
+
+def fit_through_the_death(recipe, folder):
+    rank, run = paceline.init().rank, Run(recipe)
+    state = {"optimizer": run.optimizer, "scaler": run.scaler}
+    paceline.checkpoint(run.loader, state, directory=folder)
+    for batch in run.batches():
+        if (rank, run.loader.step) == (VICTIM, FATAL_STEP):
+            os.kill(os.getpid(), signal.SIGKILL)
+        run.train_on(*batch)
+    torch.save(run.result(), folder / f"result-{rank}")
+
+
+@pytest.mark.platforms("cpu-long", "nccl")
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe(fused=True, scale_doubles_every=7)])
+def test_the_survivors_regroup_and_train_on(pods, one_process, tmp_path, recipe):
+    job = pods(0, 1, 2, **HASTY_TORCH, PACELINE_IN_PLACE="1")
+    endings = job.lose(VICTIM, fit_through_the_death, recipe, tmp_path, seconds=60)
+    assert endings == {0: "returned", 2: "returned"}
+    expected = one_process(fit, recipe, True)
+    for rank in endings:
+        found = torch.load(tmp_path / f"result-{rank}")
+        torch.testing.assert_close(found["change"], expected["change"], rtol=1e-6, atol=1e-9)
+        assert found["scaler"] == expected["scaler"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lab.faults import FAULTS, endure
+from lab.faults import FAULTS, IN_PLACE, endure
 from lab.trial import Trial, fill_the_cluster, most_of_a_node
 from lab.user import CLAIM
 from tests.support import eventually
@@ -24,6 +24,15 @@ def test_a_job_ends_as_if_nothing_had_happened(user, faults):
         endure(trial, name)
     trial.finish()
     assert trial.leaks() == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_a_job_that_regroups_gets_over_it_within_its_attempt(user, name):
+    trial = Trial(user, in_place=True)
+    endure(trial, name)
+    trial.finish()
+    assert trial.attempt() == 0 and trial.leaks() == []
 
 
 @pytest.mark.long

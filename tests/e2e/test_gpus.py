@@ -7,6 +7,7 @@ import time
 import pytest
 
 from lab import jobs
+from lab.faults import endure
 from lab.gpus.driver import VERSION
 from lab.gpus.models import H100, SIMULATED
 from lab.gpus.simulation import RESOURCE, Simulation
@@ -144,6 +145,30 @@ def test_a_team_gives_back_just_the_guaranteed_devices_and_loses_no_step(lab, si
         > float(lent["computing_hours"])
     )
     assert (own["team"], float(own["borrowed_hours"])) == ("owners", 0)
+
+
+@pytest.mark.long
+def test_an_elastic_job_loses_regains_and_gives_back_a_worker_in_one_attempt(lab, simulation, user):
+    fast = {"nodeSelector": {"kubernetes.io/hostname": "fast"}}
+    one = {"resources": {"limits": {RESOURCE: 1}}}
+    with new_user(lab) as owner:
+        spec = {"namespaces": [owner.namespace], "guaranteed": [{"model": "A100", "count": 1}]}
+        owner.create(API_VERSION, "TeamQuota", "owners", spec=spec)
+        try:
+            trainer = one | {"env": [{"name": "PACELINE_GPUS", "value": "0"}]}
+            trial = Trial(user, fast, in_place=True, trainer=trainer, minWorkers=1)
+            endure(trial, "worker_killed")
+            owner.apply(
+                "own", ["sleep", "600"], 1, one, fast | {"terminationGracePeriodSeconds": 1}
+            )
+            owner.wait("own", "Running")
+            trial.wait_for_members(1, departures=2)
+            trial.finish()
+        finally:
+            owner.kubectl("delete", "teamquota", "owners")
+    killed, reclaimed = trial.job()["status"]["departures"]
+    assert (trial.attempt(), killed["outcome"], reclaimed["outcome"]) == (0, "Failed", "Disrupted")
+    assert "rejoinTime" in killed and "Reclaimed" in reclaimed["message"]
 
 
 def test_a_job_that_cannot_use_its_gpu_fails_and_says_so(simulation, user):

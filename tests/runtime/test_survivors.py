@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ import paceline
 from lab.device import swap
 from lab.device.lagging import LaggingDevice
 from paceline.checkpoints import survival
+from paceline.checkpoints.boundary import Boundary
+from paceline.checkpoints.store import Store
 from paceline.job import session
 from paceline.reporting import process
 from paceline.reporting.progress import Hang
@@ -28,6 +31,7 @@ from paceline.reporting.summary import SummaryFile
 from paceline.sampling import order, randomness
 from paceline.training import watchdog
 from paceline.training.hangs import Sighting, blame
+from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome, parse_summary
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, Stream, mlp, shuffle_shares
@@ -287,29 +291,64 @@ def test_the_rank_to_blame(sightings, hang):
 
 
 def behind_its_host(folder, fatal_step=None):
-    """The device runs only what its host waits for."""
+    """The device runs only what its host waits for, and sticks in a sum with a dead peer."""
     device = LaggingDevice(steps_behind=1)
-    swap.use(device, range(2))
+    swap.use(device, range(paceline.init().size))
     torch.manual_seed(0)
-    model, loader = paceline.prepare(mlp(), LOADERS["shuffled"](), balance=False)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model, loader = paceline.prepare(mlp(), LOADERS["shuffled"]())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    paceline.checkpoint(loader, {"optimizer": optimizer, "schedule": schedule}, directory=folder)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=4)
+    state = {"optimizer": optimizer, "schedule": schedule, "scaler": scaler}
+    paceline.checkpoint(loader, state, directory=folder)
     for x, y, _ in loader.steps(12):
-        if (dist.get_rank(), loader.step) == (0, fatal_step):
+        if (paceline.init().rank, loader.step) == (1, fatal_step):
             die(folder)
-        F.cross_entropy(model(x), y).backward()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
         device.waits.clear()
-        optimizer.step()
-        assert len(device.waits) == bool(folder)
+        scaler.step(optimizer)
+        assert len(device.waits) == bool(folder) or loader.step == fatal_step
+        scaler.update()
         optimizer.zero_grad()
         schedule.step()
         device.end_step()
-    return model.state_dict()
+    return model.state_dict(), scaler.get_scale()
 
 
-def test_only_with_checkpoints_does_an_update_wait_for_the_devices_sum(tmp_path):
-    whole = run(2, behind_its_host, None)[0].value
-    _, second = launch(2, behind_its_host, tmp_path, fatal_step=7)
-    assert second.logged("has saved step 6")
-    torch.testing.assert_close(run(2, behind_its_host, tmp_path)[0].value, whole)
+@pytest.fixture(scope="module")
+def undisturbed():
+    return run(2, behind_its_host, None)[0].value
+
+
+def test_a_host_that_waits_for_a_stuck_device_notices_the_death_and_saves(tmp_path, undisturbed):
+    first, _ = launch(2, behind_its_host, tmp_path, fatal_step=7)
+    assert first.logged("has saved step 6") and "a rank was lost" in first.error
+    torch.testing.assert_close(run(2, behind_its_host, tmp_path)[0].value, undisturbed)
+
+
+def test_or_trains_on_with_no_update_from_the_broken_sum(tmp_path, undisturbed):
+    first, _, third = launch(3, behind_its_host, tmp_path, fatal_step=7, env={env.IN_PLACE: 1})
+    torch.testing.assert_close([first.value, third.value], [undisturbed] * 2)
+
+
+def test_keeping_a_live_scaler_does_not_read_it():
+    scaler, model = torch.amp.GradScaler("cpu"), mlp()
+    scaler.scale(torch.ones(()))
+    boundary = Boundary({"model": model, "scaler": scaler})
+    with mock.patch.object(torch.Tensor, "item", side_effect=AssertionError("the host waits")):
+        boundary.note()
+    scaler.update(new_scale=2.0)
+    boundary.put_back()
+    assert scaler.get_scale() == 2.0**16
+
+
+def killed_as_it_saves(folder, **options):
+    survival.IDLE_SECONDS = 1.0
+    if paceline.init().rank == 0:
+        Store.add_beside = lambda *_, **__: die(folder)
+    return train(folder, **options)
+
+
+def test_another_survivor_saves_if_the_first_is_killed(tmp_path):
+    ended = launch(3, killed_as_it_saves, tmp_path, fault=(1, 10, "forward", die))
+    assert ended[2].logged("has saved step 9") and saved_steps(tmp_path) == [9]

@@ -44,7 +44,9 @@ class Boundary:
 
     def note(self) -> None:
         self._large = list(self._parameters)
-        states = {name: state_of(item) for name, item in self._others.items()}
+        scalers = {name: internals.tensors_of_scaler(item) for name, item in self._others.items()}
+        self._scales = [(tensor, tensor.clone()) for each in scalers.values() for tensor in each]
+        states = {name: state_of(item) for name, item in self._others.items() if not scalers[name]}
         groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
         self._states, self._settings = self._copy([states, groups])
         buffers = {place: getattr(*place) for place in self._buffers}
@@ -73,8 +75,10 @@ class Boundary:
         return self._versions == [*map(internals.version, self._large)]
 
     def put_back(self) -> None:
-        for name, item in self._others.items():
-            load_state(item, self._states[name])
+        for name, state in self._states.items():
+            load_state(self._others[name], state)
+        for tensor, kept in self._scales:
+            tensor.copy_(kept)
         for tensor, kept in self._secured.copies.items() if self._secured else ():
             tensor.data.copy_(kept)
         for place, value in self._values.items():

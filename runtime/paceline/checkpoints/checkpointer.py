@@ -21,10 +21,13 @@ from paceline.checkpoints.survival import Survival
 from paceline.checkpoints.whole_step import WholeSteps
 from paceline.checkpoints.writer import Writer, describe_usable
 from paceline.common.log import logger
+from paceline.common.lost import PeerLostError
 from paceline.hardware import devices
+from paceline.job.members import Members
 from paceline.job.seams import DataPlace, Request, StepParticipant
 from paceline.reporting import process
 from paceline.training.loop import Loop
+from paceline.training.watchdog import Watchdog
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 
 
@@ -75,6 +78,7 @@ class Checkpointer(StepParticipant):
         self._writer: Writer | None = None
         self._survival: Survival | None = None
         self._whole: WholeSteps | None = None
+        self._members: Members | None = None
         self._device = devices.of(next(loop.model.parameters()).device)
         self._pending = self._wanted = Request.NONE
         self._saved_at, self._saved_step = time.monotonic(), loop.step
@@ -97,6 +101,7 @@ class Checkpointer(StepParticipant):
             if not self._format.has_shards:
                 self._whole = WholeSteps(self._loop, self._format.items)
             self._arm_survival()
+            self._meet_members()
 
     def request(self) -> Request:
         if self._sigterm.came:
@@ -147,7 +152,9 @@ class Checkpointer(StepParticipant):
 
     def leave_run(self) -> None:
         survival, self._survival = self._survival, None
-        self._whole = self._step.gate = None
+        if self._members:
+            self._members.close(others_go_on=False)
+        self._whole = self._members = self._step.gate = None
         try:
             if not (survival and survival.leave()):
                 self._leave_together()
@@ -168,8 +175,20 @@ class Checkpointer(StepParticipant):
                 must_stop=lambda: self._sigterm.came_while_stuck() and not self._is_saving,
             )
 
+    def _meet_members(self) -> None:
+        """Collective. A host that waits for its device would not notice that a peer has died."""
+        session, peers = self._loop.session, self._loop.peers
+        if session.world.backend != "mpi" and any(peers.gather(self._device.is_async)):
+            self._members = Members(session.world.rank)
+            self._members.found(peers, None, {})
+
     def _gate(self) -> None:
+        """An exchange that was broken off ends on the device as if it were whole."""
         self._device.mark().wait()
+        if self._members and self._members.is_broken and self._device.is_async:
+            error = PeerLostError("a rank was lost while the gradients were being exchanged")
+            self._loop.session.part(Watchdog).error = error
+            raise error
 
     def _leave_together(self) -> None:
         """The run is left, and no peer is known to be lost."""

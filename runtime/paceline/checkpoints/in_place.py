@@ -68,8 +68,7 @@ class InPlace(LoopCheckpointer):
         )
         self._void, self._obstacles = self._session.void, self._session.obstacles
         self._watchdog = self._session.part(Watchdog)
-        self._members: Members | None = None
-        self.has_just_joined = self._is_proven = self._is_asked = False
+        self.has_just_joined = self._has_met = self._is_proven = self._is_asked = False
         self._gaps: list[int] = []
         """The batches that each of the first updates took."""
         self._updated_at = self._loop.step
@@ -83,24 +82,6 @@ class InPlace(LoopCheckpointer):
     def members(self) -> Members:
         assert self._members is not None
         return self._members
-
-    def begin_run(self) -> None:
-        super().begin_run()
-        loop, peers, folder = self._loop, self._peers, self._folder
-        if self._members:
-            self._obstacles.add("the script has more than one training loop")
-            return
-        self._members = Members(self._session.world.rank)
-        self._obstacles.stage, self._void.accepts = (lambda: loop.stage), self._accepts
-        loop.supervisor = self
-        own = likeness.describe(loop, self._format.items, folder.record)
-        if peers.is_outside:
-            self._join(own)
-            return
-        try:
-            self.members.found(peers, folder.root, own)
-        except OSError as error:
-            self._obstacles.add(f"it cannot keep a list of its members: {error}")
 
     def supervise(self, one_pass: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         loop, void = self._loop, self._void
@@ -186,7 +167,6 @@ class InPlace(LoopCheckpointer):
         if loop.supervisor:
             self._obstacles.stage, loop.supervisor = (lambda: Stage.OUTSIDE), None
             self._is_proven = self._progress.regroups = False
-            self.members.close(others_go_on=False)
         if void.cause:
             error = PeerLostError("the script left its loop in a step that had lost a peer")
             self._watchdog.error, loop.failed = error, True
@@ -194,11 +174,24 @@ class InPlace(LoopCheckpointer):
         void.cause = void.accepts = None
         super().leave_run()
 
-    def _gate(self) -> None:
-        super()._gate()
-        if self._members and self._members.is_broken and self._device.is_async:
-            self._watchdog.error = error = PeerLostError("a rank was lost during the exchange")
-            raise error
+    def _meet_members(self) -> None:
+        loop, peers, folder = self._loop, self._peers, self._folder
+        if self._has_met:
+            self._obstacles.add("the script has more than one training loop")
+            super()._meet_members()
+            return
+        self._has_met, self._members = True, Members(self._session.world.rank)
+        self._obstacles.stage, self._void.accepts = (lambda: loop.stage), self._accepts
+        loop.supervisor = self
+        own = likeness.describe(loop, self._format.items, folder.record)
+        if peers.is_outside:
+            self._join(own)
+            return
+        try:
+            self.members.found(peers, folder.root, own)
+        except OSError as error:
+            self._obstacles.add(f"it cannot keep a list of its members: {error}")
+            self.members.found(peers, None, own)
 
     def _before_pass(self) -> None:
         assert self._whole is not None

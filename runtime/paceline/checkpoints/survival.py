@@ -25,7 +25,10 @@ from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 SECONDS_TO_STOP_TOGETHER = 10.0
 """After SIGTERM, a rank that has waited so long for its peers, and five steps, stops alone."""
 
-_HEAD_START_SECONDS, _IDLE_SECONDS = 0.2, 10.0
+IDLE_SECONDS = 10.0
+"""A rank whose save has not grown for so long is taken for dead, and another saves."""
+
+_HEAD_START_SECONDS = 0.2
 
 
 class Survival:
@@ -60,6 +63,7 @@ class Survival:
         error = self._watchdog.error
         if error and error is not self._answered and os.getpid() == self._pid:
             self._answered = error
+            process.mark_failed(error)  # Or a kill during the save would leave this rank to blame.
             self._save()
             process.mark_failed(error)
         return bool(error)
@@ -123,29 +127,33 @@ class Survival:
     def _save_once(self, step: int) -> None:
         assert self._whole is not None
         rank, outcome = self._loop.peers.rank, ""
-        time.sleep(_HEAD_START_SECONDS if rank else 0)
-        try:
-            self._claim.mkdir()
-        except FileExistsError:
-            self._progress.saved_step = self._await_claimant()
-            return
+        # torchrun sends SIGTERM to a dead rank's siblings, and soon kills them.
+        time.sleep(_HEAD_START_SECONDS * (bool(rank) + 5 * self._must_stop()))
+        for turn in range(self._loop.peers.size):
+            claim = self._claim.with_suffix(f".{turn}")
+            with contextlib.suppress(FileExistsError):
+                claim.mkdir()
+                break
+            if (saved := self._await_claimant(claim)) is not None:
+                self._progress.saved_step = saved
+                return
         try:
             self._has_gone_back = True
-            self._save_alone(self._whole.go_back(), self._claim / "draft")
+            self._save_alone(self._whole.go_back(), claim / "draft")
             self._progress.saved_step, outcome = step, str(step)
         finally:
             with contextlib.suppress(OSError):
-                (self._claim / f"done-{outcome}").touch()
+                (claim / f"done-{outcome}").touch()
         logger.warning("rank %d lost a peer, and has saved step %d", rank, step)
 
-    def _await_claimant(self) -> int:
-        """Once one process of a pod exits, its launcher soon kills the others."""
-        written, deadline = 0, time.monotonic() + _IDLE_SECONDS
-        while not (done := next(self._claim.glob("done-*"), None)) and time.monotonic() < deadline:
+    def _await_claimant(self, claim: Path) -> int | None:
+        """None if it has fallen silent. Once one process of a pod exits, the others are killed."""
+        written, deadline = 0, time.monotonic() + IDLE_SECONDS
+        while not (done := next(claim.glob("done-*"), None)) and time.monotonic() < deadline:
             time.sleep(0.05)
             with contextlib.suppress(FileNotFoundError):
-                if written != (written := sum(f.stat().st_size for f in self._claim.rglob("*"))):
-                    deadline = time.monotonic() + _IDLE_SECONDS
-        if not (step := done and done.name.removeprefix("done-")):
-            raise CheckpointError("another rank began to, and has not finished")
-        return int(step)
+                if written != (written := sum(f.stat().st_size for f in claim.rglob("*"))):
+                    deadline = time.monotonic() + IDLE_SECONDS
+        if done and done.name == "done-":
+            raise CheckpointError("another rank has tried, and failed")
+        return int(done.name.removeprefix("done-")) if done else None

@@ -112,6 +112,14 @@ def calls_that_wait_for_peers() -> list[tuple[type, str]]:
     return [(dist.Work, "wait"), *((dist.ProcessGroup, name) for name in names)]
 
 
+def tensors_of_scaler(item: object) -> list[Tensor]:
+    """All that a step changes of a GradScaler that is in use. Its `state_dict` waits for them."""
+    if not isinstance(item, torch.amp.GradScaler):
+        return []
+    tensors = (getattr(item, name, None) for name in ("_scale", "_growth_tracker"))
+    return [tensor for tensor in tensors if tensor is not None]
+
+
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)

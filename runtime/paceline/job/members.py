@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -61,7 +62,7 @@ class Members:
         self.roster = Roster(-1, ())
         self.is_broken = False
         """Whether this roster's groups have been severed. A device's results are then garbage."""
-        self._chain: Chain
+        self._chain: Chain | None = None
         self._known: set[Member] = set()
         self._state = State.READY
         self._server: TCPStore | None = None
@@ -74,21 +75,22 @@ class Members:
     def is_replaced(self) -> bool:
         return any(m.seat == self.me.seat and m > self.me for m in self.roster.members)
 
-    def found(self, peers: Peers, root: Path, run: dict[str, Any]) -> None:
-        """Collective. `run` is rank 0's."""
-        first = Roster(0, tuple(peers.gather(self.me)))
-        chain = peers.together(
-            lambda: None if peers.rank else Chain.begin(root, run, first), OSError
-        )
-        self._chain = peers.from_first(chain)  # type: ignore[assignment]
-        self._open(first)
+    def found(self, peers: Peers, root: Path | None, run: dict[str, Any]) -> None:
+        """Collective. `run` is rank 0's. Without a `root` they can notice a loss, but not go on."""
+        first, token = Roster(0, tuple(peers.gather(self.me))), secrets.token_hex(16)
+
+        def begin() -> Chain | None:
+            return Chain.begin(root, token, run, first) if root and not peers.rank else None
+
+        self._chain, token = peers.from_first((peers.together(begin, OSError), token))
+        self._open(first, token)
         self._adopt(first)
 
     def knock(self, chain: Chain, gives_up: Callable[[], bool]) -> bool:
         """Wait until the members take this process in. False if they have gone."""
         self._chain, roster, presence = chain, chain.newest(), self._presence
         self.me = self.me._replace(since=roster.generation + 1)
-        self._open(roster)
+        self._open(roster, chain.token)
         while self.me not in roster.members:
             presence.follow(roster.members)
             with presence.changed:
@@ -109,7 +111,7 @@ class Members:
             self._tell(State.READY)
             while not (newer := self._newer(self.roster)):
                 states = states_of(self.roster, presence.heard) | {self.me: State.READY}
-                if State.DONE in states.values():
+                if {State.DONE, State.ENDED} & {*states.values()}:
                     raise PeerLostError("another rank has stopped, so none can go on")
                 if State.TRAINING not in states.values() or time.monotonic() > deadline:
                     break
@@ -132,15 +134,16 @@ class Members:
         if self._state not in (State.GONE, State.DONE):
             self._tell(State.GONE if others_go_on else State.DONE)
             self._presence.close()
-            if not others_go_on and self.me in self.roster.members[:1]:
+            if self._chain and not others_go_on and self.me in self.roster.members[:1]:
                 self._chain.remove()
 
-    def _open(self, roster: Roster) -> None:
+    def _open(self, roster: Roster, token: str) -> None:
         self._presence.tell(State.READY, Roster(roster.generation - 1, ()))
-        self._presence.open(self.me, self._chain.token)
+        self._presence.open(self.me, token)
         threading.Thread(target=self._watch, name="paceline-members", daemon=True).start()
 
     def _propose(self, members: tuple[Member, ...]) -> Roster:
+        assert self._chain is not None
         if not members:
             self._exit("it is cut off from most other ranks")
         server = TCPStore(self._host, 0, is_master=True, wait_for_workers=False)

@@ -31,6 +31,8 @@ class State(StrEnum):
     """It has left or died, and the others may go on."""
     DONE = auto()
     """It has left the run, so the others cannot go on either."""
+    ENDED = auto()
+    """Its process has ended since."""
     SILENT = auto()
     """It may be training with others, beyond a broken link."""
 
@@ -71,6 +73,7 @@ class Presence:
             threading.Thread(target=self._listen, args=(member,), daemon=True).start()
 
     def close(self) -> None:
+        """Those that follow this process still hear when it ends."""
         with self.changed:
             for each in self._own:
                 with contextlib.suppress(OSError):
@@ -102,6 +105,8 @@ class Presence:
         try:
             with socket.create_connection((member.host, member.port), self._silence) as connection:
                 self._adopt(connection)
+                with self.changed:
+                    self._own.add(connection)
                 connection.sendall(self._hello)
                 connection.settimeout(None)
                 for line in connection.makefile("rb"):
@@ -112,8 +117,8 @@ class Presence:
         except OSError:  # A reset too: it may have given this one up, and be training on.
             ending = State.SILENT
         last = self.heard.get(member, Status(ending))
-        if last.state not in (State.GONE, State.DONE) or member not in self.heard:
-            self._hear(member, Status(ending, last.roster))
+        ending = {State.GONE: State.GONE, State.DONE: State.ENDED}.get(last.state, ending)
+        self._hear(member, Status(ending, last.roster))
 
     def _hear(self, member: Member, status: Status) -> None:
         with self.changed:
@@ -125,9 +130,7 @@ class Presence:
             connection.sendall(self._told, socket.MSG_DONTWAIT)
 
     def _adopt(self, connection: socket.socket) -> None:
-        with self.changed:
-            self._own.add(connection)
-            _sockets.add(connection)
+        _sockets.add(connection)
         connection.settimeout(self._silence)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         pause = max(int(self._silence / 6), 1)

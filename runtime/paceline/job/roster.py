@@ -54,13 +54,13 @@ class Chain:
         """What a newcomer must have in common with them."""
 
     @classmethod
-    def begin(cls, root: Path, run: dict[str, Any], first: Roster) -> Self:
+    def begin(cls, root: Path, token: str, run: dict[str, Any], first: Roster) -> Self:
         """Whoever is left of an earlier chain can then add nothing to it."""
         for earlier in root.glob(f"{_PREFIX}*"):
             shutil.rmtree(earlier, ignore_errors=True)
         (folder := root / f"{_prefix()}{secrets.token_hex(4)}").mkdir()
         with durable(folder / _RUN) as file:
-            file.write(json.dumps({"token": secrets.token_hex(16), "run": run}).encode())
+            file.write(json.dumps({"token": token, "run": run}).encode())
         (chain := cls(folder)).add(first)
         return chain
 

@@ -81,7 +81,9 @@ class Session:
         self._parts_of_members.clear()
         self.timeout = timedelta(seconds=members.silence)
         try:
-            device = place.device if place.backend == "nccl" else None
+            device = (
+                place.device if place.backend == "nccl" and devices.is_gpu(place.device) else None
+            )
             groups.restart_default(store := members.store(), rank, len(seats), device, self.timeout)
             self.peers.regroup(rank, seats, self.timeout)
             yield

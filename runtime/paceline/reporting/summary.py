@@ -41,7 +41,13 @@ class SummaryFile:
 
     def write(self, summary: Summary) -> None:
         """Unless the file says more."""
-        self._replace(summary, lambda at: at == self._earlier or _priority(summary) > _priority(at))
+
+        def gives_way(present: Summary) -> bool:
+            lead = _priority(summary) - _priority(present)
+            is_update = lead == 0 and present.rank == summary.rank and present.lost_peer
+            return is_update or lead > 0 or present == self._earlier
+
+        self._replace(summary, gives_way)
 
     def suspect(self, progress: Progress) -> None:
         """Name the rank that hangs, or take that back."""
