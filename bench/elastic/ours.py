@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import paceline
 from bench.elastic import workload
+from paceline.job import session
 
 
 def main(plan: workload.Plan) -> None:
@@ -26,7 +26,7 @@ def main(plan: workload.Plan) -> None:
         optimizer.zero_grad()
         data.loss(model, indices).backward()
         optimizer.step()
-        log.end(loader.step, dist.get_world_size(), indices)
+        log.end(loader.step, session.current().peers.size, indices)
 
 
 if __name__ == "__main__":

@@ -165,7 +165,7 @@ def train(
         counts["epochs"].append(epoch)
     pass_by("end")
     result = model.state_dict(), average.state_dict(), counts
-    return result, session.current().peers.seats, paceline.init().size
+    return result, session.current().peers.seats, session.current().world.size
 
 
 def come_and_go(size, folder, *events, seats=(), script=train, **options):

@@ -197,6 +197,14 @@ def summing_in_each_step(*_):
     return lambda place: place == "backward" and dist.all_reduce(torch.ones(1))
 
 
+def dividing_by_the_size(*_):
+    return lambda place: place == "forward" and paceline.init().size
+
+
+def dividing_by_torchs_size(*_):
+    return lambda place: place == "evaluation" and dist.get_world_size()
+
+
 def evaluating_first(state, loader):
     data = paceline.split(DataLoader(Points(20), 8))
     return lambda place: place == "top" and [*data]
@@ -207,6 +215,8 @@ def evaluating_first(state, loader):
     [
         ({"extra": summing_in_each_step}, "collectives of its own", 9),
         ({"extra": evaluating_first}, "evaluates before", 9),
+        ({"extra": dividing_by_the_size}, "asks how many ranks", 9),
+        ({"extra": dividing_by_torchs_size}, "asks how many ranks", 9),
         ({"balance": False}, "balance=False", 9),
         ({"max_samples": 3}, None, 9),
     ],

@@ -293,7 +293,7 @@ def test_the_rank_to_blame(sightings, hang):
 def behind_its_host(folder, fatal_step=None):
     """The device runs only what its host waits for, and sticks in a sum with a dead peer."""
     device = LaggingDevice(steps_behind=1)
-    swap.use(device, range(paceline.init().size))
+    swap.use(device, range(session.current().world.size))
     torch.manual_seed(0)
     model, loader = paceline.prepare(mlp(), LOADERS["shuffled"]())
     optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from enum import Enum, auto
+from types import FrameType
 from typing import NoReturn
 
 from paceline.common.log import logger
@@ -52,6 +53,26 @@ class Obstacles:
         self.add(reason)
         if self._peers.seats != tuple(range(self._world.size)):
             raise PeerLostError(f"the job must restart: workers have come or gone, and {reason}")
+
+    def see_size(self, reader: FrameType | None) -> None:
+        """A script that knows it may divide other work by it, and would miss an absent part."""
+        while reader and reader.f_code.co_name in ("_get_group_size", "get_world_size"):
+            reader = reader.f_back
+        package = reader.f_globals.get("__name__", "").partition(".")[0] if reader else "torch"
+        if package not in ("torch", "paceline"):
+            self.insist("the script asks how many ranks there are")
+
+    def watched(self, world: World) -> World:
+        """The record as the script gets it."""
+        see_size = self.see_size
+
+        class Watched(World):
+            def __getattribute__(self, name: str) -> object:
+                if name == "size":
+                    see_size(sys._getframe(1))
+                return super().__getattribute__(name)
+
+        return Watched(**vars(world)) if self.are_sought else world
 
     def see_split(self) -> None:
         self.has_split = True

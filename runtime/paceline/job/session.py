@@ -39,6 +39,7 @@ class Session:
         self.timeout = place.timeout
         """That of a group which is made now."""
         self.void, self.obstacles = Void(), Obstacles(place, self.peers)
+        self.world_of_script = self.obstacles.watched(place)
         self._parts: dict[Callable[[Session], Any], Any] = {}
         self._parts_of_members: dict[Callable[[Session], Any], Any] = {}
         process.joined(place)
@@ -136,7 +137,7 @@ def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
         if is_adopted or _session.world.backend == "mpi":
             how = "makes its own process group" if is_adopted else "runs over MPI"
             _session.obstacles.add(f"the script {how}")
-    return _session.world
+    return _session.world_of_script if _session.obstacles.are_sought else _session.world
 
 
 def current() -> Session:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
+
 from paceline.compat import internals
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class OwnCollectives:
         }
         for owner, name in self._plain:
             setattr(owner, name, self._pausing(name, getattr(owner, name)))
+        if session.obstacles.are_sought:
+            self._watch_size()
 
     def listen(self, method: Callable[[object], None]) -> None:
         """For as long as its object lives."""
@@ -42,6 +46,16 @@ class OwnCollectives:
     def close(self) -> None:
         for (owner, name), method in self._plain.items():
             setattr(owner, name, method)
+
+    def _watch_size(self) -> None:
+        plain, see = dist.ProcessGroup.size, self._session.obstacles.see_size
+        self._plain[dist.ProcessGroup, "size"] = vars(dist.ProcessGroup)["size"]
+
+        def size(group: dist.ProcessGroup) -> int:
+            see(sys._getframe(1))
+            return plain(group)
+
+        dist.ProcessGroup.size = size  # type: ignore[method-assign, assignment]
 
     def _pausing(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         starts, obstacles = name != "wait", self._session.obstacles
