@@ -1,6 +1,5 @@
 """Workers that come and go within one attempt. The test plays the kubelets and Prometheus."""
 
-
 import pytest
 
 from paceline_core.contract import env, gang
