@@ -168,7 +168,7 @@ def train(
     return result, session.current().peers.seats, session.current().world.size
 
 
-def come_and_go(size, folder, *events, seats=(), script=train, **options):
+def come_and_go(size, folder, *events, seats=(), script=train, per_pod=1, **options):
     """`seats` are those of the newcomers, whose numbers follow the first members'."""
 
     def variables(number):
@@ -177,7 +177,9 @@ def come_and_go(size, folder, *events, seats=(), script=train, **options):
             return common | {"WORLD_SIZE": size}
         return common | {"RANK": 0, "WORLD_SIZE": 1, env.JOINS_AS: f"{seats[number - size]}/{size}"}
 
-    return launch(size + len(seats), script, folder, events, env=variables, **options)
+    return launch(
+        size + len(seats), script, folder, events, env=variables, per_pod=per_pod, **options
+    )
 
 
 def assert_as_one_process(ended, numbers, seats, **options):

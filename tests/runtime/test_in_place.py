@@ -1,5 +1,7 @@
 """Workers leave, join and are lost while the others train on, to the result of one process."""
 
+import random
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -181,13 +183,25 @@ def best_on_rank_0(state, _):
     return at
 
 
-def test_what_only_rank_0_keeps_is_handed_on(tmp_path):
-    events = Event(0, 9, drain), Event(1, 14, Call(3, waits=False))
-    ended = come_and_go(3, tmp_path, *events, seats=(0,), extra=best_on_rank_0)
-    assert_as_one_process(ended, [1, 2, 3], (0, 1, 2))
+def test_what_only_rank_0_keeps_moves_with_it(tmp_path):
+    ended = come_and_go(2, tmp_path, Event(0, 9, Call(2)), seats=(0,), extra=best_on_rank_0)
+    assert_as_one_process(ended, [1, 2], (0, 1))
 
 
-def test_it_is_never_replaced_by_a_survivors(tmp_path):
+def test_with_no_successor_such_a_rank_0_stops_the_job(tmp_path):
+    ended = come_and_go(2, tmp_path, Event(0, 9, drain), extra=best_on_rank_0)
+    assert [each.exit_code for each in ended] == [143, 143] and ended[0].logged("is saved")
+
+
+def test_what_rank_0_was_doing_at_an_epochs_end_is_done_again(tmp_path):
+    ended = come_and_go(3, tmp_path, Event(0, 7, die, "evaluation"), extra=best_on_rank_0)
+    assert "may not have done its work" in ended[1].error
+    again = come_and_go(3, tmp_path, extra=best_on_rank_0)
+    assert again[0].logged("step 7, batch 7 of epoch 0")
+    assert_as_one_process(again, [0, 1, 2], (0, 1, 2))
+
+
+def test_nor_is_it_replaced_by_a_survivors(tmp_path):
     ended = come_and_go(3, tmp_path, Event(0, 10, die), extra=best_on_rank_0)
     assert all("the job must restart" in each.error for each in ended[1:])
     assert not [*tmp_path.glob("step-*")]
@@ -258,3 +272,28 @@ def test_a_newcomer_that_differs_or_comes_too_late_does_not_train(tmp_path):
     )
     _, late = come_and_go(1, tmp_path, Event(0, 21, Call(1, waits=False), "end"), seats=(1,))
     assert late.exit_code == 143 and late.logged("they are not training")
+
+
+def test_a_rank_whose_sibling_was_killed_does_not_call_that_a_leave(tmp_path):
+    ended = come_and_go(4, tmp_path, Event(3, 9, die), Event(2, 11, drain), per_pod=2)
+    assert_as_one_process(ended, [0, 1], (0, 1))
+    assert ended[2].exit_code == 143 and not (tmp_path / "summary-2").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_changes_gives_the_result_of_one_process(tmp_path, seed):
+    """Process 0 stays, and calls each newcomer."""
+    dice, present, seats, events = random.Random(seed), {0: 0, 1: 1, 2: 2, 3: 3}, [], []
+    for step in range(7, 50, 6):
+        if len(present) == 1 or dice.random() < 0.45:
+            seats.append(min(set(range(1, 12)) - set(present.values())))
+            present[3 + len(seats)] = seats[-1]
+            events.append(Event(0, step, Call(3 + len(seats))))
+        else:
+            del present[victim := dice.choice([*present][1:])]
+            place = dice.choice(["forward", "backward", "update"])
+            events.append(Event(victim, step, dice.choice([die, die, drain]), place))
+    options = WIDE | {"steps": 60, "kind": dice.choice(["shuffled", "long", "stream"])}
+    ended = come_and_go(4, tmp_path, *events, seats=seats, **options)
+    assert_as_one_process(ended, [*present], tuple(sorted(present.values())), **options)

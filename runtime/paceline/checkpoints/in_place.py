@@ -21,7 +21,7 @@ from paceline.common.log import logger
 from paceline.common.lost import PeerLostError, is_lost_peer
 from paceline.job.members import Members
 from paceline.job.obstacles import Stage, turn_away
-from paceline.job.roster import Chain
+from paceline.job.roster import Chain, Member
 from paceline.job.seams import Request
 from paceline.reporting import process
 from paceline.sampling.source import length
@@ -69,6 +69,9 @@ class InPlace(LoopCheckpointer):
         self._void, self._obstacles = self._session.void, self._session.obstacles
         self._watchdog = self._session.part(Watchdog)
         self.has_just_joined = self._has_met = self._is_proven = self._is_asked = False
+        self._has_lost_sibling = False
+        self._first: Member | None = None
+        """As the pass began."""
         self._gaps: list[int] = []
         """The batches that each of the first updates took."""
         self._updated_at = self._loop.step
@@ -203,7 +206,8 @@ class InPlace(LoopCheckpointer):
         elif not self._loop.can_be_resumed:
             self._obstacles.add("the script has two passes in one epoch")
         elif not (self.members.is_broken and self._obstacles.has_split):  # Its sums may be garbage.
-            self._whole.note()
+            self._whole.note_new_epoch()
+        self._first = self.members.roster.members[0]
 
     def _accepts(self, error: RuntimeError) -> bool:
         assert self._whole is not None
@@ -238,7 +242,10 @@ class InPlace(LoopCheckpointer):
         intents = peers.gather(_Intent(*own, self._whole.unlike_first_rank))
         leaving = [r for r, each in enumerate(intents) if each.was_told_to_stop or each.is_replaced]
         can_regroup = all(each.can_regroup for each in intents)
-        if not (can_regroup and self._team.fits_without(leaving)):
+        seats = [seat for rank, seat in enumerate(peers.seats) if rank not in leaving]
+        # What only rank 0 keeps, such as an average of the weights, would miss the next steps.
+        is_needed = 0 not in seats and any(each.unlike_first_rank for each in intents)
+        if is_needed or not (can_regroup and self._team.fits_without(leaving)):
             if any(each.was_told_to_stop for each in intents):
                 self._stop()
             leaving = []
@@ -257,17 +264,20 @@ class InPlace(LoopCheckpointer):
     def _leave(self) -> NoReturn:
         logger.info("rank %d leaves after step %d", self.members.me.seat, self._loop.step)
         self.members.close(others_go_on=True)
-        process.mark_left()
+        if self._has_lost_sibling:  # Its launcher ends the pod, and that death is the cause.
+            self._progress.has_failed = True
+        else:
+            process.mark_left()
         raise SystemExit(INTERRUPTED_EXIT_CODE)
 
     def _join(self, own: dict[str, Any]) -> None:
         chain = Chain.find(self._folder.root)
         if difference := chain and likeness.difference(own, chain.run):
             turn_away(f"it has {difference}")
-        if not (chain and self.members.knock(chain, lambda: self._sigterm.came)):
-            turn_away("it was told to stop" if self._sigterm.came else "they are not training")
-        self._stalled_at = time.monotonic()
         try:
+            if not (chain and self.members.knock(chain, lambda: self._sigterm.came)):
+                turn_away("it was told to stop" if self._sigterm.came else "they are not training")
+            self._stalled_at = time.monotonic()
             self._regroup(has_agreed=True)
         except BaseException:
             self.members.close(others_go_on=True)
@@ -296,6 +306,9 @@ class InPlace(LoopCheckpointer):
                 error, has_agreed, problem = failure, False, f"regrouping keeps failing: {failure}"
         if problem:
             self._give_up(problem)
+        world, gone = self._session.world, set(before) - set(self._peers.seats)
+        siblings = {world.rank - world.local_rank + n for n in range(world.local_size)}
+        self._has_lost_sibling |= bool(gone & siblings) and not isinstance(error, _Planned)
         self._void.cause = None
         self._progress.regroup_seconds = time.monotonic() - self._stalled_at
         if self._peers.rank == 0:
@@ -337,10 +350,10 @@ class InPlace(LoopCheckpointer):
         if not (last := self._whole.last):
             return Standing()
         is_whole = last.epoch == self._loop.epoch and not self._whole.problem()
-        like_first = not self._whole.unlike_first_rank
-        return Standing(
-            self._loop.epoch, last.step if is_whole else None, like_first, self._obstacles.reason
-        )
+        like_first, obstacle = not self._whole.unlike_first_rank, self._obstacles.reason
+        if self._whole.is_at_new_epoch and self._first not in self.members.roster.members:
+            obstacle = "rank 0 may not have done its work at the end of the last epoch"
+        return Standing(self._loop.epoch, last.step if is_whole else None, like_first, obstacle)
 
     def _share_folder(self, source: int) -> None:
         """Collective. A new rank 0 takes it from the old, whose writes then fail."""
@@ -360,5 +373,7 @@ class InPlace(LoopCheckpointer):
         cause, self._void.cause = self._void.cause, None
         self._watchdog.error = error = PeerLostError(f"the job must restart, since {reason}")
         self._is_proven, self._loop.failed = False, True
+        if self._whole:
+            self._whole.forget_new_epoch()
         self.members.close(others_go_on=self._whole is None or self._whole.last is None)
         raise error from (None if isinstance(cause, _Planned) else cause)

@@ -39,6 +39,7 @@ class WholeSteps:
         self.unlike_first_rank: set[str] = set()
         """The items that were seen to differ from rank 0's."""
         self._agreed: _Agreed | None = None
+        self._before_epoch: tuple[WholeStep | None, Boundary] | None = None
         self._agreed_at, self._steps, self._has_just_begun = (0, 0), 0, False
 
     def before_step(self, saved_step: int) -> None:
@@ -75,10 +76,24 @@ class WholeSteps:
         loop, step = self._loop, self._step
         if self._agreed and not step.is_accumulating:
             with step.lock:
-                self.boundary = boundary or self.boundary
+                self.boundary, self._before_epoch = boundary or self.boundary, None
                 self.boundary.note()
                 where = loop.step, loop.epoch, loop.position
                 self.last = WholeStep(*where, step.updates, self._random(), self._agreed)
+
+    def note_new_epoch(self) -> None:
+        """The script has been through the end of an epoch, and perhaps some peer has not."""
+        before = self.last, self.boundary
+        self.note(Boundary(self._items))
+        self._before_epoch = before
+
+    @property
+    def is_at_new_epoch(self) -> bool:
+        return self._before_epoch is not None
+
+    def forget_new_epoch(self) -> None:
+        """A run that resumes will go through the end of the epoch before it again."""
+        self.last, self.boundary = self._before_epoch or (self.last, self.boundary)
 
     def problem(self) -> str | None:
         """Why there is no way back."""
