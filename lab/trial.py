@@ -122,6 +122,9 @@ class Trial:
         """What outlasts its use: pods once the job has ended, anything once it is deleted, and
         room that is still held for it."""
         last = {worker["pod"] for worker in jobs.workers(self.job())}
+        if self.in_place:  # A worker that failed alone is kept for its log.
+            failed = self.user.get("pods", "--field-selector=status.phase=Failed")["items"]
+            last |= {pod["metadata"]["name"] for pod in failed}
         found = self._remaining("pods", but=last)
         self.user.kubectl("delete", "trainingjob", NAME)
         found += self._remaining(_OWNED, but={"kube-root-ca.crt"})
