@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import GradBucket, TCPStore
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bench.elastic import workload
@@ -46,6 +46,16 @@ def main(plan: workload.Plan, settings: Settings) -> None:
     model, data = workload.model(), workload.Data(plan)
     adamw = torch.optim.AdamW(model.parameters())
 
+    class Wrapper(torchft.DistributedDataParallel):  # type: ignore[misc]
+        """Its own hook waits for the sum too, but then raises if the step has failed."""
+
+        @staticmethod
+        def _comm_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+            state.allreduce(bucket.buffer()).wait()
+            summed = torch.futures.Future[torch.Tensor]()
+            summed.set_result(bucket.buffer())
+            return summed
+
     def load(state: Any) -> None:
         model.load_state_dict(state["model"])
         adamw.load_state_dict(state["optimizer"])
@@ -69,7 +79,7 @@ def main(plan: workload.Plan, settings: Settings) -> None:
         heartbeat_interval=timedelta(milliseconds=settings.heartbeat_timeout / 5),
     )
     wrapper, optimizer = (
-        torchft.DistributedDataParallel(manager, model),
+        Wrapper(manager, model),
         torchft.Optimizer(manager, adamw),
     )
     sampler: Any = DistributedSampler(data, workload.RANKS, rank, shuffle=False)

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
@@ -83,7 +83,13 @@ def kill(settings: peer.Settings | None) -> Kill:
             first = crew.start_here((*_OURS, plan.encode()), IN_PLACE)
         # The last steps are left out, since torchft's replicas may run out of data apart.
         last = plan.steps - 10
-        wait_until(lambda: first.poll() is not None or _has_reached(crew.folder, last + 1), "a run")
+        with suppress(LabError):
+            wait_until(
+                lambda: first.poll() is not None or _has_reached(crew.folder, last + 1),
+                "a run",
+                timeout=45,
+                every=1,
+            )
         if not _has_reached(crew.folder, last):
             raise crew.failure("the survivors did not go on")
         own = [entry for entry in workload.read(crew.folder, 0) if entry.step <= last]
