@@ -42,7 +42,7 @@ def _kill() -> _Found:
 def _steady() -> _Found:
     settings = {"in place": runs.IN_PLACE, "restarts": {}}
     contenders = {name: partial(runs.steady_seconds, each) for name, each in settings.items()}
-    found = interleave(contenders, rounds=7, warmup=0)
+    found = interleave(contenders, rounds=11, warmup=0)
     overhead = paired(found["in place"], found["restarts"]) - 1
     case = f"steps of {median(found['restarts']):.3f} s, over the same job when it would restart"
     return [Result("steady_overhead", overhead, case, at_most=0.02)], found

@@ -17,7 +17,8 @@ from paceline.hardware.clock import Timing
 from paceline.job.seams import Part
 from paceline.job.session import Session
 from paceline.reporting.process import report
-from paceline.sampling.order import Indices, Order, OrderState
+from paceline.sampling.order import Order, OrderState
+from paceline.sampling.packed import Indices
 
 
 class Batch:

@@ -18,7 +18,8 @@ from paceline.job.seams import Part
 from paceline.sampling import randomness
 from paceline.sampling.collation import Collated, Counting
 from paceline.sampling.deal import Deal, Dealer
-from paceline.sampling.order import Indices, Order, OrderState, stock_shares
+from paceline.sampling.order import Order, OrderState
+from paceline.sampling.packed import Indices, stock_shares
 from paceline.sampling.source import worker_options
 
 

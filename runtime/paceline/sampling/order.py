@@ -7,7 +7,6 @@ step's batch is then all of theirs, joined in the ranks' order.
 
 import itertools
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NotRequired, TypedDict
 
@@ -15,13 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.balance.shares import Shares
 from paceline.common.log import logger
 from paceline.job.peers import Peers
 from paceline.sampling import randomness
+from paceline.sampling.packed import Indices, Joined, Packed
 from paceline.sampling.source import draw_seed, length
-
-Indices = list[Any]
 
 WINDOW = 1 << 21
 """The most indices drawn ahead. Most epochs fit whole, and so are stored whole in a checkpoint."""
@@ -32,19 +29,6 @@ ENDLESS_WINDOW = 1 << 14
 
 _GATHERED = 4096
 """The batches of all ranks together that travel in one message."""
-
-
-class Joined(list[Any]):
-    """Every rank's own batch of indices, one after another."""
-
-    def __init__(self, batches: Iterable[Indices]) -> None:
-        batches = list(batches)
-        super().__init__(itertools.chain.from_iterable(batches))
-        self.shares = tuple(map(len, batches))
-
-
-def stock_shares(indices: Indices) -> Shares | None:
-    return indices.shares if isinstance(indices, Joined) else None
 
 
 class OrderState(TypedDict):
@@ -78,7 +62,7 @@ class Order:
         self._draws = per_rank or peers.rank == 0
         self._seeded_alike = _seeded_alike(peers) if per_rank and not as_stock else []
         self._generators = randomness.generators_of(loader)
-        self._ahead: deque[Indices] = deque()
+        self._ahead, self._must_replay = Packed.of([]), False
         self._exhausted = True
         self._begun = has_begun
         self.seed = 0
@@ -93,7 +77,7 @@ class Order:
         self._last_drawn = 0
 
     def begin(self, saved: OrderState | None, skip: int = 0) -> None:
-        self._ahead.clear()
+        self._ahead, self._must_replay = Packed.of([]), False
         self._exhausted = False
         if saved:
             self._take_up(saved)
@@ -111,21 +95,21 @@ class Order:
     def next(self) -> Indices | None:
         if not self._ahead and not self._exhausted:
             self._refill()
-        return self._ahead.popleft() if self._ahead else None
+        return self._ahead.take() if self._ahead else None
 
     def state(self, held: Iterable[Indices]) -> OrderState:
         """`held` are batches that were taken from here but not yet trained on."""
-        batches = [*held, *self._ahead]
+        left = self._ahead.after([*held])
         state: OrderState = {
-            "ahead": _pack(batches),
+            "ahead": {"indices": left.indices, "sizes": left.sizes},
             "exhausted": self._exhausted,
             "seed": self.seed,
             "start": self._start,
             "drawn": self._drawn,
             "last_drawn": self._last_drawn,
         }
-        if batches and all(stock := list(map(stock_shares, batches))):
-            state["stock"] = torch.tensor(stock)
+        if left.stock is not None:
+            state["stock"] = left.stock
         return state
 
     def _open(self) -> None:
@@ -152,15 +136,17 @@ class Order:
             randomness.restore(own | first, ())
 
     def _refill(self) -> None:
+        if self._must_replay:
+            self._replay()
         self._draw_alike()
-        batches, self._exhausted = self._draw() if self._draws else ([], True)
+        drawn, self._exhausted = self._draw() if self._draws else ([], True)
+        self._ahead = Packed.of(drawn)
         if not self._per_rank:
             # Only a sampler with more to give is ever replayed, and its state is slow to send.
             start = {} if self._exhausted else self._start
             own = self._exhausted, self.seed, start, self._drawn, self._last_drawn
-            batches, told = self._peers.from_first((batches, own))
+            self._ahead, told = self._peers.from_first((self._ahead, own))
             self._exhausted, self.seed, self._start, self._drawn, self._last_drawn = told
-        self._ahead.extend(batches)
 
     def _draw(self) -> tuple[list[Indices], bool]:
         room = ENDLESS_WINDOW if length(self._loader) is None else WINDOW
@@ -176,22 +162,20 @@ class Order:
         return batches, True
 
     def _take_up(self, saved: OrderState) -> None:
-        batches = _unpack(saved["ahead"])
-        if "stock" in saved:
-            batches = list(map(_rejoined, batches, saved["stock"].tolist()))
-        self._ahead.extend(batches)
-        if self._draws and not saved["exhausted"]:
-            self._replay(saved)
+        self._ahead = Packed(saved["ahead"]["indices"], saved["ahead"]["sizes"], saved.get("stock"))
         self._exhausted, self.seed, self._start = saved["exhausted"], saved["seed"], saved["start"]
         self._drawn, self._last_drawn = saved["drawn"], saved["last_drawn"]
+        self._must_replay = self._draws
 
-    def _replay(self, saved: OrderState) -> None:
+    def _replay(self) -> None:
         """Bring the sampler to where it was, by running it again from the epoch's random state."""
-        self._start = saved["start"]
-        randomness.restore(self._start["random"], self._generators)
-        self._open()
-        last: Any = next(itertools.islice(self._batches, saved["drawn"] - 1, None), [])
-        if _fingerprint(last) != saved["last_drawn"] and self._peers.rank == 0:
+        seed, drawn, self._must_replay = self.seed, self._drawn, False
+        with randomness.kept(self._generators):
+            randomness.restore(self._start["random"], self._generators)
+            self._open()
+            last: Any = next(itertools.islice(self._batches, drawn - 1, None), [])
+        self.seed, self._drawn = seed, drawn
+        if _fingerprint(last) != self._last_drawn and self._peers.rank == 0:
             logger.warning(
                 "the sampler gave another order than before the resume, so this epoch may repeat "
                 "or skip samples. Let it draw from torch's, NumPy's or Python's global generator, "
@@ -216,11 +200,6 @@ def _gathered(own: Iterator[Indices], peers: Peers) -> Iterator[Joined]:
         yield from map(Joined, itertools.zip_longest(*ranks, fillvalue=[]))
 
 
-def _rejoined(indices: Indices, shares: list[int]) -> Joined:
-    flat = iter(indices)
-    return Joined(list(itertools.islice(flat, share)) for share in shares)
-
-
 def plain_indices(batch: Any) -> Indices:
     if isinstance(batch, torch.Tensor | np.ndarray):
         return list(batch.tolist())
@@ -230,17 +209,3 @@ def plain_indices(batch: Any) -> Indices:
 
 def _fingerprint(indices: Indices) -> int:
     return zlib.crc32(repr(indices).encode())
-
-
-def _pack(batches: list[Indices]) -> dict[str, Any]:
-    flat = list(itertools.chain.from_iterable(batches))
-    whole = set(map(type, flat)) == {int}
-    return {
-        "indices": torch.from_numpy(np.array(flat, dtype=np.int64)) if whole else flat,
-        "sizes": torch.tensor([len(batch) for batch in batches], dtype=torch.int64),
-    }
-
-
-def _unpack(packed: dict[str, Any]) -> list[Indices]:
-    flat = iter(plain_indices(packed["indices"]))
-    return [list(itertools.islice(flat, size)) for size in packed["sizes"].tolist()]
