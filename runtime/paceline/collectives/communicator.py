@@ -1,5 +1,6 @@
 """Collectives on any tensor: a transport, its tuner and its executor, behind three calls."""
 
+import contextlib
 import os
 import zlib
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +17,7 @@ from paceline.collectives.transports.nccl import Nccl
 from paceline.collectives.tuner import Tuner
 from paceline.hardware import devices
 from paceline.job import session
-from paceline.startup import launchers
+from paceline.startup import groups, launchers
 
 PIN = "PACELINE_ALLREDUCE"
 
@@ -300,7 +301,9 @@ def shared(gpu: bool) -> Communicator:
 
 
 def _on_gpus(joined: session.Session) -> Communicator:
-    transport = Nccl(joined.world.device, joined.timeout)
+    may_regroup = joined.obstacles.allow_changes
+    with groups.surviving_nccl_errors() if may_regroup else contextlib.nullcontext():
+        transport = Nccl(joined.world.device, joined.timeout)
     return Communicator(transport, _agreed_pin(transport))
 
 

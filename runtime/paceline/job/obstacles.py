@@ -1,5 +1,6 @@
 """Why workers cannot come and go in this job, once something shows it. The job then restarts."""
 
+import os
 import sys
 from collections.abc import Callable
 from enum import Enum, auto
@@ -10,7 +11,8 @@ from paceline.common.log import logger
 from paceline.common.lost import PeerLostError
 from paceline.job.peers import Peers
 from paceline.reporting import process
-from paceline.startup.world import World, may_change
+from paceline.startup.world import World
+from paceline_core.contract import env
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
 
 
@@ -25,15 +27,22 @@ class Stage(Enum):
 class Obstacles:
     def __init__(self, world: World, peers: Peers) -> None:
         self._world, self._peers = world, peers
-        self.are_sought = may_change()
+        is_offered = os.environ.get(env.IN_PLACE, "").strip() not in ("", "0")
+        self.are_sought = is_offered or world.is_newcomer
+        """Whether the launcher replaces single workers."""
         self.reason: str | None = None
         self.stage: Callable[[], Stage] = lambda: Stage.OUTSIDE
         self.has_split = False
         """Whether a loader was divided for evaluation since the last step."""
 
+    @property
+    def allow_changes(self) -> bool:
+        """So far."""
+        return self.are_sought and not self.reason
+
     def add(self, reason: str) -> None:
         """Not collective."""
-        if not self.are_sought or self.reason:
+        if not self.allow_changes:
             return
         if self._peers.is_outside:
             turn_away(reason)

@@ -49,7 +49,7 @@ class Session:
     @property
     def has_peers(self) -> bool:
         """Or may get some."""
-        return self.peers.size > 1 or (self.obstacles.are_sought and not self.obstacles.reason)
+        return self.peers.size > 1 or self.obstacles.allow_changes
 
     @property
     def progress(self) -> Progress:

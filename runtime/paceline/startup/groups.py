@@ -1,10 +1,11 @@
 """torch's process groups, for a job whose members change: breaking them off and making new ones."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from paceline.compat import internals
 from paceline.compat.internals import HashStore, Store
 
 _ALONE = "alone"
+_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _UNUSED_TAG = 1 << 30
 # Freeing a Gloo group waits for its threads, which should not hold up the next step.
 _SECONDS_TO_HOLD = 0.3
@@ -26,6 +28,17 @@ def new(backend: str, timeout: timedelta, **options: Any) -> dist.ProcessGroup:
     if dist.get_backend() == _ALONE:
         options |= {"ranks": [dist.get_rank()], "use_local_synchronization": True}
     return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=timeout, **options))
+
+
+@contextlib.contextmanager
+def surviving_nccl_errors() -> Iterator[None]:
+    """torch leaves a group that is made inside to the caller, and does not end the process."""
+    before, os.environ[_HANDLING] = os.environ.get(_HANDLING), "0"
+    try:
+        yield
+    finally:
+        del os.environ[_HANDLING]
+        os.environ.update({} if before is None else {_HANDLING: before})
 
 
 def start_default(

@@ -76,8 +76,6 @@ def join(timeout: timedelta) -> World:
     # torch aborts if a Gloo thread lets go of its last tensor while Python shuts down.
     shutdown.at_exit(functools.partial(time.sleep, 0.1))
     if not dist.is_initialized():
-        if may_change():  # Or torch would end a survivor before it could go on, or save.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         if store:
             nccl_device = device if backend == "nccl" else None
             groups.start_default(store, place.rank, place.size, nccl_device, timeout)
@@ -86,12 +84,6 @@ def join(timeout: timedelta) -> World:
         shutdown.at_exit(_leave)
     where = place.rank, place.size, place.local_rank, place.local_size
     return World(*where, device, backend, timeout, is_newcomer=bool(seat))
-
-
-def may_change() -> bool:
-    """Whether the launcher replaces single workers."""
-    names = env.IN_PLACE, env.JOINS_AS
-    return any(os.environ.get(name, "").strip() not in ("", "0") for name in names)
 
 
 def _wanted_backend() -> Backend | None:

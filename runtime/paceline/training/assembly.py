@@ -102,7 +102,7 @@ class Assembly:
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
         self.loop = Loop(whole, loader, self.current, source, gradients)
         self.loop.converted = rules.converted
-        if session.obstacles.are_sought and not session.obstacles.reason:
+        if session.obstacles.allow_changes:
             self.loop.team = self
         self.loop.participants += self._participants
         session.part(Latest).loop = weakref.ref(self.loop)

@@ -1,5 +1,6 @@
 """Noticing that a peer has died or hangs, also while this rank is stuck waiting for it."""
 
+import os
 import threading
 import time
 import weakref
@@ -7,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from paceline.common import shutdown
-from paceline.common.lost import is_lost_peer
+from paceline.common.log import logger
+from paceline.common.lost import PeerLostError, is_lost_peer
 from paceline.hardware.devices import Mark
 from paceline.job.session import Session
 from paceline.job.waiting import OwnCollectives
@@ -124,6 +126,13 @@ class Watchdog:
         late = self._waited() >= max(self._timeout - _SECONDS_BEFORE_TIMEOUT, 0.8 * self._timeout)
         if self.on_wait:
             self.on_wait(self._waited(), late and awaited is not None)
+        elif awaited is not None and self._waited() >= self._timeout:
+            # In a job that may regroup, torch does not end a process whose exchange times out.
+            hang = self.name_hang()
+            error = PeerLostError(hang.describe() if hang else "the gradient exchange timed out")
+            logger.error("%s", error)
+            process.mark_failed(error)
+            os._exit(1)
 
     def _stop_waiting(self) -> None:
         with self._noting:

@@ -1,6 +1,7 @@
 """NCCL, through torch.distributed. Calls are enqueued; the host never waits for the device.
 
-A dead peer is noticed by torch's NCCL watchdog, which ends the process after the timeout.
+With checkpoints, `job/members.py` notices a dead peer and aborts the group. Otherwise a watchdog
+ends the process after the timeout.
 """
 
 import os
