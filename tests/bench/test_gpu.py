@@ -100,6 +100,7 @@ def test_one_gpus_figures_come_from_a_fixed_number_of_samples(bench, tmp_path, c
     (tmp_path / "lengths/mixed.txt").write_text("2\n5\n9\n400\n")
     results, samples = bench([tiny(1)[name] for name in ("trainer_mixed", "eager")])
     keys = [f"trainer_mixed_{key}" for key in OF_A_TRAINER] + [f"eager_{key}" for key in OVERHEADS]
+    keys.append("eager_wait_for_sum")
     assert list(results) == keys
     assert re.findall(r"(\w+) = \S+ on the CPU", capsys.readouterr().out) == keys
     trainer, eager = samples["trainer_mixed"], samples["eager"]
@@ -117,6 +118,7 @@ def test_one_gpus_figures_come_from_a_fixed_number_of_samples(bench, tmp_path, c
 def test_several_gpus_give_gains_too(bench):
     results, samples = bench(list(tiny(2).values()))
     keys = (*OVERHEADS, "gain", "gain_one_slowed")
+    assert results.pop("eager_wait_for_sum") > -1
     assert set(results) == {f"trainer_generated_{key}" for key in OF_A_TRAINER} | {
         f"{mode}_{key}" for mode in ("eager", "compiled") for key in keys
     }
