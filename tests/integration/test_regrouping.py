@@ -188,16 +188,18 @@ def test_a_replacement_takes_its_place_in_kueues_group(plane, space, control):
         space.condition("Restarting", saying="Kueue stopped it")
 
 
-def test_a_worker_moves_to_a_faster_gpu_while_the_job_trains(space, control):
-    space.node("slow")
-    apply(space, workers=1)
-    (old,) = training(space, control, 1)
-    fast = space.node("fast", model="NVIDIA-H100-80GB-HBM3")
-    new = newcomer(space, 0)
-    asked = space.api.get(f"pods/{name(old)}")["metadata"]
-    assert asked["annotations"][gang.MOVE_TO].startswith(fast) and "deletionTimestamp" not in asked
-    assert new["spec"]["nodeName"] == fast
-    space.report(new, "Running", {"running": {}})
-    space.exit(old, 143, LEFT)
-    join(space, control, new, new)
-    assert [each["reason"] for each in succeed(space, new)["departures"]] == ["Moved"]
+def test_workers_move_to_faster_gpus_while_the_job_trains(space, control):
+    space.node("slow", gpus=2)
+    apply(space, workers=2)
+    olds = training(space, control, 2)
+    fast = space.node("fast", gpus=2, model="NVIDIA-H100-80GB-HBM3")
+    news = [newcomer(space, index) for index in range(2)]
+    for old, new in zip(olds, news, strict=True):
+        asked = space.api.get(f"pods/{name(old)}")["metadata"]
+        assert asked["annotations"][gang.MOVE_TO].startswith(fast)
+        assert "deletionTimestamp" not in asked and new["spec"]["nodeName"] == fast
+    for old, new in zip(olds, news, strict=True):
+        space.report(new, "Running", {"running": {}})
+        space.exit(old, 143, LEFT)
+    join(space, control, news[1], *news)
+    assert [each["reason"] for each in succeed(space, *news)["departures"]] == ["Moved"] * 2

@@ -24,6 +24,10 @@ from tests.runtime.comings import (
 from tests.runtime.scripts import Points
 
 
+def long(*cases):
+    return [pytest.param(*case, marks=pytest.mark.long) for case in cases]
+
+
 def samples_in(batch):
     return len(batch[0])
 
@@ -39,6 +43,7 @@ def test_a_job_of_one_worker_grows(tmp_path):
     assert_as_one_process(come_and_go(1, tmp_path, *events, seats=(1, 2)), [0, 1, 2], (0, 1, 2))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seat", [0, 1])
 def test_a_move_is_a_join_and_then_a_leave(tmp_path, seat):
     ended = come_and_go(2, tmp_path, Event(0, 8, Call(2)), seats=(seat,))
@@ -50,19 +55,21 @@ def test_a_move_is_a_join_and_then_a_leave(tmp_path, seat):
     ("step", "place", "options"),
     [
         (10, "forward", {}),
-        (8, "forward", {}),
-        (10, "backward", {}),
-        (14, "update", {}),
         (14, "evaluation", {}),
         (10, "forward", {"norm": True}),
-        (10, "forward", {"weight": samples_in}),
-        (15, "forward", {"steps": 15}),
         (9, "forward", {"kind": "even", "group": 2}),
-        (10, "forward", {"kind": "even", "group": 2}),
-        (14, "evaluation", {"kind": "workers"}),
-        (11, "forward", {"kind": "long"}),
-        (11, "forward", {"kind": "stream"}),
-        (12, "forward", {"kind": "shards"}),
+        *long(
+            (8, "forward", {}),
+            (10, "backward", {}),
+            (14, "update", {}),
+            (10, "forward", {"weight": samples_in}),
+            (15, "forward", {"steps": 15}),
+            (10, "forward", {"kind": "even", "group": 2}),
+            (14, "evaluation", {"kind": "workers"}),
+            (11, "forward", {"kind": "long"}),
+            (11, "forward", {"kind": "stream"}),
+            (12, "forward", {"kind": "shards"}),
+        ),
     ],
 )
 def test_the_survivors_take_the_step_again(tmp_path, step, place, options):
@@ -82,6 +89,7 @@ WIDE = {"width": 700, "steps": 18}
 """Four megabytes of weights, so that an exchange has several buckets."""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "events",
     [
@@ -99,6 +107,7 @@ def test_a_kill_at_any_point_loses_nothing(tmp_path, events):
     assert_as_one_process(come_and_go(4, tmp_path, *events, **WIDE), left, tuple(left), **WIDE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("event", "numbers", "seats"),
     [
@@ -112,12 +121,14 @@ def test_a_kill_during_a_join_loses_nothing(tmp_path, event, numbers, seats):
     assert_as_one_process(ended, numbers, seats, **WIDE)
 
 
+@pytest.mark.long
 def test_a_join_outlives_the_rank_that_hands_over(tmp_path):
     events = Event(1, 8, Call(3)), Event(0, 7, DieIn("job.peers.Peers.send"))
     ended = come_and_go(3, tmp_path, *events, seats=(0,), **WIDE)
     assert_as_one_process(ended, [1, 2, 3], (0, 1, 2), **WIDE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [{"kind": "even", "group": 3}, {"norm": True}, {"kind": "stream"}, {"kind": "shards"}],
@@ -131,6 +142,7 @@ def hang(folder, _):
     wait_until((folder / "step-000000021").exists)
 
 
+@pytest.mark.long
 def test_a_rank_that_hangs_is_left_behind_and_ends_itself(tmp_path):
     ended = come_and_go(3, tmp_path, Event(1, 10, hang), timeout=4)
     assert_as_one_process(ended, [0, 2], (0, 2))
@@ -146,6 +158,7 @@ def until_1_stops(folder, _):
     wait_until((folder / "summary-1").exists)
 
 
+@pytest.mark.long
 def test_a_minority_neither_trains_on_nor_saves(tmp_path):
     events = Event(1, 10, until_0_stops), Event(2, 10, until_0_stops)
     first, *_ = come_and_go(3, tmp_path, *events, timeout=4)
@@ -201,6 +214,7 @@ def test_what_rank_0_was_doing_at_an_epochs_end_is_done_again(tmp_path):
     assert_as_one_process(again, [0, 1, 2], (0, 1, 2))
 
 
+@pytest.mark.long
 def test_nor_is_it_replaced_by_a_survivors(tmp_path):
     ended = come_and_go(3, tmp_path, Event(0, 10, die), extra=best_on_rank_0)
     assert all("the job must restart" in each.error for each in ended[1:])
@@ -228,11 +242,13 @@ def evaluating_first(state, loader):
     ("options", "reason", "saved"),
     [
         ({"extra": summing_in_each_step}, "collectives of its own", 9),
-        ({"extra": evaluating_first}, "evaluates before", 9),
         ({"extra": dividing_by_the_size}, "asks how many ranks", 9),
-        ({"extra": dividing_by_torchs_size}, "asks how many ranks", 9),
-        ({"balance": False}, "balance=False", 9),
-        ({"max_samples": 3}, None, 9),
+        *long(
+            ({"extra": evaluating_first}, "evaluates before", 9),
+            ({"extra": dividing_by_torchs_size}, "asks how many ranks", 9),
+            ({"balance": False}, "balance=False", 9),
+            ({"max_samples": 3}, None, 9),
+        ),
     ],
 )
 def test_a_job_that_cannot_regroup_says_so_and_saves(tmp_path, options, reason, saved):
