@@ -25,8 +25,8 @@ test: $(VENV)/lab.done
 	@$(MAKE) --no-print-directory --jobs=2 test-integration test-units
 	$(PY) -m pytest tests/e2e
 
-# These suites run the real trainers. With them, the two halves take about as long.
-INTEGRATION := tests/integration tests/trainers tests/unmodified
+# With the sharded models and the real trainers, the two halves take about as long.
+INTEGRATION := tests/integration tests/sharded tests/trainers tests/unmodified
 
 test-units: check setup
 	$(PY) -m pytest $(addprefix --ignore=,tests/e2e $(INTEGRATION))

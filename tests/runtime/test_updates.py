@@ -1,9 +1,12 @@
 """The session's one pair of hooks on all optimisers."""
 
+from types import SimpleNamespace
+
 import torch
 
 from paceline.job.seams import StepParticipant
 from paceline.job.updates import Participants, Updates
+from paceline.job.void import Void
 
 
 class Noting(StepParticipant):
@@ -18,7 +21,8 @@ class Noting(StepParticipant):
 
 
 def test_participants_hear_in_order_after_a_closure_and_only_while_their_loop_lives():
-    optimiser, updates, notes = torch.optim.SGD([torch.zeros(1)]), Updates(None), []
+    optimiser, notes = torch.optim.SGD([torch.zeros(1)]), []
+    updates = Updates(SimpleNamespace(void=Void()))
     loops = [Participants([Noting(name, notes)]) for name in "ab"]
     try:
         updates.tell(loops[0])
