@@ -16,7 +16,7 @@ from paceline.common.attributes import replaced
 from paceline.compat import libraries
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
-from paceline.trainers import resizing
+from paceline.sampling import resizing
 from paceline.trainers.run import Run, lone_process
 
 _NEEDS = "_custom_objects _dataloaders _models _optimizers _schedulers"

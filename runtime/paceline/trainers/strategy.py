@@ -17,7 +17,7 @@ from paceline.reporting.process import report
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import draw_seed
-from paceline.trainers import resizing
+from paceline.sampling import resizing
 from paceline.trainers.lightning_saves import KEY, LightningSaves
 from paceline.trainers.run import Run, leave_alone
 from paceline.trainers.stand_in import iterating_as
