@@ -119,7 +119,7 @@ class Accelerator(_Stock):  # type: ignore[misc]
             # One file may also mean that only the main process saved.
             ranks = len([*folders[0].glob("random_states_*")])
             if ranks not in (0, 1, loop.run.ranks):
-                loop.run.say_resized(ranks, None)
+                loop.run.say_resized(ranks)
         return result
 
     def end_training(self) -> None:

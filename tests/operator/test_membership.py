@@ -365,6 +365,11 @@ def test_only_jobs_with_a_shared_folder_and_without_mpi_are_told_of_it():
     assert env.IN_PLACE not in variables(mpi)
 
 
+def test_only_a_job_that_may_be_resized_is_told_so():
+    assert variables(World(workers=3, minWorkers=2))[env.ELASTIC] == "1"
+    assert env.ELASTIC not in variables(World(workers=3))
+
+
 def test_a_newcomers_launcher_stands_alone():
     found = variables(Gang(), newcomer=Newcomer(2, 1, 3))
     assert found[env.JOINS_AS] == "2/3" and found["PET_MASTER_ADDR"] == "127.0.0.1"

@@ -7,7 +7,6 @@ import pytest
 
 from paceline.trainers import run as runs
 from tests.trainers.scripts import (
-    BATCH,
     TOLERANCES,
     WAYS,
     assert_same,
@@ -66,7 +65,7 @@ def test_sigterm_saves_at_one_step_and_the_next_attempt_goes_on(undisturbed, way
         assert len(rank.value.shares) == len(whole.shares) - 8
 
 
-@pytest.mark.parametrize("way", TRAINERS)
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("script", "lost"), [(saving_often, 1), (train, 0)])
 def test_a_kill_and_a_resume_on_fewer_ranks_keep_the_global_batch(
     undisturbed, way, script, lost, tmp_path
@@ -84,15 +83,6 @@ def test_a_kill_and_a_resume_on_fewer_ranks_keep_the_global_batch(
         assert_same(stock, rank.value, TOLERANCES[way])
         assert rank.value.progress["resumed_step"] == 4
         assert {*map(sum, rank.value.shares)} <= {*map(sum, whole.shares)}
-
-
-def test_a_ddp_script_that_is_resized_finishes_its_epoch_and_says_what_changes(tmp_path):
-    on_ranks(
-        3, train, WAYS["ddp"], True, folder=tmp_path, fault=terminate_at(2), must_succeed=False
-    )
-    first, _ = on_ranks(2, train, WAYS["ddp"], True, folder=tmp_path)
-    assert first.logged("the global batch changes with the world size, from 3 ranks' batches to 2")
-    assert [*map(sum, first.value.shares[:4])] == [3 * BATCH] * 3 + [2 * BATCH]
 
 
 @pytest.mark.parametrize("way", ["lightning", "trainer"])

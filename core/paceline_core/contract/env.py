@@ -24,6 +24,12 @@ CHECKPOINT_MOUNT = "/paceline/checkpoints"
 HANDED_ON = "PACELINE_HANDED_ON"
 """`1` when the checkpoint folder was handed on on purpose, so another job's save may be resumed."""
 
+ELASTIC = "PACELINE_ELASTIC"
+"""`1` when the scheduler may give a later attempt another number of workers."""
+
+BATCH_MAY_CHANGE = "PACELINE_BATCH_MAY_CHANGE"
+"""`1` lets a script whose batch size is each rank's resume with its own batches at any size."""
+
 IN_PLACE = "PACELINE_IN_PLACE"
 """`1` when the launcher replaces single workers, so the others may train on without one."""
 

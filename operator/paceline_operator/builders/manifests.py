@@ -77,6 +77,7 @@ def pod(
     in_place &= spec.workers > 1  # A script for one worker need not be fit for dividing.
     place = _place(job, spec, attempt, index, claimed_gpus, newcomer)
     place |= {env.IN_PLACE: "1"} if in_place else {}
+    place |= {env.ELASTIC: "1"} if (spec.min_workers or spec.workers) < spec.workers else {}
     _add_environment(body, job, spec, attempt, place, claimed_gpus, claims)
     launchers.adapt(body, job, spec)
     metadata = {

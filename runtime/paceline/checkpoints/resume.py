@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from paceline.checkpoints import format
+from paceline.checkpoints import format, global_batch
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.global_batch import GlobalBatch, SameAccumulation
 from paceline.checkpoints.in_place import InPlace
 from paceline.checkpoints.plain_loop import LoopCheckpointer
 from paceline.checkpoints.record import Record, settings_of
@@ -19,8 +20,10 @@ from paceline.checkpoints.state import State
 from paceline.common import volumes
 from paceline.common.arguments import check_whole
 from paceline.common.log import logger
+from paceline.job.seams import DataPlace, Habits
+from paceline.sampling import resizing
 from paceline.training.fingerprint import fingerprint
-from paceline.training.loader import Loader, loop_of
+from paceline.training.loader import Loader, loop_of, parts_of
 from paceline.training.loop import Loop
 from paceline_core.contract import env
 
@@ -71,10 +74,11 @@ def checkpoint(
     obstacles = loop.session.obstacles
     if everything.has_shards or not loop.team:
         obstacles.add("each rank holds a part of the state, or a graph's cache")
-    if not peers.is_outside:  # A newcomer takes its state from the others.
-        _take_up(loop, folder, everything)
+    # A newcomer takes its state from the others.
+    saved = None if peers.is_outside else _take_up(loop, folder, everything)
     loop.checkpointed = True
     folder.begin(progress, lasts=volumes.lasts(root))
+    keeps_batch = not loop.converted or _keep_global_batch(loader, saved, folder)
     # One rank may have met an obstacle that the others have not.
     in_place = obstacles.are_sought and not any(peers.gather(obstacles.reason))
     kind = InPlace if in_place else LoopCheckpointer
@@ -83,19 +87,46 @@ def checkpoint(
         every_seconds=every_seconds,
         every_steps=every_steps,
         keep=keep,
-        keeps_batch=not loop.converted,
+        keeps_batch=keeps_batch,
     )
     loop.participants.append(checkpointer)
 
 
-def _take_up(loop: Loop, folder: RunFolder, state: State) -> None:
+def _take_up(loop: Loop, folder: RunFolder, state: State) -> DataPlace | None:
     store = folder.open()
     if state.has_shards:
         check_shared(store, loop.peers)
     if folder.checkpoint:
-        _resume(loop, folder.checkpoint, state)
-    elif loop.peers.rank == 0:
+        return _resume(loop, folder.checkpoint, state)
+    if loop.peers.rank == 0:
         logger.info("no checkpoint in %s yet: training from the start", store.root)
+    return None
+
+
+def _keep_global_batch(loader: Loader, saved: DataPlace | None, folder: RunFolder) -> bool:
+    """Collective, for a script whose batch size is each rank's. False if the batch changes."""
+    loop = loop_of(loader)
+    session, is_own = loop.session, not folder.is_handed_on
+    each = getattr(loop.loader.batch_sampler, "batch_size", None)
+    now = GlobalBatch(loop.peers.size, loop.peers.from_first(each))
+    loop.habits = Habits(ranks=now.ranks, batch=now.each)
+    if not (can_resize := resizing.has_plain_distributed_sampler(loop.loader)):
+        global_batch.note_fixed_size(session)
+    if not saved:
+        return True
+    habits = saved.get("habits", {})
+    before = GlobalBatch(habits.get("ranks", len(saved["random"])), habits.get("batch"))
+    if not habits and before.ranks == now.ranks:  # Earlier formats do not hold the batch.
+        return True
+    goes_on = is_own and folder.record.finished != saved["step"]
+    ranks = global_batch.ranks_for(before, now, session, can_resize=can_resize, is_own=goes_on)
+    if ranks and ranks != now.ranks:
+        parts_of(loader).read_as(ranks)
+        loop.participants.append(SameAccumulation(loop, saved, ranks))
+        loop.habits["ranks"] = ranks
+        if is_own and "last_step" in habits:
+            loop.habits["last_step"] = habits["last_step"]
+    return bool(ranks)
 
 
 def _describe(loop: Loop, state: State) -> Record:
@@ -122,24 +153,19 @@ def _with_model(loop: Loop, state: Mapping[str, Any]) -> dict[str, Any]:
     return {"model": loop.model, **state}
 
 
-def _resume(loop: Loop, folder: Path, state: State) -> None:
-    ranks_before = loop.peers.together(lambda: _load(loop, folder, state), CheckpointError)
+def _resume(loop: Loop, folder: Path, state: State) -> DataPlace:
+    place = loop.peers.together(lambda: _load(loop, folder, state), CheckpointError)
     progress = loop.session.progress
     progress.step = progress.saved_step = progress.resumed_step = loop.step
     if loop.peers.rank == 0:
         logger.info(
             "resuming from %s: step %d, batch %d of epoch %d, world size %d (was %d)",
-            *(folder, loop.step, loop.position, loop.epoch, loop.peers.size, ranks_before),
+            *(folder, loop.step, loop.position, loop.epoch, loop.peers.size, len(place["random"])),
         )
-        if loop.converted and ranks_before != loop.peers.size:
-            logger.warning(
-                "the batch size is each rank's, so from the next epoch the global batch changes "
-                "with the world size, from %d ranks' batches to %d",
-                *(ranks_before, loop.peers.size),
-            )
+    return place
 
 
-def _load(loop: Loop, folder: Path, state: State) -> int:
+def _load(loop: Loop, folder: Path, state: State) -> DataPlace:
     try:
         loop.restore(place := state.load(folder))
     except pickle.UnpicklingError:
@@ -149,4 +175,4 @@ def _load(loop: Loop, folder: Path, state: State) -> int:
             f"{folder} does not fit this script: {error}. To train from the start, use another "
             "folder."
         ) from error
-    return len(place["random"])
+    return place

@@ -235,3 +235,16 @@ class DataPlace(TypedDict):
     """What its source's `state` gave, or None between epochs."""
     skip: NotRequired[int]
     """The batches that were trained on since `source` was taken."""
+    habits: NotRequired["Habits"]
+
+
+class Habits(TypedDict, total=False):
+    """What a script for several ranks may compute from their number."""
+
+    ranks: int
+    """So many ranks' batches make a step, whatever the number of processes."""
+    batch: int | None
+    """Each one's."""
+    accumulated: int
+    """The usual number of batches in an update."""
+    last_step: int

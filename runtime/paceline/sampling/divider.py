@@ -193,6 +193,10 @@ class SampleDivider:
         self._speed, self._rooms = float(speeds[self._rank]), [*map(min, self._limits, room)]
         return [share / balancer.batch for share in balancer.shares], speeds.tolist()
 
+    def expect(self, size: int) -> None:
+        """The samples of a full batch, before the first step."""
+        self._start(size, None)
+
     def _start(self, size: int, known: Shares | None) -> None:
         self._balancer = Balancer(
             size,

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from paceline.common.attributes import replaced
 from paceline.compat import libraries
+from paceline.sampling import resizing
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
-from paceline.sampling import resizing
 from paceline.trainers.run import Run, lone_process
 
 _NEEDS = "_custom_objects _dataloaders _models _optimizers _schedulers"

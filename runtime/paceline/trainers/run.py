@@ -11,8 +11,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from paceline.checkpoints import global_batch
 from paceline.checkpoints.checkpointer import Checkpointer
 from paceline.checkpoints.format import CheckpointError
+from paceline.checkpoints.global_batch import GlobalBatch, SameAccumulation
 from paceline.checkpoints.record import Record, Settings
 from paceline.checkpoints.run_folder import RunFolder
 from paceline.checkpoints.snapshot import snapshot
@@ -87,7 +89,7 @@ class Run:
         self.ranks = self.peers.size
         self.parts: Assembly | None = None
         self._batch: int | None = None
-        self._place_fits = True
+        self._place_fits = self._can_resize = True
         self._checkpointer: Checkpointer | None = None
 
     @property
@@ -171,24 +173,21 @@ class Run:
         self.take_up(torch.load(file, weights_only=True) if whole else None)
 
     def keep_global_batch(self, batch: int | None, *, can_resize: bool) -> None:
-        """Set `ranks`, given each rank's samples in a step, and say so if that changes anything."""
-        self._batch, saved, size = batch, self.saved, self.peers.size
-        if saved is None or (saved["ranks"], saved["batch"]) == (size, batch):
-            return
-        before = saved["ranks"] * (saved["batch"] or 0)
-        if can_resize and batch == saved["batch"]:
-            self.ranks = saved["ranks"]
-            self.say(f"the global batch stays that of {self.ranks} ranks, now on {size}")
-        elif not can_resize or before != size * (batch or 0):
-            self._place_fits = False
-            self.say_resized(saved["ranks"], saved["batch"])
+        """Set `ranks`, given each rank's samples in a step."""
+        self._batch, self._can_resize, size = batch, can_resize, self.peers.size
+        if saved := self.saved:
+            ranks = global_batch.ranks_for(
+                *(GlobalBatch(saved["ranks"], saved["batch"]), GlobalBatch(size, batch)),
+                self.session,
+                can_resize=can_resize,
+                is_own=bool(self.checkpoint) and not (self.is_handed_on or self.has_finished),
+            )
+            self.ranks, self._place_fits = ranks or size, bool(ranks)
 
-    def say_resized(self, ranks: int, batch: int | None) -> None:
-        self.say(
-            f"the global batch has changed from {ranks} x {batch or 'a batch'} to "
-            f"{self.peers.size} x {self._batch or 'a batch'}, and the learning rate has not. "
-            "This epoch may repeat or skip samples."
-        )
+    def say_resized(self, ranks: int) -> None:
+        """For a checkpoint that the script has loaded, and that says only how many ranks it had."""
+        now = GlobalBatch(self.peers.size, self._batch)
+        global_batch.say_changed(GlobalBatch(ranks, None), now, self.session)
 
     def saved_position(self) -> int:
         """How far the saved epoch had come, in batches of the present size."""
@@ -248,6 +247,8 @@ class Run:
             if self._is_periodic:
                 folder.open()
             self._report()
+            if not self._can_resize:
+                global_batch.note_fixed_size(self.session)
         loop.begin_run()
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Any]:
@@ -263,6 +264,8 @@ class Run:
                 place["position"],
                 place["samples"],
             )
+            if self.ranks != self.peers.size:
+                loop.participants.append(SameAccumulation(loop, place, self.ranks))
             loop.restore(place | {"step": loop.step, "source": place["source"] if fits else None})
         loop.epoch = epoch
         return loop.batches(skip=position)

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 from paceline.checkpoints.record import settings_of
 from paceline.compat import libraries
 from paceline.reporting.process import report
+from paceline.sampling import resizing
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import draw_seed
-from paceline.sampling import resizing
 from paceline.trainers.lightning_saves import KEY, LightningSaves
 from paceline.trainers.run import Run, leave_alone
 from paceline.trainers.stand_in import iterating_as

@@ -199,7 +199,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         accelerator = self._trainer.accelerator
         prepared_loaders.keep_global_batch(run, self._loader, accelerator, self._accumulated)
         if not run.saved and self._resumed_ranks not in (0, run.peers.size):
-            run.say_resized(self._resumed_ranks, None)
+            run.say_resized(self._resumed_ranks)
         return self._loader
 
     def _find_place(self, step: int) -> None:

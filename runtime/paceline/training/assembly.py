@@ -32,6 +32,7 @@ from paceline.lending.divider import LendingDivider
 from paceline.lending.lender import release
 from paceline.reporting import verdict
 from paceline.reporting.progress import gradient_bytes
+from paceline.sampling import resizing
 from paceline.sampling.collation import may_drop
 from paceline.sampling.divider import Sharing
 from paceline.sampling.reading import Reading, open_source
@@ -81,7 +82,7 @@ class Assembly:
         self._rules, self._roots = rules, list[_Root]()
         self.divider = LendingDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
         if batch := reading.full_batch(loader, peers.size):
-            self.divider.deal(batch)
+            self.divider.expect(batch)
         deals = rules.is_declared and rules.follow_speed and has_peers
         self.rebalancing = Rebalancing(session.progress, converted=rules.converted, deals=deals)
         stats = StepStatsExchange(session, Clock(device), self.divider)
@@ -128,6 +129,14 @@ class Assembly:
     def read(self, loader: DataLoader[Any], reading: Reading) -> None:
         """Collective. Later passes are over this loader."""
         self.loop.change_loader(loader, self._open(self.loop.model, loader, reading))
+
+    def read_as(self, ranks: int) -> None:
+        """Collective. A step has the batches that so many ranks' DistributedSamplers give."""
+        loader = self.loop.loader
+        batches = resizing.of_distributed_sampler(loader.batch_sampler, ranks)
+        reading = replace(self._reading, per_rank=False)
+        self.read(resizing.with_batch_sampler(loader, batches), reading)
+        self.divider.expect(batches.batch_size)
 
     def fits_without(self, ranks: Collection[int]) -> bool:
         return self.divider.fits_without(ranks)

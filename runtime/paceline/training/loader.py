@@ -18,6 +18,7 @@ from paceline.job.session import Session
 from paceline.sampling.collation import may_drop
 from paceline.sampling.deal import Deal, Pieces
 from paceline.sampling.reading import Reading, open_source
+from paceline.training.assembly import Assembly
 from paceline.training.loop import Loop
 
 _SECONDS_TO_MEET = 120.0
@@ -93,11 +94,21 @@ class SplitLoader(_Wrapper):
 class Loader(_Wrapper):
     """Gives each rank its share of every batch."""
 
-    def __init__(self, loop: Loop, reading: Reading, pieced: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        reading: Reading,
+        pieced: Sequence[Any] | None = None,
+        parts: Assembly | None = None,
+    ) -> None:
         """If shares come in pieces, `pieced` are the models that train on them."""
         super().__init__(loop.loader)
         self._loop, self._reading, self._pieced = loop, reading, pieced
+        self._parts = parts
         self._evaluation: SplitLoader | None = None
+
+    def __len__(self) -> int:
+        return len(self._loop.loader)
 
     @property
     def step(self) -> int:
@@ -153,3 +164,9 @@ def loop_of(loader: Loader) -> Loop:
             f"pass the loader that paceline.prepare returned, not a {type(loader).__name__}"
         )
     return loader._loop
+
+
+def parts_of(loader: Loader) -> Assembly:
+    """Of a loader that `prepare` returned."""
+    assert loader._parts is not None
+    return loader._parts

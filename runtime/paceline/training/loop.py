@@ -22,6 +22,7 @@ from paceline.job.seams import (
     DataPlace,
     DataSource,
     GradientStrategy,
+    Habits,
     Part,
     Preloading,
     Request,
@@ -72,6 +73,8 @@ class Loop:
         self.checkpointed = False
         self.converted = False
         """Whether the script was written for several ranks, and so sees to their seeds."""
+        self.habits = Habits()
+        """Of a converted script. `last_step` overrules the script's own."""
         self.failed = False
         """Whether the last pass ended with an error of its own, or stopped the process."""
         self.epoch = 0
@@ -175,6 +178,7 @@ class Loop:
             self.leave_run()
 
     def steps(self, count: int) -> Iterator[Any]:
+        count = self.habits.pop("last_step", count)
         self.session.progress.total_steps, self.epoch_trained = count, False
         try:
             self._last_step = count
@@ -315,7 +319,7 @@ class Loop:
         self._saved, self._request = saved if saved["source"] else None, Request.NONE
 
     def _place(self, source: Any) -> DataPlace:
-        return DataPlace(
+        place = DataPlace(
             step=self.step,
             epoch=self.epoch,
             position=self.position,
@@ -323,6 +327,13 @@ class Loop:
             random=[randomness.capture(randomness.generators_of(self.loader))],
             source=source,
         )
+        if self.converted:
+            place["habits"] = habits = self.habits.copy()
+            for batches, _ in self.current_step.accumulated.most_common(1):
+                habits["accumulated"] = batches
+            if self._last_step is not None:
+                habits["last_step"] = self._last_step
+        return place
 
     def _begin_pass(self, skip: int) -> None:
         self._leave_pass()

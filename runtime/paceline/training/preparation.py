@@ -97,7 +97,7 @@ def prepare(
     )
     exchange = ddp.Exchange(find_unused_parameters, wire_dtype)
     parts = Assembly(session, models, loader, reading, rules, exchange, is_plain_loop=True)
-    return model, Loader(parts.loop, reading, models if pieces else None)
+    return model, Loader(parts.loop, reading, models if pieces else None, parts)
 
 
 def _lending_only(models: list[nn.Module], loader: Any, cause: Exception) -> Any:

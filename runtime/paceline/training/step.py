@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -31,6 +32,8 @@ class Step(StepParticipant):
         """Whether gradients were waiting as the batch in hand was drawn."""
         self.updates = 0
         """Those that have begun, in all steps."""
+        self.accumulated = Counter[int]()
+        """How many updates have taken each number of batches."""
         self.lock = threading.RLock()
         """While another thread holds it, no update begins."""
         self.gate: Callable[[], None] | None = None
@@ -43,6 +46,10 @@ class Step(StepParticipant):
     def is_accumulating(self) -> bool:
         """Whether gradients may be waiting for an update."""
         return bool(self._optimisers) and self._last_updated != self.number
+
+    @property
+    def waiting_batches(self) -> int:
+        return self.number - self._last_updated
 
     def expect(self, optimiser: Optimizer) -> None:
         self._optimisers.add(optimiser)
@@ -73,6 +80,8 @@ class Step(StepParticipant):
 
     def after_update(self, optimiser: Optimizer) -> None:
         if optimiser in self._optimisers:
+            if self.waiting_batches:
+                self.accumulated[self.waiting_batches] += 1
             self.phase, self._last_updated = Phase.UPDATED, self.number
 
     def between_steps(self) -> None:

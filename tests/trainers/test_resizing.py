@@ -1,0 +1,99 @@
+"""A script whose batch size is each rank's is resized as if undisturbed, or not at all."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import paceline
+from tests.runtime.scripts import Points, mlp
+from tests.trainers.scripts import (
+    BATCH,
+    Rows,
+    adamw,
+    assert_same,
+    ddp,
+    lightning,
+    mean,
+    on_ranks,
+    terminate_at,
+    train,
+)
+
+MAY_CHANGE = {"PACELINE_BATCH_MAY_CHANGE": 1}
+
+
+def counting_its_steps(use, *, divides=False):
+    """Its length and its schedule follow from the loader's, and so from the number of ranks."""
+    model, points = DistributedDataParallel(mlp()), Points(72)
+    batch = 3 * BATCH // dist.get_world_size() if divides else BATCH
+    loader = DataLoader(points, batch, sampler=DistributedSampler(points))
+    optimizer, steps = adamw(model), 3 * len(loader)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    model, loader = paceline.prepare(model, loader)
+    paceline.checkpoint(loader, {"optimizer": optimizer, "schedule": schedule})
+    for x, y, _ in loader.steps(steps):
+        optimizer.zero_grad()
+        mean(model(x), y).backward()
+        optimizer.step()
+        schedule.step()
+    return model, None
+
+
+def making_up_for_ranks(use, way, folder):
+    batches = 2 // int(os.environ["WORLD_SIZE"])
+    if way == "ddp":
+        return ddp(use, accumulate=batches)
+    return lightning(use, folder, accumulate_grad_batches=batches)
+
+
+def own_rows():
+    return DataLoader(Rows(own=True), BATCH)
+
+
+def stopped(ranks, *job, **options):
+    ended = on_ranks(ranks, train, *job, fault=terminate_at(2), must_succeed=False, **options)
+    assert [rank.exit_code for rank in ended] == [143] * ranks, ended
+    return ended
+
+
+@pytest.mark.parametrize("divides", [False, True])
+def test_a_ddp_script_keeps_its_batch_schedule_and_length_through_two_resizes(tmp_path, divides):
+    job, options = (counting_its_steps, True), {"divides": divides}
+    whole = on_ranks(3, train, *job, **options)[0].value
+    stopped(3, *job, folder=tmp_path, **options)
+    stopped(2, *job, folder=tmp_path, **options)
+    (last,) = on_ranks(1, train, *job, folder=tmp_path, **options)
+    assert last.value.progress["resumed_step"] == 6
+    assert_same(whole, last.value)
+
+
+def test_a_ddp_script_may_ask_for_its_own_batches(tmp_path):
+    stopped(3, ddp, True, folder=tmp_path)
+    first, _ = on_ranks(2, train, ddp, True, folder=tmp_path, variables=MAY_CHANGE)
+    assert first.logged(f"the global batch has changed from 3 x {BATCH} to 2 x {BATCH}")
+    assert [*map(sum, first.value.shares[:4])] == [3 * BATCH] * 3 + [2 * BATCH]
+
+
+def test_a_batch_that_cannot_be_kept_is_announced_and_then_refused(tmp_path):
+    job, options = (ddp, True), {"folder": tmp_path, "loader": own_rows}
+    first, _ = stopped(2, *job, variables={"PACELINE_ELASTIC": 1}, **options)
+    assert first.logged("will not resume by itself at another size")
+    (refused,) = on_ranks(1, train, *job, must_succeed=False, **options)
+    assert f"2 x {BATCH} cannot be kept" in refused.error and "with 2 ranks" in refused.error
+    resumed, _ = on_ranks(2, train, *job, **options)
+    assert resumed.value.progress["resumed_step"] == 3
+    assert_same(on_ranks(2, train, ddp, False, loader=own_rows)[0].value, resumed.value)
+
+
+@pytest.mark.parametrize("way", ["ddp", "lightning"])
+def test_a_script_that_makes_up_for_fewer_ranks_stops_before_it_updates(tmp_path, way):
+    job, folder = (making_up_for_ranks, True, way, tmp_path / "output"), tmp_path / "saves"
+    stopped(2, *job, folder=folder)
+    (refused,) = on_ranks(1, train, *job, folder=folder, must_succeed=False)
+    assert "for an update, and it took 1. Resume with 2 ranks" in refused.error
+    (asked,) = on_ranks(1, train, *job, folder=folder, variables=MAY_CHANGE)
+    assert asked.value.progress["resumed_step"] == 3
