@@ -89,11 +89,17 @@ def test_a_batch_that_cannot_be_kept_is_announced_and_then_refused(tmp_path):
     assert_same(on_ranks(2, train, ddp, False, loader=own_rows)[0].value, resumed.value)
 
 
-@pytest.mark.parametrize("way", ["ddp", "lightning"])
-def test_a_script_that_makes_up_for_fewer_ranks_stops_before_it_updates(tmp_path, way):
-    job, folder = (making_up_for_ranks, True, way, tmp_path / "output"), tmp_path / "saves"
+def test_a_script_that_makes_up_for_fewer_ranks_stops_before_it_updates(tmp_path):
+    job, folder = (making_up_for_ranks, True, "ddp", None), tmp_path
     stopped(2, *job, folder=folder)
     (refused,) = on_ranks(1, train, *job, folder=folder, must_succeed=False)
     assert "for an update, and it took 1. Resume with 2 ranks" in refused.error
     (asked,) = on_ranks(1, train, *job, folder=folder, variables=MAY_CHANGE)
     assert asked.value.progress["resumed_step"] == 3
+
+
+def test_lightning_gets_its_earlier_accumulation_back(tmp_path):
+    job, folder = (making_up_for_ranks, True, "lightning", tmp_path / "output"), tmp_path / "saves"
+    stopped(2, *job, folder=folder)
+    (resumed,) = on_ranks(1, train, *job, folder=folder)
+    assert_same(on_ranks(2, train, *job)[0].value, resumed.value)
