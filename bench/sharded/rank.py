@@ -27,7 +27,7 @@ def script(batch: int, memory: float, job: Job) -> None:
     data, model, ranks = job.data()[: job.steps * batch], llama(), dist.get_world_size()
     if memory and job.with_paceline:
         state = 4 * sum(parameter.nbytes for parameter in model.parameters())
-        plan._free = lambda *_: memory * state
+        vars(plan)["free_bytes"] = lambda *_: memory * state
         paceline.shard_model(model, model.model.layers)
     else:
         mesh = dist.init_device_mesh("cpu", (ranks,))  # type: ignore[attr-defined]

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_map_only
 
 from paceline.common.attributes import replaced
@@ -65,6 +69,10 @@ class OperatorWatcher(TorchDispatchMode):
         return self.run(
             operator, lambda: func(*map(given.get, placed), **{n: given[n] for n in kwargs or ()})
         )
+
+
+def is_watched() -> bool:
+    return any(isinstance(mode, OperatorWatcher) for mode in _get_current_dispatch_mode_stack())
 
 
 def call_of(module: nn.Module) -> Callable[..., Any]:

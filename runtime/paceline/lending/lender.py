@@ -31,6 +31,7 @@ from paceline.hardware.clock import Clock
 from paceline.job.peers import Gathering, start_gather
 from paceline.job.session import Session
 from paceline.job.waiting import OwnCollectives
+from paceline.lending import fitting
 from paceline.lending.links import Kind, Link
 from paceline.lending.padding import seems_padded
 from paceline.lending.search import Search
@@ -183,6 +184,8 @@ class Lending:
 
     def _call_site(self, site: Site, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         root, at_home = self._inside, functools.partial(call, *args, **kwargs)
+        if fitting.is_at_work():
+            return at_home()
         if internals.in_backward() and not self._is_busy:
             site.fault = "is computed again in backward"
         if self._is_busy or not (root and site in root.search.sites and _may_train()):

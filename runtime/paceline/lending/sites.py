@@ -45,8 +45,8 @@ _LARGE_ROW_BYTES = 16 << 10
 _SETTINGS = frozenset({bool, int, float, str})
 
 
-class Site:
-    """A module, and the kinds of its calls that have been compared."""
+class Callee:
+    """A module, and the way into its calls."""
 
     def __init__(self, name: str, module: nn.Module, root: nn.Module, device: Device) -> None:
         self.name, self.module, self.root, self._device = name, module, root, device
@@ -54,6 +54,37 @@ class Site:
         is_bare = name and not any(operators.forward_hooks(module))
         self.entry = "forward" if is_bare else operators.CALL
         self.call = module.forward if is_bare else operators.call_of(module)
+        self._modules = [*module.modules()]
+
+    def __str__(self) -> str:
+        return f"the module {self.name!r}" if self.name else "the model"
+
+    def children(self, *, only_backbone: bool) -> list[tuple[str, nn.Module]]:
+        least = _size(self.module) / 2 if only_backbone else _SMALLEST_PART * _size(self.root)
+        return [
+            (name, child) for name, child in _parts(self.name, self.module) if _size(child) > least
+        ]
+
+    def settings(self) -> Hashable:
+        """A script may switch a term on through any attribute, or add a hook."""
+        settings = [v for m in self._modules for v in vars(m).values() if type(v) in _SETTINGS]
+        hooks = frozenset(
+            (
+                id(table),
+                getattr(hook, "__code__", type(hook)),
+            )  # Some add the same one again and again.
+            for module in self._modules
+            for table in operators.forward_hooks(module)
+            for hook in table.values()
+        )
+        return hash(tuple(settings)), hooks
+
+
+class Site(Callee):
+    """A module, and the kinds of its calls that have been compared."""
+
+    def __init__(self, name: str, module: nn.Module, root: nn.Module, device: Device) -> None:
+        super().__init__(name, module, root, device)
         self.is_sharded = shards.within(module)
         self.merges, self._is_under_fsdp = self.is_sharded, shards.within(root)
         self.was_called = self.is_due = self.rechecks = False
@@ -65,10 +96,6 @@ class Site:
         self.withholding = Withholding(module)
         self._withholds = False
         self._proofs: dict[Hashable, Proof | None] = {}
-        self._modules = [*module.modules()]
-
-    def __str__(self) -> str:
-        return f"the module {self.name!r}" if self.name else "the model"
 
     @property
     def trims(self) -> bool:
@@ -175,26 +202,6 @@ class Site:
         self._held_until = step
         self._proofs[key], self.merges = proven, self.merges or proven.normalises
         return proven
-
-    def children(self, *, only_backbone: bool) -> list[tuple[str, nn.Module]]:
-        least = _size(self.module) / 2 if only_backbone else _SMALLEST_PART * _size(self.root)
-        return [
-            (name, child) for name, child in _parts(self.name, self.module) if _size(child) > least
-        ]
-
-    def settings(self) -> Hashable:
-        """A script may switch a term on through any attribute, or add a hook."""
-        settings = [v for m in self._modules for v in vars(m).values() if type(v) in _SETTINGS]
-        hooks = frozenset(
-            (
-                id(table),
-                getattr(hook, "__code__", type(hook)),
-            )  # Some add the same one again and again.
-            for module in self._modules
-            for table in operators.forward_hooks(module)
-            for hook in table.values()
-        )
-        return hash(tuple(settings)), hooks
 
     def _caller(self, enter: Callable[..., Any]) -> Callable[..., Any]:
         if self.module is self.root or not self._is_under_fsdp:

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.balance.shares import UNLIMITED
-from paceline.hardware.cgroup import CGROUP, Resident, cgroup_limit, resident
+from paceline.hardware.cgroup import CGROUP, Resident, cgroup_limit, free_memory, resident
 from paceline.hardware.devices import Device
 
 USABLE = 0.9
 """The rest is left for fragmentation, and for batches that need more than those seen so far."""
+
+
+def free_bytes(device: Device, sharers: int) -> float:
+    """On a CPU, so many processes share the container's limit."""
+    if device.is_async:
+        return float(device.capacity() - device.allocated())
+    return free_memory(sharers)
 
 
 def room(*, samples: int, resting: int, peak: int, capacity: int) -> int:

@@ -3,10 +3,10 @@
 from paceline.balance.ownership import Ownership, targets
 from paceline.collectives import communicator
 from paceline.collectives.plan import MIB, format_bytes
-from paceline.hardware.cgroup import free_memory
 from paceline.hardware.devices import Device
 from paceline.job import speed_probe
 from paceline.job.session import Session
+from paceline.sampling.memory import free_bytes
 
 _WORTH_TIMING = 16 * MIB
 _MOST_LISTED = 16
@@ -21,7 +21,7 @@ class Plan(Ownership):
         if nbytes >= _WORTH_TIMING:
             speed = speed_probe.of(device, peers)
             links = communicator.shared(device.is_async).tuner.ports()
-        room = _free(session, device) - taken
+        room = free_bytes(device, session.world.local_size) - taken
         self.rooms, speeds = zip(*peers.gather((room, speed)), strict=True)
         super().__init__(targets(nbytes, self.rooms, speeds, links))
 
@@ -31,12 +31,6 @@ class Plan(Ownership):
 
     def __str__(self) -> str:
         return ", ".join(f"{n / max(sum(self.held), 1):.0%}" for n in self.held[:_MOST_LISTED])
-
-
-def _free(session: Session, device: Device) -> float:
-    if device.is_async:
-        return float(device.capacity() - device.allocated())
-    return free_memory(session.world.local_size)
 
 
 def rounded(nbytes: float) -> str:

@@ -28,6 +28,7 @@ from paceline.job import sharded
 from paceline.job.seams import GradientStrategy, Source, StepParticipant
 from paceline.job.session import Session
 from paceline.job.waiting import OwnCollectives
+from paceline.lending import fitting
 from paceline.lending.divider import LendingDivider
 from paceline.lending.lender import release
 from paceline.reporting import verdict
@@ -114,6 +115,8 @@ class Assembly:
                 batch or "as the batch sampler gives it",
                 f"divided between {peers.size} ranks" if peers.size > 1 else "on one process",
             )
+        if rules.converted and rules.follow_speed and has_peers:
+            fitting.fit(session, [root for root, _ in self._roots], device, rules.most)
         if not (rules.is_declared or rules.whole_pieces):
             self.lend()
 

@@ -7,14 +7,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline.balance.shares import UNLIMITED
 from paceline.compat import fsdp2, internals
 from paceline.gradients import ddp
 from paceline.gradients.attached import attach
 from paceline.guards import checks
+from paceline.hardware import devices
 from paceline.hardware.clock import Clock
 from paceline.job import session as sessions
 from paceline.job.seams import Part, Request
 from paceline.job.session import Session
+from paceline.lending import fitting
 from paceline.lending.divider import LendingDivider
 from paceline.lending.lender import Lending, is_spoken_for
 from paceline.reporting import verdict
@@ -60,6 +63,9 @@ class _StockLoop:
             return
         lending, stats = self._parts = self._parts or self._start(root)
         if isinstance(root, DistributedDataParallel):
+            fitting.fit(
+                self._session, [root], devices.of(next(root.parameters()).device), UNLIMITED
+            )
             lending.follow(root, functools.partial(self._exchanges, root, lending))
             waits = stats.clock.pause()(getattr(root, internals.DDP_WAITS_IN))
             attach(root, internals.DDP_WAITS_IN, torch.compiler.disable(waits))
