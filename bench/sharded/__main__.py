@@ -38,6 +38,12 @@ def uneven_shards() -> _Found:
     return seconds, [Result("uneven_shards_time_saved", 1 - _ratio(seconds), case, at_least=0.45)]
 
 
+def lending_shards() -> _Found:
+    seconds = _timed("lending_shards", [LINK] * 3)
+    case = "the same with the script's DistributedSampler, so that rows are lent"
+    return seconds, [Result("lending_shards_time_saved", 1 - _ratio(seconds), case)]
+
+
 def even_shards() -> _Found:
     seconds = _timed("even_shards", [LINK] * 3)
     case = "shard_model on equal ranks and memory: extra time over stock FSDP2"
@@ -80,7 +86,7 @@ def _ratio(seconds: dict[str, list[float]]) -> float:
 def main() -> None:
     cases = {
         case.__name__: case
-        for case in (uneven, link, even, uneven_shards, even_shards, size, saving)
+        for case in (uneven, link, even, uneven_shards, lending_shards, even_shards, size, saving)
     }
     samples, results = {}, []
     for name in chosen_cases(__doc__, cases):

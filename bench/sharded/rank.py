@@ -22,8 +22,11 @@ from paceline.sharding import plan
 _MEMORY = 0.5, 1.0, 2.0
 
 
-def script(batch: int, memory: float, job: Job) -> None:
-    """With a `memory`, `shard_model` is told that this rank has so many times the state free."""
+def script(batch: int, memory: float, lends: bool, job: Job) -> None:
+    """With a `memory`, `shard_model` is told that this rank has so many times the state free.
+
+    A script that `lends` keeps its DistributedSampler. Otherwise Paceline gets the global batch.
+    """
     data, model, ranks = job.data()[: job.steps * batch], llama(), dist.get_world_size()
     if memory and job.with_paceline:
         state = 4 * sum(parameter.nbytes for parameter in model.parameters())
@@ -36,7 +39,7 @@ def script(batch: int, memory: float, job: Job) -> None:
     loader: Any = DataLoader(data, batch // ranks, sampler=DistributedSampler(data))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     if job.with_paceline:
-        model, loader = paceline.prepare(model, loader)
+        model, loader = paceline.prepare(model, loader if lends else DataLoader(data, batch))
     for _ in range(job.epochs):
         job.pause()
         for inputs in loader:
@@ -48,11 +51,17 @@ def script(batch: int, memory: float, job: Job) -> None:
 
 
 def against_stock(
-    cores: float | None, batch: int, memory: float = 0, *, steps: int, rounds: int
+    cores: float | None,
+    batch: int,
+    memory: float = 0,
+    *,
+    lends: bool = True,
+    steps: int,
+    rounds: int,
 ) -> dict[str, Any]:
     limit_own_cpu(cores)
     make = functools.partial(
-        Contender, functools.partial(script, batch, memory), steps=steps, rounds=rounds
+        Contender, functools.partial(script, batch, memory, lends), steps=steps, rounds=rounds
     )
     contenders = {"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}
     epochs = {name: contender.epoch for name, contender in contenders.items()}
@@ -68,10 +77,11 @@ if __name__ == "__main__":
         report(against_stock(UNEVEN_CORES[rank], BATCH, steps=3, rounds=7))
     elif case == "even":
         report(against_stock(EVEN_CORES, BATCH, steps=2, rounds=15))
-    elif case == "uneven_shards":
-        report(against_stock(UNEVEN_CORES[rank], BATCH, _MEMORY[rank], steps=3, rounds=7))
+    elif case in ("uneven_shards", "lending_shards"):
+        cores, lends = UNEVEN_CORES[rank], case == "lending_shards"
+        report(against_stock(cores, BATCH, _MEMORY[rank], lends=lends, steps=3, rounds=7))
     elif case == "even_shards":
-        report(against_stock(EVEN_CORES, BATCH, max(_MEMORY), steps=2, rounds=15))
+        report(against_stock(EVEN_CORES, BATCH, max(_MEMORY), lends=False, steps=2, rounds=15))
     else:
         report(against_stock(None, 6, steps=2, rounds=5))
     limit_own_cpu(None)
