@@ -1,14 +1,15 @@
 """The largest model that really trains on ranks whose memory limits differ."""
 
 import bisect
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from bench.ranks import Cluster, Node, cluster
 from lab import cgroups
 from lab.cgroups import Cgroup
-from lab.shell import LabError
+from lab.shell import Argv, LabError
 
 LIMITS = [n * (192 << 20) for n in (4, 2, 1)]
 """Above what a rank takes to train a model of no size."""
@@ -38,24 +39,29 @@ def largest_models() -> dict[str, int]:
         return {way: _largest(nodes, way) for way in _WAYS}
 
 
+def trains_within(nodes: Cluster, limits: Sequence[int], arguments: Argv) -> bool:
+    """Whether Python runs on ranks with so many bytes each, and is neither killed nor refused."""
+    with _groups(nodes) as folders:
+        for folder, limit in zip(folders, limits, strict=True):
+            (folder / "memory.limit_in_bytes").write_text(str(limit))
+            (folder / "memory.swappiness").write_text("0")
+        try:
+            _run(nodes, folders, arguments)
+        except LabError as error:
+            kills = (folder / "memory.oom_control" for folder in folders)
+            if _REFUSAL not in str(error) and all("oom_kill 0" in f.read_text() for f in kills):
+                raise
+            return False
+    return True
+
+
 def _largest(nodes: Cluster, way: str) -> int:
     with _groups(nodes) as folders:
-        _train(nodes, folders, way, 0)
+        _run(nodes, folders, _stack(way, 0))
         idle = [int((folder / "memory.max_usage_in_bytes").read_text()) for folder in folders]
 
     def runs_out(layers: int) -> bool:
-        with _groups(nodes) as folders:
-            for folder, rest, limit in zip(folders, idle, LIMITS, strict=True):
-                (folder / "memory.limit_in_bytes").write_text(str(rest + limit))
-                (folder / "memory.swappiness").write_text("0")
-            try:
-                _train(nodes, folders, way, layers)
-            except LabError as error:
-                kills = (f / "memory.oom_control" for f in folders)
-                if _REFUSAL not in str(error) and all("oom_kill 0" in f.read_text() for f in kills):
-                    raise
-                return True
-        return False
+        return not trains_within(nodes, [*map(operator.add, idle, LIMITS)], _stack(way, layers))
 
     fitting = bisect.bisect_left(_LAYERS, True, key=runs_out)
     if not 0 < fitting < len(_LAYERS):
@@ -63,8 +69,12 @@ def _largest(nodes: Cluster, way: str) -> int:
     return _LAYERS[fitting - 1]
 
 
-def _train(nodes: Cluster, folders: list[Path], way: str, layers: int) -> None:
-    rank = ["-c", _CONFINE, str(folders[0].parent), "-m", "bench.sharded.stack", way, str(layers)]
+def _stack(way: str, layers: int) -> Argv:
+    return ["-m", "bench.sharded.stack", way, str(layers)]
+
+
+def _run(nodes: Cluster, folders: list[Path], arguments: Argv) -> None:
+    rank = ["-c", _CONFINE, str(folders[0].parent), *arguments]
     nodes.run(rank, env=PROMPT_FREEING, timeout=180)
 
 
@@ -72,6 +82,8 @@ def _train(nodes: Cluster, folders: list[Path], way: str, layers: int) -> None:
 def _groups(nodes: Cluster) -> Iterator[list[Path]]:
     group = Cgroup.below_current(nodes.name, only=["memory"])
     try:
-        yield [group.create().child(str(rank)).create().folders[0] for rank in range(len(LIMITS))]
+        yield [
+            group.create().child(str(rank)).create().folders[0] for rank in range(len(nodes.nodes))
+        ]
     finally:
         group.destroy()
