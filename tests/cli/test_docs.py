@@ -26,7 +26,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_agents_metrics_are_the_documented_ones():
-    text = (ROOT / "docs/measurements.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
+    text = page.partition("\n### Nodes\n")[2].partition("\n#")[0]
     assert set(re.findall(r"`(paceline_\w+)", text)) == set(node.HELP)
 
 
