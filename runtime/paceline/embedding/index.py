@@ -1,4 +1,7 @@
-"""Numbering keys in the order in which they arrive: a hash table that probes for many at once."""
+"""Numbering keys in the order in which they arrive: a hash table that probes for many at once.
+
+NumPy is enough: compiled kernels save at most a twentieth of a step, and Numba weighs 200 MB.
+"""
 
 from typing import TypeVar
 
