@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from bench.harness import Result, interleave, publish, speedup
+from bench.harness import Result, chosen_cases, interleave, publish, speedup
 from bench.scale import fleet
 from lab import jobs
 from lab.api import Api
@@ -20,6 +20,8 @@ from lab.shell import wait_until
 
 JOBS, WORKERS, IDLE_SECONDS = 1000, 8, 60
 PODS = JOBS * WORKERS
+ENDED = 20_480
+_Found = tuple[list[Result], dict[str, object]]
 _WRITES = re.compile(
     r'^apiserver_request_total\{(.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*)\} (\S+)', re.MULTILINE
 )
@@ -78,7 +80,37 @@ def _writes(plane: ControlPlane) -> float:
     return sum(float(count) for labels, count in rows if 'resource="leases"' not in labels)
 
 
-def main() -> None:
+def ended() -> _Found:
+    """The operator ends one job, and the others get copies of its status."""
+    script = {"annotations": {"script": "#" * 8000}}
+
+    def create(number: int) -> None:
+        body = jobs.manifest(f"job-{number}", runPolicy={"cancel": True})
+        body["spec"]["template"]["metadata"] = script
+        api.create("trainingjobs", body)
+
+    def end(number: int) -> None:
+        create(number)
+        api.patch(f"trainingjobs/job-{number}/status", {"status": status})
+
+    with quiet_plane() as (plane, services):
+        api = Api(plane, "default")
+        create(0)
+        services.start("operator")
+        wait_until(lambda: jobs.holds(api.get("trainingjobs/job-0"), "Failed"), "the job's end")
+        status, alone = api.get("trainingjobs/job-0")["status"], services.peak_mebibytes("operator")
+        services.stop("operator")
+        fleet.each(end, range(1, ENDED))
+        services.start("operator", wait=False)
+        create(ENDED)  # It is served only once all the others have been read.
+        last = f"trainingjobs/job-{ENDED}"
+        wait_until(lambda: jobs.holds(api.get(last), "Failed"), "the last job's end", timeout=600)
+        peak = services.peak_mebibytes("operator")
+    case = f"the peak as it starts beside {ENDED} ended jobs; beside one it is {alone:.0f}"
+    return [Result("ended_rss_mib", peak, case, at_most=512)], {"ended_rss_mib": [alone, peak]}
+
+
+def creating() -> _Found:
     costs: dict[str, list[float]] = defaultdict(list)
     contenders = {"job_controller": job_controller, "paceline": lambda: operator(costs)}
     seconds = interleave(contenders, rounds=5, warmup=0)
@@ -93,7 +125,14 @@ def main() -> None:
         Result("rss_mib", max(costs["rss_mib"]), "the operator's peak", at_most=300),
         Result("idle_writes_per_minute", idle, "with every job waiting; leases aside", at_most=0),
     ]
-    publish("operator", results, {"seconds": seconds, **costs})
+    return results, {"seconds": seconds, **costs}
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (creating, ended)}
+    found = [cases[name]() for name in chosen_cases(__doc__, cases)]
+    samples = {name: values for _, each in found for name, values in each.items()}
+    publish("operator", [result for each, _ in found for result in each], samples)
 
 
 if __name__ == "__main__":

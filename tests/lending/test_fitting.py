@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from paceline.lending import fitting
 from tests.lending import kinds
@@ -57,6 +58,17 @@ def test_every_way_in_keeps_its_result(way, tmp_path):
     stock, ours = (on_ranks(2, through, way, use, tmp_path)[1] for use in (False, True))
     assert ours.logged(SAID)
     assert_same(stock.value, ours.value, TOLERANCES[way])
+
+
+def compiled():
+    small_rank(500)
+    return compared(
+        wrap=lambda net: DistributedDataParallel(torch.compile(net, backend="aot_eager"))
+    )
+
+
+def test_a_compiled_model_keeps_its_result():
+    assert on_ranks(2, compiled)[1].logged(SAID)
 
 
 def rows_seen(limit):

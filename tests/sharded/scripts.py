@@ -68,7 +68,7 @@ class Recipe:
 
 
 def limited_memory(nbytes):
-    told = {"_free": lambda session, _: nbytes[session.peers.rank]} if nbytes else {}
+    told = {"free_bytes": lambda *_: nbytes[dist.get_rank()]} if nbytes else {}
     return replaced(plan, **told)
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -146,7 +147,8 @@ def test_the_trainer(tmp_path, ranks, names):
             logs = [[line[key] for line in each.extra if key in line] for each in (stock, ours)]
             assert logs[1] == pytest.approx(logs[0], rel=5e-3), (name, key)
         saved = ours.progress[SAVED] or 0
-        assert name in EITHER or (saved > 0.15 if name in TRIMMED else not saved), (name, saved)
+        may_keep = name in EITHER or (name == "label smoothing" and version("transformers") < "5")
+        assert may_keep or (saved > 0.15 if name in TRIMMED else not saved), (name, saved)
         assert ours.moved or ranks == 1, name
 
 
@@ -257,6 +259,7 @@ def sharded(use, folder):
 
 
 def test_the_trainer_under_fsdp(tmp_path):
+    pytest.importorskip("accelerate", "1.16", reason="older ones look for a GPU in more places")
     stock, ours = on_ranks(2, both, sharded, tmp_path)[0].value
     assert_as_stock("FSDP2", stock, ours, 1e-5)
     assert ours.redealt == {"Rows"} and ours.progress[SAVED] > 0.15

@@ -44,7 +44,11 @@ def trainer(use, folder, *, lora=False, resume=None, **options):
 BEST = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
 WAYS = {
     "rows dealt, and the best model": BEST,
-    "LoRA, recomputed": {"lora": True, "gradient_checkpointing": True},
+    "LoRA, recomputed": {
+        "lora": True,
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": False},
+    },
     "rows lent": {"average_tokens_across_devices": False},
 }
 
@@ -130,6 +134,7 @@ def from_the_meta_device(name):
 
 @pytest.mark.parametrize("name", ["", "a/checkpoint"])
 def test_a_model_on_the_meta_device_gets_random_weights_unless_it_names_others(name):
+    pytest.importorskip("transformers", "5", reason="older ones initialise no rotary buffer")
     for rank in on_ranks(2, from_the_meta_device, name):
         loss, frequencies = rank.value
         assert loss == pytest.approx(math.log(32), rel=0.05)
