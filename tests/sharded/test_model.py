@@ -418,3 +418,30 @@ def test_mistakes_are_refused_by_name(message):
     ranks = launch(2, make_mistake, message)
     assert all(rank.exit_code for rank in ranks)
     assert any(message in rank.error for rank in ranks), ranks
+
+
+def under_compile(use, whole):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(3))).double()
+    loader = DataLoader(torch.linspace(-1, 1, 48 * 6).view(-1, 6).double(), 8)
+    if use:
+        paceline.shard_model(model, model)
+    for part in [model] if whole else model:
+        part.compile(backend="aot_eager")
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 0.05), []
+    if use:
+        model, loader = paceline.prepare(model, loader)
+    for x in loader:
+        F.mse_loss(model(x), x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            losses.append(model(torch.ones(1, 6).double()).sum().item())
+    return losses
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_model_or_unit_gives_the_result_of_one_process(whole):
+    (alone,) = run(1, under_compile, False, whole)
+    for rank in run(2, under_compile, True, whole):
+        assert rank.value == pytest.approx(alone.value, abs=1e-9)
