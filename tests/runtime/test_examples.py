@@ -94,5 +94,6 @@ def test_the_language_model_is_that_of_one_process(tmp_path):
     start, alone, shared = (
         safetensors.load_file(tmp_path / name / "model.safetensors") for name in ("tiny", "1", "2")
     )
-    torch.testing.assert_close(shared, alone, rtol=0, atol=1e-6)
+    # A key's bias has a gradient of zero, whose rounding Adam magnifies.
+    torch.testing.assert_close(shared, alone, rtol=0, atol=1e-5)
     assert max((alone[name] - start[name]).abs().max() for name in alone) > 1e-3

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import paceline
+from paceline.job.roster import Chain
 from paceline_core.contract.worker import Outcome
 from tests.runtime.comings import (
     Call,
@@ -287,6 +288,22 @@ def test_a_newcomer_that_differs_or_comes_too_late_does_not_train(tmp_path):
         "other values in teacher"
     )
     _, late = come_and_go(1, tmp_path, Event(0, 21, Call(1, waits=False), "end"), seats=(1,))
+    assert late.exit_code == 143 and late.logged("they are not training")
+
+
+def as_the_list_goes(folder, events):
+    find = Chain.find
+
+    def found_too_late(root):
+        return Chain(find(root).folder / "gone")
+
+    Chain.find = found_too_late
+    train(folder, events)
+
+
+def test_a_newcomer_that_finds_the_list_of_members_as_it_goes_has_not_failed(tmp_path):
+    events = Event(0, 8, Call(1, waits=False)), Event(0, 9, until_1_stops)
+    _, late = come_and_go(1, tmp_path, *events, seats=(1,), script=as_the_list_goes)
     assert late.exit_code == 143 and late.logged("they are not training")
 
 

@@ -270,12 +270,18 @@ class InPlace(LoopCheckpointer):
             process.mark_left()
         raise SystemExit(INTERRUPTED_EXIT_CODE)
 
-    def _join(self, own: dict[str, Any]) -> None:
-        chain = Chain.find(self._folder.root)
-        if difference := chain and likeness.difference(own, chain.run):
-            turn_away(f"it has {difference}")
+    def _is_taken_in(self, own: dict[str, Any]) -> bool:
         try:
-            if not (chain and self.members.knock(chain, lambda: self._sigterm.came)):
+            chain = Chain.find(self._folder.root)
+            if difference := chain and likeness.difference(own, chain.run):
+                turn_away(f"it has {difference}")
+            return bool(chain and self.members.knock(chain, lambda: self._sigterm.came))
+        except FileNotFoundError:  # The members remove their list as they finish.
+            return False
+
+    def _join(self, own: dict[str, Any]) -> None:
+        try:
+            if not self._is_taken_in(own):
                 turn_away("it was told to stop" if self._sigterm.came else "they are not training")
             self._stalled_at = time.monotonic()
             self._regroup(has_agreed=True)

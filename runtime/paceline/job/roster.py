@@ -71,7 +71,9 @@ class Chain:
         return cls(first.parent) if first else None
 
     def newest(self) -> Roster:
-        return self._read(max(int(p.name) for p in self.folder.iterdir() if p.name.isdecimal()))
+        """Raises FileNotFoundError once the members have finished."""
+        names = (path.name for path in self.folder.iterdir())
+        return self._read(max((int(name) for name in names if name.isdecimal()), default=0))
 
     def add(self, roster: Roster) -> Roster:
         """The one that now has its number, which may be another member's."""
