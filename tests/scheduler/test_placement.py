@@ -33,7 +33,11 @@ def test_large_gradients_avoid_the_narrow_link_and_small_ones_do_not():
 @pytest.mark.parametrize(("times_as_fast", "node"), [(1.1, "fast"), (1.75, "far")])
 def test_a_node_behind_a_narrow_link_must_be_clearly_faster(size, times_as_fast, node):
     nodes = LAB | {"far": LAB["far"] | {"core_speed": times_as_fast}}
-    assert chosen(nodes, gang_of(size=size, gpus=0)) == [node] * size
+    ledger, gang = ledger_of(nodes), gang_of(size=size, gpus=0)
+    assert [*(placement := place(ledger, gang)).nodes] == [node] * size
+    if size == 1:
+        said = explain.placed(ledger, gang, placement)
+        assert ("Its link is much slower" in said) == (node == "fast")
 
 
 @given(st.lists(st.floats(0.75, 1.1), min_size=4, max_size=4), st.booleans())

@@ -11,7 +11,7 @@ from paceline_scheduler.placement.domains import Domains, is_constrained
 from paceline_scheduler.placement.gangs import is_simple
 from paceline_scheduler.placement.ledger import Ledger
 from paceline_scheduler.placement.room import Room
-from paceline_scheduler.placement.search import Placement
+from paceline_scheduler.placement.search import TIE, Placement
 from paceline_scheduler.placement.sharding import memories_on, with_state
 from paceline_scheduler.queue import victims
 from paceline_scheduler.queue.cycle import Cycle
@@ -42,8 +42,10 @@ def placed(ledger: Ledger, gang: Gang, placement: Placement) -> str:
         memory = _size(sum(memories_on(ledger, gang, placement.nodes)))
         text += f" Its {_size(state)} of state is divided over {_holders(gang)}"
         text += f" that have {memory} together."
-    if placement.runner_up:
-        text += f" Runner-up: {_placement(gang, placement.runner_up)}."
+    if second := placement.runner_up:
+        text += f" Runner-up: {_placement(gang, second)}."
+        if second.prediction.step * TIE < placement.prediction.step:
+            text += " Its link is much slower, and data and checkpoints must cross that."
     if blind := [n for n in dict.fromkeys(placement.nodes) if not ledger.hosts[n].profile.measured]:
         text += f" No current measurements of {_names(blind)}."
     if gang.min_size <= len(placement.nodes) < gang.size:
