@@ -34,7 +34,8 @@ def test_large_gradients_avoid_the_narrow_link_and_small_ones_do_not():
 def test_a_node_behind_a_narrow_link_must_be_clearly_faster(size, times_as_fast, node):
     nodes = LAB | {"far": LAB["far"] | {"core_speed": times_as_fast}}
     ledger, gang = ledger_of(nodes), gang_of(size=size, gpus=0)
-    assert [*(placement := place(ledger, gang)).nodes] == [node] * size
+    placement = place(ledger, gang)
+    assert [*placement.nodes] == [node] * size
     if size == 1:
         said = explain.placed(ledger, gang, placement)
         assert ("Its link is much slower" in said) == (node == "fast")

@@ -1,5 +1,6 @@
 """However a job is stopped or resized, it ends as the undisturbed run does."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -25,7 +26,11 @@ def attempt(script, folder, number, ranks, stop=None):
 def files_in(folder):
     """Not a logger's, which opens a new folder in each process."""
     files = (path for path in folder.rglob("*") if path.suffix in (".pt", ".ckpt", ".safetensors"))
-    return {str(p.relative_to(folder)): p for p in files if p.name != "paceline.pt"}
+    found = {str(p.relative_to(folder)): p for p in files if p.name != "paceline.pt"}
+    # An attempt that dies before any save uses up a version. All saves must still be in one.
+    if len({*re.findall(r"fold-0/lightning_logs/version_\d+", " ".join(found))}) == 1:
+        return {re.sub(r"(fold-0/\w+/version)_\d+", r"\1", name): p for name, p in found.items()}
+    return found
 
 
 def check(script, folder):
@@ -67,6 +72,9 @@ KNOWN = {
     ),
     "Lightning's best, patience and plateau": stopped(
         "lightning", ("sigterm", 20, 2), END, patience=3, schedule="plateau", logger=True
+    ),
+    "a mean that Lightning logs over the epoch in which a rank is lost": stopped(
+        "lightning", ("one dies", 19, 3), ranks=3
     ),
     "Accelerate's epochs, files and schedule": stopped(
         "accelerate",

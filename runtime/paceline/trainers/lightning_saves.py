@@ -19,6 +19,8 @@ from paceline.trainers.stand_in import Attributes
 
 KEY = "paceline"
 
+_Sums = dict[str, tuple[Tensor, Tensor]]
+
 
 class LightningSaves:
     def __init__(self, trainer: Any, run: Run, save: Callable[[Any, Path], None]) -> None:
@@ -27,6 +29,8 @@ class LightningSaves:
         self._metrics: dict[str, Tensor] = {}
         self._sums: list[dict[str, Any]] = []
         """Each rank's, for the part of the epoch that came before the resume."""
+        self._whole_sums: dict[tuple[int, int], _Sums] = {}
+        """This rank's at the last update, by its step and epoch."""
         self.changes = contextlib.ExitStack()
 
     def settings(self) -> Settings:
@@ -56,7 +60,10 @@ class LightningSaves:
 
     def write(self, folder: Path, state: RunState, *, alone: bool) -> Path:
         trainer, strategy, path = self._trainer, self._trainer.strategy, folder / "last.ckpt"
-        own = {name: [t.cpu() for t in pair] for name, pair in self._running_sums().items()}
+        sums, place = self._running_sums(), state["place"]
+        if alone:  # The batch in which the peer was lost has been logged, and will be again.
+            sums = self._whole_sums.get((place["step"], place["epoch"]), {})
+        own = {name: [t.cpu() for t in pair] for name, pair in sums.items()}
         state["notes"] |= {
             "sums": [own] if alone else self._run.peers.gather(own),
             "metrics": {n: v.cpu() for n, v in trainer.callback_metrics.items()},
@@ -120,7 +127,12 @@ class LightningSaves:
             else:
                 metric.value = metric.value + value
 
-    def _running_sums(self) -> dict[str, tuple[Tensor, Tensor]]:
+    def note_sums(self) -> None:
+        """After a batch. Lightning replaces these tensors, so they need no copy."""
+        if not (loop := self._run.loop).current_step.is_accumulating:
+            self._whole_sums = {(loop.step, loop.epoch): self._running_sums()}
+
+    def _running_sums(self) -> _Sums:
         return {
             name: (metric.value.detach(), getattr(metric, "cumulated_batch_size", torch.zeros(())))
             for name, metric in self._trainer.fit_loop.epoch_loop._results.items()

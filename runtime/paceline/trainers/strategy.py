@@ -214,6 +214,7 @@ class Balancing(_Base):  # type: ignore[misc]
             if fetcher.length is None:
                 fetcher.done = run.loop.is_at_last_batch()
             yield batch
+            self._saves.note_sums()
 
     def _end_step(self) -> None:
         if self._run and self._run.running:
