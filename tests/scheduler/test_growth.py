@@ -30,6 +30,7 @@ def test_it_grows_if_the_runtime_would_resume():
     ("reported", "why"),
     [
         ({}, "has not reported a checkpoint"),
+        ({"resumable": 0, "resumed_step": 50}, "has not reported a checkpoint"),
         ({"resumable": 1, "saved_step": None}, "has not reported a checkpoint"),
         ({"resumable": 1, "total_steps": None}, "its length is unknown"),
         ({"resumable": 1, "total_steps": 110}, "repay the restart"),

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -12,7 +14,9 @@ import paceline
 from tests.runtime.scripts import Points, mlp
 from tests.trainers.scripts import (
     BATCH,
+    TOLERANCES,
     Rows,
+    accelerated,
     adamw,
     assert_same,
     ddp,
@@ -21,6 +25,7 @@ from tests.trainers.scripts import (
     on_ranks,
     terminate_at,
     train,
+    trainer,
 )
 
 MAY_CHANGE = {"PACELINE_BATCH_MAY_CHANGE": 1}
@@ -83,7 +88,7 @@ def test_a_batch_that_cannot_be_kept_is_announced_and_then_refused(tmp_path):
     first, _ = stopped(2, *job, variables={"PACELINE_ELASTIC": 1}, **options)
     assert first.logged("will not resume by itself at another size")
     (refused,) = on_ranks(1, train, *job, must_succeed=False, **options)
-    assert f"2 x {BATCH} cannot be kept" in refused.error and "with 2 ranks" in refused.error
+    assert "batches depend on the number of ranks. Resume with 2 ranks" in refused.error
     resumed, _ = on_ranks(2, train, *job, **options)
     assert resumed.value.progress["resumed_step"] == 3
     assert_same(on_ranks(2, train, ddp, False, loader=own_rows)[0].value, resumed.value)
@@ -93,7 +98,7 @@ def test_a_script_that_makes_up_for_fewer_ranks_stops_before_it_updates(tmp_path
     job, folder = (making_up_for_ranks, True, "ddp", None), tmp_path
     stopped(2, *job, folder=folder)
     (refused,) = on_ranks(1, train, *job, folder=folder, must_succeed=False)
-    assert "for an update, and it took 1. Resume with 2 ranks" in refused.error
+    assert "for an update, and took 1. Resume with 2 ranks" in refused.error
     (asked,) = on_ranks(1, train, *job, folder=folder, variables=MAY_CHANGE)
     assert asked.value.progress["resumed_step"] == 3
 
@@ -103,3 +108,79 @@ def test_lightning_gets_its_earlier_accumulation_back(tmp_path):
     stopped(2, *job, folder=folder)
     (resumed,) = on_ranks(1, train, *job, folder=folder)
     assert_same(on_ranks(2, train, *job)[0].value, resumed.value)
+
+
+def summed(logits, y):
+    return F.cross_entropy(logits, y, reduction="sum")
+
+
+def contrastive(logits, _):
+    return F.cross_entropy(logits @ logits.T, torch.arange(len(logits)))
+
+
+def with_batch_norm(model):
+    return DistributedDataParallel(nn.Sequential(model, nn.BatchNorm1d(model[-1].out_features)))
+
+
+def with_own_loss(use, folder, loss, *, divides=False):
+    import transformers
+
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, *_, **__):
+            return loss(model(inputs["input_ids"]).logits[:, 1], None)
+
+    batch = 2 * BATCH // int(os.environ["WORLD_SIZE"]) if divides else BATCH
+    return trainer(use, folder, kind=lambda: Own, per_device_train_batch_size=batch)
+
+
+def with_all_negatives(logits, _):
+    everyones = [torch.empty_like(logits) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyones, logits.detach().contiguous())
+    return (logits @ torch.cat(everyones).T).logsumexp(1).mean()
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "reason"),
+    [
+        (ddp, {"loss": summed}, "its loss is a sum"),
+        (ddp, {"wrap": with_batch_norm}, "BatchNorm takes its statistics from each rank's batch"),
+        (accelerated, {"loss": contrastive}, "its loss mixes the samples"),
+        (with_own_loss, {"loss": with_all_negatives}, "its step gathers the other ranks' rows"),
+    ],
+)
+def test_a_loss_that_a_resize_would_change_is_announced_and_then_refused(
+    tmp_path, script, options, reason
+):
+    job, options = (script, True, tmp_path / "output"), options | {"folder": tmp_path / "saves"}
+    first, _ = stopped(2, *job, variables={"PACELINE_ELASTIC": 1}, **options)
+    assert first.logged(f"will not resume by itself at another size, since {reason}")
+    (refused,) = on_ranks(1, train, *job, must_succeed=False, **options)
+    assert f"since {reason}" in refused.error and "Resume with 2 ranks" in refused.error
+
+
+def test_a_divisor_that_stays_as_the_batch_grows_stops_the_resized_run(tmp_path):
+    job, options = (ddp, True), {"loss": over_the_first_batch, "folder": tmp_path}
+    stopped(2, *job, **options)
+    (refused,) = on_ranks(1, train, *job, must_succeed=False, **options)
+    assert "divides by something other than the batch's size" in refused.error
+    resumed, _ = on_ranks(2, train, *job, **options)
+    assert resumed.value.progress["resumed_step"] == 3
+
+
+def over_the_first_batch(logits, y):
+    return summed(logits, y) / BATCH
+
+
+def test_the_trainer_keeps_its_micro_batches_and_so_any_loss(tmp_path):
+    job, folder = (with_own_loss, True, tmp_path / "output", contrastive), tmp_path / "saves"
+    stopped(2, *job, folder=folder)
+    (resumed,) = on_ranks(1, train, *job, folder=folder)
+    assert_same(on_ranks(2, train, *job)[0].value, resumed.value, TOLERANCES["trainer"])
+
+
+def test_a_trainer_whose_script_resizes_its_micro_batches_must_have_a_mean(tmp_path):
+    job = with_own_loss, True, tmp_path / "output", contrastive
+    options = {"divides": True, "folder": tmp_path / "saves"}
+    stopped(2, *job, **options)
+    (refused,) = on_ranks(1, train, *job, must_succeed=False, **options)
+    assert "its loss mixes the samples" in refused.error

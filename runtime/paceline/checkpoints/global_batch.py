@@ -13,6 +13,8 @@ from paceline.sampling.source import length
 from paceline.training.loop import Loop
 from paceline_core.contract import env
 
+OWN_BATCHES = "its loader's batches depend on the number of ranks"
+
 
 class GlobalBatch(NamedTuple):
     ranks: int
@@ -24,7 +26,7 @@ class GlobalBatch(NamedTuple):
 
 
 def ranks_for(
-    before: GlobalBatch, now: GlobalBatch, session: Session, *, can_resize: bool, is_own: bool
+    before: GlobalBatch, now: GlobalBatch, session: Session, obstacle: str | None, *, is_own: bool
 ) -> int | None:
     """The ranks whose batches are to make a step. None if the global batch changes.
 
@@ -32,16 +34,13 @@ def ranks_for(
     """
     if before == now:
         return now.ranks
-    if can_resize and before.ranks * (before.each or 0) == now.ranks * (now.each or 0):
+    if not obstacle and before.ranks * (before.each or 0) == now.ranks * (now.each or 0):
         return now.ranks
-    if can_resize and before.each == now.each and not _may_change():
+    if not obstacle and before.each == now.each and not _may_change():
         _say(session, f"the global batch stays that of {before.ranks} ranks, now on {now.ranks}")
         return before.ranks
     if is_own and before.ranks != now.ranks and not _may_change():
-        raise CheckpointError(
-            f"the checkpoint's global batch of {before} cannot be kept: it would become {now}. "
-            f"Resume with {before.ranks} ranks, or set {env.BATCH_MAY_CHANGE}=1."
-        )
+        raise _refusal(before.ranks, obstacle or f"its global batch of {before} would be {now}")
     say_changed(before, now, session)
     return None
 
@@ -54,14 +53,22 @@ def say_changed(before: GlobalBatch, now: GlobalBatch, session: Session) -> None
     )
 
 
-def note_fixed_size(session: Session) -> None:
-    """For a run whose batch could not be kept. The scheduler resizes what it may restart."""
+def keep_size(loop: Loop, resized_from: int | None, reason: str) -> None:
+    """A run that has been resized stops. Any other tells the scheduler and its checkpoints."""
+    if resized_from and not _may_change():
+        raise _refusal(resized_from, reason)
+    loop.sizing["fixed_by"] = reason
+    note_fixed_size(loop.session, reason)
+
+
+def note_fixed_size(session: Session, reason: str) -> None:
+    """The scheduler resizes what it may restart."""
     if os.environ.get(env.ELASTIC) and not _may_change():
-        session.progress.resumable = False
+        session.progress.has_fixed_size = True
         _say(
             session,
-            "this job will not resume by itself at another size, since its loader's batches depend "
-            f"on the number of ranks. Remove minWorkers, or set {env.BATCH_MAY_CHANGE}=1.",
+            f"this job will not resume by itself at another size, since {reason}. Remove "
+            f"minWorkers, or set {env.BATCH_MAY_CHANGE}=1.",
         )
 
 
@@ -70,7 +77,7 @@ class SameAccumulation(StepParticipant):
 
     def __init__(self, loop: Loop, saved: DataPlace, ranks: int) -> None:
         self._loop, self._ranks = loop, ranks
-        self._expected = saved.get("habits", {}).get("accumulated", 0)
+        self._expected = saved.get("sizing", {}).get("accumulated", 0)
         self._unchecked = 2 if self._expected else 0  # The first may end a longer group.
 
     def before_update(self, optimiser: Optimizer) -> None:
@@ -80,11 +87,15 @@ class SameAccumulation(StepParticipant):
         if batches == expected:
             self._unchecked -= 1
         elif batches > expected or loop.position != length(loop.loader):
-            raise CheckpointError(
-                f"the script now takes {batches} batch(es) for an update, and it took {expected}. "
-                f"Resume with {self._ranks} ranks, or set {env.BATCH_MAY_CHANGE}=1 to give each "
-                "rank the script's own batch."
-            )
+            reason = f"it now takes {batches} batch(es) for an update, and took {expected}"
+            raise _refusal(self._ranks, reason)
+
+
+def _refusal(ranks: int, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"at another size this run would train differently, since {reason}. Resume with {ranks} "
+        f"ranks, or set {env.BATCH_MAY_CHANGE}=1 to give each rank the script's own batch."
+    )
 
 
 def _may_change() -> bool:

@@ -1,5 +1,6 @@
 """`checkpoint`: take up the newest checkpoint, and arrange for new ones."""
 
+import functools
 import os
 import pickle
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from paceline.checkpoints.state import State
 from paceline.common import volumes
 from paceline.common.arguments import check_whole
 from paceline.common.log import logger
-from paceline.job.seams import DataPlace, Habits
+from paceline.job.seams import DataPlace, Sizing
 from paceline.sampling import resizing
 from paceline.training.fingerprint import fingerprint
 from paceline.training.loader import Loader, loop_of, parts_of
@@ -109,23 +110,26 @@ def _keep_global_batch(loader: Loader, saved: DataPlace | None, folder: RunFolde
     session, is_own = loop.session, not folder.is_handed_on
     each = getattr(loop.loader.batch_sampler, "batch_size", None)
     now = GlobalBatch(loop.peers.size, loop.peers.from_first(each))
-    loop.habits = Habits(ranks=now.ranks, batch=now.each)
-    if not (can_resize := resizing.has_plain_distributed_sampler(loop.loader)):
-        global_batch.note_fixed_size(session)
-    if not saved:
-        return True
-    habits = saved.get("habits", {})
-    before = GlobalBatch(habits.get("ranks", len(saved["random"])), habits.get("batch"))
-    if not habits and before.ranks == now.ranks:  # Earlier formats do not hold the batch.
-        return True
-    goes_on = is_own and folder.record.finished != saved["step"]
-    ranks = global_batch.ranks_for(before, now, session, can_resize=can_resize, is_own=goes_on)
-    if ranks and ranks != now.ranks:
-        parts_of(loader).read_as(ranks)
+    loop.sizing = Sizing(ranks=now.ranks, batch=now.each)
+    obstacle = None
+    if not resizing.has_plain_distributed_sampler(loop.loader):
+        global_batch.note_fixed_size(session, obstacle := global_batch.OWN_BATCHES)
+    parts, sizing = parts_of(loader), saved.get("sizing", Sizing()) if saved else Sizing()
+    before = now
+    # Earlier formats do not hold the batch.
+    if saved and (sizing or len(saved["random"]) != now.ranks):
+        before = GlobalBatch(sizing.get("ranks", len(saved["random"])), sizing.get("batch"))
+    obstacle = obstacle or (None if parts.is_declared else sizing.get("fixed_by"))
+    goes_on = bool(saved and is_own and folder.record.finished != saved["step"])
+    ranks = global_batch.ranks_for(before, now, session, obstacle, is_own=goes_on)
+    resized_from = before.ranks if ranks and before.ranks != now.ranks else None
+    parts.watch_loss(functools.partial(global_batch.keep_size, loop, resized_from))
+    if saved and ranks and ranks != now.ranks:
+        parts.read_as(ranks)
         loop.participants.append(SameAccumulation(loop, saved, ranks))
-        loop.habits["ranks"] = ranks
-        if is_own and "last_step" in habits:
-            loop.habits["last_step"] = habits["last_step"]
+        loop.sizing["ranks"] = ranks
+        if is_own and "last_step" in sizing:
+            loop.sizing["last_step"] = sizing["last_step"]
     return bool(ranks)
 
 

@@ -54,7 +54,6 @@ def check_torch() -> None:
         nn.parallel.DistributedDataParallel._active_ddp_module
         _ops.OpOverload ops.aten.add.Tensor._schema _C._dynamo.eval_frame.set_eval_frame
         nn.Module._call_impl nn.Module._compiled_call_impl _C._is_fwd_grad_enabled
-        _C._len_torch_function_stack overrides._pop_mode overrides._push_mode
         _C._autograd._top_saved_tensors_default_hooks _C._disabled_torch_function_impl
         Tensor._make_wrapper_subclass UntypedStorage._cdata
         ops.aten._amp_foreach_non_finite_check_and_unscale_""",
@@ -64,6 +63,7 @@ def check_torch() -> None:
     require_of_torch(
         mean, "_backward_hooks _post_accumulate_grad_hooks _base grad_fn._set_sequence_nr"
     )
+    require_of_torch(mean.grad_fn, "_input_metadata")
     require_of_torch(torch.nn.RNN(1, 1, device="meta"), "_flat_weights_names")
     require_of_torch(torch.nn.Module(), "_forward_hooks _forward_pre_hooks _parameters")
 
@@ -137,14 +137,6 @@ def in_backward() -> bool:
 def in_autograd_function() -> bool:
     """Whether this is the forward pass of one. Unlike `no_grad`, it turns off forward mode too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def leave_function_mode(mode: object) -> None:
-    """Also from under modes that were entered later."""
-    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    for each in reversed(stack):
-        if each is not mode:
-            torch.overrides._push_mode(each)
 
 
 def backward_fills_grads() -> bool:

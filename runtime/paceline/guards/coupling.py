@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from paceline.common.nested import tensors_in
-from paceline.compat import internals
-from paceline.job.peers import Peers
+from paceline.guards.losses import Losses
 from paceline.job.seams import DrawnBatch, Request, StepParticipant
+from paceline.job.session import Session
 
 if TYPE_CHECKING:  # Importing it loads torch.compile, which takes seconds.
     from paceline.gradients.replica import Replica
@@ -29,13 +28,12 @@ _MOST_VALUES = 1 << 24
 class CouplingGuard(StepParticipant):
     """Looks at the losses of steps 1, 2, 4, 8 and so on, since a term may start late."""
 
-    def __init__(self, batch: DrawnBatch, peers: Peers) -> None:
-        self._batch, self._peers = batch, peers
+    def __init__(self, batch: DrawnBatch, session: Session) -> None:
+        self._batch, self._peers, self._losses = batch, session.peers, session.part(Losses)
         self.replicas: list[Replica | OwnedModel] = []
         self.fence: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         """Around a check, which only some ranks may make."""
         self._outputs: list[Tensor] = []
-        self._watch: _Backwards | None = None
         self._steps = self._checked_at = 0
 
     def before_step(self, request: Request) -> None:
@@ -51,8 +49,8 @@ class CouplingGuard(StepParticipant):
 
     def after_forward(self, inputs: Any, output: Any) -> None:
         self._outputs += (t for t in tensors_in(output) if t.requires_grad and t.ndim)
-        if self._watch is None and self._batch.is_active:
-            self._watch = _Backwards(self).__enter__()  # type: ignore[no-untyped-call]
+        if self._batch.is_active:
+            self._losses.listen(self._check)
 
     def before_update(self, optimiser: Optimizer) -> None:
         self._stop_watching()
@@ -64,7 +62,7 @@ class CouplingGuard(StepParticipant):
 
     leave_pass = between_steps
 
-    def check(self, loss: Tensor) -> None:
+    def _check(self, loss: Tensor) -> None:
         outputs, self._outputs = self._outputs, []
         samples = self._batch.shares[self._peers.rank]
         if not samples == self._batch.at_once > 1:
@@ -84,9 +82,7 @@ class CouplingGuard(StepParticipant):
 
     def _stop_watching(self) -> None:
         self._outputs = []
-        if self._watch:
-            internals.leave_function_mode(self._watch)
-            self._watch = None
+        self._losses.forget(self._check)
 
 
 def joins_samples(loss: Tensor, outputs: list[Tensor], samples: int) -> bool:
@@ -113,16 +109,3 @@ def joins_samples(loss: Tensor, outputs: list[Tensor], samples: int) -> bool:
         curve.nan_to_num().reshape(len(curve), -1).any(1) for curve in curves if curve is not None
     )
     return any(int(rows.sum()) > len(rows) // samples for rows in touched)
-
-
-class _Backwards(TorchFunctionMode):
-    """Nothing but the call itself knows which tensor is the loss."""
-
-    def __init__(self, guard: CouplingGuard) -> None:
-        super().__init__()
-        self._guard = guard
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.backward:
-            torch.compiler.disable(self._guard.check)(args[0])
-        return func(*args, **(kwargs or {}))

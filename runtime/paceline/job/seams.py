@@ -235,10 +235,10 @@ class DataPlace(TypedDict):
     """What its source's `state` gave, or None between epochs."""
     skip: NotRequired[int]
     """The batches that were trained on since `source` was taken."""
-    habits: NotRequired["Habits"]
+    sizing: NotRequired["Sizing"]
 
 
-class Habits(TypedDict, total=False):
+class Sizing(TypedDict, total=False):
     """What a script for several ranks may compute from their number."""
 
     ranks: int
@@ -248,3 +248,5 @@ class Habits(TypedDict, total=False):
     accumulated: int
     """The usual number of batches in an update."""
     last_step: int
+    fixed_by: str
+    """Why it would train differently on another number."""

@@ -24,8 +24,8 @@ class OwnCollectives:
 
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._listeners: list[weakref.WeakMethod[Callable[[object], None]]] = []
-        """Each is told the group of any call that starts, in any thread."""
+        self._listeners: list[weakref.WeakMethod[Callable[..., None]]] = []
+        """Each is told the group and the arguments of any call that starts, in any thread."""
         self.on_error: Callable[[RuntimeError], None] | None = None
         """Sees what any call raises, in any thread."""
         self._plain = {
@@ -36,7 +36,7 @@ class OwnCollectives:
         if session.obstacles.are_sought:
             self._watch_size()
 
-    def listen(self, method: Callable[[object], None]) -> None:
+    def listen(self, method: Callable[..., None]) -> None:
         """For as long as its object lives."""
         self._listeners = [
             *(each for each in self._listeners if each()),
@@ -67,7 +67,7 @@ class OwnCollectives:
                 obstacles.see_call(name)
             for listener in self._listeners if starts else ():
                 if tell := listener():
-                    tell(args[0])
+                    tell(*args)
             try:
                 # What other threads and backward's hooks send travels beside the compute.
                 if (

@@ -137,6 +137,12 @@ class Lending:
         self._calls = 0
         session.part(OwnCollectives).listen(self._on_collective)
 
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether the ranks meet in each layer that they lend, for FSDP or BatchNorm."""
+        sites = [site for root in self._roots for site in root.search.proven]
+        return bool(sites) and all(site.merges for site in sites)
+
     def follow(self, root: nn.Module, exchanges: Callable[[], bool]) -> None:
         """`root` is a model, or DDP around it. `exchanges` is asked at each of its calls."""
         number, call = len(self._proven), operators.call_of(root)
@@ -338,7 +344,7 @@ class Lending:
                 raise RuntimeError(f"{self._objection}, and rows were lent. Pass balance=False.")
         root.unexchanged = None
 
-    def _on_collective(self, group: object) -> None:
+    def _on_collective(self, group: object, *_: object) -> None:
         if internals.in_backward():
             self._meets_in_backward |= group is dist.group.WORLD
         elif group is not self._shared.group and threading.get_ident() == self._thread:

@@ -99,6 +99,8 @@ def _table_metrics(progress: Progress) -> list[Metric]:
 
 
 def _job_metrics(progress: Progress) -> Iterator[Metric]:
+    # Where Paceline cannot resume a job, its script may.
+    resumable = False if progress.has_fixed_size else progress.resumable or None
     if choice := progress.allreduce:
         info = GaugeMetricFamily(worker.ALLREDUCE, "How gradients travel.", labels=list(choice))
         info.add_metric([str(value) for value in choice.values()], 1)
@@ -126,7 +128,7 @@ def _job_metrics(progress: Progress) -> Iterator[Metric]:
             "Step at which this attempt began.",
             progress.claim(progress.resumed_step),
         ),
-        (worker.RESUMABLE, "1 if a restart would resume.", progress.resumable or None),
+        (worker.RESUMABLE, "1 if a restart would resume.", resumable),
         (worker.REGROUPS, "1 if single workers can come and go.", progress.regroups),
         (worker.REGROUP_SECONDS, "The stall when they last did.", progress.regroup_seconds),
     ):

@@ -66,6 +66,8 @@ class Progress:
     saved_step: int | None = None
     resumed_step: int | None = None
     resumable: bool | None = None
+    has_fixed_size: bool = False
+    """Whether the job may be given another size, at which it would not resume."""
     saves_last: bool = True
     """Whether they outlive the pod. If not, nobody outside is told of a save or a resume."""
     last_step_time: float | None = None

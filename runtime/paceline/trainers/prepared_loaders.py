@@ -63,7 +63,9 @@ def _loader_obstacle(loader: Any) -> str | None:
     return libraries.obstacle("accelerate", loader, "_non_blocking")
 
 
-def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int = 1) -> None:
+def keep_global_batch(
+    run: Run, loader: Any, accelerator: Any, accumulated: int = 1, *, is_declared: bool = False
+) -> None:
     """Collective. If the run began on another number of ranks, the loader is changed in place."""
     if _loader_obstacle(loader):
         return
@@ -75,7 +77,9 @@ def keep_global_batch(run: Run, loader: Any, accelerator: Any, accumulated: int 
         can_resize = isinstance(loader, DataLoaderDispatcher) and length(loader.dataset) is None
     else:
         can_resize = size is not None
-    run.keep_global_batch(size and size * accumulated, can_resize=can_resize)
+    run.keep_global_batch(
+        size and size * accumulated, can_resize=can_resize, is_declared=is_declared
+    )
     whole = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
     _shuffle_as_before(run, loader, getattr(whole, "sampler", None))
     if run.ranks == run.peers.size or _streams(loader):

@@ -1,5 +1,6 @@
 """The one driver of a trainer's run: taking it over, resizing, saving and resuming it."""
 
+import functools
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from paceline.compat import libraries
 from paceline.gradients.ddp import Exchange
 from paceline.guards import checks
 from paceline.guards.data import check_same_samples
+from paceline.guards.same_loss import SameLoss
 from paceline.job import session as sessions
 from paceline.job.seams import DataPlace
 from paceline.reporting import process, verdict
@@ -88,7 +90,9 @@ class Run:
         """From the checkpoint that the trainer has loaded, until its place has been taken up."""
         self.ranks = self.peers.size
         self.parts: Assembly | None = None
+        self.same_loss: SameLoss | None = None
         self._batch: int | None = None
+        self._resized_from: int | None = None
         self._place_fits = self._can_resize = True
         self._checkpointer: Checkpointer | None = None
 
@@ -172,17 +176,21 @@ class Run:
         whole = all(self.peers.gather(file.exists()))
         self.take_up(torch.load(file, weights_only=True) if whole else None)
 
-    def keep_global_batch(self, batch: int | None, *, can_resize: bool) -> None:
-        """Set `ranks`, given each rank's samples in a step."""
+    def keep_global_batch(
+        self, batch: int | None, *, can_resize: bool, is_declared: bool = False
+    ) -> None:
+        """Set `ranks`, given each rank's samples in a step. A declared loss holds at any size."""
         self._batch, self._can_resize, size = batch, can_resize, self.peers.size
         if saved := self.saved:
+            fixed_by = None if is_declared else saved["place"].get("sizing", {}).get("fixed_by")
             ranks = global_batch.ranks_for(
                 *(GlobalBatch(saved["ranks"], saved["batch"]), GlobalBatch(size, batch)),
                 self.session,
-                can_resize=can_resize,
+                fixed_by if can_resize else global_batch.OWN_BATCHES,
                 is_own=bool(self.checkpoint) and not (self.is_handed_on or self.has_finished),
             )
             self.ranks, self._place_fits = ranks or size, bool(ranks)
+            self._resized_from = saved["ranks"] if ranks and saved["ranks"] != size else None
 
     def say_resized(self, ranks: int) -> None:
         """For a checkpoint that the script has loaded, and that says only how many ranks it had."""
@@ -226,6 +234,8 @@ class Run:
             logger.info("took over the loader and the gradient exchange of %s", self._trainer)
         self.parts = Assembly(self.session, models, loader, reading, rules, Exchange())
         self.loop.checkpointed = True
+        keep_size = functools.partial(global_batch.keep_size, self.loop, self._resized_from)
+        self.same_loss = self.parts.watch_loss(keep_size)
 
     def begin(self, step: int, adapter: Adapter | None) -> None:
         """Just before the first batch. Without an `adapter`, nothing is saved."""
@@ -248,7 +258,7 @@ class Run:
                 folder.open()
             self._report()
             if not self._can_resize:
-                global_batch.note_fixed_size(self.session)
+                global_batch.note_fixed_size(self.session, global_batch.OWN_BATCHES)
         loop.begin_run()
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Any]:

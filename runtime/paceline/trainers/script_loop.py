@@ -119,7 +119,7 @@ class ScriptLoop:
     def wrap(self, loader: Any) -> Any:
         saved = self.run.saved
         if saved and saved["notes"]["loader"] == len(self._loaders):
-            prepared_loaders.keep_global_batch(self.run, loader, self._accelerator)
+            self._keep_global_batch(loader)
         self._loaders.append(loader)
         return iterating_as(loader, functools.partial(self._iterate, loader, loader, 0))
 
@@ -169,6 +169,11 @@ class ScriptLoop:
                 self.run.parts.rebalancing.disable("the script trains on several loaders at once")
             yield batch
 
+    def _keep_global_batch(self, loader: Any) -> None:
+        prepared_loaders.keep_global_batch(
+            self.run, loader, self._accelerator, is_declared=self._rules.is_declared
+        )
+
     def _trained(self) -> list[nn.Module]:
         models = [m for m in self._models if any(p.requires_grad for p in m.parameters())]
         alone = self.run.peers.size == 1
@@ -187,7 +192,7 @@ class ScriptLoop:
             self.leave_alone(reason)
             return False
         if run.ranks == run.peers.size and not run.saved:
-            prepared_loaders.keep_global_batch(run, loader, self._accelerator)
+            self._keep_global_batch(loader)
         run.take_over(self._trained(), *prepared_loaders.reading_of(run, loader), self._rules)
         self._training = loader
         return True

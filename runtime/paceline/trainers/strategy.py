@@ -79,9 +79,8 @@ class Balancing(_Base):  # type: ignore[misc]
             self._leave_alone(reason)
             return loader
         can_resize = resizing.has_plain_distributed_sampler(loader)
-        run.keep_global_batch(
-            getattr(loader.batch_sampler, "batch_size", None), can_resize=can_resize
-        )
+        batch = getattr(loader.batch_sampler, "batch_size", None)
+        run.keep_global_batch(batch, can_resize=can_resize, is_declared=bool(self._weight))
         if can_resize and run.ranks != self.world_size:
             joined = resizing.of_distributed_sampler(loader.batch_sampler, run.ranks)
             loader = resizing.with_batch_sampler(loader, joined)

@@ -101,6 +101,7 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         self._resumed_ranks = self._epoch = self._position = 0
         self._batches: Iterator[Any] = iter(())
         self._begun = False
+        self._keeps_batches = not trainer.accelerator.split_batches
         trainer.add_callback(self)
         changes.callback(trainer.pop_callback, self)
         changes.callback(self._run.leave)
@@ -121,10 +122,12 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
             run.resume()
             again = "eval_on_start", "ignore_data_skip", "restore_callback_states_from_checkpoint"
             self._replace(trainer.args, **dict.fromkeys(again, False))
-        if run.checkpoint and not run.is_handed_on and trainer.args.max_steps > 0:
-            # The script may have computed it from the number of processes.
+        if run.checkpoint and not run.is_handed_on:
+            # The script may have computed these from the number of processes.
             state = TrainerState.load_from_json(run.checkpoint / "trainer_state.json")
-            self._replace(trainer.args, max_steps=state.max_steps)
+            self._keeps_batches &= state.train_batch_size == trainer.args.train_batch_size
+            if trainer.args.max_steps > 0:
+                self._replace(trainer.args, max_steps=state.max_steps)
         if run.has_finished:
             values = trainer.set_initial_training_values
             self._replace(
@@ -159,6 +162,8 @@ class _Takeover(TrainerCallback):  # type: ignore[misc]
         run.take_over(
             models, loader, reading, Sharing(converted=True, piece=piece, whole_pieces=True)
         )
+        assert run.same_loss is not None
+        run.same_loss.keeps_batches = self._keeps_batches
         own = _own(trainer, "training_step") or _own(trainer, "compute_loss")
         self._stepper = Stepper(trainer, run, piece, has_own_step=own or trainer.compute_loss_func)
         self._replace(trainer, training_step=self._stepper.training_step)

@@ -64,7 +64,8 @@ class Inputs(Mapping[str, Tensor]):
 class Stepper:
     def __init__(self, trainer: Any, run: Run, piece: int, *, has_own_step: bool) -> None:
         """`has_own_step` if code of the script's runs in a micro-batch, beside the model's."""
-        assert run.parts is not None
+        assert run.parts and run.same_loss
+        self._same_loss = run.same_loss
         self._trainer, self._run, self._parts, self._piece = trainer, run, run.parts, piece
         self._training_step: Callable[..., Tensor] = trainer.training_step
         self._backward: Callable[..., None] = trainer.accelerator.backward
@@ -92,6 +93,8 @@ class Stepper:
             self._parts.lend()
         if may_move and not (alone or self._is_sharded):
             run.session.part(OwnCollectives).listen(self._on_collective)
+        if not alone:
+            run.session.part(OwnCollectives).listen(self._see_shared_rows)
 
     def batch_samples(self, pieces: Pieces, passes: int, device: Any) -> tuple[list[Any], Any]:
         """Collective. The Trainer counts its passes, so it gets as many. The last holds all."""
@@ -99,6 +102,8 @@ class Stepper:
         pairs = [*zip(pieces.batches, pieces.samples, strict=True)]
         counted = [batch if samples else _without_labels(batch) for batch, samples in pairs]
         tokens = self._trainer._get_num_items_in_batch(counted, device)
+        self._same_loss.tokens = tokens
+        self._same_loss.keeps_batches |= self._steps > 1  # Later ones may be cut into pieces.
         # In the first step a model may fill its caches.
         units = self._units([batch for batch, n in pairs if n], tokens) if self._steps > 1 else None
         lockstep = len(pairs) if self._is_sharded else None
@@ -237,7 +242,13 @@ class Stepper:
             dist.all_reduce(losses)
         return losses[self._peers.rank] if len(set(self._counts())) == 1 else losses.mean()
 
-    def _on_collective(self, group: object) -> None:
+    def _see_shared_rows(self, group: object, *arguments: object) -> None:
+        """Metrics are numbers, or lists of them. Rows are such as other ranks' negatives."""
+        is_own = group is dist.group.WORLD and self._thread == threading.get_ident()
+        if is_own and any(t.ndim > 1 and t.is_floating_point() for t in tensors_in(arguments)):
+            self._same_loss.keep_size("its step gathers the other ranks' rows")
+
+    def _on_collective(self, group: object, *_: object) -> None:
         # Backward may run in another thread, and there Paceline's own groups carry the gradients.
         in_backward, here = internals.in_backward(), threading.get_ident()
         is_own = group is dist.group.WORLD if in_backward else self._thread == here

@@ -22,6 +22,7 @@ from paceline.guards import variables
 from paceline.guards.coupling import CouplingGuard
 from paceline.guards.drift import DriftCheck
 from paceline.guards.rebalancing import Rebalancing
+from paceline.guards.same_loss import SameLoss
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
 from paceline.job import sharded
@@ -90,7 +91,7 @@ class Assembly:
         self.current = CurrentBatch(stats)
         if rules.converted and peers.size > 1:
             self.current = ConvertedBatch(stats, self.rebalancing, rules)
-        self._coupling = CouplingGuard(self.current, peers)
+        self._coupling = CouplingGuard(self.current, session)
         self._participants: list[StepParticipant] = [self.rebalancing]
         if deals:
             self._participants.append(self._coupling)
@@ -120,6 +121,10 @@ class Assembly:
         if not (rules.is_declared or rules.whole_pieces):
             self.lend()
 
+    @property
+    def is_declared(self) -> bool:
+        return self._rules.is_declared
+
     def lend(self) -> None:
         """Collective. From now on, slow ranks lend rows inside the models' calls."""
         if self._rules.follow_speed and self._rules.converted:
@@ -128,6 +133,15 @@ class Assembly:
                 self.current.lending = lending
             for root in self._roots:
                 lending.follow(*root)
+
+    def watch_loss(self, tell: Callable[[str], None]) -> SameLoss | None:
+        """`tell` hears why a resize would change the loss. A declared one holds at any size."""
+        if self.is_declared:
+            return None
+        self.loop.participants.append(
+            guard := SameLoss(self.loop.model, self.current, self._session, tell)
+        )
+        return guard
 
     def read(self, loader: DataLoader[Any], reading: Reading) -> None:
         """Collective. Later passes are over this loader."""

@@ -22,11 +22,11 @@ from paceline.job.seams import (
     DataPlace,
     DataSource,
     GradientStrategy,
-    Habits,
     Part,
     Preloading,
     Request,
     Scattered,
+    Sizing,
     Source,
     Supervisor,
     Team,
@@ -73,7 +73,7 @@ class Loop:
         self.checkpointed = False
         self.converted = False
         """Whether the script was written for several ranks, and so sees to their seeds."""
-        self.habits = Habits()
+        self.sizing = Sizing()
         """Of a converted script. `last_step` overrules the script's own."""
         self.failed = False
         """Whether the last pass ended with an error of its own, or stopped the process."""
@@ -178,7 +178,9 @@ class Loop:
             self.leave_run()
 
     def steps(self, count: int) -> Iterator[Any]:
-        count = self.habits.pop("last_step", count)
+        asked, count = count, self.sizing.pop("last_step", count)
+        if asked != count and self.peers.rank == 0:
+            logger.warning("the run keeps the %d steps of its first size, and not %d", count, asked)
         self.session.progress.total_steps, self.epoch_trained = count, False
         try:
             self._last_step = count
@@ -328,11 +330,11 @@ class Loop:
             source=source,
         )
         if self.converted:
-            place["habits"] = habits = self.habits.copy()
+            place["sizing"] = sizing = self.sizing.copy()
             for batches, _ in self.current_step.accumulated.most_common(1):
-                habits["accumulated"] = batches
+                sizing["accumulated"] = batches
             if self._last_step is not None:
-                habits["last_step"] = self._last_step
+                sizing["last_step"] = self._last_step
         return place
 
     def _begin_pass(self, skip: int) -> None:

@@ -48,7 +48,7 @@ def recall_running(
         saved = max(report.saved_step or 0, report.resumed_step or 0)
         if saved and report.step_seconds:
             unsaved = max(0, report.step - saved) * report.step_seconds
-            resumable = workload.resumes or report.resumable
+            resumable = workload.resumes if report.resumable is None else report.resumable
     seconds = {"service_seconds": gang.service_seconds + ran, "unsaved_seconds": unsaved}
     return _updated(gang, workload, resumable, steps_left=steps_left, **seconds)
 
@@ -177,7 +177,7 @@ def _live_report(workers: Sequence[GangPod], live: LiveReports) -> RunReport | N
         total_steps=first.total_steps,
         saved_step=first.saved_step,
         resumed_step=first.resumed_step,
-        resumable=bool(first.resumable),
+        resumable=None if first.resumable is None else bool(first.resumable),
         step_seconds=first.step_seconds,
         global_batch=first.global_batch,
         gradient_bytes=first.gradient_bytes,

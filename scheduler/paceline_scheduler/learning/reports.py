@@ -30,7 +30,8 @@ class RunReport:
     total_steps: float | None = None
     saved_step: float | None = None
     resumed_step: float | None = None
-    resumable: bool = False
+    resumable: bool | None = None
+    """False if it would not at every size that it may be given, whatever earlier runs did."""
     step_seconds: float | None = None
     global_batch: float | None = None
     gradient_bytes: float | None = None
@@ -56,7 +57,7 @@ def learn(ledger: Ledger, gang: Gang, nodes: Sequence[str], report: RunReport) -
         else report.gradient_bytes,
         balanced=known.balanced if report.balanced is None else report.balanced,
         total_steps=int(report.total_steps) if report.total_steps else known.total_steps,
-        resumes=known.resumes or report.resumable or bool(report.resumed_step),
+        resumes=known.resumes or bool(report.resumable or report.resumed_step),
     )
     known = _with_state(known, report)
     located = bool(nodes) and all(node in ledger.hosts for node in nodes)
