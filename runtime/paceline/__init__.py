@@ -16,8 +16,7 @@ from paceline.checkpoints.weights import load_weights
 from paceline.collectives import all_reduce, broadcast, reduce_scatter
 from paceline.job.session import init
 from paceline.reporting.process import report
-from paceline.sharding.optimiser import shard_optimizer
-from paceline.trainers.sharded import shard_model
+from paceline.trainers.sharded import shard_model, shard_optimizer
 from paceline.training.preparation import prepare, split
 
 __all__ = [

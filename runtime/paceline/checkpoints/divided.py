@@ -1,4 +1,4 @@
-"""State that FSDP or `shard_optimizer` has divided between the ranks.
+"""State that is divided between the ranks, by FSDP or among owners.
 
 In `state.pt`, a stub stands where each such tensor would be, and names it in the ranks' files. Any
 checkpoint loads into any script: a stub into a whole tensor, or a whole tensor into a shard.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.checkpoints.snapshot import Replacer, snapshot, state_of
+from paceline.checkpoints.snapshot import snapshot, state_of
 from paceline.common.nested import tensors_in
 from paceline.compat import shards
 from paceline.compat.shards import Chunk
@@ -31,21 +31,14 @@ def is_divided(state: Mapping[str, Any]) -> bool:
 
 
 class Division:
-    """A snapshot in which each rank copies only its own chunks. Constructing it is collective."""
+    """A snapshot of state dicts, in which each rank copies only its own chunks."""
 
-    def __init__(self, states: Mapping[str, Any], owned: set[str], peers: Peers) -> None:
-        """`states` are state dicts. Of those named in `owned`, each rank has other entries."""
+    def __init__(self, states: Mapping[str, Any], *, keeps_rest: bool) -> None:
         self._chunks: dict[str, Chunk] = {}
         self._stubs: dict[object, dict[str, Any]] = {}
-        self._copies = {}
-        for name, state in states.items():
-            replace = self._replacer(owned=name in owned, keeps_rest=peers.rank == 0)
-            self._copies[name] = snapshot(state, name, replace=replace)
+        self._keeps_rest = keeps_rest
+        self._copies = {name: snapshot(s, name, replace=self._stub) for name, s in states.items()}
         self._arrivals = [devices.of(place).mark() for place in _places(states)]
-        for name in sorted(owned):
-            entries = self._copies[name].result()["state"]
-            for theirs in peers.gather(dict(entries)):
-                entries.update(theirs)
 
     def write(self, folder: Path, peers: Peers) -> dict[str, str] | OSError:
         """From any thread. It waits until the chunks have reached the host."""
@@ -62,22 +55,17 @@ class Division:
         """Rank 0's is whole."""
         return {name: copy.result() for name, copy in self._copies.items()}
 
-    def _replacer(self, *, owned: bool, keeps_rest: bool) -> Replacer:
-        def replace(tensor: Tensor, where: str) -> dict[str, Any] | None:
-            distributed, dense = shards.is_divided(tensor), tensor.layout is torch.strided
-            if not (distributed or (owned and dense and tensor.ndim and "['state']" in where)):
-                return None if keeps_rest or owned else {}
-            # Tied weights are stored once.
-            identity = shards.identity(tensor)
-            if identity not in self._stubs:
-                self._stubs[identity] = {_STUB: where, "shape": tensor.shape, "dtype": tensor.dtype}
-                chunk = shards.chunk_of(tensor)
-                if chunk.values.numel() and (not distributed or shards.is_first_replica(tensor)):
-                    copy = devices.of(chunk.values.device).to_host(chunk.values)
-                    self._chunks[where] = chunk._replace(values=copy)
-            return self._stubs[identity]
-
-        return replace
+    def _stub(self, tensor: Tensor, where: str) -> dict[str, Any] | None:
+        if not shards.is_divided(tensor):
+            return None if self._keeps_rest else {}
+        identity = shards.identity(tensor)
+        if identity not in self._stubs:  # Tied weights are stored once.
+            self._stubs[identity] = {_STUB: where, "shape": tensor.shape, "dtype": tensor.dtype}
+            chunk = shards.chunk_of(tensor)
+            if chunk.values.numel() and shards.is_first_replica(tensor):
+                copy = devices.of(chunk.values.device).to_host(chunk.values)
+                self._chunks[where] = chunk._replace(values=copy)
+        return self._stubs[identity]
 
 
 def fitted(item: Any, saved: Any, folder: Path, *, mapped: bool) -> Any:

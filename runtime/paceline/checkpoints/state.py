@@ -78,8 +78,11 @@ class State:
         if self.tables:
             shards = tables.FrozenTables(self.tables)
             return shards, None if self._peers.rank else self.copy(place, frozen)
-        owned = {name for name, item in self.items.items() if sharded.owners_of(item)}
-        division = divided.Division(self._state_dicts(frozen), owned, self._peers)
+        states = self._state_dicts(frozen)
+        for name, item in self.items.items():
+            if owners := sharded.owners_of(item):
+                states[name] = owners.divided_state_dict()
+        division = divided.Division(states, keeps_rest=self._peers.rank == 0)
         rest = snapshot(place, "the loader").result()
         graded = self._with_gradients()
         return division, lambda: format.contents(division.rest(), rest, {}, frozen, graded)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.collectives import communicator
-from paceline.collectives.plan import LIBRARY, MIB, Plan
+from paceline.collectives.plan import LIBRARY, MIB
 from paceline.job.peers import Peers
 
 # Small tensors travel together, up to this size.
@@ -35,30 +35,29 @@ def check_alike(model: nn.Module, peers: Peers) -> None:
 
 
 @torch.no_grad()
-def copy_from(src: int, tensors: Iterable[Tensor], *, tuned: bool = False) -> None:
+def copy_from(src: int, tensors: Iterable[Tensor]) -> None:
     """Collective. Overwrite these tensors with rank `src`'s. A rare copy is not worth tuning."""
-    plan = None if tuned else LIBRARY
     waiting: dict[torch.dtype, list[Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}
     for tensor in tensors:
         if tensor.layout is not torch.strided or not tensor.numel():
             continue
         if tensor.nbytes >= _JOINED_BYTES:
-            _broadcast([tensor.data], src, plan)
+            _broadcast([tensor.data], src)
             continue
         waiting.setdefault(tensor.dtype, []).append(tensor.data)
         sizes[tensor.dtype] = sizes.get(tensor.dtype, 0) + tensor.nbytes
         if sizes[tensor.dtype] >= _JOINED_BYTES:
-            _broadcast(waiting.pop(tensor.dtype), src, plan)
+            _broadcast(waiting.pop(tensor.dtype), src)
             del sizes[tensor.dtype]
     for joined in waiting.values():
-        _broadcast(joined, src, plan)
+        _broadcast(joined, src)
 
 
-def _broadcast(tensors: list[Tensor], src: int, plan: Plan | None) -> None:
+def _broadcast(tensors: list[Tensor], src: int) -> None:
     parts = [tensor.reshape(-1).to(tensors[0].device) for tensor in tensors]
     flat = torch.cat(parts) if len(parts) > 1 else parts[0]
-    communicator.for_tensors([flat]).broadcast(flat, src, plan)
+    communicator.for_tensors([flat]).broadcast(flat, src, LIBRARY)
     for tensor, part in zip(tensors, flat.split([len(part) for part in parts]), strict=True):
         if tensor.data_ptr() != part.data_ptr():
             # An expanded tensor holds each value once, and refuses to be written whole.

@@ -86,6 +86,10 @@ class OwnedState(ABC):
     def own_state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
+    def divided_state_dict(self) -> dict[str, Any]:
+        """Collective. With every rank's entries, as a sharded model's optimiser has them."""
+
+    @abstractmethod
     def own_among(self, parameters: Sequence[Tensor]) -> list[bool]:
         """Every rank must ask of the same ones."""
 

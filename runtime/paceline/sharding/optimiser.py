@@ -1,48 +1,46 @@
-"""`shard_optimizer`: each parameter is updated by one rank, which alone keeps its state.
+"""The smallest case of owners: every rank keeps the parameters, and only their state is divided.
 
 The optimiser is left as it is. It skips a parameter that has no gradient, so a rank hides those of
-the others for the length of the step.
+the others for the length of the step. New values are fetched, and state is saved, as `Owned`.
 """
 
-import contextlib
+import functools
 import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline.collectives.plan import MIB
 from paceline.common.log import logger
-from paceline.compat import shards
-from paceline.gradients.replication import copy_from
+from paceline.compat import operators, shards
+from paceline.compat.owned import Owned
 from paceline.hardware import devices
-from paceline.job import session as sessions
 from paceline.job import sharded
 from paceline.job.session import Session
 from paceline.job.updates import before_update
 from paceline.sharding import rehearsal
+from paceline.sharding.gathering import Gatherer
 from paceline.sharding.plan import Plan, rounded
+from paceline.sharding.transfers import Fetch
 
-Optimiser = TypeVar("Optimiser", bound=Optimizer)
+_FETCHED_BYTES = 4 * MIB
+"""At once. Two fetches are under way, and each needs a buffer."""
 
 
-def shard_optimizer(optimizer: Optimiser) -> Optimiser:
-    """Keep each parameter's state on one rank, chosen by free memory and speed.
-
-    Call it on every rank. The optimiser is changed in place, and gives the same result. Its state
-    is saved by `paceline.checkpoint`, and no longer by its own `state_dict`.
-    """
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"pass a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    if sharded.owners_of(optimizer):
+def divide(session: Session, optimiser: Optimizer) -> None:
+    """Collective."""
+    if not isinstance(optimiser, Optimizer):
+        raise TypeError(f"pass a torch.optim.Optimizer, not a {type(optimiser).__name__}")
+    if sharded.owners_of(optimiser):
         raise ValueError("the optimiser is already sharded")
-    if any(map(shards.is_divided, _parameters(optimizer))):
+    if any(map(shards.is_divided, _parameters(optimiser))):
         raise ValueError("this optimiser's state is sharded with its parameters already")
-    state_per_byte = rehearsal.rehearse(optimizer)
-    if (session := sessions.current()).peers.size > 1:
-        Owners(optimizer, session, state_per_byte)
-    return optimizer
+    state_per_byte = rehearsal.rehearse(optimiser)
+    if session.peers.size > 1:
+        Owners(optimiser, session, state_per_byte)
 
 
 class Owners(sharded.OwnedState):
@@ -53,6 +51,7 @@ class Owners(sharded.OwnedState):
         self._optimiser, self._session, self._rank = optimiser, session, session.peers.rank
         trained = [parameter for parameter in _parameters(optimiser) if parameter.requires_grad]
         self._ownership = self._plan(trained, state_per_byte)
+        self._keeper = session.part(Gatherer)
         self._owners: dict[Tensor, int] = {}
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._stepped: list[Tensor] = []
@@ -75,6 +74,14 @@ class Owners(sharded.OwnedState):
             return self._optimiser.state_dict()
         finally:
             self._reading = False
+
+    def divided_state_dict(self) -> dict[str, Any]:
+        own, state = self.own_state_dict(), dict[int, Any]()
+        outline = operators.map_only(Tensor, _outline, own["state"])
+        for owner, entries in enumerate(self._session.peers.gather(outline)):
+            held = own["state"] if owner == self._rank else entries
+            state |= operators.map_only(Tensor, functools.partial(self._as_state, owner), held)
+        return own | {"state": state}
 
     def own_among(self, parameters: Sequence[Tensor]) -> list[bool]:
         self._assign(parameters)
@@ -110,10 +117,35 @@ class Owners(sharded.OwnedState):
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
         stepped, self._stepped = self._stepped, []
-        clock = self._session.clock
-        with clock.pause(exchange=True) if clock else contextlib.nullcontext():
-            for owner in sorted({self._owners[parameter] for parameter in stepped}):
-                copy_from(owner, (p for p in stepped if self._owners[p] == owner), tuned=True)
+        arriving: list[tuple[Fetch, list[Tensor]]] = []
+        for parts, owned in self._in_groups(stepped):
+            arriving.append((Fetch(self._session, owned), parts))
+            if len(arriving) > 1:
+                _put(*arriving.pop(0))
+        for last in arriving:
+            _put(*last)
+
+    def _in_groups(self, stepped: list[Tensor]) -> Iterator[tuple[list[Tensor], list[Owned]]]:
+        parts, owned, nbytes = list[Tensor](), list[Owned](), 0
+        for parameter in stepped:
+            values = torch.atleast_1d(parameter.data)
+            for part in values.chunk(values.nbytes // _FETCHED_BYTES + 1):
+                if parts and (nbytes >= _FETCHED_BYTES or part.device != parts[0].device):
+                    yield parts, owned
+                    parts, owned, nbytes = [], [], 0
+                parts.append(part)
+                owned.append(self._owned(self._owners[parameter], part))
+                nbytes += part.nbytes
+        if parts:
+            yield parts, owned
+
+    def _owned(self, owner: int, tensor: Tensor) -> Owned:
+        own = tensor if owner == self._rank else torch.empty_like(tensor, device="meta")
+        place = self._session.device.place if tensor.is_meta else tensor.device
+        return Owned(own, owner, self._keeper, place)
+
+    def _as_state(self, owner: int, tensor: Tensor) -> Tensor:
+        return self._owned(owner, tensor) if _is_large(tensor) else tensor
 
     def _drop_others(self, *_: Any) -> None:
         state = self._optimiser.state
@@ -132,3 +164,19 @@ class Owners(sharded.OwnedState):
 
 def _parameters(optimiser: Optimizer) -> list[Tensor]:
     return [parameter for group in optimiser.param_groups for parameter in group["params"]]
+
+
+def _put(fetch: Fetch, parts: list[Tensor]) -> None:
+    fetch.wait()
+    for number, part in enumerate(parts):
+        if not fetch.layout.tensors[number].is_here:
+            part.copy_(fetch.whole(number))
+
+
+def _is_large(state: Tensor) -> bool:
+    """Counts of steps and the like are saved whole."""
+    return bool(state.ndim) and state.layout is torch.strided
+
+
+def _outline(state: Tensor) -> Tensor:
+    return state.to("meta" if _is_large(state) else "cpu")

@@ -1,4 +1,4 @@
-"""`shard_model`, which a Hugging Face Trainer is then to notice by itself."""
+"""`shard_optimizer`, and `shard_model`, which a Hugging Face Trainer then notices by itself."""
 
 import functools
 from collections.abc import Iterable
@@ -6,14 +6,29 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from paceline.common.imports import after_import
 from paceline.compat import shards
 from paceline.job import session as sessions
 
 Model = TypeVar("Model", bound=nn.Module)
+Optimiser = TypeVar("Optimiser", bound=Optimizer)
 
 _MOST_MOMENTS = 100
+
+
+def shard_optimizer(optimizer: Optimiser) -> Optimiser:
+    """Keep each parameter's state on one rank, chosen by free memory and speed.
+
+    Call it on every rank. The optimiser is changed in place, and gives the same result. Its state
+    is saved by `paceline.checkpoint`, and no longer by its own `state_dict`.
+    """
+    # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
+    from paceline.sharding.optimiser import divide
+
+    divide(sessions.current(), optimizer)
+    return optimizer
 
 
 def shard_model(
@@ -37,7 +52,6 @@ def shard_model(
     Raises:
         MemoryError: The model cannot fit. The message says how much is missing.
     """
-    # Loading torch.compile's machinery takes seconds, which `import paceline` should not.
     from paceline.sharding.model import divide
 
     if not isinstance(units, Iterable):
