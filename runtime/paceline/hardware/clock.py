@@ -22,6 +22,7 @@ class _Split(NamedTuple):
     exchanges: int
     pauses: int
     """How many the lap had by then."""
+    processor: float
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Timing:
     pieces: list[tuple[Size, float]]
     """The compute of each piece that was marked."""
     processor: float
+    processor_in_pieces: float
 
 
 class Clock:
@@ -91,7 +93,8 @@ class Clock:
         """From now on the rank computes a piece of this size, or none."""
         if size or self.lap.splits:
             lap = self.lap
-            lap.splits.append(_Split(size, self.mark(), len(lap.exchanges), len(lap.pauses)))
+            counts = len(lap.exchanges), len(lap.pauses)
+            lap.splits.append(_Split(size, self.mark(), *counts, time.process_time()))
 
     def start(self) -> None:
         self.thread = threading.get_ident()
@@ -124,12 +127,13 @@ class Clock:
         exchange, paused, loading, earlier = (
             _seconds(spans) for spans in (lap.exchanges, lap.pauses, lap.loads, lap.earlier_loads)
         )
-        pieces = []
+        pieces, in_pieces = [], 0.0
         for one, other in itertools.pairwise(lap.splits):
             if one.size:
                 waits = lap.exchanges[one.exchanges : other.exchanges]
                 waits += lap.pauses[one.pauses : other.pauses]
                 pieces.append((one.size, other.mark.since(one.mark) - _seconds(waits)))
+                in_pieces += other.processor - one.processor
         compute = lap.end.since(lap.start) - exchange - paused
         return Timing(
             lap.shares,
@@ -140,6 +144,7 @@ class Clock:
             earlier,
             pieces,
             lap.processor,
+            in_pieces,
         )
 
     def drop_all(self) -> None:

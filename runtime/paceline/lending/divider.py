@@ -22,6 +22,9 @@ from paceline.sampling.divider import SampleDivider, Sharing
 _SECONDS_A_QUOTA = 10.0
 """A pod can be resized in place."""
 
+_BOTH_PASSES = 3
+"""A call's forward and backward pass, over its forward pass."""
+
 _FOLLOW = 0.02
 """The part of a step in the usual width of a row."""
 
@@ -61,25 +64,34 @@ class LendingDivider(SampleDivider):
         return self._memory.after_step(max(pacing.rows(used)[self._rank] if pacing else 1, 1))
 
     def learn(self, timing: Timing) -> Sequence[float]:
-        """Under a quota a rank is held up in its waits too, and would look faster than it is."""
+        return [*super().learn(timing), self._pace(timing)]
+
+    def _pace(self, timing: Timing) -> float:
+        """The seconds that loans are to make equal."""
+        seconds, processor = timing.compute, timing.processor
+        # Ranks that meet in every layer cannot make up there for the time of a loss or an update.
+        if self.lending and self.lending.is_in_lockstep and timing.pieces:
+            seconds = _BOTH_PASSES * math.fsum(each for _, each in timing.pieces)
+            processor = _BOTH_PASSES * timing.processor_in_pieces
         if not (self.lending and self.lending.used) or self.device.is_async:
-            return super().learn(timing)
+            return seconds
         if time.monotonic() > self._quota_until:
             self._quota = cpu_quota() / self._session.world.local_size
             self._quota_until = time.monotonic() + _SECONDS_A_QUOTA
-        return [*super().learn(timing), timing.processor / self._quota]
+        # Under a quota a rank is held up in its waits too, and would look faster than it is.
+        return max(seconds, processor / self._quota)
 
     def observe(
         self, shares: Shares, seconds: Floats, room: Sequence[int], told: Floats
     ) -> tuple[Sequence[float], Sequence[float]]:
         used = self._used.popleft()
-        told, throttled = told[:, :FIGURES], told[:, FIGURES]
+        told, paces = told[:, :FIGURES], told[:, FIGURES]
         if not self.lending:
             return super().observe(shares, seconds, room, told)
         if not (pacing := self.lending.pacing):
             return [1 / len(shares)] * len(shares), (np.array(shares) / seconds).tolist()
         rows = pacing.rows(used)
-        seconds = np.maximum(seconds, throttled) * self._as_if_usual(rows, *told[:, -2:].T)
+        seconds = paces * self._as_if_usual(rows, *told[:, -2:].T)
         pacing.observe(used, seconds, room)
         return [each / sum(rows) for each in rows], (pacing.speeds * np.mean(shares)).tolist()
 
