@@ -27,47 +27,64 @@ map_only = tree_map_only
 
 
 class Operator(NamedTuple):
-    """One call of one of torch's operators."""
+    """One of torch's operators."""
 
     name: str
-    arguments: dict[str, Any]
-    """By name, without those that keep their defaults."""
-    written: list[Tensor]
+    declared: tuple[str, ...]
+    """The names of its arguments."""
+    changes: tuple[str, ...]
+    """Those whose values it writes."""
+    is_view: bool
     makes_memory: bool
     reduces: bool
     is_random: bool
     calls_peers: bool
 
 
+class Operation(NamedTuple):
+    """One call of an operator."""
+
+    operator: Operator
+    arguments: dict[str, Any]
+    """By name, without those that keep their defaults."""
+    written: list[Tensor]
+
+
+@functools.cache
+def _operator(func: Any) -> Operator:
+    declared, name = func._schema.arguments, func.overloadpacket.__name__
+    written = tuple(each.name for each in declared if each.is_write)
+    shares = name != "lift_fresh" and (func.is_view or name.startswith(("_unsafe", "unsafe")))
+    return Operator(
+        name,
+        tuple(each.name for each in declared),
+        () if torch.Tag.inplace_view in func.tags else written,
+        is_view=shares and not written,
+        makes_memory=not (shares or written),
+        reduces=torch.Tag.reduction in func.tags or "_loss" in name or "entropy" in name,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        calls_peers="c10d" in func.namespace,
+    )
+
+
 class OperatorWatcher(TorchDispatchMode):
-    """Inside, each operator goes through `run`, in backward too."""
+    """Inside, each operator but a view goes through `run`, in backward too."""
 
     supports_higher_order_operators = True
 
-    def run(self, operator: Operator, plain: Callable[[], Any]) -> Any:
-        """`plain` runs it, on what `operator.arguments` then holds."""
+    def run(self, operation: Operation, plain: Callable[[], Any]) -> Any:
+        """`plain` runs it, on what `operation.arguments` then holds."""
         return plain()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, torch._ops.OpOverload) or (operator := _operator(func)).is_view:
             return func(*args, **(kwargs or {}))
-        declared = func._schema.arguments
-        placed = [each.name for each in declared[: len(args)]]
+        placed = operator.declared[: len(args)]
         given = dict(zip(placed, args, strict=True)) | (kwargs or {})
-        written = [*tensors_in([given.get(each.name) for each in declared if each.is_write])]
-        name = func.overloadpacket.__name__
-        shares = name != "lift_fresh" and (func.is_view or name.startswith(("_unsafe", "unsafe")))
-        operator = Operator(
-            name,
-            given,
-            [] if torch.Tag.inplace_view in func.tags else written,
-            makes_memory=not (shares or written),
-            reduces=torch.Tag.reduction in func.tags or "_loss" in name or "entropy" in name,
-            is_random=torch.Tag.nondeterministic_seeded in func.tags,
-            calls_peers="c10d" in func.namespace,
-        )
+        written = [t for name in operator.changes for t in tensors_in(given.get(name))]
         return self.run(
-            operator, lambda: func(*map(given.get, placed), **{n: given[n] for n in kwargs or ()})
+            Operation(operator, given, written),
+            lambda: func(*map(given.get, placed), **{n: given[n] for n in kwargs or ()}),
         )
 
 

@@ -4,6 +4,7 @@ A module that would leave a trace, or call a peer, is stopped before it does.
 """
 
 import contextlib
+import functools
 import gc
 import random
 import weakref
@@ -216,18 +217,19 @@ class _Isolation(operators.OperatorWatcher):
             gc.collect()
         return bool(self._made)
 
-    def run(self, operator: operators.Operator, plain: Callable[[], Any]) -> Any:
-        name, arguments = operator.name, operator.arguments
+    def run(self, operation: operators.Operation, plain: Callable[[], Any]) -> Any:
+        operator, arguments, written = operation
+        name, changed = operator.name, written
         if operator.calls_peers:
             raise UnfitError("calls the other ranks")
-        if any(t is counter for t in operator.written for counter in self._counters):
-            return operator.written[0]
-        tracks = "batch_norm" in name and "backward" not in name and arguments.get("training")
-        changed = [*operator.written, *tensors_in(arguments.get("running_mean") if tracks else ())]
-        if arguments.get("generator") or not self._made.issuperset(memory(changed)):
+        if any(t is counter for t in written for counter in self._counters):
+            return written[0]
+        if "batch_norm" in name and "backward" not in name and arguments.get("training"):
+            changed = [*written, *tensors_in(arguments.get("running_mean"))]
+        if arguments.get("generator") or any(each not in self._made for each in memory(changed)):
             raise UnfitError("changes an input, a buffer or other state")
         self._traits.branches |= name in ("_local_scalar_dense", "nonzero")
-        for chance in {"dropout_p", "dropout", "p" if "dropout" in name else ""} & {*arguments}:
+        for chance in arguments.keys() & ("dropout_p", "dropout", "p" if "dropout" in name else ""):
             arguments[chance] = 0.0
         if "ignore_index" in arguments:
             self._traits.ignored.add(arguments["ignore_index"])
@@ -236,8 +238,8 @@ class _Isolation(operators.OperatorWatcher):
             self._steady(name, result, arguments)
         if operator.makes_memory:
             self._note(result, arguments)
-        if self.pooling and (operator.makes_memory or operator.written):
-            self.pooling.note(operator, [*tensors_in(result)])
+        if self.pooling and (operator.makes_memory or written):
+            self.pooling.note(operation, [*tensors_in(result)])
         return result
 
     def _steady(self, name: str, noise: Tensor, given: dict[str, Any]) -> None:
@@ -254,9 +256,15 @@ class _Isolation(operators.OperatorWatcher):
 
     def _note(self, result: Any, arguments: dict[str, Any]) -> None:
         self._made.update(memory(outputs := [*tensors_in(result)]))
-        has_many = any(t.is_floating_point() and t.numel() > 1 for t in tensors_in(arguments))
-        for tensor in filter(Tensor.is_floating_point, outputs if has_many else ()):
-            self._traits.epsilon = max(self._traits.epsilon, torch.finfo(tensor.dtype).eps)
+        epsilon = max(map(_epsilon, (tensor.dtype for tensor in outputs)), default=0.0)
+        given = (t for t in tensors_in(arguments) if t.is_floating_point())
+        if epsilon > self._traits.epsilon and any(tensor.numel() > 1 for tensor in given):
+            self._traits.epsilon = epsilon
+
+
+@functools.cache
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.common.nested import tensors_in
-from paceline.compat.operators import Operator
+from paceline.compat.operators import Operation
 from paceline.lending.calls import UnfitError
 
 _LINEAR = "add", "sub", "neg", "sum", "mean", "div", "stack", "cat", "clone", "copy", "_to_copy"
@@ -26,8 +26,9 @@ class Pooling:
         """What comes from the rows and the parameters, and not from labels and masks alone."""
         self._pooled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def note(self, operator: Operator, outputs: list[Tensor]) -> None:
-        inputs, name = [*tensors_in(operator.arguments)], operator.name.removesuffix("_")
+    def note(self, operation: Operation, outputs: list[Tensor]) -> None:
+        operator = operation.operator
+        inputs, name = [*tensors_in(operation.arguments)], operator.name.removesuffix("_")
         values = [t for t in inputs if not self._values.isdisjoint(memory([t]))]
         pooled = [t for t in inputs if not self._pooled.isdisjoint(memory([t]))]
         has_rows = any(map(self._has_rows, outputs))
