@@ -96,7 +96,8 @@ class PrometheusRoute:
         process = await self._stack.enter_async_context(forward)
         with suppress(TimeoutError):
             assert process.stdout
-            line = await asyncio.wait_for(process.stdout.readline(), _FORWARD_SECONDS)
+            async with asyncio.timeout(_FORWARD_SECONDS):
+                line = await process.stdout.readline()
             if found := re.search(rb":(\d+) ->", line):
                 return int(found[1])
         return None

@@ -32,7 +32,8 @@ async def _scrape(cluster: Cluster, container: workers.Container) -> list[RankMe
         name, node = container.pod["metadata"]["name"], container.pod["spec"]["nodeName"]
         where = path("pods", cluster.namespace, f"{name}:{port}", "proxy/metrics")
         with suppress(ApiError, TimeoutError, ValueError):
-            text = await asyncio.wait_for(cluster.kube.tail(where, _MAX_BYTES), _SECONDS)
+            async with asyncio.timeout(_SECONDS):
+                text = await cluster.kube.tail(where, _MAX_BYTES)
             return read(text.decode(), node)
     return None
 

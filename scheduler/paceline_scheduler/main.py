@@ -68,7 +68,8 @@ async def serve(settings: Settings) -> None:
                 changed = state.measurements_changed
                 tasks.create_task(measurements.follow(prometheus, source.poll_seconds, changed))
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(measurements.asked.wait(), _FIRST_MEASUREMENTS_SECONDS)
+                    async with asyncio.timeout(_FIRST_MEASUREMENTS_SECONDS):
+                        await measurements.asked.wait()
             lease = Lease(kube, settings.namespace, "paceline-planner", settings.lease_times)
             await lease.lead(lambda: _lead(kube, state, settings))
 

@@ -104,7 +104,8 @@ async def fetch(
 
 
 async def _in_time(reading: Awaitable[bytes]) -> bytes:
-    return await asyncio.wait_for(reading, _SILENCE_SECONDS)
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        return await reading
 
 
 @asynccontextmanager

@@ -63,7 +63,8 @@ class SuspectStore:
                     self._changed.set()
                 await asyncio.sleep(_PAUSE_SECONDS)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), _REVIEW_SECONDS)
+                    async with asyncio.timeout(_REVIEW_SECONDS):
+                        await self._changed.wait()
 
     async def _review(self) -> None:
         body, heard, now = self._stored(), dict(self._heard), self._kube.clock.now()
