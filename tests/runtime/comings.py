@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.checkpoints import in_place
+from paceline.checkpoints import membership
 from paceline.job import session
 from paceline.reporting import process
 from paceline.reporting.summary import SummaryFile
@@ -110,7 +110,7 @@ def train(
 ):
     """Three epochs, of seven batches unless they are `even`."""
     number = int(os.environ.get("NUMBER", 0))
-    in_place.SECONDS_TO_LEAVE = 0.0
+    membership.SECONDS_TO_LEAVE = 0.0
     order.WINDOW = 16 if kind == "long" else order.WINDOW
     if folder:
         process._summary = SummaryFile(folder / f"summary-{number}")

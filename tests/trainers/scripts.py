@@ -23,6 +23,7 @@ from paceline.balance.balancer import Balancer
 from paceline.balance.costs import Costs
 from paceline.balance.pacing import Pacing
 from paceline.balance.shares import proportional
+from paceline.job import session
 from paceline.lending import transfer
 from paceline.reporting import process
 from paceline.trainers.redealing import Redealer
@@ -68,9 +69,17 @@ def on_ranks(size, function, *args, folder=None, variables=None, must_succeed=Tr
         torchrun = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": rank, "OMP_NUM_THREADS": 1}
         # Without the device's name, transformers 4 cannot resume on several CPU processes.
         on_cpu = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "cpu"}
-        return {**on_cpu, "HF_HUB_OFFLINE": 1, **torchrun, **job, **(variables or {})}
+        own = variables(rank) if callable(variables) else variables or {}
+        return {**on_cpu, "HF_HUB_OFFLINE": 1, **torchrun, **job, **own}
 
     return (run if must_succeed else launch)(size, function, *args, env=env, **kwargs)
+
+
+def counting(start):
+    """A newcomer has not counted along, so once the workers have changed all go by the step."""
+    for number in itertools.count(start):
+        joined = session.opened()
+        yield process.current().step if joined and joined.peers.generation else number
 
 
 def train(script, use, *args, fault=None, **options):
@@ -79,7 +88,7 @@ def train(script, use, *args, fault=None, **options):
     A `fault` is a rank, a step, and the signal that the rank sends itself in that step.
     """
     seen, dealt = [], set()
-    observed, lent, heard, plans = (itertools.count(start) for start in (0, 0, 0, -8))
+    lent, (observed, heard, plans) = itertools.count(), map(counting, (0, 0, -8))
 
     def observe(self, seconds, *, room=None):
         if (step := next(observed)) >= 4 and self.follow_speed:
@@ -268,7 +277,7 @@ def lightning(use, folder, *, package="lightning", data=None, manual=False, resu
         options["callbacks"] = options["callbacks"]()
     trainer = library.Trainer(
         accelerator="cpu",
-        num_nodes=dist.get_world_size(),
+        num_nodes=int(os.environ["WORLD_SIZE"]),
         strategy=strategy(use, sharded),
         precision="32-true" if sharded else "64-true",  # It then leaves the types alone.
         default_root_dir=folder,

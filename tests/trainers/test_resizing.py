@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
+from paceline.reporting import process
 from tests.runtime.scripts import Points, mlp
 from tests.trainers.scripts import (
     BATCH,
@@ -184,3 +185,12 @@ def test_a_trainer_whose_script_resizes_its_micro_batches_must_have_a_mean(tmp_p
     stopped(2, *job, **options)
     (refused,) = on_ranks(1, train, *job, must_succeed=False, **options)
     assert "its loss mixes the samples" in refused.error
+
+
+def moves_and_has_fixed_size():
+    return train(ddp, True).moved, process.current().has_fixed_size
+
+
+def test_rows_that_are_lent_do_not_count_against_a_mean(tmp_path):
+    job = {"folder": tmp_path, "variables": {"PACELINE_ELASTIC": 1}}
+    assert {rank.value for rank in on_ranks(3, moves_and_has_fixed_size, **job)} == {(True, False)}

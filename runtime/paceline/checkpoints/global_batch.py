@@ -63,6 +63,7 @@ def keep_size(loop: Loop, resized_from: int | None, reason: str) -> None:
 
 def note_fixed_size(session: Session, reason: str) -> None:
     """The scheduler resizes what it may restart."""
+    session.obstacles.add(reason)
     if os.environ.get(env.ELASTIC) and not _may_change():
         session.progress.has_fixed_size = True
         _say(

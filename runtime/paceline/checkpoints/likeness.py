@@ -5,20 +5,31 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from paceline.checkpoints.record import Record
 from paceline.training.loop import Loop
 
 
-def describe(loop: Loop, items: Mapping[str, Any], record: Record) -> dict[str, Any]:
+def of_run(model: nn.Module, record: Record) -> dict[str, Any]:
     """Numbers by the words for a difference in them."""
-    assert loop.team is not None
-    layout = [(n, tuple(p.shape), p.dtype) for n, p in loop.model.named_parameters()]
+    layout = [(n, tuple(p.shape), p.dtype) for n, p in model.named_parameters()]
     return {
         "another command": _numbers_for((record.script, record.arguments)),
         "another model": _numbers_for(layout),
-        "other names in its checkpoint": _numbers_for([*items]),
         "other data": record.data,
+    }
+
+
+def of_trainer(model: nn.Module, record: Record) -> dict[str, Any]:
+    settings = {f"another {name}": _numbers_for(value) for name, value in record.settings.items()}
+    return of_run(model, record) | settings
+
+
+def of_loop(loop: Loop, items: Mapping[str, Any], record: Record) -> dict[str, Any]:
+    assert loop.team is not None
+    return of_run(loop.model, record) | {
+        "other names in its checkpoint": _numbers_for([*items]),
         "another batch size": _numbers_for(loop.session.progress.global_batch),
         **{f"other values in {name}": [value] for name, value in loop.team.variables.items()},
     }

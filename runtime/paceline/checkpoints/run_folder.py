@@ -20,7 +20,6 @@ from paceline.checkpoints.record import Record
 from paceline.checkpoints.store import Store, SupersededError, steps_in
 from paceline.common import volumes
 from paceline.common.log import logger
-from paceline.job.obstacles import turn_away
 from paceline.job.peers import Peers
 from paceline.reporting import verdict
 from paceline.reporting.progress import Progress
@@ -43,7 +42,7 @@ def runs_in(root: Path) -> dict[Path, Record]:
 class RunFolder:
     """Constructing it, and `open`, are collective. Only rank 0 changes anything on disk."""
 
-    def __init__(self, peers: Peers, root: Path, own: Record) -> None:
+    def __init__(self, peers: Peers, root: Path, own: Record, *, searches: bool = True) -> None:
         """Rank 0's `root` and `own` count."""
         self._peers, self._lock = peers, threading.Lock()
         self.root, self.record = peers.from_first(root.resolve()), own
@@ -54,10 +53,8 @@ class RunFolder:
         self.is_handed_on = False
         self.is_unsteady = False
         """Whether an earlier attempt was cut short, and looked like another run."""
-        self._is_writer = peers.rank == 0 and not peers.is_outside
-        if peers.is_outside:
-            if own.format != format.OWN:
-                turn_away("its script uses a trainer")
+        self._is_writer = peers.rank == 0 and searches and not peers.is_outside
+        if peers.is_outside or not searches:
             return
         self._share(self._find)
         if self.checkpoint and not all(seen := peers.gather(self.checkpoint.exists())):
@@ -65,6 +62,21 @@ class RunFolder:
                 f"rank {seen.index(False)} cannot see {self.checkpoint}. All ranks must share "
                 "the folder."
             )
+
+    @classmethod
+    def taken_up(cls, peers: Peers, own: "RunFolder | None", source: int) -> "RunFolder":
+        """Collective for new members, who resume from its newest checkpoint."""
+        blank = cls(peers, Path(), Record(None), searches=False)
+        folder = own or blank
+        folder.regroup(source)
+
+        def find() -> None:
+            assert folder.store is not None
+            folder.checkpoint = folder._newest(folder.store, folder.record)
+            folder.is_handed_on = False
+
+        folder._share(find)
+        return folder
 
     def open(self) -> Store:
         """A new run gets its folder only now."""

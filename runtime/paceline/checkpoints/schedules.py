@@ -42,11 +42,11 @@ def keep(loop: Loop, items: Mapping[str, Any], folder: RunFolder) -> None:
             with contextlib.suppress(OSError):  # The first save will say so.
                 folder.store.put(FILE, data.getvalue())
         return
-    restore(items, folder, ranks)
+    restore(items, folder, None if loop.peers.generation else ranks)
 
 
-def restore(items: Mapping[str, Any], folder: RunFolder, ranks: int) -> None:
-    """For a script that has computed its schedules for so many ranks."""
+def restore(items: Mapping[str, Any], folder: RunFolder, ranks: int | None) -> None:
+    """For a script that has computed its schedules for so many ranks, if that is known."""
     assert folder.store is not None
     if not (found := [*_with_functions(items.values())]):
         return

@@ -1,10 +1,25 @@
 """Reading autograd's graph without running it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+from paceline.common.nested import tensors_in
+
+T = TypeVar("T")
+
+_SEALED = "paceline.sealed"
+
+
+def sealed(output: T) -> T:
+    """For what was joined from pieces. Behind it, the graph is not the script's."""
+    for tensor in tensors_in(output):
+        node: Any = tensor.grad_fn
+        if node:
+            node.metadata[_SEALED] = True
+    return output
 
 
 class Value(NamedTuple):
@@ -32,8 +47,8 @@ class Value(NamedTuple):
 
     @property
     def is_opaque(self) -> bool:
-        """Whether an `autograd.Function` made it, as in compiled code."""
-        return isinstance(self.node, BackwardCFunction)
+        """Whether an `autograd.Function` made it, as in compiled code, or it has been sealed."""
+        return isinstance(self.node, BackwardCFunction) or _SEALED in self.node.metadata
 
     @property
     def operands(self) -> list["Value | None"]:

@@ -120,6 +120,11 @@ def tensors_of_scaler(item: object) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
+def forget_step_of_scaler(scaler: object) -> None:
+    """After a step that was broken off between `unscale_` and `update`."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)

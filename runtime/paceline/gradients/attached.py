@@ -16,6 +16,14 @@ def attach(model: nn.Module, name: str, function: Callable[..., Any]) -> None:
     vars(model).setdefault("__getstate__", _Attached(model, "__getstate__", _plain_state(model)))
 
 
+def detach(model: nn.Module) -> None:
+    for name, value in [*vars(model).items()]:
+        if isinstance(value, _Attached) and value.hidden is _NOTHING:
+            del vars(model)[name]
+        elif isinstance(value, _Attached):
+            vars(model)[name] = value.hidden
+
+
 def _plain_state(model: nn.Module) -> Callable[[], dict[str, Any]]:
     def state() -> dict[str, Any]:
         whole = type(model).__getstate__(model)

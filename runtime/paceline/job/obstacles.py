@@ -11,9 +11,14 @@ from paceline.common.log import logger
 from paceline.common.lost import PeerLostError
 from paceline.job.peers import Peers
 from paceline.reporting import process
+from paceline.startup import launchers
 from paceline.startup.world import World
 from paceline_core.contract import env
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
+
+_TRAINERS = """accelerate lightning lightning_fabric pytorch_lightning torch torchmetrics
+    transformers trl""".split()  # noqa: SIM905
+"""They ask for the ranks again whenever a trainer's loop is entered."""
 
 
 class Stage(Enum):
@@ -24,12 +29,20 @@ class Stage(Enum):
     IN_STEP = auto()
 
 
+def is_newcomer() -> bool:
+    return bool(launchers.seat_of_newcomer(os.environ))
+
+
+def are_sought() -> bool:
+    """Whether the launcher replaces single workers."""
+    return os.environ.get(env.IN_PLACE, "").strip() not in ("", "0") or is_newcomer()
+
+
 class Obstacles:
     def __init__(self, world: World, peers: Peers) -> None:
-        self._world, self._peers = world, peers
-        is_offered = os.environ.get(env.IN_PLACE, "").strip() not in ("", "0")
-        self.are_sought = is_offered or world.is_newcomer
-        """Whether the launcher replaces single workers."""
+        self._world, self._peers, self.are_sought = world, peers, are_sought()
+        self._trainers_calls: set[str] | None = set()
+        """What a trainer's library has done, which counts only against a plain loop."""
         self.reason: str | None = None
         self.stage: Callable[[], Stage] = lambda: Stage.OUTSIDE
         self.has_split = False
@@ -51,11 +64,18 @@ class Obstacles:
         if self._peers.rank == 0:
             logger.info("a change of workers restarts this job, since %s", reason)
 
-    def see_call(self, name: str) -> None:
-        """Of the script's own, to other ranks."""
+    def expect_plain_loop(self) -> None:
+        reasons, self._trainers_calls = self._trainers_calls, None
+        for reason in reasons or ():
+            self.insist(reason)
+
+    def see_call(self, name: str, package: str = "") -> None:
+        """To other ranks, from the script or from a package that it uses."""
         waits_only = "barrier" in name and self.stage() is Stage.OUTSIDE
         if not (waits_only or (self.has_split and name.replace("_", "") == "allreduce")):
-            self.insist("the script has collectives of its own")
+            # A newcomer that is still alone would get no true answer.
+            trusted = "" if self._peers.is_outside else package
+            self._see("the script has collectives of its own", trusted)
 
     def insist(self, reason: str) -> None:
         """For one that may count on the ranks with which the script started."""
@@ -69,7 +89,13 @@ class Obstacles:
             reader = reader.f_back
         package = reader.f_globals.get("__name__", "").partition(".")[0] if reader else "torch"
         if package not in ("torch", "paceline"):
-            self.insist("the script asks how many ranks there are")
+            self._see("the script asks how many ranks there are", package)
+
+    def _see(self, reason: str, package: str) -> None:
+        if package in _TRAINERS and self._trainers_calls is not None:
+            self._trainers_calls.add(reason)
+        else:
+            self.insist(reason)
 
     def watched(self, world: World) -> World:
         """The record as the script gets it."""

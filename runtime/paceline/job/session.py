@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from paceline.common.attributes import replaced
 from paceline.compat import internals
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
 from paceline.job.members import Members
-from paceline.job.obstacles import Obstacles
+from paceline.job.obstacles import Obstacles, is_newcomer
 from paceline.job.peers import Peers
 from paceline.job.void import Void
 from paceline.job.waiting import OwnCollectives
@@ -117,6 +118,10 @@ def _release_launchers(first_group: Any) -> None:
 
 
 _session: Session | None = None
+_until_opened = contextlib.ExitStack()
+
+_HAD_MET = dist.is_initialized()
+"""Before this was imported. A newcomer would by then have taken itself for rank 0."""
 
 
 def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
@@ -126,25 +131,46 @@ def init(*, timeout: float | timedelta = DEFAULT_TIMEOUT) -> World:
     later collective. A second call returns the same record. A default process group that the
     script made itself is adopted.
     """
-    global _session
-    if _session is None:
-        limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-        if limit <= timedelta(0):
-            raise ValueError(f"timeout must be positive, not {timeout}")
-        internals.check_torch()
-        is_adopted = dist.is_initialized()
-        _session = Session(world.join(limit))
-        if is_adopted or _session.world.backend == "mpi":
-            how = "makes its own process group" if is_adopted else "runs over MPI"
-            _session.obstacles.add(f"the script {how}")
-    return _session.world_of_script if _session.obstacles.are_sought else _session.world
+    session = _session or _open(timeout, for_trainer=False)
+    return session.world_of_script
 
 
-def current() -> Session:
+def current(*, for_trainer: bool = False) -> Session:
     """The open session. It joins the job first if the script has not."""
-    if _session is None:
-        # The script's own process group shows how long it means its ranks to wait.
-        own = internals.timeout_of_default_group() if dist.is_initialized() else None
-        init(timeout=own or DEFAULT_TIMEOUT)
-    assert _session is not None
+    if _session:
+        return _session
+    # The script's own process group shows how long it means its ranks to wait.
+    own = internals.timeout_of_default_group() if dist.is_initialized() else None
+    return _open(own or DEFAULT_TIMEOUT, for_trainer=for_trainer)
+
+
+def opened() -> Session | None:
     return _session
+
+
+def _open(timeout: float | timedelta, *, for_trainer: bool) -> Session:
+    global _session
+    limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+    if limit <= timedelta(0):
+        raise ValueError(f"timeout must be positive, not {timeout}")
+    internals.check_torch()
+    _until_opened.close()
+    is_adopted = dist.is_initialized()
+    _session = Session(world.join(limit))
+    for reason, holds in {
+        "makes its own process group": is_adopted and not for_trainer,
+        "imports paceline after its ranks have met": _HAD_MET,
+        "runs over MPI": _session.world.backend == "mpi",
+    }.items():
+        if holds:
+            _session.obstacles.add(f"the script {reason}")
+    return _session
+
+
+def _stand_alone(*_: Any, timeout: timedelta | None = None, **__: Any) -> None:
+    _open(timeout or DEFAULT_TIMEOUT, for_trainer=True)
+
+
+# A trainer that makes the default group would wait for ranks that have long since met.
+if is_newcomer():
+    _until_opened.enter_context(replaced(dist, init_process_group=_stand_alone))

@@ -43,6 +43,9 @@ class OwnCollectives:
             weakref.WeakMethod(method),
         ]
 
+    def forget_listeners(self) -> None:
+        self._listeners = []
+
     def close(self) -> None:
         for (owner, name), method in self._plain.items():
             setattr(owner, name, method)
@@ -63,8 +66,9 @@ class OwnCollectives:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             clock = self._session.clock
-            if starts and obstacles.are_sought and not _is_runtimes(sys._getframe(1)):
-                obstacles.see_call(name)
+            package = _package_of(sys._getframe(1)) if starts and obstacles.are_sought else None
+            if package not in (None, "paceline"):
+                obstacles.see_call(name, package)
             for listener in self._listeners if starts else ():
                 if tell := listener():
                     tell(*args)
@@ -86,7 +90,7 @@ class OwnCollectives:
         return call
 
 
-def _is_runtimes(frame: FrameType | None) -> bool:
+def _package_of(frame: FrameType | None) -> str:
     while frame and frame.f_globals.get("__name__", "").startswith("torch.distributed"):
         frame = frame.f_back
-    return bool(frame and frame.f_globals.get("__name__", "").startswith("paceline."))
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""

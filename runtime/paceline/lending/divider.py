@@ -88,6 +88,7 @@ class LendingDivider(SampleDivider):
         told, paces = told[:, :FIGURES], told[:, FIGURES]
         if not self.lending:
             return super().observe(shares, seconds, room, told)
+        self._rooms = [*map(min, self._limits, room)]
         if not (pacing := self.lending.pacing):
             return [1 / len(shares)] * len(shares), (np.array(shares) / seconds).tolist()
         rows = pacing.rows(used)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from paceline.balance.shares import UNLIMITED
 from paceline.common.log import logger
 from paceline.common.nested import tensors_in
-from paceline.compat import internals, operators, shards
+from paceline.compat import graphs, internals, operators, shards
 from paceline.gradients.attached import attach
 from paceline.hardware.devices import Device
 from paceline.job.session import Session
@@ -123,7 +123,7 @@ class _Fitted(Callee):
             fitted = 0.0
             self._give_way(str(error) or "returns a mean whose divisor no comparison shows")
         if isinstance(fitted, Flat):
-            return fitted.build()
+            return graphs.sealed(fitted.build())
         return self._budget.hold(fitted, plain(*args, **kwargs))
 
     def _in_pieces(self, plain: Callable[..., Any], args: Any, kwargs: Any) -> Flat | float:

@@ -24,7 +24,7 @@ from paceline.balance.loans import Loan
 from paceline.balance.pacing import Pacing
 from paceline.collectives.transports.gloo import calming_new_threads
 from paceline.common.nested import tensors_in
-from paceline.compat import internals, operators, shards
+from paceline.compat import graphs, internals, operators, shards
 from paceline.gradients.attached import attach
 from paceline.hardware import devices
 from paceline.hardware.clock import Clock
@@ -49,7 +49,7 @@ _REMEDY = "Only a module that takes tensors with a row for each sample, and keep
 
 
 class _Shared:
-    """A part of the session. Constructing it is collective."""
+    """A part of the session, for its present members. Constructing it is collective."""
 
     def __init__(self, session: Session) -> None:
         with calming_new_threads():
@@ -110,7 +110,11 @@ class Lending:
         self.is_paused = False
         """Set alike on all ranks, for a batch whose gradients they weigh differently."""
         self.on_step: Callable[[], None] = lambda: None
-        self._session, self._peers, self._shared = session, session.peers, session.part(_Shared)
+        self._session, self._peers, self._shared = (
+            session,
+            session.peers,
+            session.part_of_members(_Shared),
+        )
         self._device, self._clock, self._limits = device, clock, session.peers.gather(most)
         self._tag, self._mark, self._claims = (
             next(self._shared.tags),
@@ -212,7 +216,7 @@ class Lending:
             output = self._transfer(transfer)
         if transfer.was_undecided and own:
             site.doubt(own.call)
-        return output
+        return graphs.sealed(output)
 
     def _timed(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         first = next((t for t in tensors_in((args, kwargs)) if t.ndim), None)

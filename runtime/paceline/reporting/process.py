@@ -114,6 +114,12 @@ def mark_failed(error: BaseException) -> None:
         _summary.write(summarise(current(), Outcome.FAILED, error))
 
 
+def withdraw_failure() -> None:
+    """After `mark_failed`, if the others go on with this process."""
+    if _summary:
+        _summary.withdraw(current().rank)
+
+
 def leaves_summary() -> bool:
     return _summary is not None
 

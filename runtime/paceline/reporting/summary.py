@@ -53,6 +53,9 @@ class SummaryFile:
         """Name the rank that hangs, or take that back."""
         self._replace(summarise(progress, Outcome.FAILED) if progress.hang else None, _is_suspicion)
 
+    def withdraw(self, rank: int) -> None:
+        self._replace(None, lambda present: present.rank == rank and present.lost_peer)
+
     def _replace(self, summary: Summary | None, gives_way: Callable[[Summary], bool]) -> None:
         try:
             # In place: the file is a mount point, shared by the pod's processes.

@@ -103,6 +103,12 @@ class SampleDivider:
         rooms = [room for rank, room in enumerate(self._rooms) if rank not in ranks]
         return bool(rooms) and sum(rooms) >= sum(self.shares)
 
+    def fits_evenly(self, ranks: int) -> bool:
+        """Whether so many ranks like the smallest hold a batch."""
+        return ranks > 0 and (
+            self._rules.whole_pieces or ranks * min(self._rooms) >= sum(self.shares)
+        )
+
     def can_spare_any(self) -> bool:
         rooms = self._rooms
         return len(rooms) == 1 or sum(rooms) - max(rooms) >= sum(self.shares)

@@ -3,7 +3,7 @@
 import functools
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from paceline.guards import checks
 from paceline.guards.data import check_same_samples
 from paceline.guards.same_loss import SameLoss
 from paceline.job import session as sessions
+from paceline.job.obstacles import is_newcomer
 from paceline.job.seams import DataPlace
 from paceline.reporting import process, verdict
 from paceline.sampling import randomness
@@ -34,8 +35,9 @@ from paceline.sampling.divider import Sharing
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers.adapter import Adapter, RunState, TrainerFormat, bring_back_best
+from paceline.trainers.rejoining import Rejoining, SavingToRegroup
 from paceline.training import stock_loop
-from paceline.training.assembly import Assembly
+from paceline.training.assembly import Assembly, Latest
 from paceline.training.fingerprint import fingerprint
 from paceline.training.loop import Loop
 from paceline_core.contract import env
@@ -61,6 +63,8 @@ outcomes = Outcomes()
 def leave_alone(trainer: str, reason: object, models: Iterable[nn.Module] = ()) -> None:
     """The rows of `models` can still be lent."""
     outcomes.told += 1
+    if session := sessions.opened():
+        session.obstacles.insist(f"{trainer} is left alone")
     for model in models:
         stock_loop.follow(model)
     if libraries.is_first_rank():
@@ -71,7 +75,7 @@ def leave_alone(trainer: str, reason: object, models: Iterable[nn.Module] = ()) 
 def lone_process(processes: int) -> str | None:
     """The reason, if a library has not joined the processes that the launcher started."""
     started = int(os.environ.get("WORLD_SIZE") or processes)
-    if started == processes:
+    if started == processes or is_newcomer():
         return None
     return f"it counts {processes} process(es), but {started} were started. Set it to use the CPU."
 
@@ -79,8 +83,10 @@ def lone_process(processes: int) -> str | None:
 class Run:
     """A trainer's run. Constructing it, and every method but `leave`, is collective."""
 
-    def __init__(self, trainer: str, format: str) -> None:
-        self._trainer, self._format, self.session = trainer, format, sessions.current()
+    def __init__(self, trainer: str, format: str, rejoining: Rejoining | None = None) -> None:
+        """Without `rejoining`, its loop cannot be entered again."""
+        self._trainer, self._format, self._rejoining = trainer, format, rejoining
+        self.session = sessions.current(for_trainer=True)
         self.peers = self.session.peers
         self.folder: RunFolder | None = None
         self.checkpoint: Path | None = None
@@ -95,6 +101,11 @@ class Run:
         self._resized_from: int | None = None
         self._place_fits = self._can_resize = True
         self._checkpointer: Checkpointer | None = None
+        if self.session.part(Latest).loop and not (rejoining and rejoining.membership):
+            self.session.obstacles.insist("the script has more than one training loop")
+        if not (rejoining and self._is_periodic):
+            reason = "it has no checkpoint folder" if rejoining else f"it runs under {trainer}"
+            self.session.obstacles.add(reason)
 
     @property
     def loop(self) -> Loop:
@@ -132,7 +143,12 @@ class Run:
         own = Record(self._format, settings=settings, ranks=self.peers.size)
         own.began_from = str(Path(named).resolve()) if named else None
         own.data = fingerprint(data) if data is not None and self.peers.rank == 0 else []
-        self.folder = RunFolder(self.peers, Path(root), own)
+        if self._rejoining and (folder := self._rejoining.folder):
+            if not self.peers.from_first(own.has_data_of(folder.record)):
+                self._rejoining.give_up("its data has changed")
+            self.folder = folder
+        else:
+            self.folder = RunFolder(self.peers, Path(root), own)
         self.checkpoint = self.folder.checkpoint
 
     def stale_files(self) -> set[Path]:
@@ -153,10 +169,11 @@ class Run:
     def resume(self) -> None:
         """Once `checkpoint` has been taken up, and before the trainer loads it."""
         assert self.folder and self.folder.store and self.checkpoint and self.saved
-        self.say(
-            f"resuming from {self.checkpoint}. To train from the start, remove "
-            f"{self.folder.store.root}."
-        )
+        if not self.peers.generation:
+            self.say(
+                f"resuming from {self.checkpoint}. To train from the start, remove "
+                f"{self.folder.store.root}."
+            )
         outcomes.told += 1
         progress = self.session.progress
         progress.step = progress.saved_step = progress.resumed_step = self.saved["place"]["step"]
@@ -245,7 +262,9 @@ class Run:
             progress.saved_step = progress.resumed_step = step if self.checkpoint else None
             format = TrainerFormat(self._format, adapter, loop, folder.root, self.state)
             seconds = SECONDS_BETWEEN_SAVES if self._is_periodic else None
-            self._checkpointer = Checkpointer(
+            if self._is_periodic:
+                folder.open()
+            self._checkpointer = self._kind_of_checkpointer(folder)(
                 loop,
                 format,
                 folder,
@@ -254,8 +273,6 @@ class Run:
                 keeps_batch=self._place_fits,
             )
             loop.participants.append(self._checkpointer)
-            if self._is_periodic:
-                folder.open()
             self._report()
             if not self._can_resize:
                 global_batch.note_fixed_size(self.session, global_batch.OWN_BATCHES)
@@ -311,6 +328,17 @@ class Run:
     def say(self, message: str) -> None:
         if self.peers.rank == 0:
             logger.warning("%s", message)
+
+    def _kind_of_checkpointer(self, folder: RunFolder) -> Callable[..., Checkpointer]:
+        """Collective. One rank may have met an obstacle that the others have not."""
+        obstacles, rejoining, parts = self.session.obstacles, self._rejoining, self.parts
+        if not (rejoining and parts and obstacles.are_sought):
+            return Checkpointer
+        if not rejoining.membership and any(self.peers.gather(obstacles.reason)):
+            return Checkpointer
+        rejoining.can_lose_one = lambda: parts.divider.fits_evenly(self.peers.size - 1)
+        membership = rejoining.meet(self.session, folder)
+        return functools.partial(SavingToRegroup, membership=membership, parts=parts)
 
     def _report(self) -> None:
         assert self.folder is not None

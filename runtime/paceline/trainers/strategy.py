@@ -13,12 +13,16 @@ from torch.utils.data import DataLoader
 
 from paceline.checkpoints.record import settings_of
 from paceline.compat import libraries
+from paceline.job import obstacles
+from paceline.job import session as sessions
 from paceline.reporting.process import report
 from paceline.sampling import resizing
 from paceline.sampling.divider import Sharing, Weight
 from paceline.sampling.reading import Reading
 from paceline.sampling.source import draw_seed
 from paceline.trainers.lightning_saves import KEY, LightningSaves
+from paceline.trainers.rejoining import Rejoining
+from paceline.trainers.relauncher import Relauncher
 from paceline.trainers.run import Run, leave_alone
 from paceline.trainers.stand_in import iterating_as
 
@@ -40,10 +44,22 @@ class Balancing(_Base):  # type: ignore[misc]
     _balance = True
     _reporter: type
     """The callback that tells of a run that is left alone."""
+    rejoining: Rejoining | None = None
     _run: Run | None = None
     _saves: LightningSaves
     _pass: Generator[Any, None, None] | None = None
     _left_alone = False
+
+    @property
+    def launcher(self) -> Any:
+        stock = super().launcher
+        return Relauncher(stock) if stock and obstacles.are_sought() else stock
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        kwargs, session = super().distributed_sampler_kwargs, sessions.opened()
+        has_regrouped = session and session.peers.generation
+        return kwargs | {"num_replicas": self.world_size} if has_regrouped else kwargs
 
     def connect(self, model: Any) -> None:
         super().connect(model)
@@ -152,7 +168,7 @@ class Balancing(_Base):  # type: ignore[misc]
     ) -> None:
         """Lightning calls this once the ranks have met, with the checkpoint given to `fit`."""
         root = self._trainer.default_root_dir
-        run = Run(_NAME, "lightning")
+        run = Run(_NAME, "lightning", self.rejoining)
         self._saves = saves = LightningSaves(self._trainer, run, super().save_checkpoint)
         run.find("." if "://" in root else root, saves.data(), saves.settings(), path)
         self._run = run

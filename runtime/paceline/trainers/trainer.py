@@ -5,19 +5,23 @@ batches, it gets this rank's share of them all.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from accelerate import DistributedType
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from paceline.common.attributes import replaced
-from paceline.compat import libraries
+from paceline.compat import internals, libraries
 from paceline.sampling.divider import Sharing
 from paceline.sampling.source import length
 from paceline.trainers import prepared_loaders
+from paceline.trainers.rejoining import Rejoining
 from paceline.trainers.run import STATE_FILE, Run, leave_alone
 from paceline.trainers.trainer_saves import TrainerSaves
 from paceline.trainers.trainer_step import Stepper
@@ -43,9 +47,29 @@ def train(
             return stock(resume, *args, **kwargs)
         finally:
             trainer.pop_callback(lender)
-    with contextlib.ExitStack() as changes:
-        takeover = _Takeover(trainer, reporter, changes)
-        return takeover.output(stock(takeover.checkpoint(resume), *args, **kwargs))
+    rejoining = Rejoining(lambda: trainer.model, TrainerSaves(trainer).likeness)
+
+    def enter() -> Any:
+        with contextlib.ExitStack() as changes:
+            takeover = _Takeover(trainer, reporter, rejoining, changes)
+            return takeover.output(stock(takeover.checkpoint(resume), *args, **kwargs))
+
+    return rejoining.run(enter, lambda: None, functools.partial(_renumber, trainer))
+
+
+def _renumber(trainer: Any) -> None:
+    """The next `train` finds the present ranks, and nothing of a loop that was broken off."""
+    accelerator, was_first = trainer.accelerator, trainer.args.process_index == 0
+    for state in (trainer.args.distributed_state, accelerator.state):
+        vars(state).update(process_index=dist.get_rank(), num_processes=dist.get_world_size())
+    trainer.model_wrapped = accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    internals.forget_step_of_scaler(accelerator.scaler)
+    vars(trainer).get("_eval_dataloaders", {}).clear()
+    if noise := vars(trainer).pop("neftune_hook_handle", None):
+        noise.remove()
+    for callback in () if was_first else trainer.callback_handler.callbacks:
+        if getattr(callback, "_initialized", False):  # A tracker opens its run only on rank 0.
+            callback._initialized = False
 
 
 def _obstacle(trainer: Any) -> str | None:
@@ -89,10 +113,14 @@ class _Lender(TrainerCallback):  # type: ignore[misc]
 
 
 class _Takeover(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any, reporter: type, changes: contextlib.ExitStack) -> None:
+    def __init__(
+        self, trainer: Any, reporter: type, rejoining: Rejoining, changes: contextlib.ExitStack
+    ) -> None:
         """What it changes of the trainer is undone by `changes`."""
         self._trainer, self._reporter, self._changes = trainer, reporter, changes
-        self._run = Run(_NAME, "transformers")
+        self._run = Run(_NAME, "transformers", rejoining)
+        if trainer.accelerator.distributed_type == DistributedType.NO:
+            self._run.session.obstacles.add("the Trainer was set up for one process")
         self._saves = TrainerSaves(trainer)
         self._accumulated: int = trainer.args.gradient_accumulation_steps
         self._get_loader, self._save = trainer.get_train_dataloader, trainer._save_checkpoint

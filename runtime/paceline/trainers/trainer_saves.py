@@ -9,13 +9,15 @@ import torch
 from torch.utils.data import DataLoader
 from transformers.trainer_callback import ExportableState
 
+from paceline.checkpoints import likeness
 from paceline.checkpoints.format import CheckpointError
-from paceline.checkpoints.record import Settings
+from paceline.checkpoints.record import Record, Settings
 from paceline.common.attributes import replaced
 from paceline.trainers import prepared_loaders
 from paceline.trainers.adapter import RunState
 from paceline.trainers.run import STATE_FILE
 from paceline.trainers.stand_in import Attributes
+from paceline.training.fingerprint import fingerprint
 
 _SETTINGS = """learning_rate weight_decay max_steps num_train_epochs lr_scheduler_type warmup_steps
     max_grad_norm adam_beta1 adam_beta2 label_smoothing_factor seed"""
@@ -33,6 +35,11 @@ class TrainerSaves:
     def data(self) -> DataLoader[Any] | None:
         data, workers = self._trainer.train_dataset, self._trainer.args.dataloader_num_workers
         return None if data is None else DataLoader(data, num_workers=min(workers, 1))
+
+    def likeness(self) -> dict[str, Any]:
+        data = self.data()
+        own = Record(None, settings=self.settings(), data=[] if data is None else fingerprint(data))
+        return likeness.of_trainer(self._trainer.model, own)
 
     def stepped(self) -> Mapping[str, Any]:
         trainer = self._trainer

@@ -105,7 +105,7 @@ class Assembly:
         gradients = _Each([self._strategy(model, exchange, rules) for model in models])
         self.loop = Loop(whole, loader, self.current, source, gradients)
         self.loop.converted = rules.converted
-        if session.obstacles.allow_changes:
+        if session.obstacles.allow_changes and is_plain_loop:
             self.loop.team = self
         self.loop.participants += self._participants
         session.part(Latest).loop = weakref.ref(self.loop)
@@ -165,7 +165,7 @@ class Assembly:
         loop = self.loop
         if not self.divider.regroup():
             return False
-        loop.session.progress.ranks, loop.session.progress.seats = (), loop.peers.seats
+        loop.session.progress.ranks = ()
         _name_devices(loop.session, self.divider.device)
         self.current.stats.regroup()
         self.read(loop.loader, replace(self._reading, has_begun=True))
@@ -179,13 +179,14 @@ class Assembly:
         """Collective."""
         session, obstacles = self._session, self._session.obstacles
         self.variables: dict[str, float] = {}
-        if not obstacles.are_sought:
+        if shards.within(model) or sharded.within(model):
+            obstacles.add("each rank holds a part of the model")
+        if not (obstacles.are_sought and is_plain_loop):
             return
+        obstacles.expect_plain_loop()
         if session.part(Latest).loop:
             obstacles.insist("the script prepares more than one loop")
         for reason, holds in {
-            "the script uses a trainer": not is_plain_loop,
-            "each rank holds a part of the model": shards.within(model) or sharded.within(model),
             "each rank has a batch of its own": rules.converted or ddp.within(model),
             "the script passes balance=False": not rules.follow_speed,
         }.items():

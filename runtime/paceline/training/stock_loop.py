@@ -32,7 +32,7 @@ def follow(model: nn.Module) -> bool:
     if not roots or dist.get_world_size() == 1:
         return False
     for root in roots:
-        sessions.current().part(_StockLoop).add(root)
+        sessions.current().part_of_members(_StockLoop).add(root)
     return True
 
 
@@ -53,6 +53,9 @@ class _StockLoop:
         self._session = session
         self._parts: tuple[Lending, StepStatsExchange] | None = None
         self._steps = self._told = 0
+
+    def close(self) -> None:
+        self._parts = None
 
     def add(self, root: nn.Module) -> None:
         trains = any(parameter.requires_grad for parameter in root.parameters())
