@@ -1,6 +1,7 @@
 """An unedited script gets its stock run's result, under loans that change at every step."""
 
 import functools
+import itertools
 import logging
 import random
 
@@ -11,7 +12,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.lending import lender
+from paceline.job import session
+from paceline.lending import dry_run, lender
 from paceline.training import stock_loop
 from tests.lending import kinds
 from tests.lending.script import compared, script, sharded
@@ -66,6 +68,8 @@ def generated(seed, count):
             names[3] = "plain"  # DDP itself overwrites the buffers that the first view has saved.
         if names[3] == "two views" and names[0] == "reentrant checkpoints":
             names[3] = "plain"  # And it refuses this.
+        if names[1:3] == ["gathered", "ragged"]:
+            names[2] = "drawn"  # all_gather needs equal shapes.
         moved += compared(*names)
     return moved
 
@@ -323,3 +327,19 @@ def compiled(order):
 @pytest.mark.parametrize("order", ["outside", "inside"])
 def test_a_compiled_model_stays_compiled(order):
     assert all(on_ranks(2, compiled, order)[0].value)
+
+
+def leaking_on_rank_0():
+    has_leaked, runs = dry_run._Isolation.has_leaked, itertools.count()
+
+    def now_and_then(self):
+        return has_leaked(self) or (next(runs) == 3 and not session.current().peers.rank)
+
+    dry_run._Isolation.has_leaked = now_and_then
+    compared("plain", wrap=sharded)
+    return next(runs)
+
+
+def test_ranks_that_compare_together_stay_in_step_when_only_one_finds_a_trace():
+    first, second = on_ranks(2, leaking_on_rank_0)
+    assert first.value == second.value > 4

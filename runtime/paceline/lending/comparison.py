@@ -5,7 +5,7 @@ Outputs and gradients are both compared. What is inconclusive counts as failed.
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,9 +23,6 @@ _TENSOR_FLOAT32 = 2.0**-10
 _ROUNDINGS = 32
 _MOST_SINGLE_ROWS = 7
 _MIXES = "does not treat its rows apart"
-
-Agree = Callable[[bool], bool]
-"""Makes one answer of the answers of all ranks that compare together."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ def noise(traits: Traits, device: torch.device) -> float:
     return math.sqrt(max(traits.epsilon, _TENSOR_FLOAT32 if on_gpu else 0))
 
 
-def prove(run: DryRun, call: Call, known: Proof | None, agree: Agree) -> Proof:
+def prove(run: DryRun, call: Call, known: Proof | None) -> Proof:
     """Raises `UnfitError`. A proof that is `known` can only be narrowed."""
     if call.rows == 1:  # It moves whole, so it need only leave no trace.
         run.both_ways(call, [call], lambda outputs: outputs[0])
@@ -84,13 +81,13 @@ def prove(run: DryRun, call: Call, known: Proof | None, agree: Agree) -> Proof:
         run.refuse_pooling(call)
     if not known or known.least == 1:
         try:
-            return _at_each_draw(run, call, 1, known, agree)
+            return _at_each_draw(run, call, 1, known)
         except UnfitError as error:
             if known or call.rows < 4 or isinstance(error, RowsMixError):
                 raise
     if call.rows < 4:
         raise UnfitError("cannot take a single row")
-    return _at_each_draw(run, call, 2, known, agree)
+    return _at_each_draw(run, call, 2, known)
 
 
 def check_divisible(call: Call) -> None:
@@ -100,12 +97,12 @@ def check_divisible(call: Call) -> None:
         raise UnfitError("takes integers that have no row for each sample")
 
 
-def _at_each_draw(run: DryRun, call: Call, least: int, known: Proof | None, agree: Agree) -> Proof:
+def _at_each_draw(run: DryRun, call: Call, least: int, known: Proof | None) -> Proof:
     run.draw = USUAL_DRAW
-    proof = _Comparison(run, call, least, known, agree).proof()
+    proof = _Comparison(run, call, least, known).proof()
     for draw in (0.001, 0.999) if run.traits.tosses else ():
         run.draw = draw
-        proof = _Comparison(run, call, least, proof, agree).proof()
+        proof = _Comparison(run, call, least, proof).proof()
     return proof
 
 
@@ -119,11 +116,9 @@ def _sizes(rows: int, least: int, *, singly: bool) -> list[int]:
 
 
 class _Comparison:
-    def __init__(
-        self, run: DryRun, call: Call, least: int, known: Proof | None, agree: Agree
-    ) -> None:
+    def __init__(self, run: DryRun, call: Call, least: int, known: Proof | None) -> None:
         self._run, self._call, self._least, self._known = run, call, least, known
-        self._agree = agree
+        self._agree = run.agree
         self._rules: list[list[Rule]] = []
         self._splits = True
         run.traits = replace(run.traits, statistics=[], tosses=False)

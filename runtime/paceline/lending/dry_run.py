@@ -63,6 +63,8 @@ class DryRun:
     ) -> None:
         self.traits, self.draw = Traits(), USUAL_DRAW
         self.withholds = False
+        self.agree: Callable[[bool], bool] = bool
+        """Makes one answer of the answers of all ranks that run it together."""
         self._module, self._call, self._root, self._device = module, call, root, device
 
     def forward(self, call: Call) -> Flat:
@@ -86,6 +88,16 @@ class DryRun:
         return self._isolated(run)
 
     def _isolated(self, run: Callable[[], Result], pooling: Pooling | None = None) -> Result:
+        try:
+            result = self._without_trace(run, pooling)
+        except UnfitError:
+            self.agree(False)
+            raise
+        if not self.agree(True):
+            raise UnfitError("leaves a trace on another rank")
+        return result
+
+    def _without_trace(self, run: Callable[[], Result], pooling: Pooling | None) -> Result:
         watcher = _Isolation(self.traits, self.draw, internals.batch_counters(self._module))
         watcher.pooling = pooling
         with (

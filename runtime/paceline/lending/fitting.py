@@ -186,7 +186,7 @@ class _Fitted(Callee):
             self._refuse_hooks()
             few = call.part(0, min(max(room, 2), _ROWS_TO_COMPARE, call.rows)).detached()
             run = DryRun(self.module, self.call, self.root, self._device.place)
-            proof = comparison.prove(run, few, None, lambda own: own)
+            proof = comparison.prove(run, few, None)
             if proof.normalises:
                 raise UnfitError("has a BatchNorm")
             self._proofs[key] = proof

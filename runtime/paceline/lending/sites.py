@@ -176,11 +176,13 @@ class Site(Callee):
         self._proofs[key] = None
         run = DryRun(self.module, self._caller(enter), self.root, self._device.place)
         run.withholds = self._withholds
+        if self._is_under_fsdp:
+            run.agree = lambda own: all(peers.gather(own))
         fault, sample, proof = None, [], None
         try:
             sample = [] if known else self._sample(run, call)
             if self._is_under_fsdp or peers.rank == prover:
-                proof = self._prove(run, call, known, peers)
+                proof = self._prove(run, call, known)
         except UnfitError as error:
             fault = error
         own = fault, sample, comparison.noise(run.traits, self._device.place), proof
@@ -231,15 +233,12 @@ class Site(Callee):
                 raise UnfitError("has outputs that are too large to send")
         return [sketch(t.nan_to_num(0, 0, 0)).cpu() for t in outputs if t.is_floating_point()]
 
-    def _prove(self, run: DryRun, call: Call, known: Proof | None, peers: Peers) -> Proof:
-        def agree(own: bool) -> bool:
-            return all(peers.gather(own)) if self._is_under_fsdp else own
-
+    def _prove(self, run: DryRun, call: Call, known: Proof | None) -> Proof:
         if known and call.rows > 2 * known.least and self.rechecks:
             with contextlib.suppress(UnfitError):  # A few rows will do to see that it still holds.
-                few = comparison.prove(run, _few_rows(call, known), known, agree)
+                few = comparison.prove(run, _few_rows(call, known), known)
                 return replace(known, padding=few.padding)
-        return self._usable(comparison.prove(run, call, known, agree))
+        return self._usable(comparison.prove(run, call, known))
 
     def _usable(self, proof: Proof) -> Proof:
         """For lending, in which all ranks may have to make their calls together."""
