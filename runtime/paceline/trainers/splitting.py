@@ -67,7 +67,9 @@ class Splitter:
             return Objection.THIS_STEP
         calls, proof = [each.call for each in proven], proven[0].proof
         padding, (rules,) = proof.padding or Padding(()), proof.rules
-        counts = [{_counts(rule, call) for call in calls} for rule in rules]
+        # A rule that counts the padding too weighs all rows of a piece alike, whatever their call.
+        wide = [padding.fitted(call, [2 * axis.widest for axis in padding.axes]) for call in calls]
+        counts = [{_counts(rule, call) for call in wide} for rule in rules]
         is_even = [all(len(set(each)) <= 1 for each in of_rule) for of_rule in counts]
         if proof.normalises or proof.least > 1 or not any(is_even):
             return Objection.FOR_GOOD
