@@ -384,3 +384,20 @@ def in_two_sessions():
 
 def test_a_session_can_be_closed_and_made_again():
     torch.testing.assert_close(*run(2, in_two_sessions)[0].value, rtol=1e-9, atol=1e-11)
+
+
+def scaling_one_sample_first(use):
+    torch.manual_seed(0)
+    model, scale = mlp(), nn.Parameter(torch.ones(3).double())
+    loader = DataLoader(Points(), batch_sampler=[[0], [1, 2, 3, 4], [5, 6, 7, 8]])
+    model, loader = paceline.prepare(model, loader) if use else (model, loader)
+    optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
+    for x, y, _ in loader:
+        descend(optimizer, F.cross_entropy(model(x) * scale, y))
+    return scale.detach()
+
+
+def test_gradients_from_a_batch_of_one_sample_are_not_taken_for_exchanged():
+    expected = run(1, scaling_one_sample_first, False)[0].value
+    for each in run(2, scaling_one_sample_first, True):
+        torch.testing.assert_close(each.value, expected)

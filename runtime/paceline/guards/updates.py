@@ -125,6 +125,8 @@ class UpdateGuard(StepParticipant):
             return
         # Gradients that are equal and not zero have been exchanged, as by the script's own DDP.
         alike = {n: unmanaged[n] for n, g in gradients.items() if g is not None and g.any()}
+        if not all(self._batch.shares):  # Or the ranks have all run a batch's only sample.
+            alike = {}
         if alike and self._rebalancing:
             self._rebalancing.disable(
                 f"parameter {next(iter(alike))} is averaged evenly by a DDP of the script's own",
