@@ -1,7 +1,10 @@
 """An unedited Trainer or Lightning script loses its worker 0 and gets it back, in one attempt."""
 
+import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +14,7 @@ from tests.e2e.test_outputs import IMAGE
 from tests.e2e.test_watching import paceline
 from tests.support import eventually
 
+LIGHTNING = "lightning", "torchmetrics"
 START = """
 import os, sys, time, torch
 from torch.nn import functional as F
@@ -63,12 +67,17 @@ def result_in(log):
 @pytest.mark.parametrize("way", SCRIPTS)
 def test_it_ends_with_the_stock_weights(user, tmp_path, way):
     (script := tmp_path / "train.py").write_text(START + SCRIPTS[way] + END)
+    for package in LIGHTNING if way == "lightning" else ():  # The image lacks them.
+        for installed in Path(sysconfig.get_path("purelib")).glob(f"{package}*"):
+            if installed.is_dir():
+                shutil.copytree(installed, tmp_path / installed.name, dirs_exist_ok=True)
     folder = user.add_claim()
     options = "--name=job", "--workers=2", "--balance", f"--checkpoint={CLAIM}"
     paceline(user, "submit", str(script), IMAGE, *options, "--", "/paceline/checkpoints/hurry")
 
     def trains_after(departures):
         status = user.get("trainingjob", "job").get("status", {})
+        assert not status.get("history"), status["history"]
         attempt, gone = status.get("attempt", {}), status.get("departures", ())
         present = [each for each in attempt.get("workers", ()) if "presence" not in each]
         return attempt.get("regroups") and len(present) == 2 and len(gone) == departures
