@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from paceline.checkpoints import membership
+from paceline.gradients.replica import _replicas
 from paceline.job import session
 from paceline.reporting import process
 from paceline.reporting.summary import SummaryFile
@@ -42,6 +43,7 @@ def with_events(script, folder, events, **options):
 
     def go_on(self, step):
         members[:] = [self.members]
+        assert len(session.current().part(_replicas)) == 1
         found(self, step)
 
     def knock_when_called(*args):

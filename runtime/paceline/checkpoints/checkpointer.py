@@ -26,6 +26,7 @@ from paceline.hardware import devices
 from paceline.job.members import Members
 from paceline.job.seams import DataPlace, Request, StepParticipant
 from paceline.reporting import process
+from paceline.training import places
 from paceline.training.loop import Loop
 from paceline.training.watchdog import Watchdog
 from paceline_core.contract.worker import INTERRUPTED_EXIT_CODE
@@ -206,7 +207,7 @@ class Checkpointer(StepParticipant):
                 store, self._progress, keep=self._keep, on_saved=self._folder.note_saves
             )
         loop.share_buffers()
-        self._format.save(loop.join(place), self._writer)
+        self._format.save(places.join(place, loop.peers), self._writer)
         self._is_saving = False
         self._saved_at, self._saved_step = time.monotonic(), place["step"]
 

@@ -11,6 +11,7 @@ from paceline.checkpoints.boundary import Boundary
 from paceline.checkpoints.snapshot import snapshot
 from paceline.job.seams import DataPlace
 from paceline.sampling import randomness
+from paceline.training import places
 from paceline.training.loop import Loop
 
 _EARLY_STEP = 3
@@ -58,7 +59,7 @@ class WholeSteps:
     def agree(self) -> None:
         """Collective."""
         loop, boundary = self._loop, Boundary(self._items)
-        place = snapshot(loop.join(own := loop.place()), "the loader").result()
+        place = snapshot(places.join(own := loop.place(), loop.peers), "the loader").result()
         firsts = loop.peers.from_first(digests := boundary.digests())
         self.unlike_first_rank |= {name for name in digests if digests[name] != firsts.get(name)}
         self._agreed = _Agreed(place, own["random"][0])

@@ -5,7 +5,6 @@ is a resume without a restart: the run is saved, its loop is left, the members f
 the loop is entered again.
 """
 
-import gc
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,7 +41,6 @@ class Rejoining:
         self.membership: Membership | None = None
         self.folder: RunFolder | None = None
         """Once the members have met."""
-        self.can_lose_one: Callable[[], bool] = lambda: True
         self.is_in_step: Callable[[], bool] = lambda: True
 
     def run(
@@ -61,7 +59,6 @@ class Rejoining:
                         raise
                     leave()
                     self._regroup(error.with_traceback(None))
-                gc.collect()  # The old loop holds a copy of all gradients.
                 renumber()
         finally:
             if self.membership:
@@ -85,7 +82,7 @@ class Rejoining:
     def _goes_on_after(self, error: RuntimeError) -> bool:
         if isinstance(error, PlannedChange):
             return True
-        membership, can_go_on = self.membership, self.is_in_step() and self.can_lose_one()
+        membership, can_go_on = self.membership, self.is_in_step() and process.current().regroups
         return bool(membership and can_go_on and membership.accepts(error))
 
     def _join(self) -> None:

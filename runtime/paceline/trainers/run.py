@@ -1,6 +1,7 @@
 """The one driver of a trainer's run: taking it over, resizing, saving and resuming it."""
 
 import functools
+import gc
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +37,7 @@ from paceline.sampling.reading import Reading
 from paceline.sampling.source import length
 from paceline.trainers.adapter import Adapter, RunState, TrainerFormat, bring_back_best
 from paceline.trainers.rejoining import Rejoining, SavingToRegroup
-from paceline.training import stock_loop
+from paceline.training import places, stock_loop
 from paceline.training.assembly import Assembly, Latest
 from paceline.training.fingerprint import fingerprint
 from paceline.training.loop import Loop
@@ -249,6 +250,8 @@ class Run:
         outcomes.told += 1
         if self.peers.rank == 0:
             logger.info("took over the loader and the gradient exchange of %s", self._trainer)
+        if self.peers.generation:
+            gc.collect()  # The loop before holds a buffer for all gradients.
         self.parts = Assembly(self.session, models, loader, reading, rules, Exchange())
         self.loop.checkpointed = True
         keep_size = functools.partial(global_batch.keep_size, self.loop, self._resized_from)
@@ -299,7 +302,7 @@ class Run:
 
     def state(self, place: DataPlace | None = None) -> RunState:
         """Between two steps. Rank 0's answer is complete."""
-        place = snapshot(place or self.loop.join(self.loop.place()), "the loader").result()
+        place = snapshot(place or places.join(self.loop.place(), self.peers), "the loader").result()
         return RunState(version=VERSION, place=place, ranks=self.ranks, batch=self._batch, notes={})
 
     def note_writing(self, path: Path) -> None:
@@ -336,7 +339,6 @@ class Run:
             return Checkpointer
         if not rejoining.membership and any(self.peers.gather(obstacles.reason)):
             return Checkpointer
-        rejoining.can_lose_one = lambda: parts.divider.fits_evenly(self.peers.size - 1)
         membership = rejoining.meet(self.session, folder)
         return functools.partial(SavingToRegroup, membership=membership, parts=parts)
 

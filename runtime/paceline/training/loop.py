@@ -25,7 +25,6 @@ from paceline.job.seams import (
     Part,
     Preloading,
     Request,
-    Scattered,
     Sizing,
     Source,
     Supervisor,
@@ -35,6 +34,7 @@ from paceline.job.updates import Participants, Updates
 from paceline.reporting import verdict
 from paceline.sampling import randomness
 from paceline.sampling.source import length, samplers_of
+from paceline.training import places
 from paceline.training.current_batch import CurrentBatch
 from paceline.training.step import Step
 from paceline.training.step_stats import StepStatsExchange
@@ -296,19 +296,6 @@ class Loop:
         before = self._place(self._source.state([self._part]))
         return before | {"step": self.step - 1, "position": self.position - 1}
 
-    def join(self, own: DataPlace) -> DataPlace:
-        """Collective. Rank 0's answer is complete."""
-        source = own["source"]
-        ranks = self.peers.gather((own["random"][0], isinstance(source, Scattered) and source))
-        if isinstance(source, Scattered):
-            source = {name: {} for name in source}
-            for _, theirs in ranks:
-                for name, entries in (theirs or {}).items():
-                    source[name] |= entries
-        joined = own.copy()
-        joined["random"], joined["source"] = [state for state, _ in ranks], source
-        return joined
-
     def restore(self, saved: DataPlace) -> None:
         samples = length(self.loader.dataset)
         if saved["source"] and saved["samples"] != samples:
@@ -317,7 +304,7 @@ class Loop:
                 f"and the data set now has {samples}"
             )
         self.step, self.epoch, self.position = saved["step"], saved["epoch"], saved["position"]
-        self._restore_random(saved["random"])
+        places.restore_random(saved, self.loader, self.peers.rank)
         self._saved, self._request = saved if saved["source"] else None, Request.NONE
 
     def _place(self, source: Any) -> DataPlace:
@@ -350,7 +337,7 @@ class Loop:
         self.position = saved["position"] if saved else skip
         if saved:
             self._saved, self.step = None, saved["step"]
-            self._restore_random(saved["random"])
+            places.restore_random(saved, self.loader, self.peers.rank)
             if isinstance(self._source, Preloading) and self.peers.rank < len(saved["random"]):
                 self._source.preloaded_from = saved["random"][self.peers.rank].get(
                     randomness.PRELOAD
@@ -416,10 +403,3 @@ class Loop:
     def _own_request(self) -> Request:
         requests = (participant.request() for participant in self.participants)
         return functools.reduce(operator.or_, requests, Request.NONE)
-
-    def _restore_random(self, states: list[randomness.State]) -> None:
-        if self.peers.rank < len(states):
-            randomness.restore(states[self.peers.rank], randomness.generators_of(self.loader))
-            randomness.refresh(states[self.peers.rank], self.peers.rank, self.step)
-        else:
-            randomness.diverge(self.peers.rank, self.step)
