@@ -21,6 +21,10 @@ from tests.trainers.test_huggingface import Classifier
 EPOCHS, SAMPLES = 5, 44
 
 
+def processes():
+    return int(os.environ["WORLD_SIZE"])
+
+
 @dataclass(frozen=True)
 class Stop:
     how: str
@@ -60,7 +64,7 @@ class Script:
     """What the script divides by the number of processes: `batch`, `accumulation` or `steps`."""
 
     def per_process(self, what, usual):
-        return usual * self.ranks // dist.get_world_size() if what == self.divides else usual
+        return usual * self.ranks // processes() if what == self.divides else usual
 
     def score(self, step):
         """It depends on nothing that a resize rounds differently."""
@@ -106,7 +110,7 @@ class Attempt:
     def evaluate(self, step):
         self.evaluations += 1
         if self.stop and (self.stop.how, self.stop.when) == ("dies evaluating", self.evaluations):
-            self.die(dist.get_world_size() - 1)
+            self.die(processes() - 1)
         dist.barrier()
         return self.script.score(step)
 
@@ -122,7 +126,7 @@ class Attempt:
             return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
         if self.script.schedule == "none":
             return torch.optim.lr_scheduler.ExponentialLR(optimizer, 1)
-        length = steps * dist.get_world_size()
+        length = steps * processes()
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / length))
 
 
@@ -222,7 +226,7 @@ def trainer(attempt, data, out):
         gradient_accumulation_steps=script.accumulate,
         lr_scheduler_type=kinds[script.schedule],
         lr_scheduler_kwargs={"factor": 0.5, "patience": 1} if script.schedule == "plateau" else {},
-        warmup_steps=dist.get_world_size() if script.schedule == "by processes" else 0,
+        warmup_steps=processes() if script.schedule == "by processes" else 0,
         eval_strategy=when,
         save_strategy=when,
         eval_steps=script.every,
@@ -286,7 +290,7 @@ def lightning(attempt, data, out):
     stopper = library.callbacks.EarlyStopping("score", patience=script.patience or 99)
     made = library.Trainer(
         accelerator="cpu",
-        num_nodes=dist.get_world_size(),
+        num_nodes=processes(),
         strategy=scripts.strategy(attempt.use, sharded=False),
         precision="64-true",
         max_epochs=EPOCHS,

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 
 import pytest
 import torch.distributed as dist
@@ -15,9 +16,10 @@ from paceline.reporting.summary import SummaryFile
 from paceline_core.contract import env
 from paceline_core.contract.worker import Outcome
 from tests.runtime.comings import Event, die, drain, summary_of, wait_until
-from tests.trainers import scripts
+from tests.trainers import restarts, scripts
 from tests.trainers.scripts import TOLERANCES, WAYS, assert_same, on_ranks, train
 from tests.trainers.test_resizing import with_all_negatives, with_own_loss
+from tests.trainers.test_restarts import files_in
 
 SIZE = 3
 LONGER = {
@@ -130,3 +132,28 @@ def test_a_run_that_must_keep_its_size_saves_and_stops_as_a_whole(tmp_path):
     ended = come_and_go(gathering_negatives, tmp_path, Event(1, 6, drain), size=2)
     assert [each.exit_code for each in ended] == [143, 143]
     assert ended[0].logged("a change of workers restarts this job")
+
+
+def generated(script, use, folder):
+    return restarts.run(use, script, folder)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [seed for seed in range(48) if seed % 4 > 1])
+def test_a_generated_script_keeps_its_best_its_patience_its_schedule_and_its_files(tmp_path, seed):
+    fixed = {"ranks": SIZE, "accumulate": 1, "folds": 1, "trains_on": False, "dropout": False}
+    script, dice = replace(restarts.generate(seed), **fixed), random.Random(seed)
+    job, stock = (SIZE, train, restarts.run, False), tmp_path / "stock"
+    whole = on_ranks(*job, script, stock)[0].value
+    if whole.extra[0][1] < 16:  # It stopped too early for these changes.
+        script, stock = replace(script, patience=None), tmp_path / "longer"
+        whole = on_ranks(*job, script, stock)[0].value
+    gone, first = dice.randrange(SIZE), dice.randint(6, 9)
+    events = [Event(gone, first, dice.choice([die, drain]))]
+    events.append(Event((gone + 1) % SIZE, first + dice.randint(3, 4), Call(SIZE)))
+    ended = come_and_go(functools.partial(generated, script), tmp_path, *events, seats=(gone,))
+    assert [n for n, each in enumerate(ended) if each.exit_code] == [gone], (script, ended)
+    ours, *_ = ended[SIZE if gone == 0 else 0].value
+    assert ours.extra == whole.extra, script
+    assert_same(whole, ours, TOLERANCES[script.way])
+    assert files_in(tmp_path / "output").keys() == files_in(stock).keys()
