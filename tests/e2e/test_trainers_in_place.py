@@ -70,14 +70,15 @@ def test_it_ends_with_the_stock_weights(user, tmp_path, way):
     for package in LIGHTNING if way == "lightning" else ():  # The image lacks them.
         for installed in Path(sysconfig.get_path("purelib")).glob(f"{package}*"):
             if installed.is_dir():
-                shutil.copytree(installed, tmp_path / installed.name, dirs_exist_ok=True)
+                shutil.copytree(installed, tmp_path / installed.name)
     folder = user.add_claim()
     options = "--name=job", "--workers=2", "--balance", f"--checkpoint={CLAIM}"
-    paceline(user, "submit", str(script), IMAGE, *options, "--", "/paceline/checkpoints/hurry")
+    paceline(user, "submit", str(tmp_path), IMAGE, *options, "--", "/paceline/checkpoints/hurry")
 
     def trains_after(departures):
         status = user.get("trainingjob", "job").get("status", {})
-        assert not status.get("history"), status["history"]
+        if status.get("history"):
+            pytest.fail(f"it restarted: {status['history']}")
         attempt, gone = status.get("attempt", {}), status.get("departures", ())
         present = [each for each in attempt.get("workers", ()) if "presence" not in each]
         return attempt.get("regroups") and len(present) == 2 and len(gone) == departures
