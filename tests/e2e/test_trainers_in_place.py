@@ -72,7 +72,7 @@ def test_it_ends_with_the_stock_weights(user, tmp_path, way):
             if installed.is_dir():
                 shutil.copytree(installed, tmp_path / installed.name)
     folder = user.add_claim()
-    options = "--name=job", "--workers=2", "--balance", f"--checkpoint={CLAIM}"
+    options = "--name=job", "--entry=train.py", "--workers=2", "--balance", f"--checkpoint={CLAIM}"
     paceline(user, "submit", str(tmp_path), IMAGE, *options, "--", "/paceline/checkpoints/hurry")
 
     def trains_after(departures):
