@@ -58,3 +58,20 @@ def test_moving_shares_a_stop_and_fewer_ranks_give_the_stock_parameters(way, tmp
     resumed = on_ranks(2, *job, folder=folder)[0].value
     assert resumed.progress["resumed_step"] == 8
     assert_same(stock, resumed, TOLERANCES[way])
+
+
+def of_one_length():
+    return [{"input_ids": (row["input_ids"] * 3)[:8]} for row in scripts.texts(48)]
+
+
+def in_one_pass(use, folder):
+    as_if_on_gpus()
+    options = {"data": of_one_length, "gradient_accumulation_steps": 1}
+    return scripts.trainer(use, folder, fsdp=True, fsdp_config={"version": 2}, **options)
+
+
+def test_a_fast_rank_takes_more_than_a_micro_batch_where_no_padding_makes_room(tmp_path):
+    pytest.importorskip("accelerate", "1.16", reason="older ones look for a GPU in more places")
+    stock, ours = on_ranks(2, both, in_one_pass, tmp_path)[0].value
+    assert ours.redealt == {"Rows"}
+    assert_same(stock, ours, TOLERANCES["trainer"])

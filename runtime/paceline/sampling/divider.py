@@ -63,7 +63,9 @@ class SampleDivider:
         self.weighs_by_shares = rules.weight is None and not may_drop
         self._memory = Memory(device, sharers=session.world.local_size)
         self._gibibytes = round(device.capacity() / 2**30)
-        self._room, self._speed = UNLIMITED, 0.0
+        self.room, self._speed = UNLIMITED, 0.0
+        self.growth = 1.0
+        """Of this rank's largest piece over the script's own, if a trainer has dealt the step."""
         self._balancer: Balancer | None = None
         self._held = self._started = self._told_of_memory = False
         self._meet()
@@ -87,7 +89,7 @@ class SampleDivider:
 
     def regroup(self) -> bool:
         """Collective. Start from what each member has shown. False if a batch does not fit."""
-        room = UNLIMITED if self._rules.piece or self.by_cost else self._room
+        room = UNLIMITED if self._rules.piece or self.by_cost else self.room
         own = sum(self.shares), self._speed, room
         self._meet()
         batches, speeds, rooms = zip(*self._session.peers.gather(own), strict=True)
@@ -166,8 +168,8 @@ class SampleDivider:
         if part.sizes:  # Rounded down, so that memory is judged at few sizes.
             tokens = max(int(max(size.tokens for size in part.sizes)), 1)
             return self._memory.after_step(tokens & -1 << max(tokens.bit_length() - 3, 0))
-        self._room = self._memory.after_step(max(part.at_once, 1))
-        return UNLIMITED if self._rules.piece else self._room
+        self.room = self._memory.after_step(max(int(part.at_once * self.growth), 1))
+        return UNLIMITED if self._rules.piece else self.room
 
     def learn(self, timing: Timing) -> Sequence[float]:
         return self.costs.learn(timing.pieces, timing.compute)
@@ -238,7 +240,7 @@ class SampleDivider:
             starts = range(0, max(shares) if rules.whole_pieces else max(share, 1), rules.piece)
             return tuple(min(max(share - start, 0), rules.piece) for start in starts)
         # A size that the script has stated is known to fit.
-        piece = self._room if rules.piece == UNLIMITED else rules.piece
+        piece = self.room if rules.piece == UNLIMITED else rules.piece
         return evenly(share, -(-max(share, 1) // piece))
 
     def _weigh(self, batch: Any, samples: int) -> float:

@@ -38,6 +38,7 @@ class _Column(IntEnum):
     KIND = auto()
     LARGEST = auto()
     TRAVEL = auto()
+    GROWTH = auto()
     PIECES = auto()
     ROWS = auto()
     TOKENS = auto()
@@ -57,14 +58,18 @@ class Redealer:
         self._largest = self._travel = 0.0
         self._table: Floats = np.zeros(0)
 
-    def agree(self, units: Units | Objection, most: int) -> Objection:
-        """Collective. No rank has over `most` samples in this step."""
+    def agree(self, units: Units | Objection, most: int, growth: float) -> Objection:
+        """Collective. No rank has over `most` samples in this step.
+
+        This one has memory for `growth` times the largest micro-batch.
+        """
         row = np.zeros(_Column.LENGTHS + most)
         if isinstance(units, Objection) or len(units.lengths) > most:
             row[_Column.OBJECTION] = units if isinstance(units, Objection) else Objection.FOR_GOOD
         else:
             sizes = np.array([terms(*size) for size in units.sizes] or [(0,) * 4])
-            head = Objection.NONE, units.kind, sizes[:, 2].max(), self._travel, *sizes.sum(0)
+            head = [Objection.NONE, units.kind, sizes[:, 2].max(), self._travel, growth]
+            head += [*sizes.sum(0)]
             row[: len(head) + len(units.lengths)] = *head, *units.lengths
         self._table = table = self._peers.start_gather(row)()
         differ = len(set(table[:, _Column.KIND])) > 1
@@ -91,17 +96,22 @@ class Redealer:
             pieces[rank] = [[*places] for _, places in itertools.chain(*runs)]
         return self._carry_out(units, pieces, owners)
 
+    def growth_of(self, dealt: list[Dealt] | None) -> float:
+        tokens = (work.size.tokens for work, _ in dealt or () if work.size)
+        return max(max(tokens, default=0) / (self._largest or 1), 1.0)
+
     def _plan(self, widths: list[int], rows: int, passes: int | None) -> Assignment | None:
         table = self._table
         # The ranks have just met, so none can make up for what another spent before.
         rates = [Rates(*own[:-1]) for own in self._costs.rates(widths)]
         # In the stock run any rank might have got the largest batch that any has had.
         self._largest = max(self._largest, table[:, _Column.LARGEST].max())
-        budgets = [Budget(int(self._largest), rows)] * len(rates)
-        if passes:
+        if passes:  # A rank can then take more only in larger pieces.
+            growths = table[:, _Column.GROWTH].clip(1, len(rates)).tolist()
+            budgets = [Budget(int(self._largest * growth), rows) for growth in growths]
             plan = assign_runs(widths, rates, budgets, passes)
         else:
-            plan = assign(widths, rates, budgets)
+            plan = assign(widths, rates, [Budget(int(self._largest), rows)] * len(rates))
         costs = table[:, _Column.PIECES : _Column.LENGTHS] * np.array(rates)[:, :-1]
         stock = max(map(math.fsum, costs.tolist()))
         travel = table[:, _Column.TRAVEL].min()  # The others waited for the last to come.

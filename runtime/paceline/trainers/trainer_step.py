@@ -109,7 +109,7 @@ class Stepper:
         lockstep = len(pairs) if self._is_sharded else None
         apart = self._attribution.needs_owners_apart
         dealt = self._redealer.deal(units, lockstep, apart=apart) if units else None
-        self._is_dealt = dealt is not None
+        self._is_dealt, self._divider.growth = dealt is not None, self._redealer.growth_of(dealt)
         self._sizes = iter(units.sizes if units and dealt is None else ())
         if dealt is None and self._parts.current.is_stock and all(pieces.samples):
             return pieces.batches, tokens
@@ -179,8 +179,9 @@ class Stepper:
         return rows
 
     def _agree(self, units: Units | Objection) -> Objection:
-        most = max(self._parts.current.shares)
-        return self._redealer.agree(Objection.FOR_GOOD if self._calls_peers else units, most)
+        most, growth = max(self._parts.current.shares), self._divider.room / self._piece
+        units = Objection.FOR_GOOD if self._calls_peers else units
+        return self._redealer.agree(units, most, growth)
 
     def _begin(self, way: str) -> None:
         if not self._divider.by_cost:
