@@ -15,6 +15,8 @@ from tests.support import eventually, need_programs
 
 COUNT = 1000
 SEED = int(os.environ.get("SOAK_SEED", "0"))
+AT_EXIT = "closing of asynchronous generator <async_generator object infinite_watch"
+"""asyncio closes kopf's nested generators in any order as the process ends."""
 
 
 def soak(cluster, script):
@@ -58,4 +60,5 @@ def test_no_job_is_lost_or_stuck_no_node_overbooked_and_no_attempts_overlap(tmp_
             services.stop_all()
     assert cluster.succeeded >= 20 and len(cluster.rejoined) >= 20
     for name in SERVICES:
-        assert '"exception"' not in services.log(name).read_text(), services.log(name)
+        lines = services.log(name).read_text().splitlines()
+        assert not [line for line in lines if '"exception"' in line and AT_EXIT not in line]
