@@ -34,7 +34,7 @@ else:
 _NAME = "Lightning"
 _NEEDS = """_accelerator_connector _checkpoint_connector._restore_modules_and_callbacks
     fit_loop._combined_loader fit_loop._data_fetcher fit_loop._data_source
-    fit_loop._restarting fit_loop.epoch_loop._results strategy._checkpoint_io"""
+    fit_loop._restarting fit_loop.epoch_loop._results strategy._checkpoint_io _teardown"""
 
 
 class Balancing(_Base):  # type: ignore[misc]
