@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -25,7 +24,8 @@ _model = []
 
 def connect(timeout):
     # Starting may be slow on a busy machine; only the collectives get the short timeout.
-    session.current().world = replace(session.init(timeout=60), timeout=timedelta(seconds=timeout))
+    session.init(timeout=60)
+    session.current().timeout = timedelta(seconds=timeout)
     torch.distributed.barrier()
     shared(False)
 
