@@ -21,6 +21,8 @@ def test_a_project_goes_as_the_readme_says_though_a_worker_is_killed(lab, tmp_pa
     stand_ins = {
         "$REGISTRY/paceline-train:0.1.0": images.TARGETS["train"],
         "$HF_TOKEN": "hunter2",
+        # Or it would depend on the moment of the kill whether the job restarts.
+        "--secret hub": "--secret hub --env PACELINE_IN_PLACE=0",
         "trainingjob/example": "trainingjob/lm",
         "job=example": "job=lm",
     }
