@@ -23,12 +23,11 @@ lines = map(json.loads, Path(problems).read_text().splitlines()[:200])
 rows = [tokenizer(line["question"], truncation=True, max_length=32) for line in lines]
 no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 model = transformers.AutoModelForCausalLM.from_pretrained(NAME, **no_dropout)
-start, sizes = torch.nn.utils.parameters_to_vector(model.parameters()).detach(), []
+start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
 def slow_down(_, inputs):
-    sizes.append(len(inputs[0]))
-    time.sleep(0.5 * sizes[-1] * int(os.environ["RANK"]))
+    time.sleep(0.5 * len(inputs[0]) * int(os.environ["RANK"]))
 
 
 model.transformer.wte.register_forward_pre_hook(slow_down)
@@ -54,4 +53,4 @@ trainer.train()
 whole = [p.full_tensor() if way == "fsdp2" else p for p in trainer.model.parameters()]
 if os.environ["RANK"] == "1":
     update = torch.nn.utils.parameters_to_vector(whole).detach().cpu() - start
-    torch.save({"update": update, "samples": sum(sizes)}, result)
+    torch.save(update, result)

@@ -86,8 +86,8 @@ def test_a_real_model_ends_with_the_stock_weights_on_unequal_ranks(tmp_path, way
     _, summary = torchrun(tmp_path, "-m", "paceline", *script, "ours.pt", seconds=500)
     stock, ours = (torch.load(tmp_path / name) for name in ("stock.pt", "ours.pt"))
     assert_balanced(summary, 10)
-    assert ours["samples"] < stock["samples"]
-    assert (ours["update"] - stock["update"]).norm() < 1e-3 * stock["update"].norm()
+    assert summary.ranks[1].share < 0.45
+    assert (ours - stock).norm() < 1e-3 * stock.norm()
 
 
 def alone(folder, *words):
