@@ -2,6 +2,7 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -143,7 +144,7 @@ class Membership:
         return is_lost_peer(error) or isinstance(error, dist.DistError) or self.members.is_broken
 
 
-class Regrouping(Checkpointer):
+class Regrouping(Checkpointer, ABC):
     """Whenever the members cannot go on, they save and stop as in any other job."""
 
     def __init__(self, *args: Any, membership: Membership, **kwargs: Any) -> None:
@@ -175,12 +176,13 @@ class Regrouping(Checkpointer):
             self._change()
         self._progress.regroups = self._membership.can_regroup and self._can_spare_any()
 
+    @abstractmethod
     def _can_spare_any(self) -> bool:
-        raise NotImplementedError
+        """Whether the others' memory holds a batch without any one rank."""
 
+    @abstractmethod
     def _change(self) -> None:
         """Collective. Unless nothing is to change, it ends the pass or the process."""
-        raise NotImplementedError
 
     def _leaving(self, can_spare: Callable[[Sequence[int]], bool]) -> list[int] | None:
         """Collective. The ranks that are to leave. None if nothing changes."""
