@@ -1,5 +1,7 @@
-"""The reference language model."""
+"""The language models that are timed."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,3 +24,36 @@ def llama(
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
+
+
+def gpt2(layers: int, width: int, vocabulary: int) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), 0)
+    config = transformers.GPT2Config(
+        n_layer=layers, n_embd=width, n_head=4, n_positions=128, vocab_size=vocabulary, **ends
+    )
+    config.use_cache = False
+    return transformers.GPT2LMHeadModel(config)
+
+
+@dataclass(frozen=True)
+class Language:
+    """A model, and the random tokens that it trains on."""
+
+    model: Callable[[], Any]
+    batch: int
+    """Of all ranks, in a step."""
+    tokens: int
+    vocabulary: int
+    accumulated: int = 1
+    """Under a trainer, the batches of a step."""
+
+    def data(self, steps: int) -> list[dict[str, torch.Tensor]]:
+        shape, generator = (steps * self.batch, self.tokens), torch.Generator().manual_seed(0)
+        rows = torch.randint(self.vocabulary, shape, generator=generator)
+        return [{"input_ids": row, "labels": row} for row in rows]
+
+
+LLAMA = Language(llama, BATCH, TOKENS, VOCABULARY)

@@ -13,14 +13,14 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from bench.gpu import lengths
-from bench.harness import fastest, interleave
+from bench.harness import fastest
 from bench.language import llama
 from bench.lengths import LONGEST, RANKS, SHARE
 from bench.ranks import limit_own_cpu, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES
-from bench.trainers.contender import Contender, join_ranks
-from bench.trainers.scripts import Job, pausing
-from paceline.huggingface import prepare_trainer
+from bench.trainers.contender import Contender, join_ranks, race
+from bench.trainers.job import Job
+from bench.trainers.scripts import run_trainer, trainer_options
 
 STEPS, ROUNDS = 5, 5
 _VOCABULARY, _FIXED_LENGTH = 1024, 160
@@ -35,26 +35,19 @@ def collate(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
 
 
 def script(known: list[int], job: Job, *, passes: int = 2, strategy: str = "random") -> None:
+    job.run_unedited()
     drawn, dice = random.Random(0).choices(known, k=job.steps * SHARE * RANKS), torch.Generator()
     shapes = [(min(length, LONGEST),) for length in drawn]
     data = [{"input_ids": torch.randint(1, _VOCABULARY, s, generator=dice)} for s in shapes]
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
-            folder,
             per_device_train_batch_size=SHARE // passes,
             gradient_accumulation_steps=passes,
             train_sampling_strategy=strategy,
-            num_train_epochs=job.epochs,
-            ddp_find_unused_parameters=False,
-            ddp_bucket_cap_mb=job.bucket_mb,
-            save_strategy="no",
-            use_cpu=True,
-            disable_tqdm=True,
+            **trainer_options(job, folder),
         )
         model = llama(2, 128, 384, _VOCABULARY)
-        trainer = transformers.Trainer(model, arguments, collate, data, callbacks=[pausing(job)])
-        trainer.remove_callback(transformers.PrinterCallback)
-        (prepare_trainer(trainer) if job.with_paceline else trainer).train()
+        run_trainer(job, transformers.Trainer(model, arguments, collate, data))
 
 
 def peer(known: list[int], steps: int, rounds: int, **options: Any) -> Contender:
@@ -62,13 +55,6 @@ def peer(known: list[int], steps: int, rounds: int, **options: Any) -> Contender
     return Contender(
         run, with_paceline=False, steps=steps, rounds=rounds, bucket_mb=_BUCKET_MB, untimed=0
     )
-
-
-def race(contenders: dict[Any, Contender], rounds: int) -> dict[Any, Any]:
-    seconds = interleave({name: c.epoch for name, c in contenders.items()}, rounds=rounds, warmup=0)
-    for contender in contenders.values():
-        contender.finish()
-    return seconds
 
 
 def best_passes(known: list[int]) -> int:
@@ -93,14 +79,15 @@ def on_lengths(known: list[int]) -> dict[str, Any]:
         "paceline": with_paceline(known, STEPS, rounds),
     }
     seconds = race(contenders, rounds)
-    later = {name: found[1:] for name, found in seconds.items()}
+    later = {name: seconds[name][1:] for name in contenders}
     return {**later, "start": seconds["paceline"][0], "passes": passes}
 
 
 def on_one_length() -> dict[str, list[float]]:
     known, rounds = [_FIXED_LENGTH], 3 + 21
     contenders = {"stock": peer(known, 2, rounds), "paceline": with_paceline(known, 2, rounds)}
-    return {name: found[3:] for name, found in race(contenders, rounds).items()}
+    seconds = race(contenders, rounds)
+    return {name: seconds[name][3:] for name in contenders}
 
 
 if __name__ == "__main__":

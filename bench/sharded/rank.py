@@ -2,52 +2,41 @@
 
 import functools
 import sys
+from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 import paceline
-from bench.harness import interleave
-from bench.language import BATCH, llama
+from bench.language import BATCH, LLAMA
 from bench.ranks import limit_own_cpu, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES
-from bench.trainers.contender import Contender, join_ranks
-from bench.trainers.scripts import Job
-from paceline.reporting import process
+from bench.trainers.contender import Contender, join_ranks, race
+from bench.trainers.job import Job
+from bench.trainers.scripts import in_fsdp, layers_of, own_loader, train
 from paceline.sharding import plan
 
 _MEMORY = 0.5, 1.0, 2.0
 
 
-def script(batch: int, memory: float, lends: bool, job: Job) -> None:
+def script(memory: float, lends: bool, job: Job) -> None:
     """With a `memory`, `shard_model` is told that this rank has so many times the state free.
 
     A script that `lends` keeps its DistributedSampler. Otherwise Paceline gets the global batch.
     """
-    data, model, ranks = job.data()[: job.steps * batch], llama(), dist.get_world_size()
     if memory and job.with_paceline:
+        model = job.language.model()
         state = 4 * sum(parameter.nbytes for parameter in model.parameters())
         vars(plan)["free_bytes"] = lambda *_: memory * state
-        paceline.shard_model(model, model.model.layers)
+        paceline.shard_model(model, layers_of(model))
     else:
-        mesh = dist.init_device_mesh("cpu", (ranks,))  # type: ignore[attr-defined]
-        for unit in (*model.model.layers, model):
-            fully_shard(unit, mesh=mesh)
-    loader: Any = DataLoader(data, batch // ranks, sampler=DistributedSampler(data))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+        model = in_fsdp(job)
+    loader = own_loader(job)
     if job.with_paceline:
-        model, loader = paceline.prepare(model, loader if lends else DataLoader(data, batch))
-    for _ in range(job.epochs):
-        job.pause()
-        for inputs in loader:
-            model(**inputs).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-    job.pause()
+        whole = DataLoader(job.data(), job.language.batch)
+        model, loader = paceline.prepare(model, loader if lends else whole)
+    train(job, model, loader)
 
 
 def against_stock(
@@ -60,15 +49,9 @@ def against_stock(
     rounds: int,
 ) -> dict[str, Any]:
     limit_own_cpu(cores)
-    make = functools.partial(
-        Contender, functools.partial(script, batch, memory, lends), steps=steps, rounds=rounds
-    )
-    contenders = {"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}
-    epochs = {name: contender.epoch for name, contender in contenders.items()}
-    seconds = interleave(epochs, rounds=rounds, warmup=0)
-    for contender in contenders.values():
-        contender.finish()
-    return {**seconds, "shares": [rank.share for rank in process.current().ranks]}
+    run, language = functools.partial(script, memory, lends), replace(LLAMA, batch=batch)
+    make = functools.partial(Contender, run, steps=steps, rounds=rounds, language=language)
+    return race({"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}, rounds)
 
 
 if __name__ == "__main__":

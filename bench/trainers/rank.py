@@ -13,14 +13,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import paceline
-from bench.harness import fastest, interleave
+from bench.harness import fastest
 from bench.language import BATCH, TOKENS, VOCABULARY, llama
 from bench.ranks import limit_own_cpu, report
 from bench.trainers import EVEN_CORES, UNEVEN_CORES, unedited
-from bench.trainers.contender import Contender, Script, join_ranks
-from bench.trainers.scripts import SCRIPTS, Job
+from bench.trainers.contender import Contender, Script, join_ranks, race
+from bench.trainers.job import Job
+from bench.trainers.scripts import SCRIPTS
 from paceline.lending.search import Search
-from paceline.reporting import process
 
 _BUCKET_MBS = None, 1, 4
 _SHARDS, _ROWS_A_SHARD = 12, 70
@@ -49,18 +49,14 @@ def against_stock(
         contenders = {"stock": make(with_paceline=False), "paceline": make(with_paceline=True)}
         if bucket_mb:
             contenders["stock_best"] = make(with_paceline=False, bucket_mb=bucket_mb)
-        epochs = {name: contender.epoch for name, contender in contenders.items()}
-        seconds = interleave(epochs, rounds=rounds, warmup=0)
-        seconds.setdefault("stock_best", seconds["stock"])
-        found[way] = {**seconds, "shares": [rank.share for rank in process.current().ranks]}
-        for contender in contenders.values():
-            contender.finish()
+        found[way] = race(contenders, rounds)
+        found[way].setdefault("stock_best", found[way]["stock"])
     return found
 
 
-def comparisons(cores: float) -> dict[str, Any]:
-    """How long each took in one job. All ranks wait for one, so the longest wait is its cost."""
-    compare, seconds = Search.go_on, []
+def timing_comparisons(job: Job) -> list[float]:
+    """The DDP script, which goes on for five minutes. Returns how long each comparison took."""
+    compare, seconds, pause = Search.go_on, [], job.pause
 
     def timed(*args: Any) -> None:
         start = time.perf_counter()
@@ -72,13 +68,21 @@ def comparisons(cores: float) -> dict[str, Any]:
         if elapsed >= _JOB_SECONDS:
             raise TimeoutError
 
-    Search.go_on = timed  # type: ignore[method-assign,assignment]
-    limit_own_cpu(cores)
-    start = time.perf_counter()
+    pause()
+    Search.go_on, job.pause, start = timed, end_when_due, time.perf_counter()  # type: ignore[method-assign,assignment]
     with contextlib.suppress(TimeoutError):
-        SCRIPTS["ddp"](Job(True, sys.maxsize, 4, end_when_due, None))
-    dist.all_reduce(longest := torch.tensor(seconds), dist.ReduceOp.MAX)
-    return {"comparisons": longest.tolist(), "job": time.perf_counter() - start}
+        SCRIPTS["ddp"](job)
+    pause()
+    return seconds
+
+
+def comparisons(cores: float) -> dict[str, Any]:
+    """All ranks wait for one, so the longest wait is a comparison's cost."""
+    limit_own_cpu(cores)
+    job = Contender(timing_comparisons, with_paceline=True, steps=4, rounds=sys.maxsize, untimed=0)
+    seconds = 4 * job.epoch()
+    dist.all_reduce(longest := torch.tensor(job.finish()["returned"]), dist.ReduceOp.MAX)
+    return {"comparisons": longest.tolist(), "job": seconds}
 
 
 def stream() -> dict[str, int]:

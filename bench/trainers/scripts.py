@@ -1,11 +1,7 @@
-"""One language model, trained in each library's usual way. The tokens are random.
-
-Each script calls `pause` before every epoch and after the last.
-"""
+"""A language model, trained in each library's usual way."""
 
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import accelerate
@@ -15,51 +11,23 @@ import torch.distributed as dist
 import transformers
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
-from bench.language import BATCH, TOKENS, VOCABULARY, llama
-from paceline.accelerate import Accelerator
-from paceline.huggingface import prepare_trainer
-from paceline.lightning import PacelineStrategy
+from bench.trainers.job import Job
 
 
-@dataclass(frozen=True)
-class Job:
-    with_paceline: bool
-    epochs: int
-    steps: int
-    """In each epoch."""
-    pause: Callable[[], None]
-    bucket_mb: int | None
-    """None is DDP's default."""
-
-    @property
-    def ddp_options(self) -> dict[str, Any]:
-        chosen = {"bucket_cap_mb": self.bucket_mb} if self.bucket_mb else {}
-        return {"gradient_as_bucket_view": True, **chosen}
-
-    @property
-    def own_batch(self) -> int:
-        return BATCH // dist.get_world_size()
-
-    def data(self) -> Any:
-        shape, generator = (self.steps * BATCH, TOKENS), torch.Generator().manual_seed(0)
-        rows = torch.randint(VOCABULARY, shape, generator=generator)
-        return [{"input_ids": row, "labels": row} for row in rows]
-
-
-def ddp(job: Job) -> None:
-    data, model = job.data(), DistributedDataParallel(llama(), **job.ddp_options)
-    sampler: Any = DistributedSampler(data)
-    loader: Any = DataLoader(data, job.own_batch, sampler=sampler)
-    optimizer = _adamw(model)
-    if job.with_paceline:
-        model, loader = paceline.prepare(model, loader)
-    for epoch in range(job.epochs):
+def train(job: Job, model: Any, loader: Any) -> None:
+    """The plain loop. It saves if its loader is Paceline's, and it has a folder."""
+    optimizer = adamw(model)
+    epochs: Iterable[int] = range(job.epochs)
+    if job.folder and hasattr(loader, "epochs"):
+        paceline.checkpoint(loader, {"optimizer": optimizer})
+        epochs = loader.epochs(job.epochs)
+    for _ in epochs:
         job.pause()
-        sampler.set_epoch(epoch)
         for batch in loader:
             model(**batch).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -68,13 +36,38 @@ def ddp(job: Job) -> None:
     job.pause()
 
 
+def own_loader(job: Job) -> Any:
+    return DataLoader(data := job.data(), job.own_batch, sampler=DistributedSampler(data))
+
+
+def in_ddp(job: Job) -> Any:
+    return DistributedDataParallel(job.language.model(), **job.ddp_options)
+
+
+def layers_of(model: Any) -> Any:
+    return next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+
+
+def in_fsdp(job: Job) -> Any:
+    model = job.language.model()
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))  # type: ignore[attr-defined]
+    for unit in (*layers_of(model), model):
+        fsdp.fully_shard(unit, mesh=mesh)
+    return model
+
+
+def ddp(job: Job) -> None:
+    parts = in_ddp(job), own_loader(job)
+    train(job, *paceline.prepare(*parts) if job.with_paceline else parts)
+
+
 def accelerated(job: Job) -> None:
+    job.run_unedited()
     handlers = [accelerate.DistributedDataParallelKwargs(**job.ddp_options)]
-    kind = Accelerator if job.with_paceline else accelerate.Accelerator
-    accelerator, model = kind(cpu=True, kwargs_handlers=handlers), llama()
-    loader = DataLoader(job.data(), job.own_batch, shuffle=True)
-    model, optimizer, loader = accelerator.prepare(model, _adamw(model), loader)
-    for _ in range(job.epochs):
+    accelerator = accelerate.Accelerator(cpu=True, kwargs_handlers=handlers)
+    model, loader = job.language.model(), DataLoader(job.data(), job.own_batch, shuffle=True)
+    model, optimizer, loader = accelerator.prepare(model, adamw(model), loader)
+    for _ in (accelerator.epochs if job.folder else range)(job.epochs):
         job.pause()
         for batch in loader:
             accelerator.backward(model(**batch).loss)
@@ -84,67 +77,83 @@ def accelerated(job: Job) -> None:
     job.pause()
 
 
-def pausing(job: Job) -> Any:
+def trainer_options(job: Job, folder: str) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "num_train_epochs": job.epochs,
+        "ddp_find_unused_parameters": False,
+        "ddp_bucket_cap_mb": job.bucket_mb,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+
+
+def run_trainer(job: Job, trainer: Any) -> None:
     class Pausing(transformers.TrainerCallback):  # type: ignore[misc]
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
             job.pause()
 
         on_train_end = on_epoch_begin
 
-    return Pausing()
+    trainer.add_callback(Pausing())
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
 
 
 def huggingface(job: Job) -> None:
+    job.run_unedited()
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=job.own_batch,
-            num_train_epochs=job.epochs,
-            ddp_find_unused_parameters=False,
-            ddp_bucket_cap_mb=job.bucket_mb,
-            save_strategy="no",
-            use_cpu=True,
-            disable_tqdm=True,
+            per_device_train_batch_size=job.own_batch // job.language.accumulated,
+            gradient_accumulation_steps=job.language.accumulated,
+            **trainer_options(job, folder),
         )
-        trainer = transformers.Trainer(
-            llama(), arguments, train_dataset=job.data(), callbacks=[pausing(job)]
-        )
-        trainer.remove_callback(transformers.PrinterCallback)
-        (prepare_trainer(trainer) if job.with_paceline else trainer).train()
+        run_trainer(job, transformers.Trainer(job.language.model(), arguments, None, job.data()))
 
 
 def lit(job: Job) -> None:
+    """One that accumulates also logs each batch's loss over all ranks."""
+    job.run_unedited()
+    accumulated = job.language.accumulated
+
     class Module(lightning.LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
-            self.model = llama()
+            self.model = job.language.model()
 
         def training_step(self, batch: Any) -> Any:
-            return self.model(**batch).loss
+            loss = self.model(**batch).loss
+            if accumulated > 1:
+                self.log("loss", loss, sync_dist=True)
+            return loss
 
         def configure_optimizers(self) -> Any:
-            return _adamw(self)
+            return adamw(self)
 
         def on_train_epoch_start(self) -> None:
             job.pause()
 
         on_train_end = on_train_epoch_start
 
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     with tempfile.TemporaryDirectory() as folder:
         trainer = lightning.Trainer(
             accelerator="cpu",
             num_nodes=dist.get_world_size(),
-            strategy=(PacelineStrategy if job.with_paceline else DDPStrategy)(**job.ddp_options),
+            strategy=DDPStrategy(**job.ddp_options),
             plugins=[LightningEnvironment()],
             max_epochs=job.epochs,
+            accumulate_grad_batches=accumulated,
             gradient_clip_val=1.0,
             default_root_dir=folder,
-            barebones=True,
+            enable_model_summary=False,
+            **quiet,
         )
-        trainer.fit(Module(), DataLoader(job.data(), job.own_batch, shuffle=True))
+        trainer.fit(Module(), DataLoader(job.data(), job.own_batch // accumulated, shuffle=True))
 
 
-def _adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
 
 

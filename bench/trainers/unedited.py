@@ -11,9 +11,8 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.language import TOKENS, VOCABULARY, llama
-from bench.trainers.scripts import Job, pausing
-from paceline.huggingface import prepare_trainer
-from paceline.training import stock_loop
+from bench.trainers.job import Job
+from bench.trainers.scripts import run_trainer, trainer_options
 
 IMAGES = 32
 """Of each rank, in a step."""
@@ -64,10 +63,9 @@ def _classifying(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _on_images(make: Callable[[], nn.Module], loss: Callable[..., Tensor], job: Job) -> None:
+    job.run_unedited()
     torch.manual_seed(0)
     model = DistributedDataParallel(make(), **job.ddp_options)
-    if job.with_paceline:
-        stock_loop.follow(model)  # All that `-m paceline` does to such a script.
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     generator = torch.Generator().manual_seed(dist.get_rank())
     images = torch.randn(512, 3, 32, 32, generator=generator)
@@ -95,6 +93,7 @@ def supervised(job: Job) -> None:
     import transformers
     import trl
 
+    job.run_unedited()
     datasets.disable_progress_bars()
     words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0")
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -104,22 +103,14 @@ def supervised(job: Job) -> None:
     rows = torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder:
         arguments = trl.SFTConfig(
-            folder,
             per_device_train_batch_size=MICRO_BATCH,
             gradient_accumulation_steps=ACCUMULATED,
-            num_train_epochs=job.epochs,
-            ddp_find_unused_parameters=False,
-            ddp_bucket_cap_mb=job.bucket_mb,
             gradient_checkpointing=False,
             bf16=False,
-            save_strategy="no",
-            use_cpu=True,
-            disable_tqdm=True,
+            **trainer_options(job, folder),
         )
         data = datasets.Dataset.from_dict({"input_ids": rows.tolist()})
         trainer: Any = trl.SFTTrainer(
             llama(), arguments, train_dataset=data, processing_class=tokenizer
         )
-        trainer.add_callback(pausing(job))
-        trainer.remove_callback(transformers.PrinterCallback)
-        (prepare_trainer(trainer) if job.with_paceline else trainer).train()
+        run_trainer(job, trainer)
