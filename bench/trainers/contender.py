@@ -1,4 +1,4 @@
-"""A training script in processes of its own, which is timed an epoch at a time, in turn with others.
+"""A training script in processes of its own, timed an epoch at a time, in turn with others.
 
 So a peer never runs where Paceline has hooks.
 """

@@ -1,11 +1,11 @@
-"""What the contenders' processes have loaded before they part. Under a quota it would take minutes."""
+"""What the contenders load before their processes part. Under a quota it would take minutes."""
 
 import gc
 import importlib
 import pkgutil
 
-from trl import SFTTrainer  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer  # noqa: F401
+from trl import SFTTrainer  # noqa: F401
 
 import bench.trainers.scripts  # noqa: F401
 import paceline

@@ -1,4 +1,4 @@
-"""The ways in, and what a run does besides training. Each is also its own peer, without Paceline."""
+"""The ways in, and what a run does besides training. Without Paceline, each is its own peer."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import paceline
 from paceline.reporting import process
 from tests.runtime.scripts import Points, mlp
+from tests.runtime.test_mixing import Centred
 from tests.trainers.scripts import (
     BATCH,
     TOLERANCES,
@@ -123,6 +124,14 @@ def with_batch_norm(model):
     return DistributedDataParallel(nn.Sequential(model, nn.BatchNorm1d(model[-1].out_features)))
 
 
+def scaled_by_its_spread(logits, y):
+    return mean(logits / logits.detach().std(), y)
+
+
+def with_centring(model):
+    return DistributedDataParallel(nn.Sequential(Centred(), model))
+
+
 def with_own_loss(use, folder, loss, *, divides=False):
     import transformers
 
@@ -146,6 +155,8 @@ def with_all_negatives(logits, _):
         (ddp, {"loss": summed}, "its loss is a sum"),
         (ddp, {"wrap": with_batch_norm}, "BatchNorm takes its statistics from each rank's batch"),
         (accelerated, {"loss": contrastive}, "its loss mixes the samples"),
+        (ddp, {"loss": scaled_by_its_spread}, "its loss mixes the samples"),
+        (ddp, {"wrap": with_centring}, "its loss mixes the samples"),
         (with_own_loss, {"loss": with_all_negatives}, "its step gathers the other ranks' rows"),
     ],
 )

@@ -53,6 +53,12 @@ def say_changed(before: GlobalBatch, now: GlobalBatch, session: Session) -> None
     )
 
 
+def may_resize(session: Session, resized_from: int | None) -> bool:
+    """Whether it has been resized or may be, and must then train as before."""
+    is_elastic = os.environ.get(env.ELASTIC) or session.obstacles.are_sought
+    return bool(resized_from or is_elastic) and not _may_change()
+
+
 def keep_size(loop: Loop, resized_from: int | None, reason: str) -> None:
     """A run that has been resized stops. Any other tells the scheduler and its checkpoints."""
     if resized_from and not _may_change():

@@ -123,7 +123,8 @@ def _keep_global_batch(loader: Loader, saved: DataPlace | None, folder: RunFolde
     goes_on = bool(saved and is_own and folder.record.finished != saved["step"])
     ranks = global_batch.ranks_for(before, now, session, obstacle, is_own=goes_on)
     resized_from = before.ranks if ranks and before.ranks != now.ranks else None
-    parts.watch_loss(functools.partial(global_batch.keep_size, loop, resized_from))
+    keep_size = functools.partial(global_batch.keep_size, loop, resized_from)
+    parts.watch_loss(keep_size, may_resize=global_batch.may_resize(session, resized_from))
     if saved and ranks and ranks != now.ranks:
         parts.read_as(ranks)
         loop.participants.append(SameAccumulation(loop, saved, ranks))

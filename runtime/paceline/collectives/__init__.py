@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paceline.collectives.communicator import shared
 from paceline.collectives.gradients import GradientExchange, register_hook
+from paceline.compat import operators
 from paceline.hardware import devices
 from paceline.job import session
 
@@ -43,6 +44,8 @@ def reduce_scatter(tensor: Tensor) -> Tensor:
 
 
 def _note(name: str) -> None:
+    if operators.is_watched():  # An error inside the call would spoil all later ones.
+        raise RuntimeError(f"{name} is called in a comparison")
     if (obstacles := session.current().obstacles).are_sought:
         obstacles.see_call(name)
 

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
 )
 from torch.utils._pytree import tree_map_only
 
@@ -24,11 +26,13 @@ CALL = "_compiled_call_impl"
 
 unwatched = _disable_current_modes
 map_only = tree_map_only
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
 class Operator(NamedTuple):
     """One of torch's operators."""
 
+    call: Callable[..., Any]
     name: str
     declared: tuple[str, ...]
     """The names of its arguments."""
@@ -56,6 +60,7 @@ def _operator(func: Any) -> Operator:
     written = tuple(each.name for each in declared if each.is_write)
     shares = name != "lift_fresh" and (func.is_view or name.startswith(("_unsafe", "unsafe")))
     return Operator(
+        func,
         name,
         tuple(each.name for each in declared),
         () if torch.Tag.inplace_view in func.tags else written,
@@ -71,6 +76,13 @@ class OperatorWatcher(TorchDispatchMode):
     """Inside, each operator but a view goes through `run`, in backward too."""
 
     supports_higher_order_operators = True
+    isolates = True
+    """Whether what runs inside must leave no trace."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would give up for good on whatever it first meets inside."""
+        return not cls.isolates
 
     def run(self, operation: Operation, plain: Callable[[], Any]) -> Any:
         """`plain` runs it, on what `operation.arguments` then holds."""
@@ -89,7 +101,47 @@ class OperatorWatcher(TorchDispatchMode):
 
 
 def is_watched() -> bool:
-    return any(isinstance(mode, OperatorWatcher) for mode in _get_current_dispatch_mode_stack())
+    modes = _get_current_dispatch_mode_stack()
+    return any(isinstance(mode, OperatorWatcher) and mode.isolates for mode in modes)
+
+
+@contextlib.contextmanager
+def watching(watcher: OperatorWatcher) -> Iterator[None]:
+    """It may be left inside modes that were entered since."""
+    with watcher:
+        try:
+            yield
+        finally:
+            modes = [_pop_mode() for _ in _get_current_dispatch_mode_stack()]
+            for mode in [*(each for each in reversed(modes) if each is not watcher), watcher]:
+                _push_mode(mode)
+
+
+@contextlib.contextmanager
+def telling_of_reads(tell: Callable[[Tensor], None]) -> Iterator[None]:
+    """These hand a tensor's values to the host, and are no operators."""
+
+    def telling(read: Callable[..., Any]) -> Any:
+        def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            tell(tensor)
+            return read(tensor, *args, **kwargs)
+
+        return call
+
+    names = {"tolist", "numpy"} - vars(Tensor).keys()
+    for name in names:
+        setattr(Tensor, name, telling(getattr(Tensor, name)))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(Tensor, name)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie in one block of memory."""
+    has_own_operators = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (has_own_operators or tensor.is_nested) and tensor.layout is torch.strided
 
 
 def call_of(module: nn.Module) -> Callable[..., Any]:

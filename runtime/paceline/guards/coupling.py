@@ -1,12 +1,12 @@
 """Stopping a script whose loss is declared a mean over samples, but compares them.
 
 Each rank would compare only its own share. Such a loss has a second derivative that joins two
-samples' outputs, which a mean has not. Terms that are detached do not show.
+samples' outputs, which a mean has not. That shows the weakest term, but none that is detached.
 """
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -72,17 +72,20 @@ class CouplingGuard(StepParticipant):
         with self.fence():
             joins = joins_samples(loss, outputs, samples)
         if joins:
-            raise RuntimeError(
-                "the loss compares the samples of a batch, or is a function of their mean, and "
-                "each rank has only its share. Use a mean of one term for each sample. Or wrap "
-                "the model in DDP, give the loader a DistributedSampler and pass no weight: each "
-                "rank then keeps a whole batch. A script that gathers all ranks' outputs itself "
-                f"passes balance=False.{since}"
-            )
+            refuse(f"compares the samples of a batch, or is a function of their mean.{since}")
 
     def _stop_watching(self) -> None:
         self._outputs = []
         self._losses.forget(self._check)
+
+
+def refuse(fault: str) -> NoReturn:
+    raise RuntimeError(
+        f"each rank has only its share of a batch, but the loss {fault} Use a mean of one term "
+        "for each sample, or pass its divisor as weight. Or wrap the model in DDP, give the loader "
+        "a DistributedSampler and pass no weight: each rank then keeps a whole batch. A script "
+        "that gathers all ranks' outputs itself passes balance=False."
+    )
 
 
 def joins_samples(loss: Tensor, outputs: list[Tensor], samples: int) -> bool:

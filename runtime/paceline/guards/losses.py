@@ -19,17 +19,19 @@ class Losses:
     """A part of the session. torch is left as it is while nobody listens."""
 
     def __init__(self, session: Session) -> None:
-        self._listeners: set[weakref.WeakMethod[Listener]] = set()
+        self._listeners: list[weakref.WeakMethod[Listener]] = []
         self._patch = contextlib.ExitStack()
 
     def listen(self, method: Listener) -> None:
+        """They are told in the order in which they came."""
         if not self._listeners:
             backward = self._telling(torch.autograd.backward)
             self._patch.enter_context(replaced(torch.autograd, backward=backward))
-        self._listeners.add(weakref.WeakMethod(method))
+        if (listener := weakref.WeakMethod(method)) not in self._listeners:
+            self._listeners.append(listener)
 
     def forget(self, method: Listener) -> None:
-        self._listeners = {each for each in self._listeners if each() not in (None, method)}
+        self._listeners = [each for each in self._listeners if each() not in (None, method)]
         if not self._listeners:
             self.close()
 

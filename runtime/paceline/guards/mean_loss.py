@@ -1,7 +1,7 @@
 """Whether a loss is plainly a mean of one term for each sample, as its graph shows.
 
 Only such a loss stays the same when its samples are grouped into other batches. Whatever is not
-recognised counts against it. The graph holds nothing of terms that are detached.
+recognised counts against it. What the graph does not show is left to `mixing.py`.
 """
 
 import math

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.compat import operators
 from paceline.compat.internals import BatchNorm
 from paceline.gradients import batch_norm
 from paceline.guards.losses import Losses
@@ -37,6 +38,9 @@ class SameLoss(StepParticipant):
             self._tell(reason)
             self._tell = None
 
+    def note_fault(self, fault: str) -> None:
+        self.keep_size(f"its loss {fault}")
+
     def before_step(self, request: Request) -> None:
         self._steps += 1
         is_due = self._checked_at.bit_length() < self._steps.bit_length()
@@ -58,12 +62,13 @@ class SameLoss(StepParticipant):
         if batch_norm.is_exact() and any(map(_normalises, self._model.modules())):
             self.keep_size("BatchNorm takes its statistics from each rank's batch")
         elif not self.keeps_batches and (fault := self._fault(loss)):
-            self.keep_size(f"its loss {fault}")
+            self.note_fault(fault)
 
     def _fault(self, loss: Tensor) -> str | None:
         before, tokens = self._sizes, None if self.tokens is None else float(self.tokens)
         try:
-            self._sizes = term_sizes(loss, self._batch.at_once, tokens)
+            with operators.unwatched():
+                self._sizes = term_sizes(loss, self._batch.at_once, tokens)
         except UnreadableError as error:  # Once rows are lent, Paceline's own code joins them.
             return str(error) if before is None else None
         except NoMeanError as error:

@@ -194,6 +194,9 @@ class StepParticipant:
     def before_step(self, request: Request) -> None:
         """The last step's update is done, and the next batch is not yet drawn."""
 
+    def after_draw(self, batch: Any) -> None:
+        """The script is about to get this rank's part of a batch."""
+
     def before_update(self, optimiser: Optimizer) -> None:
         """Any optimiser has its gradients, and has changed nothing. Not all ranks need step it."""
 

@@ -255,7 +255,8 @@ class Run:
         self.parts = Assembly(self.session, models, loader, reading, rules, Exchange())
         self.loop.checkpointed = True
         keep_size = functools.partial(global_batch.keep_size, self.loop, self._resized_from)
-        self.same_loss = self.parts.watch_loss(keep_size)
+        may_resize = global_batch.may_resize(self.session, self._resized_from)
+        self.same_loss = self.parts.watch_loss(keep_size, may_resize=may_resize)
 
     def begin(self, step: int, adapter: Adapter | None) -> None:
         """Just before the first batch. Without an `adapter`, nothing is saved."""

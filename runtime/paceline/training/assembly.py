@@ -19,8 +19,9 @@ from paceline.gradients.ddp import Exchange
 from paceline.gradients.replication import start_alike
 from paceline.gradients.whole_batch_norm import WholeBatchNorm
 from paceline.guards import variables
-from paceline.guards.coupling import CouplingGuard
+from paceline.guards.coupling import CouplingGuard, refuse
 from paceline.guards.drift import DriftCheck
+from paceline.guards.mixing import MixingGuard, Replay, Tell
 from paceline.guards.rebalancing import Rebalancing
 from paceline.guards.same_loss import SameLoss
 from paceline.hardware import devices
@@ -81,7 +82,7 @@ class Assembly:
         rules, held = _with_batch_norm(rules, norms)
         device = device_of(whole, session)
         start_reporting(session, whole, device, rules.follow_speed)
-        self._rules, self._roots = rules, list[_Root]()
+        self._rules, self._roots, self._device = rules, list[_Root](), device
         self.divider = LendingDivider(session, device, rules, may_drop=may_drop(loader.collate_fn))
         if batch := reading.full_batch(loader, peers.size):
             self.divider.expect(batch)
@@ -108,6 +109,8 @@ class Assembly:
         if session.obstacles.allow_changes and is_plain_loop:
             self.loop.team = self
         self.loop.participants += self._participants
+        if deals and not sharded.within(whole):
+            self._seek_mixing(lambda fault: refuse(f"{fault}."), on_doubt=None)
         session.part(Latest).loop = weakref.ref(self.loop)
         watch(self.loop)
         if peers.rank == 0:
@@ -134,13 +137,14 @@ class Assembly:
             for root in self._roots:
                 lending.follow(*root)
 
-    def watch_loss(self, tell: Callable[[str], None]) -> SameLoss | None:
+    def watch_loss(self, tell: Callable[[str], None], *, may_resize: bool) -> SameLoss | None:
         """`tell` hears why a resize would change the loss. A declared one holds at any size."""
         if self.is_declared:
             return None
-        self.loop.participants.append(
-            guard := SameLoss(self.loop.model, self.current, self._session, tell)
-        )
+        guard = SameLoss(self.loop.model, self.current, self._session, tell)
+        self.loop.participants.append(guard)
+        if may_resize:
+            self._seek_mixing(guard.note_fault, guard.note_fault, lambda: guard.keeps_batches)
         return guard
 
     def read(self, loader: DataLoader[Any], reading: Reading) -> None:
@@ -174,6 +178,13 @@ class Assembly:
         for participant in loop.participants:
             participant.after_regroup()
         return True
+
+    def _seek_mixing(
+        self, on_fault: Tell, on_doubt: Tell | None, rests: Callable[[], bool] = bool
+    ) -> None:
+        roots = [root for root, _ in self._roots]
+        replay = Replay(roots, self._session, self._device, self._rules.weight)
+        self.loop.participants.append(MixingGuard(replay, self.current, on_fault, on_doubt, rests))
 
     def _seek_obstacles(self, model: nn.Module, rules: Sharing, is_plain_loop: bool) -> None:
         """Collective."""

@@ -375,6 +375,8 @@ class Loop:
         self._part = replace(part, batch=None)
         self._current.begin(part)
         self.session.clock = self._stats.clock
+        for participant in self.participants:
+            participant.after_draw(part.batch)
         return part.batch
 
     def _leave_pass(self) -> None:
