@@ -87,10 +87,8 @@ def _copy(value: Any, where: str, tensors: _Copies) -> Any:
             copy._metadata = _copy(value._metadata, where, tensors)
         return copy
     if type(value) in (list, tuple, set):
-        return type(value)(
-            item if type(item) in _PLAIN else _copy(item, f"{where}[{index}]", tensors)
-            for index, item in enumerate(value)
-        )
+        copies = (_copy(item, f"{where}[{index}]", tensors) for index, item in enumerate(value))
+        return type(value)(value if set(map(type, value)).issubset(_PLAIN) else copies)
     raise TypeError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold, because loading "
         "it would run code. Use tensors, numbers, strings, and lists, tuples and dicts of them."

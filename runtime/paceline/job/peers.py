@@ -4,7 +4,9 @@ Every rank must make the same calls in the same order.
 """
 
 import io
+import itertools
 import pickle
+import struct
 import time
 import zlib
 from collections import Counter
@@ -23,6 +25,10 @@ from paceline.startup import groups, world
 
 T = TypeVar("T")
 
+_HEAD = struct.Struct("<qq")
+_LEAST_ROOM = 256
+_MOST_BYTES = 256 << 10
+"""In a rank's first hop, whose letters are all padded to one length."""
 
 Gathering = Callable[[], Floats]
 """Waits for one row of numbers from each rank."""
@@ -45,6 +51,7 @@ class Peers:
         self.rank, self.size, self.seats = rank, len(seats), seats
         self._occasions: Counter[str] = Counter()
         self._group: Any = groups.new("gloo", timeout) if self.size > 1 else None
+        self._gathers, self._swaps = _Letters(self._group), _Letters(self._group)
 
     def close(self) -> None:
         if self._group is not None:
@@ -90,10 +97,9 @@ class Peers:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        if self.size == 1:
+            return [value]
+        return [*map(pickle.loads, self._gathers.exchange([_pack(value)] * self.size))]
 
     def together(self, action: Callable[[], T], kind: type[Exception]) -> T:
         """Run `action` on every rank. If it fails on one, the others raise `kind` with its text."""
@@ -130,12 +136,36 @@ class Peers:
         if self.size == 1:
             return []
         packed = [b"" if rank == self.rank else _pack(p) for rank, p in enumerate(parcels)]
-        sent = torch.tensor(list(map(len, packed)))
-        self._group.alltoall_base(coming := torch.empty_like(sent), sent, [], []).wait()
-        outgoing = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8)
-        incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
-        self._group.alltoall_base(incoming, outgoing, coming.tolist(), sent.tolist()).wait()
-        return [pickle.loads(p.numpy().data) for p in incoming.split(coming.tolist()) if len(p)]
+        return [pickle.loads(each) for each in self._swaps.exchange(packed) if each]
+
+
+class _Letters:
+    """Bytes from each rank to each, in one hop if they are no longer than the last ones were."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._room = group, _LEAST_ROOM
+
+    def exchange(self, letters: Sequence[bytes]) -> list[bytes]:
+        room, longest = self._room, max(map(len, letters))
+        heads = (_HEAD.pack(longest, len(each)) + each[:room].ljust(room) for each in letters)
+        arrived = self._all_to_all([*heads], [_HEAD.size + room] * len(letters))
+        longests, sizes = zip(*map(_HEAD.unpack_from, arrived), strict=True)
+        found = [each[_HEAD.size :][:size] for each, size in zip(arrived, sizes, strict=True)]
+        wanted = min(max(longests) * 5 // 4, _MOST_BYTES // len(letters))
+        self._room = max(wanted, room * 7 // 8, _LEAST_ROOM)
+        if max(longests) <= room:
+            return found
+        rests = self._all_to_all(
+            [each[room:] for each in letters], [max(n - room, 0) for n in sizes]
+        )
+        return [*map(bytes.__add__, found, rests)]
+
+    def _all_to_all(self, letters: Sequence[bytes], coming: list[int]) -> list[bytes]:
+        outgoing = torch.from_numpy(np.frombuffer(bytearray().join(letters), np.uint8))
+        incoming = torch.from_numpy(flat := np.empty(sum(coming), np.uint8))
+        self._group.alltoall_base(incoming, outgoing, coming, [*map(len, letters)]).wait()
+        ends = itertools.pairwise(itertools.accumulate(coming, initial=0))
+        return [flat[start:stop].tobytes() for start, stop in ends]
 
 
 def _pack(value: Any) -> bytes:

@@ -6,6 +6,7 @@ two lists differ, both find out, and compute at home for the rest of the step.
 """
 
 import pickle
+import struct
 from collections import defaultdict, deque
 from enum import IntEnum, auto
 from typing import Any
@@ -22,6 +23,11 @@ _MOST_UNREAD = 256
 """Sends wait in memory until they are read, and an evaluation may pass any number of fences."""
 
 _ALIGNMENT = 16
+_HEAD = struct.Struct("<qq")
+"""The bytes of a whole message, and of its pickle."""
+
+_FIRST_BYTES = 96 << 10
+"""A longer message is sent as two, since its reader must know how much room to make."""
 
 
 class Kind(IntEnum):
@@ -129,18 +135,19 @@ class Link:
         )
 
     def _send(self, kind: Kind, body: Any = None) -> None:
-        packed = [pack(body, self._device)] if body is not None else []
-        head = torch.tensor([kind, sum(map(len, packed))], device="cpu")
-        for message in (head, *packed):
+        packed = pack((int(kind), body), self._device)
+        rest = [packed[_FIRST_BYTES:]] if len(packed) > _FIRST_BYTES else []
+        for message in (packed[:_FIRST_BYTES], *rest):
             self._sends.append(self._group.send([message], self._peer, self._tag))
 
     def _read(self) -> tuple[int, Any]:
-        head = torch.empty(2, dtype=torch.int64, device="cpu")
-        kind, size = self._fill(head, self._tag).tolist()
-        body: Any = None
-        if size:
-            packed = self._fill(torch.empty(size, dtype=torch.uint8, device="cpu"), self._tag)
-            body = unpack(packed, self._device)
+        # Gloo lets a message be shorter than the room that is made for it.
+        packed = self._fill(torch.empty(_FIRST_BYTES, dtype=torch.uint8, device="cpu"), self._tag)
+        if (size := _HEAD.unpack_from(packed.numpy().data)[0]) > _FIRST_BYTES:
+            first, packed = packed, packed.new_empty(size)
+            packed[:_FIRST_BYTES] = first
+            self._fill(packed[_FIRST_BYTES:], self._tag)
+        kind, body = unpack(packed, self._device)
         if kind == Kind.DATA:
             self._data[body[0]].append(body[1])
         self._has_ended |= kind == Kind.END
@@ -162,10 +169,10 @@ def pack(value: Any, device: Device) -> Tensor:
         for t, order, given in zip(laid, orders, flat.tensors, strict=True)
     ]
     text = pickle.dumps((flat.skeleton, notes))
-    sizes = [_aligned(8 + len(text)), *(_aligned(t.nbytes) for t in laid)]
+    sizes = [_aligned(_HEAD.size + len(text)), *(_aligned(t.nbytes) for t in laid)]
     packed = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
     first, *places = packed.split(sizes)
-    first.numpy().data[: 8 + len(text)] = len(text).to_bytes(8) + text
+    first.numpy().data[: _HEAD.size + len(text)] = _HEAD.pack(len(packed), len(text)) + text
     for place, tensor in zip(places, laid, strict=True):
         values = tensor if tensor.is_cpu else device.read(tensor)
         place[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(values)
@@ -174,9 +181,9 @@ def pack(value: Any, device: Device) -> Tensor:
 
 def unpack(packed: Tensor, device: Device) -> Any:
     raw = packed.numpy().data
-    length = int.from_bytes(raw[:8])
-    skeleton, notes = pickle.loads(raw[8 : 8 + length])
-    tensors, start = [], _aligned(8 + length)
+    end = _HEAD.size + _HEAD.unpack_from(raw)[1]
+    skeleton, notes = pickle.loads(raw[_HEAD.size : end])
+    tensors, start = [], _aligned(end)
     for shape, dtype, order, on_host, requires_grad in notes:
         nbytes = torch.Size(shape).numel() * dtype.itemsize
         values = packed[start : start + nbytes].view(dtype).view(shape)

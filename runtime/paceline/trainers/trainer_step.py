@@ -239,9 +239,9 @@ class Stepper:
 
     def _own_part(self, losses: Tensor) -> Tensor:
         """Collective. What this rank would have summed, which the Trainer logs."""
-        if self._peers.size > 1:
-            dist.all_reduce(losses)
-        return losses[self._peers.rank] if len(set(self._counts())) == 1 else losses.mean()
+        sums = self._peers.start_gather(losses.tolist())().sum(0)
+        is_even = len(set(self._counts())) == 1
+        return losses.new_tensor(sums[self._peers.rank] if is_even else sums.mean())
 
     def _see_shared_rows(self, group: object, *arguments: object) -> None:
         """Metrics are numbers, or lists of them. Rows are such as other ranks' negatives."""
