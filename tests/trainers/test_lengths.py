@@ -152,6 +152,28 @@ def test_the_trainer(tmp_path, ranks, names):
         assert ours.moved or ranks == 1, name
 
 
+def masks_seen(folder, name):
+    """For each call with gradients, whether it had padding, and whether that was masked."""
+    seen, options = [], {"data": texts, "num_train_epochs": 1, **TRIMMED[name]}
+    make = options.get("model", llama)
+
+    def note(_, __, inputs):
+        seen.append((not inputs["input_ids"].all(), not inputs["attention_mask"].all()))
+
+    def model():
+        (made := make()).register_forward_pre_hook(note, with_kwargs=True)
+        return made
+
+    train(trainer, True, folder, **options | {"model": model})
+    return seen[-4:]
+
+
+@pytest.mark.parametrize("name", ["a language model", "bf16", "a classifier"])
+def test_only_a_mask_that_changes_nothing_is_lifted(tmp_path, name):
+    seen = on_ranks(1, masks_seen, tmp_path, name)[0].value
+    assert {masked for padded, masked in seen if padded} == {name == "a classifier"}
+
+
 def test_noise_whose_scale_follows_the_width_keeps_the_padding(tmp_path):
     options = {"data": texts, "num_train_epochs": 1, "neftune_noise_alpha": 5.0}
     assert not on_ranks(1, train, trainer, True, tmp_path, **options)[0].value.progress[SAVED]

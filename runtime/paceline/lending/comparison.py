@@ -145,6 +145,8 @@ class _Comparison:
     def _proof(self, padding: Padding | None) -> Proof:
         self._padding, self._splits = padding, True
         self._computed = [*map(padding.trimmed, self._pieces)] if padding else self._pieces
+        if padding and padding.masks:  # That shows whether they are still idle.
+            self._computed[-1] = padding.unmasked(last := self._pieces[-1], padding.lengths(last))
         pieced = self._run.both_ways(self._call, self._computed, self._join)
         self._run.traits.tosses = self._tosses
         apart = farthest(self._whole.output.tensors, pieced.output.tensors)
@@ -159,7 +161,21 @@ class _Comparison:
         found = self._rules, self._least, bool(traits.statistics), self._splits, apart
         known = padding if self._known and padding is self._known.padding else None
         shown = self._padding and self._padding.spanning(self._call, self._computed, known)
+        if shown and not known:
+            shown = self._with_idle_masks(shown.with_masks(self._call))
         return Proof(*found, traits.branches, shown)
+
+    def _with_idle_masks(self, padding: Padding) -> Padding:
+        """They count as idle if lifting them changes no bit."""
+        call, is_idle = self._call, False
+        if not padding.masks:
+            return padding
+        with contextlib.suppress(UnfitError):
+            result = self._run.both_ways(call, [padding.refilled(call)], lambda each: each[0])
+            is_idle = not farthest(self._whole.output.tensors, result.output.tensors)
+            is_idle &= self._gradients_apart(result) <= noise(self._run.traits, self._device)
+        self._run.traits.tosses = self._tosses
+        return padding if self._agree(is_idle) else replace(padding, masks=())
 
     def _rounding(self) -> float:
         return _ROUNDINGS * min(self._run.traits.epsilon, _FLOAT32)

@@ -4,8 +4,8 @@ No argument is known by its name. A position is padding if every tensor of its w
 and to the row's end, just what it held in the padding of a call that was compared.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -34,6 +34,8 @@ class Padding:
     axes: tuple[Axis, ...]
     outputs: tuple[int | None, ...] = ()
     """For each output, the axis that its second dimension follows. It is padded with zeros."""
+    masks: tuple[int, ...] = ()
+    """The tensors that mark the padding to no effect, as under causal attention."""
 
     @classmethod
     def guess(cls, call: Call) -> Self | None:
@@ -73,7 +75,7 @@ class Padding:
                 if _octave(low) <= _octave(most) and _octave(least) <= _octave(high):
                     low, high = min(low, least), max(high, most)
             axes.append(Axis(axis.fills, low, high))
-        return type(self)(tuple(axes), self.outputs)
+        return replace(self, axes=tuple(axes))
 
     def widths(self, call: Call) -> list[int]:
         return [axis.width(call) for axis in self.axes]
@@ -105,6 +107,30 @@ class Padding:
         }
         return call.with_rows(call.rows, lambda n, t: _resized(t, *wanted[n]) if n in wanted else t)
 
+    def with_masks(self, call: Call) -> Self:
+        """All that are one on the rows and zero on the padding."""
+        masks = [
+            number
+            for axis, beyond in zip(self.axes, self._beyond(call, self.lengths(call)), strict=True)
+            for number in axis.fills
+            if (tensor := call.tensors[number]).ndim == 2 and (tensor == ~beyond).all()
+        ]
+        return replace(self, masks=tuple(masks))
+
+    def unmasked(self, call: Call, lengths: Sequence[Sequence[int]], *, spare: int = 0) -> Call:
+        """Without a mask, attention takes a faster kernel. So many last positions keep theirs."""
+        tensors = [*call.tensors]
+        for axis, beyond in zip(self.axes, self._beyond(call, lengths), strict=True):
+            beyond[:, beyond.shape[1] - spare :] = False
+            for number in axis.fills.keys() & self.masks:
+                tensors[number] = tensors[number].masked_fill(beyond, 1)
+        return replace(call, tensors=tensors)
+
+    def piece(self, call: Call, lengths: Sequence[Sequence[int]], widths: Sequence[int]) -> Call:
+        """These rows, as they are to be computed."""
+        fitted = self.fitted(call, widths)
+        return self.unmasked(fitted, lengths) if self.masks else fitted
+
     def trimmed(self, call: Call) -> Call:
         return self.fitted(call, [*map(max, zip(*self.lengths(call), strict=True))])
 
@@ -130,19 +156,28 @@ class Padding:
             full.shape[1] - part.shape[1] if min(full.ndim, part.ndim) > 1 else 0
             for part, full in zip(output.tensors, whole_output.tensors, strict=False)
         ]
-        return type(self)(self.axes, tuple(cut.index(n) if n and n in cut else None for n in lost))
+        return replace(self, outputs=tuple(cut.index(n) if n and n in cut else None for n in lost))
 
     def refilled(self, call: Call) -> Call:
-        """With other values in its padding, but for masks and for labels that are ignored."""
-        tensors, lengths = [*call.tensors], torch.tensor(self.lengths(call))
-        for axis, ends in zip(self.axes, lengths.T, strict=True):
+        """With other values in its padding, but for labels that are ignored and masks that count.
+
+        The last position stays masked, so that attention keeps its kernel.
+        """
+        lengths = self.lengths(call)
+        tensors = self.unmasked(call, lengths, spare=1).tensors
+        for axis, beyond in zip(self.axes, self._beyond(call, lengths), strict=True):
             for number, fill in axis.fills.items():
                 tensor = tensors[number]
                 if fill >= 0 and ((tensor != 0) & (tensor != 1)).any():
-                    beyond = (torch.arange(tensor.shape[1]) >= ends[:, None]).to(tensor.device)
                     tensors[number] = tensor.clone()
                     tensors[number][beyond] = tensor[tensor != fill][-1]
         return call.with_rows(call.rows, lambda number, _: tensors[number])
+
+    def _beyond(self, call: Call, lengths: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """For each axis, which positions are padding."""
+        for axis, ends in zip(self.axes, torch.tensor(lengths).T, strict=True):
+            beyond = torch.arange(axis.width(call)) >= ends[:, None]
+            yield beyond.to(call.tensors[next(iter(axis.fills))].device, non_blocking=True)
 
 
 def seems_padded(args: Any, kwargs: Any) -> bool:

@@ -28,7 +28,8 @@ class Trimmer:
         widths = [*itertools.accumulate((sum(holding([each])) for each in lengths), max)]
         sizes = cut(widths, self._costs.own_rates(widths))
         parts, spans = ordered.parts(sizes), itertools.pairwise([0, *itertools.accumulate(sizes)])
-        pieces = [*map(padding.fitted, parts, (holding(lengths[a:b]) for a, b in spans))]
+        held = [lengths[start:stop] for start, stop in spans]
+        pieces = [*map(padding.piece, parts, held, map(holding, held))]
         outputs = [padding.widened(forward(piece), piece, call) for piece in pieces]
         joined = joining.join(proof.rules, parts, outputs)
         tokens = sum(piece.rows * sum(padding.widths(piece)) for piece in pieces)

@@ -90,8 +90,8 @@ class Rows:
         lengths = [length for _, each in parcels for length in each]
 
         def piece(numbers: Sequence[int]) -> Work:
-            widths = padding.holding([lengths[number] for number in numbers])
-            _, batch = padding.fitted(rows.select(numbers), widths).arguments()
+            widths = padding.holding(held := [lengths[number] for number in numbers])
+            _, batch = padding.piece(rows.select(numbers), held, widths).arguments()
             factor = len(numbers) / self._mean_of[0] if self._mean_of else 1.0
             return Work(batch, Size(len(numbers), sum(widths) or 1), factor)
 
