@@ -13,13 +13,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import paceline
 from paceline.checkpoints import run_folder
 from paceline.checkpoints.store import Store
 from paceline.reporting import process
-from paceline.sampling import order
+from paceline.sampling import divider, order
 from tests.runtime.ranks import launch, run
 from tests.runtime.scripts import Points, Stream, batches_of, mlp, shuffle_shares
 
@@ -186,6 +186,38 @@ def test_every_ranks_random_state_comes_back(tmp_path):
     whole = run(2, train, tmp_path / "whole", noisy=True)
     launch(2, train, tmp_path, noisy=True, fault=(1, 9, terminate))
     assert_same(run(2, train, tmp_path, noisy=True), whole[0].value[0])
+
+
+def shares_on_devices(folder, cores, steps, *, in_ddp):
+    """Each rank takes as long as its quota would make it."""
+    rank = paceline.init().rank
+    divider.cpu_quota = lambda: cores[rank]
+    model, points = mlp(), Points(480)
+    model[0].register_forward_hook(lambda _, __, x: time.sleep(len(x) * 2e-4 / cores[rank]))
+    loader = DataLoader(points, 48)
+    if in_ddp:
+        model = nn.parallel.DistributedDataParallel(model)
+        loader = DataLoader(points, 24, sampler=DistributedSampler(points))
+    model, loader = paceline.prepare(model, loader)
+    optimizer, shares = torch.optim.SGD(model.parameters(), 0.1), []
+    paceline.checkpoint(loader, {"optimizer": optimizer}, directory=folder)
+    for x, y, _ in loader.steps(steps):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        shares.append(loader.shares)
+    return shares
+
+
+@pytest.mark.parametrize("in_ddp", [False, True])
+def test_a_restart_begins_from_the_shares_that_its_kinds_of_device_had(tmp_path, in_ddp):
+    def shares(cores, steps):
+        env = {"PACELINE_HANDED_ON": "1"}
+        return run(2, shares_on_devices, tmp_path, cores, steps, in_ddp=in_ddp, env=env)[0].value
+
+    fast, slow = shares((1, 0.1), 24)[-1]
+    assert fast > 30
+    assert shares((0.1, 1), 28)[3 if in_ddp else 0] == (slow, fast)
+    assert shares((0.2, 1), 32)[3 if in_ddp else 0] == (24, 24)
 
 
 def test_a_finished_job_that_starts_again_trains_no_more(tmp_path):

@@ -15,11 +15,11 @@ _IDLE_STEPS, _TIMED_STEPS = 128, 8
 
 
 class Pacing:
-    def __init__(self, rows: int, limits: Sequence[int]) -> None:
+    def __init__(self, rows: int, limits: Sequence[int], weights: Shares | None = None) -> None:
         """`rows` is a rank's stock batch. None computes more than its limit, or else than that."""
         self._stock = (rows,) * len(limits)
         self._room = self._limits = [max(limit, rows) for limit in limits]
-        self._balancer = Balancer(sum(self._stock), limits=self._limits)
+        self._balancer = Balancer(sum(self._stock), limits=self._limits, weights=weights)
         self._idled = 0
         self.gain = Gain()
         self.speeds: Floats = np.ones(len(limits))

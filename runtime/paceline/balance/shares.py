@@ -6,6 +6,7 @@ only correctly rounded arithmetic, and breaks ties by rank.
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 UNLIMITED = 2**31
@@ -65,6 +66,19 @@ def equalise(
                 left -= step
                 heapq.heappush(queue, finish(rank, step))
     return tuple(shares)
+
+
+def recalled(learned: Sequence[tuple[str, int]], kinds: Sequence[str], batch: int) -> Shares | None:
+    """For ranks of these kinds, the mean share that each kind had in an earlier run.
+
+    Only with the same kinds and batch is it known to fit their memory.
+    """
+    totals, counts = Counter[str](), Counter(kinds)
+    for kind, share in learned:
+        totals[kind] += share
+    if Counter(kind for kind, _ in learned) != counts or abs(totals.total() - batch) > len(kinds):
+        return None
+    return tuple(max(totals[kind] // counts[kind], 1) for kind in kinds)
 
 
 def proportional(

@@ -23,6 +23,9 @@ WINDOW = 64
 MIN_STEPS = 4
 """The fewest."""
 
+HASTY_STEPS = 12
+"""In a run's first steps two will do, since its shares may be far off."""
+
 WARM_UP = 1
 """Steps ignored after a change of shares, in which kernels are tuned and memory is allocated."""
 
@@ -68,11 +71,12 @@ class SpeedModel:
         """`fixed / per_sample`, which a slowdown leaves as it is."""
         self._jitter: Floats = np.zeros(ranks)
         """The relative noise of one step. It outlives the window, whose few steps may hide it."""
-        self._jitter_steps = 0
+        self._steps = self._jitter_steps = 0
         self._unfitted_seconds = 0.0
 
     def observe(self, shares: Shares, seconds: Sequence[float] | Floats) -> Estimate | None:
         """Take in one step's compute times. Returns an estimate when there is a new one."""
+        self._steps += 1
         if shares != self._shares:
             self._shares, self._before, self._latest = shares, self._latest, None
             self._window.clear()
@@ -83,7 +87,7 @@ class SpeedModel:
         self._window.append(np.maximum(seconds, 1e-9))
         if len(self._window) > 1:
             self._note_jitter(self._window[-2], self._window[-1])
-        if len(self._window) < MIN_STEPS:
+        if len(self._window) < (2 if self._steps <= HASTY_STEPS else MIN_STEPS):
             return None
         self._unfitted_seconds += float(self._window[-1].max())
         if len(self._window) == WINDOW and self._unfitted_seconds < FIT_SECONDS:

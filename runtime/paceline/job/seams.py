@@ -116,6 +116,20 @@ class WorkDivider(Protocol):
         """Take all ranks' figures for a step. Return each one's part of the work, and its speed."""
 
 
+Learned = list[tuple[str, int]]
+"""Each rank's kind of device, and the samples of a batch that it computes."""
+
+
+@runtime_checkable
+class Remembering(Protocol):
+    """A divider with which a restarted run begins where it had got to."""
+
+    def learned(self) -> Learned: ...
+
+    def recall(self, learned: Learned) -> None:
+        """Alike on all ranks, before the first step."""
+
+
 class DrawnBatch(Protocol):
     """What a gradient strategy or a table knows of the batch drawn last. Not collective."""
 
@@ -215,6 +229,9 @@ class StepParticipant:
     def leave_pass(self) -> None:
         """Not collective. A pass that trained is left in any way. Its source is still open."""
 
+    def leave_look(self) -> None:
+        """The same, for a pass in which the script only looked at a batch."""
+
     def after_regroup(self) -> None:
         """The members have changed. All must now act alike, whatever a newcomer has not seen."""
 
@@ -239,6 +256,7 @@ class DataPlace(TypedDict):
     skip: NotRequired[int]
     """The batches that were trained on since `source` was taken."""
     sizing: NotRequired["Sizing"]
+    learned: NotRequired[Learned]
 
 
 class Sizing(TypedDict, total=False):

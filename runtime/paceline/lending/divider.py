@@ -9,12 +9,12 @@ import numpy as np
 
 from paceline.balance.costs import FIGURES
 from paceline.balance.loans import Loan
-from paceline.balance.shares import Shares
+from paceline.balance.shares import Shares, recalled
 from paceline.balance.speed import Floats
 from paceline.hardware.cgroup import cpu_quota
 from paceline.hardware.clock import Clock, Timing
 from paceline.hardware.devices import Device
-from paceline.job.seams import Part
+from paceline.job.seams import Learned, Part
 from paceline.job.session import Session
 from paceline.lending.lender import Lending
 from paceline.sampling.divider import SampleDivider, Sharing
@@ -48,6 +48,12 @@ class LendingDivider(SampleDivider):
     def regroup(self) -> bool:
         self._used.clear()
         return super().regroup()
+
+    def recall(self, learned: Learned) -> None:
+        if self.lending:
+            self.lending.first_shares = recalled(learned, self._kinds, sum(self.shares))
+        else:
+            super().recall(learned)
 
     @property
     def computed(self) -> Shares:

@@ -22,6 +22,7 @@ from paceline.balance.assignment import Size
 from paceline.balance.costs import Costs
 from paceline.balance.loans import Loan
 from paceline.balance.pacing import Pacing
+from paceline.balance.shares import Shares
 from paceline.collectives.transports.gloo import calming_new_threads
 from paceline.common.nested import tensors_in
 from paceline.compat import graphs, internals, operators, shards
@@ -105,6 +106,7 @@ class Lending:
     ) -> None:
         self.pacing: Pacing | None = None
         """From when a call has shown how many rows there are."""
+        self.first_shares: Shares | None = None
         self.used: list[Loan] = []
         """The loans of the latest call."""
         self.is_paused = False
@@ -305,7 +307,7 @@ class Lending:
                 has_news, objects, rows, seconds = self._news().max(axis=0).tolist()
             self._news = None
             if rows and not (self.pacing or self._is_alone):
-                self.pacing = Pacing(int(rows), self._limits)
+                self.pacing = Pacing(int(rows), self._limits, self.first_shares)
             if seconds and self.pacing:
                 self.pacing.gain.observe(self.used, seconds)
             self._news_at = self._steps if has_news else self._news_at

@@ -11,12 +11,13 @@ import torch
 
 from paceline.balance.balancer import Balancer
 from paceline.balance.costs import FIGURES, Costs
-from paceline.balance.shares import UNLIMITED, Shares, proportional
+from paceline.balance.shares import UNLIMITED, Shares, proportional, recalled
 from paceline.balance.speed import Floats
 from paceline.common.log import logger
+from paceline.hardware.cgroup import cpu_quota
 from paceline.hardware.clock import Timing
 from paceline.hardware.devices import Device
-from paceline.job.seams import Part
+from paceline.job.seams import Learned, Part
 from paceline.job.session import Session
 from paceline.sampling.by_cost import CostDealer
 from paceline.sampling.deal import Deal, Pieces, evenly
@@ -81,8 +82,9 @@ class SampleDivider:
                 session, self.costs, rows, in_pieces=in_pieces, follow_speed=rules.follow_speed
             )
         # Before any step has shown what fits, a GPU's memory is the safest guide to its share.
-        own = self._gibibytes, rules.most
-        self._capacities, self._limits = zip(*session.peers.gather(own), strict=True)
+        cores = "" if self.device.is_async else cpu_quota() / session.world.local_size
+        own = self._gibibytes, rules.most, f"{self.device.name} {self._gibibytes} {cores}"
+        self._capacities, self._limits, self._kinds = zip(*session.peers.gather(own), strict=True)
         by_memory = rules.follow_speed and all(self._capacities) and not rules.converted
         self._start_weights = self._capacities if by_memory else None
         self._rooms: Sequence[int] = self._limits
@@ -100,6 +102,13 @@ class SampleDivider:
         weights = [speed or math.fsum(known) / len(known) for speed in speeds]
         self._start(batch, proportional(batch, weights, self._rooms, least=self._rules.least))
         return True
+
+    def learned(self) -> Learned:
+        return [*zip(self._kinds, self.computed, strict=False)]
+
+    def recall(self, learned: Learned) -> None:
+        if self._follow_speed and (shares := recalled(learned, self._kinds, sum(self.shares))):
+            self._start(sum(self.shares), shares)
 
     def fits_without(self, ranks: Collection[int]) -> bool:
         rooms = [room for rank, room in enumerate(self._rooms) if rank not in ranks]

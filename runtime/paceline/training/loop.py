@@ -24,6 +24,7 @@ from paceline.job.seams import (
     GradientStrategy,
     Part,
     Preloading,
+    Remembering,
     Request,
     Sizing,
     Source,
@@ -305,6 +306,9 @@ class Loop:
             )
         self.step, self.epoch, self.position = saved["step"], saved["epoch"], saved["position"]
         places.restore_random(saved, self.loader, self.peers.rank)
+        is_restart = not (self.peers.generation or self.peers.is_outside or self.passes)
+        if is_restart and isinstance(self._stats.divider, Remembering):
+            self._stats.divider.recall(saved.get("learned", []))
         self._saved, self._request = saved if saved["source"] else None, Request.NONE
 
     def _place(self, source: Any) -> DataPlace:
@@ -316,6 +320,8 @@ class Loop:
             random=[randomness.capture(randomness.generators_of(self.loader))],
             source=source,
         )
+        if isinstance(self._stats.divider, Remembering):
+            place["learned"] = self._stats.divider.learned()
         if self.converted:
             place["sizing"] = sizing = self.sizing.copy()
             for batches, _ in self.current_step.accumulated.most_common(1):
@@ -387,6 +393,8 @@ class Loop:
         if may_be_look and self._trace() == opened.trace:
             self.step, self.position = opened.step, opened.position
             self._saved = opened.saved or self._saved
+            for participant in self.participants:
+                participant.leave_look()
         else:
             self.epoch_trained = True
             for participant in self.participants:
