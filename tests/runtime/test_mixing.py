@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.data import DataLoader
 
 import paceline
 from paceline.guards.mixing import Replay
@@ -145,7 +147,17 @@ def test_under_autocast_a_small_gap_is_in_doubt():
     assert not mixes(casting(APART["a mean"]), *given)
     assert mixes(casting(MIXED["scaled by its spread"]), *given)
     with pytest.raises(UnfitError, match="rounds coarsely"):
-        mixes(casting(lambda *given: each(*given).mean() + advantages(*given) / 10), *given)
+        mixes(casting(lambda *given: each(*given).mean() + advantages(*given) / 50), *given)
+
+
+def is_watched_after_a_look():
+    _, loader = paceline.prepare(mlp(), DataLoader(Points(), 16))
+    next(iter(loader))
+    return bool(_get_current_dispatch_mode_stack())
+
+
+def test_a_look_at_a_batch_leaves_torch_as_it_was():
+    assert [rank.value for rank in run(2, is_watched_after_a_look)] == [False, False]
 
 
 def updates_before_the_stop(name):
@@ -156,7 +168,7 @@ def updates_before_the_stop(name):
     return len(updates), str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["the hardest half", "a layer that centres"])
+@pytest.mark.parametrize("name", ["inputs centred", "a layer that centres"])
 def test_a_script_of_one_process_stops_before_its_first_update(name):
     first, second = (rank.value for rank in run(2, updates_before_the_stop, name))
     assert first[0] == second[0] == 0

@@ -151,10 +151,11 @@ def mistakes():
     with pytest.raises(RuntimeError, match="two prepared models share a parameter"):
         (one(x) + other(x)).sum().backward()
 
-    model, batches = prepared(Shuffled(), weight=lambda _: next(weights))
-    weights = iter([1, 1 + paceline.init().rank])
+    model, batches = prepared(Shuffled(), weight=lambda _: weight)
+    weight = 1
     with model.no_sync():
         model(next(batches)).sum().backward()
+    weight += paceline.init().rank
     with pytest.raises(RuntimeError, match="no forward pass of its own"):
         model.first(next(batches)).sum().backward()
 

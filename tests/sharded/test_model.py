@@ -401,7 +401,7 @@ MISTAKES = {
     "that no other rank would hear of": penalised,
     "only with backward()": with_chosen_inputs,
     "modified by an inplace operation": stale,
-    "compares the samples": coupled,
+    "the samples of a batch": coupled,
     "did not read the same values": lambda: sharded()[2 * dist.get_rank()].weight.sum(0).tolist(),
     "changes a parameter": lambda: sharded(Masked(6, 6))(torch.ones(6)),
     "still has no values": without_values,

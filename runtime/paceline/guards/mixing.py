@@ -80,14 +80,18 @@ class Replay:
         self._is_recording = False
         try:
             with torch.no_grad():
-                totals = self._totals(loss, self._checked_batch(samples, surely))
+                batch = self._checked_batch(samples, surely)
+                for copied in 1, 2:  # Copies of one row have no spread, which a loss may divide by.
+                    totals = self._totals(loss, batch, copied)
+                    self._go_on()
+                    if self._agree(all(map(math.isfinite, totals))):
+                        break
+                else:
+                    raise _AgreedError("is not finite on other rows")
         except UnfitError as error:
-            if not isinstance(error, _ElsewhereError):
+            if not isinstance(error, _AgreedError):
                 self._agree(False)
             raise
-        self._go_on()
-        if not all(map(math.isfinite, totals)):
-            raise UnfitError("is not finite on other rows")
         gap = abs(sum(totals[:2]) - sum(totals[2:])) / (max(map(abs, totals)) or 1)
         if gap <= max(torch.finfo(loss.dtype).eps, _LEAST_GAP):
             return False
@@ -106,11 +110,11 @@ class Replay:
             raise UnfitError("may have a weight that does not follow the rows")
         return batch
 
-    def _totals(self, loss: Tensor, batch: Call) -> list[float]:
+    def _totals(self, loss: Tensor, batch: Call, copied: int) -> list[float]:
         assert self._tape
         play, own, totals = self._tape.towards(loss), [*range(batch.rows)], []
         # Copies of the last rows have other statistics than the batch.
-        other = [own[-1 - place % min(batch.rows // 2, 2)] for place in own]
+        other = [own[-1 - place % copied] for place in own]
         some = batch.rows // 4 | 1  # Odd and under half, so that pairs of rows are parted.
         for places in own, other, own[:some] + other[some:], other[:some] + own[some:]:
             mixed = batch.select(places)
@@ -149,7 +153,7 @@ class Replay:
 
     def _go_on(self) -> None:
         if not self._agree(True):
-            raise _ElsewhereError("cannot be computed again on another rank")
+            raise _AgreedError("cannot be computed again on another rank")
 
     def _agree(self, own: bool) -> bool:
         return all(self.session.peers.gather(own)) if self.is_collective else own
@@ -159,8 +163,8 @@ def _rows_of(call: Call) -> list[Tensor]:
     return [*itertools.compress(call.tensors, call.has_rows)]
 
 
-class _ElsewhereError(UnfitError):
-    pass
+class _AgreedError(UnfitError):
+    """All ranks know of it."""
 
 
 class MixingGuard(StepParticipant):
@@ -201,7 +205,7 @@ class MixingGuard(StepParticipant):
         self._losses.forget(self._check)
         self._replay.drop()
 
-    leave_pass = between_steps
+    leave_pass = leave_look = between_steps
 
     def _check(self, loss: Tensor) -> None:
         self._due, clock = 4 * self._steps, self._session.clock

@@ -55,17 +55,23 @@ class Tape(operators.OperatorWatcher):
         self._blocks = weakref.WeakKeyDictionary()
         self._makers: list[Callable[[], torch.UntypedStorage]] = []
         self._entries: list[_Entry] = []
+        self._is_over = False
         self._was_read = False
         """Whether the host has read values, from which it may compute what it likes."""
         self._rows = [self._follow(tensor, keep=True) for tensor in rows]
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with operators.telling_of_reads(self._note_read), operators.watching(self):
-            yield
+        try:
+            with operators.telling_of_reads(self._note_read), operators.watching(self):
+                yield
+        finally:
+            self._is_over = True  # It stays in force on a thread that has only drawn the batch.
 
     def run(self, operation: operators.Operation, plain: Callable[[], Any]) -> Any:
         operator, arguments, written = operation
+        if self._is_over:
+            return plain()
         given, fault = [*tensors_in(arguments)], None
         if operator.name == "lift_fresh" and self._was_read:
             written, fault = given, "takes values that the host may have computed from the batch"
