@@ -42,6 +42,10 @@ class Cluster:
             item async for page in self.kube.pages(collection, **query) for item in page["items"]
         ]
 
+    async def to_show(self, collection: str, **query: str) -> list[Json]:
+        """From the API server's cache, which is much faster, and may be a moment behind."""
+        return await self.items(collection, resourceVersion="0", **query)
+
     async def job(self, name: str) -> Json:
         if job := await self.kube.find(self.jobs_path(_checked("job", name))):
             return job
@@ -51,9 +55,11 @@ class Cluster:
         """An object of the core API in the namespace."""
         return await self.kube.find(path(f"{kind.lower()}s", self.namespace, _checked(kind, name)))
 
-    async def sweep(self, name: str, collection: str | None = None) -> list[Json]:
+    async def sweep(self, name: str, to_show: str | None = None) -> list[Json]:
+        """In the namespace, or else in a collection that is only to be shown."""
         selector = f"{sweep.NAME}={_checked('sweep', name)}"
-        if jobs := await self.items(collection or self.jobs_path(), labelSelector=selector):
+        read = self.to_show if to_show else self.items
+        if jobs := await read(to_show or self.jobs_path(), labelSelector=selector):
             return sorted(jobs, key=lambda job: len(job["metadata"]["name"]))  # 9 before 10
         raise CliError(f"there is no sweep {name} in the namespace {self.namespace}")
 

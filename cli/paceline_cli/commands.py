@@ -1,5 +1,6 @@
 """The commands for users. Each imports what it needs only when it runs, so that help is quick."""
 
+import gc
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -50,11 +51,15 @@ def on_cluster(
 ) -> T:
     from paceline_cli import cluster
 
+    gc.set_threshold(100_000)  # Or collecting would take longer than parsing a long list does.
     return cluster.run(namespace, context, act)
 
 
 def show(form: Format | None, data: object, view: RenderableType) -> None:
-    output.show(output.as_json(data) if form is Format.JSON else view)
+    if form is Format.JSON:
+        print(output.as_json(data), flush=True)
+    else:
+        output.show(view)
 
 
 def _job_or_sweep(job: str | None, sweep: str | None) -> str:
@@ -92,7 +97,7 @@ def jobs(
         where = path(PLURAL, group=API_VERSION) if everywhere else cluster.jobs_path()
         if sweep:
             return ranking.best_first(await cluster.sweep(sweep, where))
-        return await cluster.items(where)
+        return await cluster.to_show(where)
 
     found = on_cluster(namespace, context, ask)
     show(form, found, views.jobs(found, ranking))

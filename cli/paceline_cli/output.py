@@ -1,11 +1,12 @@
 """Printing for people, and for programs."""
 
-import dataclasses
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import orjson
 import yaml
 from rich.console import Console, RenderableType
 
@@ -36,15 +37,16 @@ def as_one(objects: Sequence[Any]) -> Any:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, indent=2, default=dataclasses.asdict)
+    """In ASCII, so that it holds nothing for a terminal to obey."""
+    text = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_NON_STR_KEYS).decode()
+    return text if text.isascii() else re.sub("[^\0-~]+", lambda m: json.dumps(m[0])[1:-1], text)
 
 
 def show(view: RenderableType) -> None:
-    """Into a pipe, a table's lines are as long as they need to be."""
     if isinstance(view, str):
         print(terminal.plain(view), flush=True)
     else:
-        Console(width=None if sys.stdout.isatty() else 250).print(terminal.Plain(view))
+        Console(soft_wrap=True).print(terminal.Plain(view))
 
 
 def tell(text: str) -> None:

@@ -27,7 +27,7 @@ class Waiting:
 
 async def read(cluster: Cluster, *, everywhere: bool) -> list[Waiting]:
     namespace = None if everywhere else cluster.namespace
-    jobs = await cluster.items(path(PLURAL, namespace, group=API_VERSION))
+    jobs = await cluster.to_show(path(PLURAL, namespace, group=API_VERSION))
     return _merged(await _listed(cluster, namespace), jobs)
 
 

@@ -26,7 +26,7 @@ class Entry:
 
 async def read(cluster: Cluster, name: str | None) -> tuple[list[Entry], str]:
     """Also says what is missing."""
-    jobs = [await cluster.job(name)] if name else await cluster.items(cluster.jobs_path())
+    jobs = [await cluster.job(name)] if name else await cluster.to_show(cluster.jobs_path())
     entries = [Entry(job, []) for job in jobs if name or not _has_ended(job)]
     running = [e for e in entries if e.job.get("status", {}).get("state") == "Running"]
     silent: dict[str, PrometheusError] = {}

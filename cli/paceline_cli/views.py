@@ -4,60 +4,52 @@ import time
 from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
-from rich.markup import escape
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from paceline_cli.ranking import BY_LOSS, Ranking
 from paceline_cli.readings import Node
+from paceline_cli.table import Table
 from paceline_core.contract import sweep
 from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
 from paceline_core.times import parse_time
 from paceline_scheduler.model.accelerators.record import Accelerator
 
+_BAR = 24
+
 
 def jobs(found: Sequence[Json], ranking: Ranking = BY_LOSS) -> Table:
     swept = [job["metadata"].get("annotations", {}).get(sweep.VALUES, "") for job in found]
     headings = "NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE"
-    table = _table(*headings, *[ranking.metric.upper(), "VALUES"] * any(swept))
-    for job, values in zip(found, swept, strict=True):
-        metadata, status = job["metadata"], job.get("status", {})
-        progress = status.get("progress", {})
-        _add(
-            table,
-            metadata["namespace"],
-            metadata["name"],
-            state(status),
-            f"{status.get('active', 0)}/{job['spec']['workers']}",
-            progress.get("done") or _step(progress) or "-",
-            duration(progress.get("secondsLeft") if status.get("state") == "Running" else None),
-            str(status.get("attempt", {}).get("number", 0)),
-            duration(time.time() - parse_time(metadata["creationTimestamp"])),
-            *[ranking.text(job), values] * any(swept),
-        )
-    return table
+    if not any(swept):
+        return Table(headings, map(_job_cells, found))
+    pairs = zip(found, swept, strict=True)
+    rows = ((*_job_cells(job), ranking.text(job), values) for job, values in pairs)
+    return Table((*headings, ranking.metric.upper(), "VALUES"), rows)
+
+
+def _job_cells(job: Json) -> tuple[str, ...]:
+    metadata, status = job["metadata"], job.get("status", {})
+    progress = status.get("progress", {})
+    return (
+        metadata["namespace"],
+        metadata["name"],
+        state(status),
+        f"{status.get('active', 0)}/{job['spec']['workers']}",
+        progress.get("done") or _step(progress) or "-",
+        duration(progress.get("secondsLeft") if status.get("state") == "Running" else None),
+        str(status.get("attempt", {}).get("number", 0)),
+        duration(time.time() - parse_time(metadata["creationTimestamp"])),
+    )
 
 
 def nodes(found: Sequence[Node]) -> RenderableType:
     measured = "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA"
-    table = _table("NODE", *measured, "GPUS", "RATING", "FREE GPUS", "STATE")
-    for node in found:
-        _add(
-            table,
-            node.name,
-            _number(node.cores),
-            _number(node.busy_cores),
-            _number(node.core_flops, 1e9),
-            _number(node.memory_free, 2**30),
-            _number(node.link, 1.25e8),
-            _number(node.rdma, 1.25e8),
-            _gpus(node),
-            _ratings(node),
-            _free_gpus(node),
-            _node_state(node),
-        )
+    table = Table(
+        ("NODE", *measured, "GPUS", "RATING", "FREE GPUS", "STATE"), map(_node_cells, found)
+    )
     notes = [
         Text("{0} is under suspicion until {until}: {message}".format(node.name, **node.suspicion))
         for node in found
@@ -68,35 +60,47 @@ def nodes(found: Sequence[Node]) -> RenderableType:
     return Group(table, *notes)
 
 
+def _node_cells(node: Node) -> tuple[str, ...]:
+    return (
+        node.name,
+        _number(node.cores),
+        _number(node.busy_cores),
+        _number(node.core_flops, 1e9),
+        _number(node.memory_free, 2**30),
+        _number(node.link, 1.25e8),
+        _number(node.rdma, 1.25e8),
+        _gpus(node),
+        _ratings(node),
+        _free_gpus(node),
+        _node_state(node),
+    )
+
+
 def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     status = job.get("status", {})
-    progress, heading = status.get("progress", {}), Table.grid(padding=(0, 2))
-    cells: list[RenderableType] = [
-        Text(job["metadata"]["name"], "bold"),
-        Text(state(status)),
-    ]
+    progress, cells = status.get("progress", {}), [state(status)]
     if total := progress.get("totalSteps"):
-        cells.append(ProgressBar(total, progress["step"], width=24))
-    cells.append(Text(_step(progress)))
+        cells.append(("━" * (_BAR * min(progress["step"], total) // total)).ljust(_BAR, "┄"))
+    cells.append(_step(progress))
     if "secondsLeft" in progress:
-        cells.append(Text(f"{duration(progress['secondsLeft'])} left"))
+        cells.append(f"{duration(progress['secondsLeft'])} left")
     if saved := [rank.padding_saved for rank in ranks if rank.padding_saved]:
-        cells.append(Text(f"{_percent(sum(saved) / len(saved))} of tokens saved as padding"))
-    heading.add_row(*cells)
+        cells.append(f"{_percent(sum(saved) / len(saved))} of tokens saved as padding")
+    name = Segment(job["metadata"]["name"], Style(bold=True))
+    heading = Segments([name, Segment("  ".join(["", *cells]).rstrip() + "\n")])
     phases = "COMPUTE", "COMMUNICATION", "WAITING", "LOADING DATA"
-    table = _table("RANK", "NODE", "SHARE", "SAMPLES/S", *phases)
-    for rank in ranks:
-        parts = map(_percent, (rank.compute, rank.communication, rank.waiting, rank.loading))
-        _add(table, str(rank.rank), rank.node, _percent(rank.share), _number(rank.speed), *parts)
-    return Group(heading, table, "") if ranks else heading
+    headings = "RANK", "NODE", "SHARE", "SAMPLES/S", *phases
+    return Group(heading, Table(headings, map(_rank_cells, ranks)), "") if ranks else heading
+
+
+def _rank_cells(rank: RankMeasurement) -> tuple[str, ...]:
+    parts = map(_percent, (rank.compute, rank.communication, rank.waiting, rank.loading))
+    return str(rank.rank), rank.node, _percent(rank.share), _number(rank.speed), *parts
 
 
 def listing(rows: Sequence[Mapping[str, str]]) -> Table:
     """Each row has its cells by heading."""
-    made = _table(*rows[0])
-    for row in rows:
-        _add(made, *row.values())
-    return made
+    return Table([*rows[0]], ([*row.values()] for row in rows))
 
 
 def duration(seconds: float | None) -> str:
@@ -152,14 +156,6 @@ def _step(progress: Json) -> str:
     """The total is known only if the script loops over `loader.epochs`, or reports it."""
     total = f" of {progress['totalSteps']}" if progress.get("totalSteps") else ""
     return f"step {progress['step']}{total}" if "step" in progress else ""
-
-
-def _table(*columns: str) -> Table:
-    return Table(*map(escape, columns), box=None, pad_edge=False)
-
-
-def _add(table: Table, *cells: str) -> None:
-    table.add_row(*map(Text, cells))
 
 
 def _number(value: float | None, unit: float = 1) -> str:

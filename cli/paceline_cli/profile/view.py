@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from paceline_cli.profile.run import ModelResult
+from paceline_cli.table import Table
 from paceline_core.contract.device_profiles import DeviceProfile
 
 _FIGURES = ("DTYPE", "TFLOP/s", "MEMORY GB/s", "FROM HOST", "TO HOST")
@@ -14,18 +14,16 @@ _FIGURES = ("DTYPE", "TFLOP/s", "MEMORY GB/s", "FROM HOST", "TO HOST")
 
 def results(found: Sequence[ModelResult]) -> RenderableType:
     """The figures in a table, then a line for each model that has none."""
-    table = Table("MODEL", "DRIVER", "NODE", *_FIGURES, box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    lines = []
+    rows, lines = [], []
     for result in found:
         if result.profile:
-            table.add_row(*map(Text, _cells(result.profile)))
+            rows.append(_cells(result.profile))
         else:
             driver = f", driver {result.driver}" if result.driver else ""
             what = f"{result.outcome} {result.model}{driver}: {result.reason or result.node}"
             lines.append(Text(what))
-    return Group(table, *lines) if table.rows else Group(*lines)
+    table = Table(("MODEL", "DRIVER", "NODE", *_FIGURES), rows)
+    return Group(table, *lines) if rows else Group(*lines)
 
 
 def _cells(profile: DeviceProfile) -> list[str]:
