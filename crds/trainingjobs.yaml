@@ -53,7 +53,7 @@ spec:
             properties:
               workers:
                 description: How many pods train. They start together or not at all. A change restarts
-                  the gang.
+                  the gang, unless it has `minWorkers` and regroups.
                 maximum: 4096
                 minimum: 1
                 type: integer

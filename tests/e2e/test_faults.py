@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lab.faults import FAULTS, IN_PLACE, endure
-from lab.trial import Trial, fill_the_cluster, most_of_a_node
+from lab.trial import NAME, Trial, fill_the_cluster, most_of_a_node
 from lab.user import CLAIM
 from tests.support import eventually
 from tests.unmodified import SCRIPTS
@@ -31,6 +31,18 @@ def test_a_job_ends_as_if_nothing_had_happened(user, faults):
 def test_a_job_that_regroups_gets_over_it_within_its_attempt(user, name):
     trial = Trial(user, in_place=True)
     endure(trial, name)
+    trial.finish()
+    assert trial.attempt() == 0 and trial.leaks() == []
+
+
+@pytest.mark.long
+def test_an_elastic_job_is_scaled_up_and_down_within_its_attempt(user):
+    trial = Trial(user, in_place=True, minWorkers=2)
+    trial.settle()
+    for workers, departures in (3, 0), (2, 1):
+        user.kubectl("scale", "trainingjob", NAME, f"--replicas={workers}")
+        trial.wait_for_members(workers, departures)
+    trial.settle()
     trial.finish()
     assert trial.attempt() == 0 and trial.leaks() == []
 

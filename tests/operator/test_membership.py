@@ -138,6 +138,39 @@ def test_the_last_word_stands_without_prometheus_and_a_later_no_is_heeded():
     assert job.status.state == "Restarting"
 
 
+def test_an_elastic_gang_is_scaled_down_and_up_while_it_trains():
+    job = Gang(workers=4, size=3, minWorkers=1)
+    staying = job.gang[:2]
+    job.edit(workers=2)
+    job.wait(2 * JOIN_SECONDS)
+    assert job.goes_on and job.members == [0, 1]
+    assert [pod for pod in job.gang if not pod.gone_by] == staying
+    assert [(each.worker, each.reason) for each in job.status.departures] == [(2, "SpecChanged")]
+    job.edit(workers=5)
+    for index in 2, 3, 4:
+        job.join(index)
+    assert job.goes_on and job.status.active == 5 and not job.status.failures
+    job.edit(workers=3)
+    assert job.goes_on and job.members == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({}, {"workers": 2}),
+        ({}, {"workers": 4}),
+        ({"minWorkers": 1, "regroups": 0}, {"workers": 2}),
+        ({"minWorkers": 1, "pod": {"in_kueue": True}}, {"workers": 2}),
+        ({"minWorkers": 1}, {"workers": 1}),
+        ({"minWorkers": 1}, {"workers": 4, "minWorkers": 2}),
+    ],
+)
+def test_any_other_change_of_size_restarts_the_gang(options, change):
+    job = Gang(**options)
+    job.edit(**change)
+    assert job.ending == ("Disrupted", "SpecChanged")
+
+
 def test_an_eviction_that_means_the_gang_stops_it():
     job = Gang()
     job.set(1, gone_by=job.now + 300, disruption="Preempted", with_gang=True)

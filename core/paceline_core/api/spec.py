@@ -164,7 +164,8 @@ class TrainingJobSpec(Model):
     )
 
     workers: int = Field(ge=1, le=gang.MAX_SIZE)
-    """How many pods train. They start together or not at all. A change restarts the gang."""
+    """How many pods train. They start together or not at all. A change restarts the gang, unless
+    it has `minWorkers` and regroups."""
     template: PodTemplate
     """The pod that each worker runs."""
     min_workers: int | None = Field(None, ge=1, le=gang.MAX_SIZE)

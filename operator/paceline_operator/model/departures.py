@@ -8,7 +8,7 @@ from paceline_operator.model.status_draft import StatusDraft
 LENGTH = 20
 _MEMORY_SECONDS = 3600
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300
-_NO_FAULT = reasons.DISRUPTED, reasons.NODE_LOST, reasons.MOVED
+_NO_FAULT = reasons.DISRUPTED, reasons.NODE_LOST, reasons.MOVED, reasons.SPEC_CHANGED
 
 
 def record(draft: StatusDraft, attempt: int, index: int, verdict: Verdict) -> None:

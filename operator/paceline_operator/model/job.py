@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from paceline_core.api import API_VERSION, KIND, outputs
 from paceline_core.api.base import explain
 from paceline_core.api.spec import RunPolicy, TrainingJobSpec
-from paceline_core.api.status import TrainingJobStatus
+from paceline_core.api.status import Attempt, TrainingJobStatus
 from paceline_core.api.template import PodMetadata
 from paceline_core.contract import gang, kueue, submission
 from paceline_core.pods import Json
@@ -52,6 +52,8 @@ class Job:
     own_folder: str | None = None
     place: outputs.Place | None = None
     """Of its checkpoints and outputs."""
+    is_scaled: bool = False
+    """Whether its spec differs from its attempt's in the number of workers alone."""
 
     @property
     def owns_outputs(self) -> bool:
@@ -90,6 +92,7 @@ def read_job(body: Json) -> Job:
         spec, mistake = None, "; ".join(explain(error, "spec")[:5])
     shaping = {key: value for key, value in written.items() if key != "runPolicy"}
     labels = metadata.get("labels", {})
+    status = TrainingJobStatus.model_validate(body.get("status") or {})
     return Job(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -98,7 +101,7 @@ def read_job(body: Json) -> Job:
         version=metadata["resourceVersion"],
         created=metadata["creationTimestamp"],
         deleting="deletionTimestamp" in metadata,
-        status=TrainingJobStatus.model_validate(body.get("status") or {}),
+        status=status,
         policy=RunPolicy.model_validate(written.get("runPolicy") or {}),
         # Stored in the status: a new default in the CRD must not enter it, or an upgrade would
         # restart every running job.
@@ -110,7 +113,19 @@ def read_job(body: Json) -> Job:
         user=metadata.get("annotations", {}).get(gang.USER, "")[:200] or None,
         own_folder=outputs.own_folder(body),
         place=outputs.place_of(body),
+        is_scaled=_is_scaled(shaping, status.attempt),
     )
+
+
+def _is_scaled(shaping: Json, attempt: Attempt | None) -> bool:
+    if (
+        not (attempt and attempt.regroups)
+        or attempt.verdict
+        or attempt.spec_digest == digest(shaping)
+    ):
+        return False
+    sizes = range(len(attempt.workers or ()), 0, -1)
+    return any(digest(shaping | {"workers": size}) == attempt.spec_digest for size in sizes)
 
 
 def _sharing_metadata(spec: TrainingJobSpec) -> TrainingJobSpec:

@@ -47,9 +47,8 @@ def observe(draft: StatusDraft, attempt: Attempt, seen: Observed) -> Attempt:
             _take_over(draft, move.old, new)
     attempt = draft.attempt
     for pod in sorted(own, key=lambda pod: (pod.index, pod.generation)):
-        if pod.generation == _next_generation(attempt, pod.index) and _is_vacant(
-            attempt, pod.index
-        ):
+        is_next = pod.generation == _next_generation(attempt, pod.index)
+        if is_next and _is_vacant(attempt, pod.index):
             attempt = _put(draft, pod.index, _listed(pod, presence="Joining"))
     pods = roster.current(attempt, own)
     workers = [
@@ -57,6 +56,25 @@ def observe(draft: StatusDraft, attempt: Attempt, seen: Observed) -> Attempt:
         for index, worker in enumerate(attempt.workers or ())
     ]
     return draft.update_attempt(attempt, workers=workers)
+
+
+def may_scale(job: Job, spec: TrainingJobSpec, attempt: Attempt, seen: Observed) -> bool:
+    """The pods state the gang's least size, and Kueue's its size, and neither can change."""
+    is_elastic = spec.min_workers and spec.workers > 1 and not any(p.in_kueue for p in seen.pods)
+    stay = [index for index in roster.members(attempt.workers) if index < spec.workers]
+    return bool(job.is_scaled and is_elastic and attempt.regroups and stay)
+
+
+def scale(job: Job, spec: TrainingJobSpec, draft: StatusDraft) -> Attempt:
+    """The workers past the new number leave. New indices get newcomers, as any vacant one does."""
+    message = f"the job was scaled to {spec.workers} workers"
+    verdict = Cause("Disrupted", reasons.SPEC_CHANGED, message).verdict(parse_time(draft.now))
+    for index, worker in enumerate(draft.attempt.workers or ()):
+        if index >= spec.workers and worker.presence:
+            _put(draft, index, _absent(worker))
+        elif index >= spec.workers:
+            _give_up(draft, index, verdict)
+    return draft.update_attempt(draft.attempt, spec_digest=job.digest)
 
 
 def _take_over(draft: StatusDraft, old: Pod, new: Pod) -> None:

@@ -123,6 +123,9 @@ def _advance(
         attempt = Attempt(number=attempt.number + 1 if attempt else 0, spec_digest=job.digest)
         draft.update(attempt=attempt, state="Pending", active=0)
     pods = roster.current(attempt, seen.pods)
+    if attempt.spec_digest != job.digest and membership.may_scale(job, spec, attempt, seen):
+        attempt = membership.scale(job, spec, draft)
+        pods = roster.current(attempt, seen.pods)
     if attempt.spec_digest != job.digest:
         changed = _disrupted(draft, reasons.SPEC_CHANGED, "the spec was changed")
         return _conclude(job, draft, attempt, changed, seen, now)
