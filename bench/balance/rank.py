@@ -21,6 +21,7 @@ from bench.balance.trainers import Trainer, prepared, single, stock
 from bench.balance.workloads import CNN, LANGUAGE, SHORT, Workload
 from bench.harness import fastest, interleave
 from bench.ranks import limit_own_cpu, pin, report
+from paceline.collectives.communicator import PIN
 from paceline.collectives.transports.gloo import calm_network_threads
 
 Contenders = dict[str, Callable[[], float]]
@@ -96,7 +97,11 @@ def even() -> dict[str, Any]:
 
 
 def checkpoint() -> dict[str, Any]:
-    """A save is written in the background, so its cost is looked for in the next three steps."""
+    """A save is written in the background, so its cost is looked for in the next three steps.
+
+    The exchange is pinned, or the two might settle on different ones.
+    """
+    os.environ[PIN] = "library"
     limit_own_cpu(EVEN_CORES)
     folder = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
     dist.broadcast_object_list(folder)
@@ -108,7 +113,7 @@ def checkpoint() -> dict[str, Any]:
             ours.loader.save()
         return sum(steppers["on"]() for _ in range(3))
 
-    samples = interleave(steppers, rounds=200, warmup=5)
+    samples = interleave(steppers, rounds=500, warmup=5)
     saves = {"saving": partial(three_steps, saving=True), "not": partial(three_steps, saving=False)}
     samples |= interleave(saves, rounds=8, warmup=0)
     steppers.clear()  # A loop that is left saves once more.

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import DataLoader, TensorDataset
 
+import paceline
 from bench.collectives.cases import MIB, STANDARD
 from bench.harness import fastest, interleave
 from bench.ranks import report
@@ -20,6 +22,7 @@ from paceline.collectives.survey import settle, time_calls
 from paceline.collectives.transports.gloo import calm_network_threads
 from paceline.compat.internals import reduce_scatter_single
 from paceline.job import session
+from paceline.reporting import process
 
 Call = Callable[[], object]
 
@@ -113,11 +116,11 @@ def peak_tensor_bytes(call: Call) -> float:
     return max(row[0] for row in shared(False).transport.gather([peak]))
 
 
-def stepper(model: torch.nn.Module) -> Call:
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    inputs, targets = torch.randn(2, 16, 512)
+def stepper(model: torch.nn.Module, loader: Iterable[Any]) -> Call:
+    optimizer, batches = torch.optim.SGD(model.parameters(), lr=0.01), iter(loader)
 
     def step() -> None:
+        inputs, targets = next(batches)
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
@@ -129,8 +132,13 @@ def training() -> dict[str, object]:
     def layers() -> torch.nn.Module:
         return torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(25)))
 
+    def loader(batch: int) -> DataLoader[Any]:
+        return DataLoader(
+            TensorDataset(*torch.randn(2, 1, 512).expand(2, 1000 * batch, 512)), batch
+        )
+
     def stock(**options: Any) -> Callable[[], float]:
-        step = stepper(DistributedDataParallel(layers(), **options))
+        step = stepper(DistributedDataParallel(layers(), **options), loader(16))
         for _ in range(2):  # DDP rebuilds its buckets in the second step
             step()
         return partial(time_calls, comm, step, 1)
@@ -143,20 +151,19 @@ def training() -> dict[str, object]:
         "library_forced": by_size[bucket_mb],
     }
     comm.transport.barrier()
+    torch.manual_seed(0)
     started = time.perf_counter()
-    exchange = collectives.GradientExchange(model, average=True)
+    prepared = paceline.prepare(model, loader(16 * comm.transport.size))
     probe_seconds = time.perf_counter() - started
-    wrapped = DistributedDataParallel(model, **exchange.ddp_options())
-    wrapped.register_comm_hook(exchange, collectives.GradientExchange.hook)
-    ours = partial(time_calls, comm, stepper(wrapped), 1)
-    tuning_steps = []
-    while exchange.tuning:
+    ours = partial(time_calls, comm, stepper(*prepared), 1)
+    tuning_steps = [ours()]
+    while process.current().tuning:
         tuning_steps.append(ours())
     contenders["paceline"] = ours
     return {
         **interleave(contenders, rounds=9, warmup=0),
         "forced": f"buckets of {bucket_mb} MiB",
-        "plan": str(exchange.choice),
+        "plan": str(comm.last_plan),
         "probe_seconds": probe_seconds,
         "tuning_steps": tuning_steps,
     }

@@ -47,6 +47,9 @@ def results(case: str, samples: Samples) -> list[Result]:
         each = ", ".join(f"{model} {ratio:.2f}" for model, ratio in ratios.items())
         found.append(Result(key, geometric_mean(ratios.values()), f"{meaning}: {each}", target))
     if case == "even":
+        ratios = _ratios(samples, "ddp", "no_cache")
+        each = ", ".join(f"{model} {ratio:.2f}" for model, ratio in ratios.items())
+        found.append(Result("worst_without_cache", min(ratios.values()), f"over DDP: {each}", 1.0))
         seconds = {model: median(times["paceline"]) for model, times in samples.items()}
         each = ", ".join(f"{model} {value:.2f}" for model, value in seconds.items())
         found.append(Result("step_seconds", geometric_mean(seconds.values()), each, 0.2))

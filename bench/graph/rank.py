@@ -80,6 +80,7 @@ CONTENDERS: dict[str, dict[str, tuple[Trainer, int]]] = {
         "partition_by_position": (split_snapshots(partition.by_position), 1),
         "ddp": (ddp, 2),
         "paceline": (ours(), SETTLE_STEPS),
+        "no_cache": (ours(cache_bytes=0), SETTLE_STEPS),
         "plain": (ours(balance=False, cache_bytes=0, lanes=1), SETTLE_STEPS),
         "reuse": (ours(balance=False, lanes=1), EPOCH),
         "balance": (ours(lanes=1), EPOCH),
