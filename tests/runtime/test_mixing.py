@@ -1,8 +1,12 @@
 """A loss passes as a sum over samples only if dividing its batch keeps the gradient."""
 
+import functools
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -126,6 +130,26 @@ def test_what_cannot_be_computed_again_does_not_pass(name):
     assert "numpy" not in vars(torch.Tensor)
 
 
+def test_what_a_hook_has_kept_stays_that_of_the_scripts_own_call():
+    (model, x, y), kept = setting(), []
+    model[0].register_forward_hook(lambda _, __, output: kept.append(output))
+    with pytest.raises(UnfitError, match="has hooks"):
+        mixes(APART["a mean"], model, x, y)
+    assert len(kept) == 1
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_padding_that_counts_joins_the_samples_which_set_its_width(masks):
+    _, _, y = setting()
+    mask = torch.arange(9) < torch.randint(2, 9, (SAMPLES, 1))
+    tokens, model = torch.randint(2, 7, mask.shape) * mask, nn.Embedding(7, 3)
+    replay = Replay([model], None, devices.of(y.device), None)
+    replay.may_pad = True
+    replay.start([tokens, mask, y])
+    loss = F.cross_entropy((model(tokens) * (mask[..., None] if masks else 1)).sum(1), y)
+    assert replay.mixes(loss, SAMPLES, surely=False) != masks
+
+
 def test_a_mean_over_tokens_passes_with_its_weight():
     assert not mixes(MIXED["by token"], *setting(), weight=lambda batch: (batch[1] > 0).sum())
 
@@ -158,6 +182,40 @@ def is_watched_after_a_look():
 
 def test_a_look_at_a_batch_leaves_torch_as_it_was():
     assert [rank.value for rank in run(2, is_watched_after_a_look)] == [False, False]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, x):
+        return x * self.calls.add_(1).rsqrt()
+
+
+def in_units(middle):
+    model = mlp(middle())
+    for unit in (model[0], model[2], model) if paceline.init().size > 1 else ():
+        fully_shard(unit, mesh=dist.init_device_mesh("cpu", (2,)))
+    return model
+
+
+def sharded(middle):
+    weights, _ = fit(paceline.prepare, model=functools.partial(in_units, middle))
+    return {name: getattr(t, "full_tensor", t.clone)() for name, t in weights.items()}
+
+
+def test_a_replay_that_is_broken_off_leaves_a_sharded_model_to_train_on():
+    torch.testing.assert_close(*(run(size, sharded, Counting)[0].value for size in (2, 1)))
+
+
+def is_refused_under_fsdp():
+    with pytest.raises(RuntimeError, match="mixes the samples"):
+        sharded(Centred)
+
+
+def test_mixing_is_found_under_fsdp():
+    run(2, is_refused_under_fsdp)
 
 
 def updates_before_the_stop(name):

@@ -31,6 +31,7 @@ from paceline.job.session import Session
 from paceline.lending import comparison
 from paceline.lending.calls import Call, UnfitError
 from paceline.lending.dry_run import DryRun, Traits
+from paceline.lending.padding import Padding
 from paceline.lending.sites import Callee, first_sites
 from paceline.sampling import randomness
 from paceline.sampling.deal import Pieces
@@ -38,6 +39,9 @@ from paceline.sampling.divider import Weight
 
 Tell = Callable[[str], None]
 """Hears what follows "the loss"."""
+
+_KEEPING_NOTHING = "accelerate.", "peft.", "torch.", "transformers."
+"""Any other's hook may have kept a part of the script's call, which a replay would overwrite."""
 
 _LEAST_GAP = 1e-5
 """Of the loss. Sums over many values round by more than their type's precision."""
@@ -56,6 +60,8 @@ class Replay:
         self._batch: Call | None = None
         self._is_recording = False
         self._traits: list[Traits] = []
+        self.may_pad = False
+        """Whether a batch's padding may follow its samples, and must then count for nothing."""
         for root in roots:
             for name, module in first_sites(w.module if (w := ddp.within(root)) else root):
                 callee = Callee(name, module, root, device)
@@ -88,11 +94,13 @@ class Replay:
                         break
                 else:
                     raise _AgreedError("is not finite on other rows")
+                refilled = self._refilled(loss, batch) if self.may_pad else totals[0]
         except UnfitError as error:
             if not isinstance(error, _AgreedError):
                 self._agree(False)
             raise
-        gap = abs(sum(totals[:2]) - sum(totals[2:])) / (max(map(abs, totals)) or 1)
+        gaps = sum(totals[:2]) - sum(totals[2:]), refilled - totals[0]
+        gap = max(map(abs, gaps)) / (max(map(abs, totals)) or 1)
         if gap <= max(torch.finfo(loss.dtype).eps, _LEAST_GAP):
             return False
         # At one shape a row's bits seldom depend on the others, but they may.
@@ -123,6 +131,15 @@ class Replay:
                 totals.append(weight * play(_rows_of(mixed)))
         return totals
 
+    def _refilled(self, loss: Tensor, batch: Call) -> float:
+        """The loss with other values in the padding."""
+        assert self._tape
+        padding = Padding.guess(batch)
+        with randomness.aside():
+            found = self._tape.towards(loss)(_rows_of(padding.refilled(batch) if padding else batch))
+        self._go_on()
+        return found if math.isfinite(found) else math.inf
+
     def _call(self, callee: Callee, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The model's call is one entry, so that it may be compiled, sharded or lent."""
         if not (self._is_recording and self._tape) or operators.is_watched():
@@ -130,6 +147,9 @@ class Replay:
         with replaced(self, _is_recording=False), operators.unwatched():
             output = call(*args, **kwargs)
             try:
+                makers = (getattr(hook, "__module__", "") for *_, hook in callee.hooks())
+                if not all(maker.startswith(_KEEPING_NOTHING) for maker in makers):
+                    raise UnfitError("has hooks")
                 given = Call.of(args, kwargs, self._device.place)
             except UnfitError as error:
                 self._tape.note(call, None, output, f"comes from a model that {error}")
@@ -220,6 +240,6 @@ class MixingGuard(StepParticipant):
             self.between_steps()
         if mixes:
             self._on_fault(
-                "mixes the samples of a batch, by a statistic, a choice among them or a count of "
-                "their tokens"
+                "mixes the samples of a batch, as by a statistic, a choice among them, a count of "
+                "their tokens or the padding that they share"
             )

@@ -65,6 +65,16 @@ class Callee:
             (name, child) for name, child in _parts(self.name, self.module) if _size(child) > least
         ]
 
+    def hooks(self) -> list[tuple[dict[int, Any], int, Callable[..., Any]]]:
+        """The script's, each with its table and its key there."""
+        return [
+            (table, key, hook)
+            for module in self._modules
+            for table in operators.forward_hooks(module)
+            for key, hook in table.items()
+            if not getattr(hook, "__module__", "").startswith(_GATHERING)
+        ]
+
     def settings(self) -> Hashable:
         """A script may switch a term on through any attribute, or add a hook."""
         settings = [v for m in self._modules for v in vars(m).values() if type(v) in _SETTINGS]
@@ -146,13 +156,7 @@ class Site(Callee):
     @contextlib.contextmanager
     def watching_hooks(self) -> Iterator[None]:
         """In a call of the script's own, since a hook that keeps tensors would keep a probe's."""
-        hooks = [
-            (table, key, hook)
-            for module in self._modules
-            for table in operators.forward_hooks(module)
-            for key, hook in table.items()
-            if not getattr(hook, "__module__", "").startswith(_GATHERING)
-        ]
+        hooks = self.hooks()
         for table, key, hook in hooks:
             table[key] = self._watched(hook)
         try:

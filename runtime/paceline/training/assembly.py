@@ -184,6 +184,7 @@ class Assembly:
     ) -> None:
         roots = [root for root, _ in self._roots]
         replay = Replay(roots, self._session, self._device, self._rules.weight)
+        replay.may_pad = bool(on_doubt) and may_drop(self.loop.loader.collate_fn)
         self.loop.participants.append(MixingGuard(replay, self.current, on_fault, on_doubt, rests))
 
     def _seek_obstacles(self, model: nn.Module, rules: Sharing, is_plain_loop: bool) -> None:
