@@ -79,7 +79,7 @@ class LendingDivider(SampleDivider):
         if self.lending and self.lending.is_in_lockstep and timing.pieces:
             seconds = _BOTH_PASSES * math.fsum(each for _, each in timing.pieces)
             processor = _BOTH_PASSES * timing.processor_in_pieces
-        if not (self.lending and self.lending.used) or self.device.is_async:
+        if not self.lending or self.device.is_async:
             return seconds
         if time.monotonic() > self._quota_until:
             self._quota = cpu_quota() / self._session.world.local_size

@@ -35,6 +35,9 @@ _FINE_ENOUGH = 4
 _PATIENCE = 3
 """After so many steps in a row whose rows could not be merged, another way is taken."""
 
+_REST = 8
+"""After so many steps in a row in which dealing gains nothing, only one in so many is tried."""
+
 _COMPARISONS = 3
 """The most in one step."""
 
@@ -73,7 +76,7 @@ class Stepper:
         self._redealer = Redealer(run.session, self._divider.costs)
         self._attribution = Attribution(trainer)
         self._is_sharded = shards.within(trainer.model_wrapped)
-        self._steps = self._misses = 0
+        self._steps = self._misses = self._undealt = 0
         self._calls_peers = self._is_dealt = False
         self._passes = 1
         self._sizes: Iterator[Size] = iter(())
@@ -105,10 +108,14 @@ class Stepper:
         self._same_loss.tokens = tokens
         self._same_loss.keeps_batches |= self._steps > 1  # Later ones may be cut into pieces.
         # In the first step a model may fill its caches.
-        units = self._units([batch for batch, n in pairs if n], tokens) if self._steps > 1 else None
+        looks = self._steps > 1 and (self._undealt < _REST or not self._undealt % _REST)
+        if self._splitter:
+            self._splitter.begin_step(self._steps - 1)
+        units = self._units([batch for batch, n in pairs if n], tokens) if looks else None
         lockstep = len(pairs) if self._is_sharded else None
         apart = self._attribution.needs_owners_apart
         dealt = self._redealer.deal(units, lockstep, apart=apart) if units else None
+        self._undealt = self._undealt + 1 if dealt is None and (units or not looks) else 0
         self._is_dealt, self._divider.growth = dealt is not None, self._redealer.growth_of(dealt)
         self._sizes = iter(units.sizes if units and dealt is None else ())
         if dealt is None and self._parts.current.is_stock and all(pieces.samples):
@@ -158,7 +165,6 @@ class Stepper:
         return None
 
     def _rows(self, splitter: Splitter, batches: list[Any], tokens: Any) -> Units | None:
-        splitter.begin_step(self._steps - 1)
         for left in reversed(range(_COMPARISONS + 1)):
             objection = self._agree(rows := splitter.rows(batches, tokens))
             if objection != Objection.NEEDS_COMPARISON or not left:
