@@ -63,7 +63,6 @@ class Gain:
     def __init__(self) -> None:
         self._stock: deque[float] = deque(maxlen=_STOCK_STEPS)
         self._lent: deque[float] = deque(maxlen=_LENT_STEPS)
-        self._loans: Sequence[Loan] = ()
         self._rest, self._next_rest = 0, _FIRST_REST
 
     @property
@@ -72,8 +71,7 @@ class Gain:
 
     def observe(self, loans: Sequence[Loan], seconds: float) -> None:
         self._rest = max(self._rest - 1, 0)
-        if loans != self._loans:
-            self._loans = loans
+        if not loans:
             self._lent.clear()
         (self._lent if loans else self._stock).append(seconds)
         if len(self._lent) == _LENT_STEPS and _usual(self._lent) > _usual(self._stock or [seconds]):

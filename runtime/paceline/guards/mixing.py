@@ -136,7 +136,9 @@ class Replay:
         assert self._tape
         padding = Padding.guess(batch)
         with randomness.aside():
-            found = self._tape.towards(loss)(_rows_of(padding.refilled(batch) if padding else batch))
+            found = self._tape.towards(loss)(
+                _rows_of(padding.refilled(batch) if padding else batch)
+            )
         self._go_on()
         return found if math.isfinite(found) else math.inf
 
