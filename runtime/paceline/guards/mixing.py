@@ -232,7 +232,7 @@ class MixingGuard(StepParticipant):
     def _check(self, loss: Tensor) -> None:
         self._due, clock = 4 * self._steps, self._session.clock
         try:
-            with clock.pause() if clock else contextlib.nullcontext():
+            with clock.aside() if clock else contextlib.nullcontext():
                 samples, surely = self._batch.at_once, not self._on_doubt
                 mixes = not self._rests() and self._replay.mixes(loss, samples, surely=surely)
         except UnfitError as error:

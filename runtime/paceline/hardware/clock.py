@@ -38,7 +38,7 @@ class Lap:
     """Since the step before. A stream is read then, to learn whether it has another batch."""
     shares: Shares = ()
     processor: float = 0.0
-    """Seconds of it that the process used, but for those in exchanges."""
+    """Seconds of it that the process used, but for those in exchanges or aside."""
     splits: list[_Split] = field(default_factory=list)
 
 
@@ -82,6 +82,16 @@ class Clock:
             self._stopped = False
             lap.processor -= time.process_time() - used if exchange else 0.0
             (lap.exchanges if exchange else lap.pauses).append((start, self.mark()))
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """A pause in which this rank computes something that is no part of a step."""
+        lap, used = self.lap, time.process_time()
+        try:
+            with self.pause():
+                yield
+        finally:
+            lap.processor -= time.process_time() - used
 
     def load(self, read: Callable[[], T]) -> T:
         """Time a wait for data. On a GPU that is only the time in which it has nothing to do."""

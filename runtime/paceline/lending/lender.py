@@ -315,7 +315,7 @@ class Lending:
                 self.stop(next(filter(None, self._peers.gather(self._objection))))
         if root.compared_at < self._news_at and root.trained_at >= 0 and not self._is_stopped:
             root.compared_at, self._started = self._steps, None
-            with self._clock.pause(), self._busy():
+            with self._clock.aside(), self._busy():
                 if self._meet():
                     prover = int(self.pacing.speeds.argmax()) if self.pacing else 0
                     root.search.go_on(self._steps, prover, enter)
