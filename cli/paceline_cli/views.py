@@ -8,9 +8,9 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
+from paceline_cli.columns import Columns
 from paceline_cli.ranking import BY_LOSS, Ranking
 from paceline_cli.readings import Node
-from paceline_cli.table import Table
 from paceline_core.contract import sweep
 from paceline_core.measurements import RankMeasurement
 from paceline_core.pods import Json
@@ -20,14 +20,14 @@ from paceline_scheduler.model.accelerators.record import Accelerator
 _BAR = 24
 
 
-def jobs(found: Sequence[Json], ranking: Ranking = BY_LOSS) -> Table:
+def jobs(found: Sequence[Json], ranking: Ranking = BY_LOSS) -> Columns:
     swept = [job["metadata"].get("annotations", {}).get(sweep.VALUES, "") for job in found]
     headings = "NAMESPACE", "NAME", "STATE", "WORKERS", "PROGRESS", "LEFT", "RESTARTS", "AGE"
     if not any(swept):
-        return Table(headings, map(_job_cells, found))
+        return Columns(headings, map(_job_cells, found))
     pairs = zip(found, swept, strict=True)
     rows = ((*_job_cells(job), ranking.text(job), values) for job, values in pairs)
-    return Table((*headings, ranking.metric.upper(), "VALUES"), rows)
+    return Columns((*headings, ranking.metric.upper(), "VALUES"), rows)
 
 
 def _job_cells(job: Json) -> tuple[str, ...]:
@@ -47,7 +47,7 @@ def _job_cells(job: Json) -> tuple[str, ...]:
 
 def nodes(found: Sequence[Node]) -> RenderableType:
     measured = "CORES", "BUSY", "CORE GFLOP/s", "FREE GiB", "LINK Gbit/s", "RDMA"
-    table = Table(
+    table = Columns(
         ("NODE", *measured, "GPUS", "RATING", "FREE GPUS", "STATE"), map(_node_cells, found)
     )
     notes = [
@@ -90,7 +90,7 @@ def top(job: Json, ranks: Sequence[RankMeasurement]) -> RenderableType:
     heading = Segments([name, Segment("  ".join(["", *cells]).rstrip() + "\n")])
     phases = "COMPUTE", "COMMUNICATION", "WAITING", "LOADING DATA"
     headings = "RANK", "NODE", "SHARE", "SAMPLES/S", *phases
-    return Group(heading, Table(headings, map(_rank_cells, ranks)), "") if ranks else heading
+    return Group(heading, Columns(headings, map(_rank_cells, ranks)), "") if ranks else heading
 
 
 def _rank_cells(rank: RankMeasurement) -> tuple[str, ...]:
@@ -98,9 +98,9 @@ def _rank_cells(rank: RankMeasurement) -> tuple[str, ...]:
     return str(rank.rank), rank.node, _percent(rank.share), _number(rank.speed), *parts
 
 
-def listing(rows: Sequence[Mapping[str, str]]) -> Table:
+def listing(rows: Sequence[Mapping[str, str]]) -> Columns:
     """Each row has its cells by heading."""
-    return Table([*rows[0]], ([*row.values()] for row in rows))
+    return Columns([*rows[0]], ([*row.values()] for row in rows))
 
 
 def duration(seconds: float | None) -> str:

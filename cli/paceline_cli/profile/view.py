@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from paceline_cli.columns import Columns
 from paceline_cli.profile.run import ModelResult
-from paceline_cli.table import Table
 from paceline_core.contract.device_profiles import DeviceProfile
 
 _FIGURES = ("DTYPE", "TFLOP/s", "MEMORY GB/s", "FROM HOST", "TO HOST")
@@ -22,7 +22,7 @@ def results(found: Sequence[ModelResult]) -> RenderableType:
             driver = f", driver {result.driver}" if result.driver else ""
             what = f"{result.outcome} {result.model}{driver}: {result.reason or result.node}"
             lines.append(Text(what))
-    table = Table(("MODEL", "DRIVER", "NODE", *_FIGURES), rows)
+    table = Columns(("MODEL", "DRIVER", "NODE", *_FIGURES), rows)
     return Group(table, *lines) if rows else Group(*lines)
 
 

@@ -10,7 +10,7 @@ from rich.style import Style
 from paceline_cli import terminal
 
 
-class Table:
+class Columns:
     def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         self._rows = [[*map(_in_one_line, row)] for row in (headings, *rows)]
 
